@@ -1,0 +1,50 @@
+"""The accelerator interface, put together from its parts."""
+
+from importlib import import_module
+from typing import Any
+
+from anyzero.accelerator.aliases import Aliases
+from anyzero.accelerator.dtypes import Dtypes
+from anyzero.accelerator.graphs import Graphs
+from anyzero.accelerator.pinning import Pinning
+from anyzero.accelerator.rng import Rng
+from anyzero.accelerator.streams import Streams
+from anyzero.accelerator.tooling import Tooling
+from anyzero.comm.collectives import Collectives
+from anyzero.comm.torch_collectives import TorchCollectives
+from anyzero.ops import CMakeBuild, OpBuilder, builders
+
+
+class Accelerator(Aliases, Dtypes, Graphs, Pinning, Rng, Streams, Tooling):
+    """A vendor's devices. It works as it is over a module shaped like `torch.cuda`.
+
+    A backend subclasses it and overrides only where its vendor differs.
+    """
+
+    def communication_backend_name(self) -> str:
+        """The `torch.distributed` backend for this device's tensors."""
+        return "gloo"
+
+    def create_collectives(self) -> Collectives:
+        return TorchCollectives()
+
+    def op_builder_dir(self) -> str:
+        """The name of the module that holds this backend's op builders."""
+        return builders.__name__
+
+    def get_op_builder(self, class_name: str) -> type[OpBuilder[Any]] | None:
+        """The backend's builder of that name, or the core's where the backend has no kernel."""
+        name = builders.DEEPSPEED_NAMES.get(class_name, class_name)
+        for module in (import_module(self.op_builder_dir()), builders):
+            found = getattr(module, name, None)
+            if isinstance(found, type) and issubclass(found, OpBuilder) and hasattr(found, "name"):
+                return found
+        return None
+
+    def create_op_builder(self, class_name: str) -> OpBuilder[Any] | None:
+        builder_class = self.get_op_builder(class_name)
+        return builder_class() if builder_class else None
+
+    def build_extension(self) -> CMakeBuild | None:
+        """What compiles this backend's kernels, or `None` if it has none to compile."""
+        return None

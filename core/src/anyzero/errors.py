@@ -1,0 +1,34 @@
+"""What anyzero raises and warns of."""
+
+import os
+import warnings
+
+
+class AnyzeroError(RuntimeError):
+    """The base of every error that anyzero raises on purpose."""
+
+
+class AcceleratorError(AnyzeroError):
+    """No accelerator could be selected, or it lacks what was asked of it."""
+
+
+class BuildError(AnyzeroError):
+    """A backend's kernels could not be compiled."""
+
+
+class CommunicationError(AnyzeroError):
+    """A peer died, fell silent, or made a different collective call."""
+
+
+class ConfigError(AnyzeroError, ValueError):
+    """The config, or an argument of `initialize`, cannot be used."""
+
+
+class AnyzeroWarning(UserWarning):
+    """The category of every warning that anyzero gives."""
+
+
+def warn(message: str) -> None:
+    """Warn of something that holds for the whole job, so one rank speaks for each host."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        warnings.warn(message, AnyzeroWarning, stacklevel=2)

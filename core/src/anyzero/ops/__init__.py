@@ -1,0 +1,19 @@
+"""Ops: typed contracts, their torch references, and the builders that load native versions."""
+
+from anyzero.ops.builder import OpBuilder
+from anyzero.ops.builders import AdamBuilder, NormBuilder
+from anyzero.ops.cmake import CMakeBuild
+from anyzero.ops.contracts import AdamGroup, AdamOp, Chunk, NormOp, SegmentTable, StepControl
+
+__all__ = [
+    "AdamBuilder",
+    "AdamGroup",
+    "AdamOp",
+    "CMakeBuild",
+    "Chunk",
+    "NormBuilder",
+    "NormOp",
+    "OpBuilder",
+    "SegmentTable",
+    "StepControl",
+]
