@@ -1,0 +1,121 @@
+#include "channel.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+
+namespace anyzero {
+namespace {
+
+constexpr size_t kBoxBytes = Mailboxes::kBoxBytes;
+// Up to this size an all-reduce is bound by latency, and every rank sums all of it in one round.
+constexpr size_t kSmallBytes = 16 << 10;
+
+const char* name_of(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? "fp32" : dtype == Dtype::kBFloat16 ? "bf16" : "fp16";
+}
+
+void copy(char* to, const char* from, size_t bytes) {
+  if (to != from && bytes) std::memmove(to, from, bytes);
+}
+
+}  // namespace
+
+Channel::Channel(const Kernels& kernels, int fd, int rank, int ranks, Patience patience)
+    : kernels_(kernels),
+      rank_(rank),
+      ranks_(ranks),
+      terms_(ranks),
+      mailboxes_(std::make_unique<Mailboxes>(fd, rank, ranks, std::move(patience))) {}
+
+void Channel::close() {
+  const std::lock_guard lock(mutex_);
+  mailboxes_.reset();
+}
+
+template <class Body>
+void Channel::in_pieces(size_t length, size_t piece, Body body) {
+  const std::lock_guard lock(mutex_);
+  if (!mailboxes_) throw PeerError("This rank has left the group, after an error or a close.");
+  try {
+    size_t start = 0;
+    do {
+      body(*mailboxes_, start, std::min(piece, length - start));
+      start += piece;
+    } while (start < length);
+  } catch (...) {
+    mailboxes_.reset();  // the ranks are out of step for good; leaving stops the others waiting
+    throw;
+  }
+}
+
+void Channel::sum_posted(const Mailboxes& mail, char* output, const char* own, size_t offset,
+                         size_t count, Dtype dtype) {
+  for (size_t peer = 0; peer < ranks_; ++peer) terms_[peer] = mail.inbox(peer) + offset;
+  terms_[rank_] = own;
+  kernels_.sum(output, terms_.data(), ranks_, dtype, count);
+}
+
+void Channel::all_gather(char* whole, const char* shard, size_t shard_bytes) {
+  Mailboxes::Subject subject = {};
+  std::snprintf(subject, sizeof subject, "an all-gather of %zu bytes", shard_bytes * ranks_);
+  in_pieces(shard_bytes, kBoxBytes, [&](Mailboxes& mail, size_t start, size_t bytes) {
+    copy(mail.outbox(), shard + start, bytes);
+    copy(whole + rank_ * shard_bytes + start, shard + start, bytes);
+    mail.exchange(subject);
+    for (size_t peer = 0; peer < ranks_; ++peer) {
+      if (peer != rank_) copy(whole + peer * shard_bytes + start, mail.inbox(peer), bytes);
+    }
+  });
+}
+
+void Channel::reduce_scatter(char* shard, const char* whole, size_t shard_length, Dtype dtype) {
+  Mailboxes::Subject subject = {};
+  std::snprintf(subject, sizeof subject, "a reduce-scatter of %zu %s", shard_length * ranks_,
+                name_of(dtype));
+  const size_t size = size_of(dtype), lot_bytes = kBoxBytes / ranks_ / 64 * 64;
+  in_pieces(shard_length, lot_bytes / size, [&](Mailboxes& mail, size_t start, size_t count) {
+    const auto meant_for = [&](size_t peer) {
+      return whole + (peer * shard_length + start) * size;
+    };
+    for (size_t peer = 0; peer < ranks_; ++peer) {
+      if (peer != rank_) copy(mail.outbox() + peer * lot_bytes, meant_for(peer), count * size);
+    }
+    mail.exchange(subject);
+    sum_posted(mail, shard + start * size, meant_for(rank_), rank_ * lot_bytes, count, dtype);
+  });
+}
+
+void Channel::all_reduce(char* values, size_t length, Dtype dtype) {
+  Mailboxes::Subject subject = {};
+  std::snprintf(subject, sizeof subject, "an all-reduce of %zu %s", length, name_of(dtype));
+  const size_t size = size_of(dtype);
+  in_pieces(length, kBoxBytes / size, [&](Mailboxes& mail, size_t start, size_t count) {
+    char* piece = values + start * size;
+    copy(mail.outbox(), piece, count * size);
+    mail.exchange(subject);
+    if (ranks_ <= 2 || count * size <= kSmallBytes) {
+      return sum_posted(mail, piece, piece, 0, count, dtype);
+    }
+    // Each rank sums one part, and a second round shares the parts.
+    const auto edge = [&](size_t peer) { return count * peer / ranks_ * size; };
+    const size_t mine = edge(rank_);
+    sum_posted(mail, mail.outbox(), piece + mine, mine, (edge(rank_ + 1) - mine) / size, dtype);
+    mail.exchange(subject);
+    for (size_t peer = 0; peer < ranks_; ++peer) {
+      copy(piece + edge(peer), mail.inbox(peer), edge(peer + 1) - edge(peer));
+    }
+  });
+}
+
+void Channel::broadcast(char* values, size_t total_bytes, int source) {
+  Mailboxes::Subject subject = {};
+  std::snprintf(subject, sizeof subject, "a broadcast of %zu bytes from %d", total_bytes, source);
+  in_pieces(total_bytes, kBoxBytes, [&](Mailboxes& mail, size_t start, size_t bytes) {
+    if (mail.rank == source) copy(mail.outbox(), values + start, bytes);
+    mail.exchange(subject);
+    if (mail.rank != source) copy(values + start, mail.inbox(source), bytes);
+  });
+}
+
+}  // namespace anyzero

@@ -1,0 +1,41 @@
+// Collectives for the ranks of one host. Messages of any size go through the mailboxes in pieces.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "kernels.h"
+#include "mailboxes.h"
+
+namespace anyzero {
+
+// Sums are taken in fp32 and in rank order, so every rank and every run gets the same bits.
+// In all_gather and reduce_scatter, `shard` may be this rank's slice of `whole`.
+class Channel {
+ public:
+  Channel(const Kernels& kernels, int fd, int rank, int ranks, Patience patience);
+
+  void all_gather(char* whole, const char* shard, size_t shard_bytes);
+  void reduce_scatter(char* shard, const char* whole, size_t shard_length, Dtype dtype);
+  void all_reduce(char* values, size_t length, Dtype dtype);
+  void broadcast(char* values, size_t bytes, int source);
+  void close();
+
+ private:
+  // Calls body(mailboxes, start, count) for each piece of [0, length), and at least once.
+  template <class Body>
+  void in_pieces(size_t length, size_t piece, Body body);
+
+  // Sums what every rank posted at `offset`. This rank's own term is read from `own`.
+  void sum_posted(const Mailboxes& mail, char* output, const char* own, size_t offset, size_t count,
+                  Dtype dtype);
+
+  const Kernels& kernels_;
+  const size_t rank_, ranks_;
+  std::vector<const void*> terms_;
+  std::mutex mutex_;
+  std::unique_ptr<Mailboxes> mailboxes_;
+};
+
+}  // namespace anyzero

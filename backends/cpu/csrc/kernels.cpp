@@ -1,0 +1,108 @@
+// CMake compiles this file once for each SIMD path, naming the path in ANYZERO_PATH.
+#include "kernels.h"
+
+#include "lanes.h"
+
+namespace anyzero {
+namespace {
+
+// Calls body with a value of the element type that `dtype` names.
+template <class Body>
+auto with_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::kBFloat16) return body(BFloat16{});
+  if (dtype == Dtype::kFloat16) return body(Float16{});
+  return body(float{});
+}
+
+template <class Gradient, class Weight>
+void adam_typed(const AdamBuffers buffers, const AdamCoefficients c, size_t begin, size_t end) {
+  const auto* gradient = static_cast<const Gradient*>(buffers.gradient);
+  auto* weights = static_cast<Weight*>(buffers.weights);
+  for_each_vector(begin, end, [=](size_t at, size_t count) {
+    Floats master = load(buffers.master + at, count);
+    Floats mean = load(buffers.mean + at, count);
+    Floats square = load(buffers.square + at, count);
+    adam_update(c, load(gradient + at, count), master, mean, square,
+                [](Floats x) { return root(x); });
+    store(buffers.master + at, master, count);
+    store(buffers.mean + at, mean, count);
+    store(buffers.square + at, square, count);
+    if (weights) store(weights + at, master, count);
+  });
+}
+
+void adam(const AdamBuffers& buffers, const AdamCoefficients& c, size_t begin, size_t end) {
+  with_type(buffers.gradient_dtype, [&](auto gradient) {
+    with_type(buffers.weights_dtype, [&](auto weight) {
+      adam_typed<decltype(gradient), decltype(weight)>(buffers, c, begin, end);
+    });
+  });
+}
+
+double add_lanes(Floats x) {
+  double total = 0;
+  for (size_t lane = 0; lane < kLanes; ++lane) total += x[lane];
+  return total;
+}
+
+template <class T>
+double sum_of_squares(const T* values, size_t begin, size_t end) {
+  constexpr size_t kChains = 4;  // independent sums hide the latency of each addition
+  Floats chains[kChains] = {};
+  for (; begin + kChains * kLanes <= end; begin += kChains * kLanes) {
+    for (size_t chain = 0; chain < kChains; ++chain) {
+      const Floats x = load(values + begin + chain * kLanes);
+      chains[chain] += x * x;
+    }
+  }
+  Floats total = (chains[0] + chains[1]) + (chains[2] + chains[3]);
+  for_each_vector(begin, end, [&](size_t at, size_t count) {
+    const Floats x = load(values + at, count);
+    total += x * x;
+  });
+  return add_lanes(total);
+}
+
+template <class T>
+bool all_finite(const T* values, size_t begin, size_t end) {
+  Floats zero_unless_bad = {};
+  for_each_vector(begin, end, [&](size_t at, size_t count) {
+    zero_unless_bad += load(values + at, count) * 0;
+  });
+  return add_lanes(zero_unless_bad) == 0;
+}
+
+Norm norm(const void* untyped, Dtype dtype, size_t begin, size_t end) {
+  return with_type(dtype, [&](auto element) {
+    constexpr size_t kBlock = 2048;  // short enough to sum in fp32 and to stay in the L1 cache
+    const auto* values = static_cast<const decltype(element)*>(untyped);
+    Norm result;
+    for (size_t start = begin; start < end; start += kBlock) {
+      const size_t stop = start + kBlock < end ? start + kBlock : end;
+      const double squares = sum_of_squares(values, start, stop);
+      result.squares += squares;
+      // A finite sum proves its terms finite. An infinite one may only have overflowed.
+      if (!__builtin_isfinite(squares)) result.finite &= all_finite(values, start, stop);
+    }
+    return result;
+  });
+}
+
+void sum(void* output, const void* const* sources, int source_count, Dtype dtype, size_t length) {
+  with_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    for_each_vector(0, length, [=](size_t at, size_t count) {
+      Floats total = load(static_cast<const T*>(sources[0]) + at, count);
+      for (int source = 1; source < source_count; ++source) {
+        total += load(static_cast<const T*>(sources[source]) + at, count);
+      }
+      store(static_cast<T*>(output) + at, total, count);
+    });
+  });
+}
+
+}  // namespace
+
+const Kernels ANYZERO_PATH = {ANYZERO_PATH_NAME, adam, norm, sum};
+
+}  // namespace anyzero

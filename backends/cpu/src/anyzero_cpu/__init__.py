@@ -1,0 +1,1 @@
+"""anyzero's CPU backend. Programs reach it through `anyzero.get_accelerator()`."""

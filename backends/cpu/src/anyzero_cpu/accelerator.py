@@ -1,0 +1,48 @@
+"""Where the CPU differs from a GPU."""
+
+from importlib.metadata import distribution
+from pathlib import Path
+
+import torch
+
+from anyzero.accelerator import Accelerator, StoragePool
+from anyzero.comm import Collectives
+from anyzero.ops import CMakeBuild
+from anyzero_cpu import builders, host
+from anyzero_cpu.collectives import SharedMemoryCollectives
+from anyzero_cpu.device_module import HostModule
+from anyzero_cpu.storage import RecyclingPool
+
+
+class CpuAccelerator(Accelerator):
+    def __init__(self) -> None:
+        super().__init__("cpu", HostModule())
+
+    def device_name(self, device_index: int | None = None) -> str:
+        return "cpu"
+
+    def default_generator(self, device_index: int) -> torch.Generator:
+        return torch.default_generator
+
+    def is_synchronized_device(self) -> bool:
+        return True
+
+    def has_pinned_memory(self) -> bool:
+        return False
+
+    def preferred_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if host.has_bf16_instructions() else torch.float32
+
+    def create_storage_pool(self) -> StoragePool:
+        return RecyclingPool()
+
+    def create_collectives(self) -> Collectives:
+        return SharedMemoryCollectives()
+
+    def op_builder_dir(self) -> str:
+        return builders.__name__
+
+    def build_extension(self) -> CMakeBuild:
+        # Not __file__, which in an editable install is apart from what CMake installed.
+        package = Path(str(distribution("anyzero-cpu").locate_file("anyzero_cpu")))
+        return CMakeBuild(source_dir=package / "sources", package_dir=package)
