@@ -1,0 +1,66 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PEER_VENV := .venv-deepspeed
+TORCH := torch==2.13.0
+NATIVE := $(shell find backends -name '*.cpp' -o -name '*.h' | grep -v /build/)
+PROJECTS := core/pyproject.toml $(wildcard backends/*/pyproject.toml backends/*/CMakeLists.txt)
+
+.PHONY: demo test test-install test-hub lint format bench dist clean
+
+demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
+	DS_ACCELERATOR=$${DS_ACCELERATOR:-cpu} OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} \
+	  $(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
+	  --local-addr 127.0.0.1 examples/demo.py
+
+test: $(VENV)/.tools ## The tests that need no download
+	$(BIN)/pytest
+
+test-install: $(VENV)/.tools ## Install in every supported way, into new environments
+	$(BIN)/pytest -m install
+
+test-hub: $(VENV)/.tools ## Fine-tune a pretrained model, which it downloads
+	$(BIN)/pytest -m hub
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: $(VENV)/.product $(PEER_VENV)/.ready ## Compare with DeepSpeed, FSDP2 and DDP; takes ARGS=...
+	$(BIN)/python benchmarks/compare.py --deepspeed-python $(PEER_VENV)/bin/python $(ARGS)
+
+dist: $(VENV)/.tools ## Wheels and sdists, in dist/
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist core
+	$(BIN)/python -m build --outdir dist backends/cpu
+
+clean:
+	rm -rf $(VENV) $(PEER_VENV) build dist
+
+# torch goes first and pinned, so that nothing else chooses its version.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+$(VENV)/.product: $(VENV)/.torch $(PROJECTS) $(NATIVE)
+	$(BIN)/pip install --quiet --editable core --editable backends/cpu
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.product requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(PEER_VENV)/.ready:
+	$(PYTHON) -m venv $(PEER_VENV)
+	$(PEER_VENV)/bin/pip install --quiet $(TORCH)
+	DS_ACCELERATOR=cpu $(PEER_VENV)/bin/pip install --quiet deepspeed==0.20.3 ninja rich
+	touch $@

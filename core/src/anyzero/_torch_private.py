@@ -1,0 +1,39 @@
+"""Every private torch name that the core relies on."""
+
+import torch
+from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _NormBase as NormWithRunningStatistics
+
+__all__ = [
+    "NormWithRunningStatistics",
+    "in_backward",
+    "next_node_number",
+    "node_number",
+    "version",
+    "view_base",
+    "without_subclass_dispatch",
+]
+
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """Autograd numbers a thread's nodes in order of creation, and runs the highest first."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def node_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How many in-place writes the tensor has seen."""
+    return tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base

@@ -1,0 +1,36 @@
+"""train_batch_size = micro-batch size x accumulation steps x ranks. Any two give the third."""
+
+from dataclasses import dataclass
+
+from anyzero.config.schema import Config
+from anyzero.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class BatchSizes:
+    total: int
+    micro: int
+    accumulation_steps: int
+
+    @staticmethod
+    def resolve(config: Config, ranks: int) -> "BatchSizes":
+        total = config.train_batch_size
+        micro = config.train_micro_batch_size_per_gpu
+        steps = config.gradient_accumulation_steps
+        if total is None:
+            if micro is None:
+                raise ConfigError(
+                    "The config must give train_batch_size or train_micro_batch_size_per_gpu "
+                    'as a number. "auto" is for a client, such as transformers, to fill in.'
+                )
+            total = micro * (steps or 1) * ranks
+        micro = micro or max(1, total // ((steps or 1) * ranks))
+        steps = steps or max(1, total // (micro * ranks))
+        if total != micro * steps * ranks:
+            raise ConfigError(
+                f"The batch sizes disagree: train_batch_size is {total}, but "
+                "train_micro_batch_size_per_gpu * gradient_accumulation_steps * ranks is "
+                f"{micro} * {steps} * {ranks} = {micro * steps * ranks}. "
+                "Change one of them, or leave train_batch_size out to have it worked out."
+            )
+        return BatchSizes(total, micro, steps)

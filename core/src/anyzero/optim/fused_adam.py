@@ -1,0 +1,81 @@
+"""Adam and AdamW as one fused op for each shard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from anyzero.ops import AdamGroup, AdamOp, Chunk, SegmentTable, StepControl
+from anyzero.ops.checks import FLOATS
+from anyzero.optim.shards import Shard, standing_in
+from anyzero.optim.verdict import Verdict
+
+
+class FusedAdam:
+    @staticmethod
+    def can_replace(optimizer: Optimizer, shards: Sequence[Shard]) -> bool:
+        return (
+            bool(shards)
+            and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+            and not any(group["amsgrad"] or group["maximize"] for group in optimizer.param_groups)
+            and all(shard.gradient.flat.dtype in FLOATS for shard in shards)
+        )
+
+    def __init__(self, optimizer: Optimizer, shards: Sequence[Shard], op: AdamOp) -> None:
+        self._optimizer, self._shards, self._op = optimizer, shards, op
+        self._moments, self._tables, counts = [], [], []
+        for shard in shards:
+            master = shard.gradient.flat.master
+            mean, square = torch.zeros_like(master), torch.zeros_like(master)
+            for piece in shard.pieces:  # an optimizer that has stepped or been loaded has state
+                state = optimizer.state.pop(piece.parameter, None)
+                counts.append(int(state["step"]) if state else 0)
+                if state:
+                    mean[piece.in_shard].copy_(piece.cut(state["exp_avg"]))
+                    square[piece.in_shard].copy_(piece.cut(state["exp_avg_sq"]))
+            rows = ((p.in_shard.start, p.in_shard.stop, p.group) for p in shard.pieces)
+            self._moments.append((mean, square))
+            self._tables.append(SegmentTable(rows, master.device))
+        self._steps = torch.tensor(counts, dtype=torch.int32, device=master.device)
+
+    def step(self, verdict: Verdict) -> None:
+        groups = [self._settings(group) for group in self._optimizer.param_groups]
+        self._steps += verdict.used & ~verdict.skip
+        steps = self._steps * verdict.used
+        for shard, moments, table in zip(self._shards, self._moments, self._tables, strict=True):
+            gradient, flat = shard.gradient, shard.gradient.flat
+            if gradient.is_reduced:
+                weights = None if flat.master is flat.shard else flat.shard
+                self._op(
+                    Chunk(
+                        master=flat.master, gradient=gradient.shard, state=moments, weights=weights
+                    ),
+                    StepControl(
+                        segments=table,
+                        steps=steps[shard.indices],
+                        scale=verdict.scale,
+                        skip=verdict.skip,
+                    ),
+                    groups,
+                )
+        if not verdict.outcome.skipped:
+            # An empty step, for the hooks and the scheduler that watch the caller's optimizer.
+            with standing_in(self._optimizer, [[] for _ in groups]):
+                self._optimizer.step()
+
+    def state_tensors(self) -> list[torch.Tensor]:
+        return [moment for moments in self._moments for moment in moments]
+
+    def _settings(self, group: dict[str, Any]) -> AdamGroup:
+        return AdamGroup(
+            lr=float(group["lr"]),
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            eps=float(group["eps"]),
+            weight_decay=float(group["weight_decay"]),
+            decoupled=group.get(
+                "decoupled_weight_decay", type(self._optimizer) is torch.optim.AdamW
+            ),
+            bias_correction=group.get("bias_correction", True),
+        )

@@ -1,0 +1,65 @@
+"""The pieces of each trainable parameter that this rank updates."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from anyzero.zero.gradient import FlatGradient
+from anyzero.zero.layout import Segment
+
+
+@dataclass(frozen=True)
+class Piece:
+    """This rank's share of one parameter. It may be empty."""
+
+    parameter: nn.Parameter
+    segment: Segment
+    group: int
+    in_parameter: slice
+    in_shard: slice
+
+    def cut(self, state: Any) -> Any:
+        """The piece of some optimizer state that was made for the whole parameter."""
+        if isinstance(state, torch.Tensor) and state.shape == self.segment.shape:
+            return state.reshape(-1)[self.in_parameter]
+        return state
+
+
+@dataclass(frozen=True)
+class Shard:
+    gradient: FlatGradient
+    pieces: list[Piece]
+    indices: slice
+    """Where its parameters are in the step's per-parameter vectors."""
+
+
+def shards_of(gradients: Sequence[FlatGradient], optimizer: Optimizer) -> list[Shard]:
+    groups = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
+    shards, count = [], 0
+    for gradient in gradients:
+        flat = gradient.flat
+        pieces = [
+            Piece(parameter, segment, groups[parameter], *segment.overlap(flat.owned))
+            for parameter, segment in zip(flat.parameters, flat.layout.segments, strict=True)
+        ]
+        shards.append(Shard(gradient, pieces, slice(count, count + len(pieces))))
+        count += len(pieces)
+    return shards
+
+
+@contextmanager
+def standing_in(optimizer: Optimizer, tensors: Sequence[list[torch.Tensor]]) -> Iterator[None]:
+    """Swap other tensors into the groups. At all other times they hold the model's parameters."""
+    originals = [group["params"] for group in optimizer.param_groups]
+    for group, stand_ins in zip(optimizer.param_groups, tensors, strict=True):
+        group["params"] = stand_ins
+    try:
+        yield
+    finally:
+        for group, parameters in zip(optimizer.param_groups, originals, strict=True):
+            group["params"] = parameters

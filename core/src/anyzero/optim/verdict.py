@@ -1,0 +1,62 @@
+"""What the ranks must know in common before a step, shared in one small all-reduce."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from anyzero.errors import CommunicationError
+from anyzero.ops import NormOp
+from anyzero.ops.checks import FLOATS
+from anyzero.optim.shards import Shard
+from anyzero.zero.transport import Transport
+
+
+@dataclass(frozen=True)
+class Outcome:
+    norm: float
+    skipped: bool
+    used: list[bool]
+
+
+class Verdict:
+    """Its tensors are on the device, so a step can be launched before the host has seen them."""
+
+    def __init__(
+        self, shards: Sequence[Shard], norm_op: NormOp, transport: Transport, max_norm: float
+    ) -> None:
+        fingerprints = [0] * transport.ranks
+        fingerprints[transport.rank] = transport.take_fingerprint()
+        used = [i in shard.gradient.used for shard in shards for i in range(len(shard.pieces))]
+        shared = torch.tensor([0, 0, *fingerprints, *used], dtype=torch.float32, device="cpu")
+        shared = transport.accelerator.pin_memory(shared).to(transport.device, non_blocking=True)
+        totals, all_fingerprints, users = shared.split([2, transport.ranks, len(used)])
+        for shard in shards:
+            if shard.gradient.is_reduced:
+                values = shard.gradient.own_part()
+                norm_op(values if values.dtype in FLOATS else values.float(), totals)
+        transport.reduce("the norm", shared, shared).wait()
+
+        self._norm = totals[:1].sqrt()
+        self._diverged = (all_fingerprints != all_fingerprints[0]).any(0, keepdim=True)
+        self.used = users > 0
+        """For each parameter, whether any rank had a gradient for it."""
+        self.skip = (totals[1:] > 0) | ~self._norm.isfinite() | self._diverged
+        self.scale = (
+            (max_norm / (self._norm + 1e-6)).clamp(max=1)
+            if max_norm
+            else torch.ones_like(self._norm)
+        )
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        """Reading it is the step's one wait for the device."""
+        flags = torch.cat([self._diverged, self.skip, self.used]).float()
+        norm, diverged, skipped, *used = torch.cat([self._norm, flags]).tolist()
+        if diverged:
+            raise CommunicationError(
+                "The ranks gathered or reduced different parameters since the last step, so this "
+                "step was not applied. Every rank must run the same modules in the same order."
+            )
+        return Outcome(norm, bool(skipped), list(map(bool, used)))

@@ -1,0 +1,51 @@
+"""A flat buffer that holds memory only while it is needed."""
+
+import torch
+
+from anyzero.accelerator import StoragePool
+from anyzero.zero.layout import Layout
+
+
+class WholeBuffer:
+    """All of a layout, with a view for each parameter.
+
+    Autograd saves views of the weights that forward used, so backward has to find them in the same
+    storage object. That object therefore stays, and only its memory comes and goes.
+    """
+
+    def __init__(
+        self, layout: Layout, dtype: torch.dtype, device: torch.device, pool: StoragePool
+    ) -> None:
+        self.dtype = dtype
+        self.is_allocated = False
+        self._layout, self._device, self._pool = layout, device, pool
+        self._start_afresh()
+
+    def allocate(self) -> None:
+        if not self.is_allocated:
+            self._pool.allocate(self.storage, self.tensor.nbytes)
+            self.is_allocated = True
+
+    def free(self) -> None:
+        if not self.is_allocated:
+            return
+        if self.has_escaped or not self.storage.resizable():  # as after Tensor.numpy()
+            self._start_afresh()
+        else:
+            self._pool.free(self.storage)
+            self.is_allocated = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.storage.nbytes()
+
+    @torch.inference_mode(False)
+    def _start_afresh(self) -> None:
+        """Take a new storage. The old one lives on, unchanged, for as long as anything views it."""
+        self.tensor = torch.empty(self._layout.size, dtype=self.dtype, device=self._device)
+        self.views = [segment.view(self.tensor) for segment in self._layout.segments]
+        self.storage = self.tensor.untyped_storage()
+        self.storage.resize_(0)
+        self.is_allocated = False
+        self.has_escaped = False
+        """Set once views may be held where we cannot refill them before they are read."""

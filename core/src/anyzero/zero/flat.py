@@ -1,0 +1,165 @@
+"""The weights of parameters that share a unit, a dtype and trainability, in one flat buffer."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from anyzero._torch_private import version
+from anyzero.accelerator import StoragePool
+from anyzero.comm import DONE, Handle
+from anyzero.errors import AnyzeroError
+from anyzero.zero import placeholder
+from anyzero.zero.buffer import WholeBuffer
+from anyzero.zero.layout import Layout
+from anyzero.zero.transport import Transport
+
+
+class Flat:
+    """A resident flat keeps its whole weights, and its shard is a view of them.
+
+    Any other keeps only its shard. Its whole weights are first *fetched*, which starts the gather,
+    and then *shown*, which points the parameters at them. *Hiding* and *dropping* undo the two.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        dtype: torch.dtype,
+        *,
+        trainable: bool,
+        resident: bool,
+        owns_all: bool,
+        transport: Transport,
+        pool: StoragePool,
+    ) -> None:
+        self.parameters = list(parameters.values())
+        self.layout = Layout(((name, p.shape) for name, p in parameters.items()), transport.ranks)
+        self.name = str(self.layout)
+        self.dtype, self.trainable, self.resident = dtype, trainable, resident
+        self.owns_all = owns_all
+        self.owned = slice(0, self.layout.size) if owns_all else self.layout.part(transport.rank)
+        self.whole = WholeBuffer(self.layout, dtype, transport.device, pool)
+        self.is_shown = False
+        self.borrowers = Counter[int]()
+        """For each position, how many times it is lent."""
+        self._transport = transport
+        self._arrival: Handle = DONE
+        self._empty = self.whole.tensor.new_empty(0)
+
+        initial = self._rank_zeros_values()
+        if resident:
+            self.whole.allocate()
+            self.shard = self.whole.tensor.copy_(initial)[self.owned]
+            self.show()
+        else:
+            self.shard = initial[self.owned].to(dtype, copy=True)
+            self.hide()
+        # The master comes from the values as given, before they were rounded to `dtype`.
+        self.master = self.shard if initial.dtype == dtype else initial[self.owned].clone()
+        self._versions = [version(parameter) for parameter in self.parameters]
+
+    def _rank_zeros_values(self) -> torch.Tensor:
+        exact = torch.promote_types(self.dtype, torch.float32) if self.trainable else self.dtype
+        values = torch.zeros(self.layout.size, dtype=exact, device=self._transport.device)
+        for segment, parameter in zip(self.layout.segments, self.parameters, strict=True):
+            if self._transport.rank == 0:
+                segment.view(values).copy_(parameter)
+            parameter.grad = None
+        self._transport.broadcast(self.name, values, source=0)
+        return values
+
+    def fetch(self) -> None:
+        if not self.whole.is_allocated and len(self.borrowers) < len(self.parameters):
+            self.whole.allocate()
+            self._arrival = self._transport.gather(self.name, self.whole.tensor, self.shard)
+
+    def show(self) -> None:
+        self.fetch()
+        self.await_arrival()
+        self.is_shown = True
+        for position, parameter in enumerate(self.parameters):
+            if position not in self.borrowers:
+                placeholder.show(parameter, self.whole.views[position])
+
+    def hide(self) -> None:
+        self.is_shown = False
+        for position, parameter in enumerate(self.parameters):
+            if position not in self.borrowers:
+                placeholder.hide(parameter, self._empty)
+
+    def drop(self) -> None:
+        self.await_arrival()
+        self.whole.free()
+
+    def publish(self) -> None:
+        """Start bringing a resident flat's whole weights up to date with every rank's shard."""
+        if self.resident and not self.owns_all:
+            self._arrival = self._transport.gather(self.name, self.whole.tensor, self.shard)
+
+    def await_arrival(self) -> None:
+        arrival, self._arrival = self._arrival, DONE
+        arrival.wait()
+
+    def lend(self, position: int) -> None:
+        """Give one parameter whole values of its own, which outlast any showing and hiding."""
+        if position not in self.borrowers:
+            placeholder.show(self.parameters[position], self.assemble(position, self.shard))
+        self.borrowers[position] += 1
+
+    def take_back(self, position: int) -> None:
+        self.borrowers[position] -= 1
+        if not self.borrowers[position]:
+            del self.borrowers[position]
+            if self.is_shown:
+                self.show()
+            else:
+                placeholder.hide(self.parameters[position], self._empty)
+
+    def assemble(self, position: int, shard: torch.Tensor) -> torch.Tensor:
+        """A new tensor of one parameter's values, from a shard such as `master`. Collective."""
+        segment = self.layout.segments[position]
+        values = shard.new_empty(segment.shape)
+        in_parameter, in_shard = segment.overlap(self.owned)
+        values.view(-1)[in_parameter] = shard[in_shard]
+        for owner in () if self.owns_all else self.layout.owners(segment):
+            in_parameter, _ = segment.overlap(self.layout.part(owner))
+            self._transport.broadcast(segment.name, values.view(-1)[in_parameter], owner)
+        return values
+
+    @torch.no_grad()
+    def overwrite(self, position: int, values: torch.Tensor) -> None:
+        """Give one parameter new values, which must be the same on every rank."""
+        segment = self.layout.segments[position]
+        in_parameter, in_shard = segment.overlap(self.owned)
+        self.shard[in_shard] = values.reshape(-1)[in_parameter]
+        if self.whole.is_allocated:
+            self.await_arrival()
+            self.whole.views[position].copy_(values)
+        if self.resident:  # in case the caller assigned to .data
+            placeholder.show(self.parameters[position], self.whole.views[position])
+        self._follow_weights(in_shard)
+
+    def prepare_for_step(self) -> None:
+        if self.borrowers:
+            raise AnyzeroError(
+                f"A step inside GatheredParameters would leave {self.name} with stale values. "
+                "Step after the `with` block."
+            )
+        self.adopt_edits()
+
+    def adopt_edits(self) -> None:
+        """Carry in-place edits of resident parameters, as by `load_state_dict`, to the master."""
+        if self.resident and self.master is not self.shard:
+            for position, parameter in enumerate(self.parameters):
+                if version(parameter) != self._versions[position]:
+                    self._versions[position] = version(parameter)
+                    self._follow_weights(self.layout.segments[position].overlap(self.owned)[1])
+
+    def _follow_weights(self, span: slice) -> None:
+        # Where a weight is still the rounding of its master, the master keeps its extra digits.
+        if self.master is not self.shard:
+            master, weights = self.master[span], self.shard[span]
+            master.copy_(torch.where(master.to(self.dtype) == weights, master, weights))

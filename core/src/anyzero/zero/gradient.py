@@ -1,0 +1,102 @@
+"""A flat's gradient, on its way from the parameters to this rank's shard."""
+
+import torch
+
+from anyzero.accelerator import StoragePool
+from anyzero.comm import Handle
+from anyzero.zero.buffer import WholeBuffer
+from anyzero.zero.flat import Flat
+from anyzero.zero.policy import Policy
+from anyzero.zero.transport import Transport
+
+
+class FlatGradient:
+    """Gradients are added to a whole buffer, and reducing that adds it to the shard.
+
+    Either may happen any number of times, in any order, so nothing needs to count uses.
+    """
+
+    def __init__(self, flat: Flat, policy: Policy, transport: Transport, pool: StoragePool) -> None:
+        self.flat = flat
+        dtype = policy.reduction_dtype(flat.dtype)
+        self.whole = WholeBuffer(flat.layout, dtype, transport.device, pool)
+        self.keeps_whole = not policy.shards_gradients
+        if self.keeps_whole:
+            self.whole.allocate()
+            self.shard = self.whole.tensor if flat.owns_all else self.whole.tensor[flat.owned]
+        else:
+            self.shard = torch.empty_like(flat.shard, dtype=dtype)
+        self.used: set[int] = set()
+        """The positions that have had a gradient on this rank since the last step."""
+        self.is_reduced = False
+        """Whether the shard has been given a value since the last step."""
+        self._unreduced: set[int] = set()
+        self._reduction: tuple[Handle, torch.Tensor] | None = None
+        self._transport = transport
+        self._accumulation_dtype = policy.accumulation_dtype(dtype)
+        padding = list(flat.layout.padding())
+        self._padding = torch.tensor(padding, dtype=torch.int64, device=transport.device)
+
+    @property
+    def has_unreduced(self) -> bool:
+        return bool(self._unreduced)
+
+    def add(self, position: int, gradient: torch.Tensor) -> None:
+        self.finish_reducing()
+        self.whole.allocate()
+        if self.keeps_whole and self.is_reduced and not self._unreduced:
+            self._reopen()
+        # Dividing before the sum gives the average on any vendor, and keeps fp16 from overflowing.
+        view, share = self.whole.views[position], 1 / self._transport.ranks
+        if position in self._unreduced:
+            view.add_(gradient, alpha=share)
+        elif view.dtype == gradient.dtype:
+            torch.mul(gradient, share, out=view)
+        else:
+            view.copy_(gradient).mul_(share)
+        self._unreduced.add(position)
+        self.used.add(position)
+
+    def _reopen(self) -> None:
+        """Undo a reduction in place: keeping one part on each rank leaves the sum as it is."""
+        part = self.flat.layout.part(self._transport.rank)
+        self.whole.tensor[: part.start].zero_()
+        self.whole.tensor[part.stop :].zero_()
+        self._unreduced.update(range(len(self.whole.views)))
+
+    def start_reducing(self) -> None:
+        for position, view in enumerate(self.whole.views):
+            if position not in self._unreduced:
+                view.zero_()
+        if len(self._padding):
+            self.whole.tensor.index_fill_(0, self._padding, 0)
+        direct = self.keeps_whole or (not self.is_reduced and self.shard.dtype == self.whole.dtype)
+        result = self.shard if direct else self.whole.tensor[self.flat.owned]
+        self._reduction = self._transport.reduce(self.flat.name, result, self.whole.tensor), result
+        self._unreduced.clear()
+
+    def finish_reducing(self) -> None:
+        if self._reduction is None:
+            return
+        (handle, result), self._reduction = self._reduction, None
+        handle.wait()
+        if result is not self.shard and self.is_reduced:
+            # Once something accumulates, the shard widens, and it stays wide.
+            self.shard = self.shard.to(self._accumulation_dtype).add_(result)
+        elif result is not self.shard:
+            self.shard.copy_(result)
+        self.is_reduced = True
+        if not self.keeps_whole:
+            self.whole.free()
+
+    def own_part(self) -> torch.Tensor:
+        """The part of the reduced gradient that this rank, and no other, counts in the norm."""
+        return self.shard[self.flat.layout.part(self._transport.rank if self.flat.owns_all else 0)]
+
+    def clear(self) -> None:
+        self.finish_reducing()
+        self.used.clear()
+        self._unreduced.clear()
+        self.is_reduced = False
+        if not self.keeps_whole:
+            self.whole.free()

@@ -1,0 +1,61 @@
+"""Where each parameter lies in a flat buffer, and which part of that buffer a rank owns."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+ALIGNMENT = 16  # elements; matrix kernels take slow paths on unaligned weights
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    shape: torch.Size
+    start: int
+    stop: int
+
+    def view(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole[self.start : self.stop].view(self.shape)
+
+    def overlap(self, part: slice) -> tuple[slice, slice]:
+        """What it shares with `part`: as a range of the flattened parameter, and of that part."""
+        first = min(max(self.start, part.start), part.stop)
+        length = max(0, min(self.stop, part.stop) - first)
+        in_parameter, in_part = max(0, first - self.start), first - part.start
+        return slice(in_parameter, in_parameter + length), slice(in_part, in_part + length)
+
+
+class Layout:
+    """Parameters end to end, padded so that the buffer splits evenly among the ranks."""
+
+    def __init__(self, shapes: Iterable[tuple[str, torch.Size]], ranks: int) -> None:
+        self.segments: list[Segment] = []
+        end = 0
+        for name, shape in shapes:
+            start = _round_up(end, ALIGNMENT)
+            end = start + shape.numel()
+            self.segments.append(Segment(name, shape, start, end))
+        self.size = _round_up(max(end, 1), ranks * ALIGNMENT)
+        self.part_size = self.size // ranks
+
+    def part(self, rank: int) -> slice:
+        return slice(rank * self.part_size, (rank + 1) * self.part_size)
+
+    def owners(self, segment: Segment) -> range:
+        """The ranks whose parts hold some of the segment."""
+        return range(segment.start // self.part_size, -(-segment.stop // self.part_size))
+
+    def padding(self) -> Iterator[int]:
+        """The positions that belong to no parameter."""
+        next_starts = [segment.start for segment in self.segments[1:]] + [self.size]
+        for segment, next_start in zip(self.segments, next_starts, strict=True):
+            yield from range(segment.stop, next_start)
+
+    def __str__(self) -> str:
+        first, last = self.segments[0].name, self.segments[-1].name
+        return first if first == last else f"{first} to {last}"
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,107 @@
+"""Divide a model's parameters into units, the sets that are gathered and reduced together."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from anyzero.zero.policy import Policy
+
+LARGEST_BLOCK = 1 << 28  # elements; a larger block splits along its children
+LARGEST_MERGE = 1 << 20  # above this, a collective's latency no longer matters
+LARGEST_BUCKET = 1 << 22
+FEWEST_BUCKETS = 16  # so that a small model's gradients are not all whole at once
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+Parameters = list[nn.Parameter]
+
+
+@dataclass(frozen=True)
+class Plan:
+    sharded: list[Parameters]
+    """Units whose weights are whole only while they are in use."""
+
+    resident: list[Parameters]
+    """Units whose weights stay whole. They only set how gradients are bucketed."""
+
+    needs: dict[nn.Module, Parameters]
+    """The parameters that must be whole while each module runs."""
+
+
+def plan_units(model: nn.Module, policy: Policy) -> Plan:
+    total = _size(model.parameters())
+    resident = _resident_parameters(model, policy)
+    needs = dict(_scopes(model, min(LARGEST_BLOCK, total // 2)))
+    taken, blocks = set(resident), []
+    for parameters in needs.values():
+        # A tied parameter belongs to the first block that has it.
+        blocks.append([p for p in dict.fromkeys(parameters) if p not in taken])
+        taken.update(parameters)
+    # Merging never makes a unit larger than the largest block, so it leaves the peak as it was.
+    merge_limit = min(LARGEST_MERGE, max(map(_size, blocks), default=0))
+    bucket_limit = min(LARGEST_BUCKET, total // FEWEST_BUCKETS)
+    # A module inside a block may also be called by itself.
+    inner = {m: _own_parameters(m) for m in model.modules() if not isinstance(m, _NEVER_CALLED)}
+    return Plan(
+        sharded=_merge(blocks, merge_limit),
+        resident=_merge(([p] for p in resident), bucket_limit),
+        needs=inner | needs,
+    )
+
+
+def _resident_parameters(model: nn.Module, policy: Policy) -> Parameters:
+    if not policy.shards_weights:
+        return list(model.parameters())
+    zero = policy.config.zero_optimization
+    resident, budget = [], zero.model_persistence_threshold
+    for parameter in model.parameters():
+        if parameter.numel() < zero.param_persistence_threshold and parameter.numel() <= budget:
+            resident.append(parameter)
+            budget -= parameter.numel()
+    return resident
+
+
+def _scopes(
+    module: nn.Module, limit: int, repeated: bool = False
+) -> Iterator[tuple[nn.Module, Parameters]]:
+    """Each block with all of its parameters, and each module above the blocks with its own."""
+    if not isinstance(module, _NEVER_CALLED):
+        parameters = list(module.parameters())
+        if _size(parameters) <= limit and (repeated or not _holds_blocks(module)):
+            yield module, parameters
+            return
+        yield module, _own_parameters(module)
+    elif not isinstance(module, _CONTAINERS):
+        yield module, list(module.parameters())
+    kinds = Counter(map(type, module.children()))
+    for child in module.children():
+        yield from _scopes(child, limit, isinstance(module, _CONTAINERS) and kinds[type(child)] > 1)
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    return any(isinstance(m, _CONTAINERS) and _size(m.parameters()) for m in module.modules())
+
+
+def _own_parameters(module: nn.Module) -> Parameters:
+    lists = (m for m in module.children() if isinstance(m, nn.ParameterList | nn.ParameterDict))
+    return [*module.parameters(recurse=False), *(p for held in lists for p in held.parameters())]
+
+
+def _merge(neighbours: Iterable[Parameters], limit: int) -> list[Parameters]:
+    merged: list[Parameters] = []
+    room = -1
+    for parameters in filter(None, neighbours):
+        size = _size(parameters)
+        if size > room:
+            merged.append([])
+            room = limit
+        merged[-1] += parameters
+        room -= size
+    return merged
+
+
+def _size(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
