@@ -1,0 +1,6 @@
+"""`python -m anyzero`."""
+
+from anyzero.cli import app
+
+if __name__ == "__main__":
+    app(prog_name="anyzero")

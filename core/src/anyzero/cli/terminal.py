@@ -1,0 +1,36 @@
+"""Printing that shows text as it is, whoever wrote it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+from rich.console import Console
+
+from anyzero.errors import AnyzeroError
+
+
+def printable(text: object) -> str:
+    """The text with control characters spelled out, so that a terminal obeys none of them."""
+    return "".join(
+        character if character.isprintable() or character in "\n\t" else ascii(character)[1:-1]
+        for character in str(text)
+    )
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """A console that reads no markup and breaks no line, so that commands can be pasted."""
+    stream = sys.stderr if stderr else sys.stdout
+    if reconfigure := getattr(stream, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+@contextmanager
+def errors_as_messages() -> Iterator[None]:
+    """End the command with the error's message and status 1, instead of a traceback."""
+    try:
+        yield
+    except (AnyzeroError, OSError) as error:
+        plain_console(stderr=True).print(f"Error: {printable(error)}")
+        raise typer.Exit(1) from None
