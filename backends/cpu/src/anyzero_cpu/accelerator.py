@@ -8,7 +8,7 @@ import torch
 from anyzero.accelerator import Accelerator, StoragePool
 from anyzero.comm import Collectives
 from anyzero.ops import CMakeBuild
-from anyzero_cpu import builders, host
+from anyzero_cpu import builders, facts, host
 from anyzero_cpu.collectives import SharedMemoryCollectives
 from anyzero_cpu.device_module import HostModule
 from anyzero_cpu.storage import RecyclingPool
@@ -38,6 +38,12 @@ class CpuAccelerator(Accelerator):
 
     def create_collectives(self) -> Collectives:
         return SharedMemoryCollectives()
+
+    def device_model(self, device_index: int) -> str:
+        return facts.processor()
+
+    def facts(self) -> dict[str, str]:
+        return facts.gather()
 
     def op_builder_dir(self) -> str:
         return builders.__name__

@@ -14,12 +14,16 @@ _COPIES = (Kind.ALL_GATHER, Kind.BROADCAST)
 _SUMS = (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE)
 
 
+def wants_shared_memory() -> bool:
+    transport = os.environ.get(TRANSPORT_VARIABLE, "").strip().lower() or "auto"
+    if transport not in ("auto", "gloo"):
+        raise ConfigError(f"{TRANSPORT_VARIABLE} is {transport!r}. Use auto or gloo.")
+    return transport == "auto"
+
+
 class SharedMemoryCollectives(Collectives):
     def __init__(self) -> None:
-        transport = os.environ.get(TRANSPORT_VARIABLE, "").strip().lower() or "auto"
-        if transport not in ("auto", "gloo"):
-            raise ConfigError(f"{TRANSPORT_VARIABLE} is {transport!r}. Use auto or gloo.")
-        self._wanted = transport == "auto"
+        self._wanted = wants_shared_memory()
         self._network = TorchCollectives()
         self._channels: dict[Group, Any] = {}
         self._dtypes: dict[Any, Any] = {}

@@ -19,8 +19,7 @@ def load() -> Any:
     except ModuleNotFoundError:
         raise ImportError(
             "anyzero-cpu was installed without a C++ compiler or Python's headers. Once they are "
-            'there, run: python -c "import anyzero; '
-            'anyzero.accelerator.get_host_accelerator().build_extension().build()"'
+            "there, run: anyzero build cpu"
         ) from None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from anyzero.accelerator.aliases import Aliases
 from anyzero.accelerator.dtypes import Dtypes
+from anyzero.accelerator.facts import Facts
 from anyzero.accelerator.graphs import Graphs
 from anyzero.accelerator.pinning import Pinning
 from anyzero.accelerator.rng import Rng
@@ -15,7 +16,7 @@ from anyzero.comm.torch_collectives import TorchCollectives
 from anyzero.ops import CMakeBuild, OpBuilder, builders
 
 
-class Accelerator(Aliases, Dtypes, Graphs, Pinning, Rng, Streams, Tooling):
+class Accelerator(Aliases, Dtypes, Facts, Graphs, Pinning, Rng, Streams, Tooling):
     """A vendor's devices. It works as it is over a module shaped like `torch.cuda`.
 
     A backend subclasses it and overrides only where its vendor differs.

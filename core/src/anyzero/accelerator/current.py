@@ -11,14 +11,14 @@ selected_backend = cache(select_backend)
 
 def get_accelerator() -> Accelerator:
     """The accelerator that `DS_ACCELERATOR` names, or else the best one that has a device."""
-    return _accelerator_of(selected_backend())
+    return accelerator_of(selected_backend())
 
 
 def get_host_accelerator() -> Accelerator:
     """The CPU backend's accelerator, whichever backend is selected."""
-    return _accelerator_of(named_backend(HOST_BACKEND, asker="Work on the host needs"))
+    return accelerator_of(named_backend(HOST_BACKEND, asker="Work on the host needs"))
 
 
 @cache
-def _accelerator_of(backend: Backend) -> Accelerator:
+def accelerator_of(backend: Backend) -> Accelerator:
     return backend.create_accelerator()

@@ -1,16 +1,16 @@
 """The `anyzero` command. Commands import what is heavy inside their functions."""
 
-import typer
+from anyzero.cli import build, new_backend, report
+from anyzero.cli.terminal import new_app
 
-app = typer.Typer(
-    name="anyzero",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = new_app("anyzero")
 
 
 @app.callback()
 def _anyzero() -> None:
     """ZeRO training for unmodified PyTorch models, on any vendor's hardware."""
+
+
+app.command()(report.report)
+app.command()(build.build)
+app.command()(new_backend.new_backend)

@@ -10,6 +10,17 @@ from rich.console import Console
 from anyzero.errors import AnyzeroError
 
 
+def new_app(name: str) -> typer.Typer:
+    # typer's own tracebacks can show local variables, and so secrets.
+    return typer.Typer(
+        name=name,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
 def printable(text: object) -> str:
     """The text with control characters spelled out, so that a terminal obeys none of them."""
     return "".join(

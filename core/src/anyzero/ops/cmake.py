@@ -1,13 +1,19 @@
 """Compile an installed backend's kernels from the sources that its wheel carries."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from anyzero._tools import find_tool
 from anyzero.errors import BuildError
+
+_COUNTED_STEP = re.compile(r"\[ *\d+(%|/\d+)\]")  # as make and ninja write them
 
 
 @dataclass(frozen=True)
@@ -18,28 +24,60 @@ class CMakeBuild:
     package_dir: Path
     """Where Python imports them from."""
 
-    def build(self) -> list[Path]:
+    def build(self, progress: Callable[[str], object] = lambda step: None) -> list[Path]:
         """Compile, and return the files put in place. New processes pick them up."""
-        cmake = shutil.which("cmake")
+        cmake = find_tool("cmake")
         if cmake is None:
             raise BuildError("Building kernels needs CMake on the PATH: pip install cmake.")
+        self._check_folders()
         # Each build has its own folder and ends in renames, so builds need no lock.
-        with tempfile.TemporaryDirectory() as tree:
+        with tempfile.TemporaryDirectory(prefix="anyzero-build-") as tree:
             prefix = Path(tree, "installed")
-            options = ["-DCMAKE_BUILD_TYPE=Release", f"-DPython_EXECUTABLE={sys.executable}"]
-            _run(cmake, "-S", self.source_dir, "-B", tree, *options)
-            _run(cmake, "--build", tree, "--parallel")
-            _run(cmake, "--install", tree, "--prefix", prefix)
-            return [self._publish(built) for built in sorted(prefix.iterdir())]
+            prefix.mkdir()
+            progress("Configuring")
+            _run(progress, cmake, "-S", self.source_dir, "-B", tree, *_options())
+            progress("Compiling")
+            _run(progress, cmake, "--build", tree, "--parallel")
+            _run(progress, cmake, "--install", tree, "--prefix", prefix)
+            built = sorted(file for file in prefix.iterdir() if file.is_file())
+            if not built:
+                raise BuildError(
+                    f"The CMake project in {self.source_dir} installed no module. "
+                    "It needs install(TARGETS ... LIBRARY DESTINATION .)."
+                )
+            return [self._publish(file) for file in built]
+
+    def _check_folders(self) -> None:
+        if not (self.source_dir / "CMakeLists.txt").is_file():
+            raise BuildError(f"{self.source_dir} has no CMakeLists.txt. Reinstall the backend.")
+        if not os.access(self.package_dir, os.W_OK):
+            raise BuildError(
+                f"The kernels go in {self.package_dir}, which you cannot write to. "
+                "Build as the user who installed the backend."
+            )
 
     def _publish(self, built: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=self.package_dir) as staging:
             return Path(shutil.copy(built, staging)).replace(self.package_dir / built.name)
 
 
-def _run(*command: str | Path) -> None:
-    done = subprocess.run(
+def _options() -> list[str]:
+    options = ["-DCMAKE_BUILD_TYPE=Release", f"-DPython_EXECUTABLE={sys.executable}"]
+    has_generator = "CMAKE_GENERATOR" in os.environ or shutil.which("make")
+    if not has_generator and (ninja := find_tool("ninja")):
+        options += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
+    return options
+
+
+def _run(progress: Callable[[str], object], *command: str | Path) -> None:
+    output = []
+    with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-    )
-    if done.returncode:
-        raise BuildError(f"The kernels did not build. CMake said:\n{done.stdout}")
+    ) as process:
+        for line in process.stdout or ():
+            if _COUNTED_STEP.match(line):
+                progress(line.rstrip())
+            else:
+                output.append(line)
+    if process.returncode:
+        raise BuildError(f"The kernels did not build. The toolchain said:\n{''.join(output)}")

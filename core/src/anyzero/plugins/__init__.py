@@ -1,5 +1,5 @@
 """How a backend announces itself. Nothing here imports torch until a backend is selected."""
 
-from anyzero.plugins.spec import HAL_VERSION, Backend, hookimpl
+from anyzero.plugins.spec import HAL_VERSION, Backend, NoDevice, hookimpl
 
-__all__ = ["HAL_VERSION", "Backend", "hookimpl"]
+__all__ = ["HAL_VERSION", "Backend", "NoDevice", "hookimpl"]

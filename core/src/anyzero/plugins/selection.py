@@ -1,9 +1,11 @@
 """Choose a backend: the one that `DS_ACCELERATOR` names, or else the best that has a device."""
 
 import os
+import shlex
+from typing import NoReturn
 
 from anyzero.errors import AcceleratorError
-from anyzero.plugins.discovery import installed_plugins
+from anyzero.plugins.discovery import Plugin, find_plugin, installed_plugins
 from anyzero.plugins.hints import install_hint
 from anyzero.plugins.spec import HOST_BACKEND, Backend
 
@@ -24,22 +26,23 @@ def select_backend() -> Backend:
     ]
     if not ranked:
         return named_backend(HOST_BACKEND, asker="No backend has a device, so anyzero needs")
-    return max(ranked, key=lambda pair: pair[0])[1]
+    # The host loses a tie, so that a vendor who gives no thought to priority is still chosen.
+    return max(ranked, key=lambda pair: (pair[0], pair[1].name != HOST_BACKEND))[1]
 
 
-def named_backend(name: str, asker: str) -> Backend:
-    plugin = installed_plugins().get(name)
+def named_backend(name: str, asker: str, *, needs_device: bool = True) -> Backend:
+    plugin = find_plugin(name)
+    if plugin and plugin.backend and (plugin.devices or not needs_device):
+        return plugin.backend
     if plugin is None:
         problem = f"no such backend is installed. {install_hint(name)}"
-    elif plugin.backend is None:
-        problem = f"its plugin failed: {plugin.failure}. {install_hint(name)}"
-    elif not plugin.devices:
-        problem = (
-            "it finds no device. Check the driver and the visible-devices variable, or set "
-            f"{VARIABLE}={HOST_BACKEND} to use the CPU backend. {install_hint(HOST_BACKEND)}"
-        )
+    elif plugin.failure:
+        problem = f"its plugin failed: {_sentence(plugin.failure)} {_reinstall_hint(plugin)}"
     else:
-        return plugin.backend
+        problem = (
+            f"it finds no device: {_sentence(plugin.absence)} To use the CPU backend instead, "
+            f"set {VARIABLE}={HOST_BACKEND}. {install_hint(HOST_BACKEND)}"
+        )
     installed = ", ".join(map(str, installed_plugins().values())) or "none"
     raise AcceleratorError(
         f"{asker} the backend {name!r}, but {problem} Installed backends: {installed}."
@@ -50,23 +53,44 @@ def refuse_accidental_host(selected: Backend) -> None:
     """Raise if training would run on the CPU although the machine seems to have better."""
     if selected.name != HOST_BACKEND or requested_name():
         return
-    on_purpose = f"To train on the CPU on purpose, set {VARIABLE}={HOST_BACKEND}."
-    if failed := [plugin for plugin in installed_plugins().values() if plugin.failure]:
-        raise AcceleratorError(
+    plugins = installed_plugins()
+    if failed := [plugin for plugin in plugins.values() if plugin.failure]:
+        distributions = shlex.join(sorted({plugin.origin.distribution for plugin in failed}))
+        _refuse(
             f"Training would fall back to the CPU because of {', '.join(map(str, failed))}. "
-            f"Mend or uninstall that plugin. {on_purpose}"
+            f"Mend that plugin, or remove it: pip uninstall {distributions}."
         )
-    if device_type := _device_type_that_torch_sees():
-        raise AcceleratorError(
-            f"torch sees a {device_type} device, but no backend claims it. "
-            f"{install_hint(device_type)} {on_purpose}"
-        )
+    if device_type := device_type_that_torch_sees():
+        plugin = plugins.get(device_type)
+        if plugin is None:
+            cure = install_hint(device_type)
+        elif plugin.devices:
+            cure = f"The {device_type} backend is chosen only by {VARIABLE}={device_type}."
+        else:
+            cure = f"The {device_type} backend finds none: {_sentence(plugin.absence)}"
+        _refuse(f"torch sees a {device_type} device, but no backend claims it. {cure}")
 
 
-def _device_type_that_torch_sees() -> str | None:
+def device_type_that_torch_sees() -> str | None:
     import torch
 
     module = torch.get_device_module()
     if module is torch.cpu or not module.is_available():
         return None
-    return str(module.__name__).rpartition(".")[2]
+    # A vendor's module may be any object with any name; torch knows it by its device type.
+    return next(name for name, value in vars(torch).items() if value is module)
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise AcceleratorError(
+        f"{problem} To train on the CPU on purpose, set {VARIABLE}={HOST_BACKEND}."
+    )
+
+
+def _reinstall_hint(plugin: Plugin) -> str:
+    distribution = plugin.origin.distribution
+    return f"Mend it, or install a release that works: pip install PATH/TO/{distribution}."
+
+
+def _sentence(text: str) -> str:
+    return f"{text.rstrip('.')}."

@@ -19,12 +19,16 @@ hookspec = pluggy.HookspecMarker(ENTRY_POINT_GROUP)
 hookimpl = pluggy.HookimplMarker(ENTRY_POINT_GROUP)
 
 
+class NoDevice(Exception):
+    """A probe raises this, instead of returning 0, to say what is absent and how to get it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     """A light description of a backend. Making one must not import the vendor's stack."""
 
     name: str
-    """What `DS_ACCELERATOR` calls it."""
+    """What `DS_ACCELERATOR` calls it. The entry point should have the same name."""
 
     hal_version: int
     """The version of these interfaces that it was written against, as a literal number."""
@@ -33,7 +37,11 @@ class Backend:
     """The highest with a device is selected. The host has 0. `None` is selected only by name."""
 
     count_devices: Callable[[], int]
-    """A cheap probe. It returns 0 where the hardware is absent, and opens no device."""
+    """A cheap probe that opens no device.
+
+    Where the hardware, its driver or the vendor's package is absent, it returns 0 or raises
+    `NoDevice`. Any other error counts as a failure, which stops a fallback to the CPU.
+    """
 
     create_accelerator: Callable[[], Accelerator]
     """Called at most once. The accelerator in turn provides the op builders and collectives."""
