@@ -1,4 +1,4 @@
-"""Profiler ranges and `torch.compile`."""
+"""Profiler ranges, `torch.compile` and fault detection."""
 
 import threading
 from contextlib import AbstractContextManager
@@ -44,3 +44,7 @@ class Tooling(Devices):
 
     def prefer_triton_grouped_mm(self) -> bool:
         return False
+
+    def take_faults(self) -> list[str]:
+        """The misuses, such as races, that the device has detected since it was last asked."""
+        return []
