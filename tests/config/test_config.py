@@ -1,0 +1,174 @@
+import json
+import warnings
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from anyzero.config import BatchSizes, parse_config, read_config
+from anyzero.errors import AnyzeroWarning, ConfigError
+
+CLEAN = {"train_batch_size": 8, "zero_optimization": {"stage": 2}}
+
+
+def test_the_defaults_are_deepspeeds():
+    config = parse_config({})
+    assert config.gradient_clipping == 1.0
+    assert config.zero_optimization.stage == 0
+    assert config.zero_optimization.param_persistence_threshold == 100_000
+    assert not config.bf16.enabled
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        json.dumps(CLEAN).encode(),
+        json.dumps(CLEAN, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+        b'{ // mine\n "train_batch_size": 8, /* two */ "zero_optimization": {"stage": 2,},\n}\n\n',
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, saved):
+    file = tmp_path / "my config.json"
+    file.write_bytes(saved)
+    assert read_config(file) == read_config(str(file)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("saved", "expected"),
+    [
+        (b'{\n  "a": 1,\n  "b": {"c" 2}\n}', "line 3, column 13"),
+        (b'{\n  "a": {"b": 1}\n', "line 3, column 1"),
+        (b'{"a": 1, /* open', "line 1"),
+        (b'{"a": 1, "a": 2}', "'a' 2 times"),
+        (b"[1]", "must hold an object"),
+        ("{}".encode("utf-16"), "Save it as UTF-8"),
+        (b'{"a":' * 33 + b"1" + b"}" * 33, "more than 32 deep"),
+        (b"[" * 100_000, "more than 32 deep"),
+        (b" " * 1_000_001, "larger than 1 MB"),
+        (None, "No such file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, saved, expected):
+    if saved:
+        (tmp_path / "bad.json").write_bytes(saved)
+    with pytest.raises(ConfigError, match=f"bad.json.*{expected}"):
+        read_config(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        ({"zero_optimization": {"stage": 4}}, "zero_optimization.stage is 4: .*0, 1, 2 or 3"),
+        ({"gradient_clipping": -1}, "gradient_clipping is -1: .*greater than or equal to 0"),
+        ({"train_batch_size": 2.5}, "train_batch_size is 2.5: .*integer"),
+        ({"train_batch_size": True}, "train_batch_size is True: .*number"),
+        ({"bf16": True}, "bf16 is True: .*section"),
+        ({"communication_data_type": "int8"}, "'fp32', 'bf16' or 'fp16'"),
+        ({"zero_optimization": {"reduce_bucket_size": "big"}}, r"\.reduce_bucket_size is 'big'"),
+    ],
+)
+def test_a_bad_value_is_named_with_what_is_allowed(document, expected):
+    with pytest.raises(ConfigError, match=expected):
+        parse_config(document)
+
+
+@pytest.mark.parametrize(
+    ("document", "key"),
+    [
+        ({"fp16": {"enabled": True}}, "fp16.enabled"),
+        ({"scheduler": {"type": "WarmupLR"}}, "scheduler"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
+    ],
+)
+def test_a_missing_feature_that_changes_the_result_is_refused_by_name(document, key):
+    with pytest.raises(ConfigError, match=f"{key} asks for"):
+        parse_config(document)
+
+
+@pytest.mark.filterwarnings("error")
+def test_hints_old_names_and_features_that_are_off_pass_in_silence():
+    zero = {
+        "stage": 3,
+        "reduce_bucket_size": 5e8,
+        "stage3_prefetch_bucket_size": 15099494.4,
+        "stage3_max_reuse_distance": "auto",
+        "param_persistence_threshold": 1e4,
+        "offload_param": {"device": "none", "nvme_path": None},
+    }
+    config = parse_config(
+        {
+            "_comment": "mine",
+            "steps_per_print": float("inf"),
+            "fp16": {"enabled": "auto", "loss_scale": 0},
+            "amp": {"enabled": False},
+            "bfloat16": {"enabled": True},
+            "zero_optimization": zero,
+        }
+    )
+    assert config.bf16.enabled
+    assert config.zero_optimization.param_persistence_threshold == 10_000
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        ({"gradient_cliping": 1}, "'gradient_cliping'.*Did you mean 'gradient_clipping'"),
+        ({"offload_optimizer": {}}, "Did you mean 'zero_optimization.offload_optimizer'"),
+        ({"zero_optimization": {"stag": 1}}, "Did you mean 'zero_optimization.stage'"),
+        ({"qqqq": 1}, "'qqqq' is ignored"),
+        ({"zero_optimization": {"offload_param": {"device": "cpu"}}}, "offload is not built"),
+    ],
+)
+def test_a_key_with_no_effect_draws_a_warning(document, expected):
+    with pytest.warns(AnyzeroWarning, match=expected):
+        parse_config(document)
+
+
+def batch_sizes(total, micro, steps, ranks):
+    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    return BatchSizes.resolve(
+        parse_config(dict(zip(keys, (total, micro, steps), strict=True))), ranks
+    )
+
+
+@given(*[st.integers(1, 9)] * 3)
+def test_any_two_batch_sizes_give_the_third(micro, steps, ranks):
+    total = micro * steps * ranks
+    for known in [
+        (total, micro, steps),
+        (None, micro, steps),
+        (total, "auto", steps),
+        (total, micro, None),
+    ]:
+        assert batch_sizes(*known, ranks) == BatchSizes(total, micro, steps)
+    assert batch_sizes(total, None, None, ranks) == BatchSizes(total, micro * steps, 1)
+    assert batch_sizes(None, micro, None, ranks) == BatchSizes(micro * ranks, micro, 1)
+
+
+@pytest.mark.parametrize(
+    ("known", "expected"),
+    [
+        ((32, 4, 2), r"train_batch_size is 32.* 4 \* 2 \* 3 = 24"),
+        ((8, None, None), r"train_batch_size is 8.* 2 \* 1 \* 3 = 6"),
+        ((2, 4, None), r"train_batch_size is 2.* 4 \* 1 \* 3 = 12"),
+        ((None, "auto", 2), "must give train_batch_size or"),
+    ],
+)
+def test_batch_sizes_that_disagree_show_the_arithmetic(known, expected):
+    with pytest.raises(ConfigError, match=expected):
+        batch_sizes(*known, ranks=3)
+
+
+def test_real_configs_are_accepted_or_refused_only_for_a_missing_feature(shared):
+    files, accepted = sorted((shared / "configs").glob("*.json")), 0
+    for file in files:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", AnyzeroWarning)
+                parse_config(read_config(file))
+            accepted += 1
+        except ConfigError as error:
+            assert "has not built" in str(error), file.name
+    assert accepted > len(files) / 2
