@@ -24,6 +24,10 @@ class Devices:
     def is_available(self) -> bool:
         return self.device_count() > 0
 
+    def ranks_can_share_device(self) -> bool:
+        """Whether more local ranks than devices may run, as they can on host memory."""
+        return self.device_type == "cpu"
+
     def set_device(self, device_index: int) -> None:
         self.module.set_device(device_index)
 

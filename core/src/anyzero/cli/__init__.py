@@ -1,6 +1,6 @@
 """The `anyzero` command. Commands import what is heavy inside their functions."""
 
-from anyzero.cli import build, new_backend, report
+from anyzero.cli import build, conformance, new_backend, report
 from anyzero.cli.terminal import new_app
 
 app = new_app("anyzero")
@@ -12,5 +12,6 @@ def _anyzero() -> None:
 
 
 app.command()(report.report)
+app.command()(conformance.conformance)
 app.command()(build.build)
 app.command()(new_backend.new_backend)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import typer
 from rich.console import Console
 
+from anyzero._text import printable as printable
 from anyzero.errors import AnyzeroError
 
 
@@ -18,14 +19,6 @@ def new_app(name: str) -> typer.Typer:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-    )
-
-
-def printable(text: object) -> str:
-    """The text with control characters spelled out, so that a terminal obeys none of them."""
-    return "".join(
-        character if character.isprintable() or character in "\n\t" else ascii(character)[1:-1]
-        for character in str(text)
     )
 
 

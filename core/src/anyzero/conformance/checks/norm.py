@@ -1,0 +1,69 @@
+"""The norm op on the device against its reference on the host."""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import product
+
+import torch
+
+from anyzero.conformance.check import Checks
+from anyzero.conformance.checks.adam import DTYPES, LENGTHS
+from anyzero.conformance.checks.builders import native_op
+from anyzero.conformance.subject import FLOATS, Subject
+from anyzero.conformance.tensors import Guarded, Tolerance, expect_close
+from anyzero.ops import NormOp
+from anyzero.ops.reference import ReferenceNorm
+
+checks = Checks("ops.norm", needs="devices.placement dtypes.fp32 ops.builders")
+
+MEMBER = "NormBuilder"
+TOLERANCE = Tolerance(relative=1e-4)
+
+
+def _cases(dtype: torch.dtype, lengths: Iterable[int]) -> Iterator[tuple[str, torch.Tensor, int]]:
+    for length, shift in product(lengths, (0, 1)):
+        values = torch.randn(length)
+        values[:1] = values[-1:] = 30  # so that losing either end shows, however long it is
+        yield "finite", values.to(dtype), shift
+    for special, place in product((math.inf, -math.inf, math.nan), (0, 70, -1)):
+        values = torch.randn(131).to(dtype)
+        values[place] = special
+        yield f"{special} at index {place}", values, 3
+    yield "all NaN", torch.full([70_001], math.nan, dtype=dtype), 0
+    yield "squares beyond fp16", torch.full([131], 6e4, dtype=dtype), 0
+    yield "finite, but the largest", torch.full([131], torch.finfo(dtype).max, dtype=dtype), 0
+
+
+def _compare(subject: Subject, op: NormOp, dtype: str, lengths: Iterable[int]) -> int:
+    cases = list(_cases(FLOATS[dtype], lengths))
+    for title, values, shift in cases:
+        subject.focus(MEMBER, f"{title}: {len(values)} {dtype} elements, {shift} off alignment")
+        wanted = torch.tensor([5.0, 2.0])  # not zeros, because the op adds to them
+        totals = Guarded("totals", wanted.clone(), subject.device, shift)
+        guarded = Guarded("values", values, subject.device, shift)
+        ReferenceNorm()(values, wanted)
+        op(guarded.tensor, totals.tensor)
+        guarded.expect_unchanged(MEMBER)
+        found = totals.read(MEMBER)
+        expect_close(MEMBER, "the sum of squares", found[0], wanted[0], TOLERANCE)
+        expect_close(MEMBER, "the non-finite count", found[1], wanted[1])
+        subject.expect_no_faults(MEMBER)
+    return len(cases)
+
+
+def native(dtype: str, subject: Subject) -> str:
+    subject.require(dtype)
+    return f"{_compare(subject, native_op(subject, MEMBER), dtype, LENGTHS)} cases"
+
+
+for _dtype in DTYPES:
+    checks.add(_dtype, MEMBER, f"dtypes.{_dtype}")(partial(native, _dtype))
+
+
+@checks.add("reference", MEMBER)
+def reference(subject: Subject) -> str:
+    usable = subject.floats(*DTYPES)
+    for dtype in usable:
+        _compare(subject, ReferenceNorm(), dtype, lengths=[65])
+    return ", ".join(usable)
