@@ -57,6 +57,7 @@ $(VENV)/.product: $(VENV)/.torch $(PROJECTS) $(NATIVE)
 
 $(VENV)/.tools: $(VENV)/.product requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable backends/sim
 	touch $@
 
 $(PEER_VENV)/.ready:
