@@ -1,5 +1,6 @@
 """The engine's calls, and what `initialize` takes and refuses."""
 
+import gc
 import inspect
 import json
 import math
@@ -109,11 +110,15 @@ def plain_sgd(model):
 def hand_the_model_from_engine_to_engine():
     recipe = Recipe(optimizer=plain_sgd)
     model, norms = recipe.new_model(), []
-    for step, stage in enumerate([3, 2, 3]):
+    for step, stage in enumerate([3, 3, 2]):
         engine, *_ = anyzero.initialize(None, model, plain_sgd(model), config=recipe.config(stage))
         norms += run_steps(engine, [step])
-        if step:
+        if step == 1:
             engine.destroy()
+        del engine, _
+        gc.collect()
+    engine, *_ = anyzero.initialize(None, model, plain_sgd(model), config=recipe.config(3))
+    engine.destroy()
     with pytest.raises(AnyzeroError, match="destroyed"):
         engine.step()
     assert engine.footprint().model_state == engine.footprint().weights
@@ -121,7 +126,7 @@ def hand_the_model_from_engine_to_engine():
     return [(weights_of(engine), norms)]
 
 
-def test_a_model_keeps_its_weights_through_destroy_and_a_new_engine():
+def test_a_model_keeps_its_weights_when_its_engine_is_dropped_or_destroyed():
     results = run_ranks(2, hand_the_model_from_engine_to_engine)
     assert_matches_reference(Recipe(optimizer=plain_sgd), results)
 

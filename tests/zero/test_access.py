@@ -1,5 +1,8 @@
 """GatheredParameters, safe_get_full_fp32_param, and parameters outside forward."""
 
+import copy
+import io
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -58,11 +61,15 @@ def load_after_initialize():
     recipe = Recipe(bf16=True, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0))
     engine, other = recipe.new_engine(2), recipe.new_model(seed=9).bfloat16()
     engine.module.load_state_dict(other.state_dict())
+    engine.module.norm.bias.data = other.norm.bias.data.fill_(3).clone()
     run_steps(engine, [0])
     torch.testing.assert_close(engine.module.state_dict(), other.state_dict(), rtol=0, atol=0)
+    assert safe_get_full_fp32_param(engine.module.norm.bias).tolist() == [3] * 19
+    with pytest.raises(AnyzeroError, match="changed its shape or dtype"):
+        engine.float().step()
 
 
-def test_a_step_does_not_undo_load_state_dict():
+def test_a_step_does_not_undo_edits_of_whole_weights():
     run_ranks(2, load_after_initialize)
 
 
@@ -78,6 +85,8 @@ def misuse_sharded_parameters():
         lambda: weight.detach().zero_(),
         lambda: nn.init.constant_(weight, 1),
         lambda: setattr(weight, "data", before + 1),
+        lambda: torch.save(engine.module.state_dict(), io.BytesIO()),
+        lambda: copy.deepcopy(engine.module),
     ]
     for write in writes:
         with pytest.raises(AnyzeroError, match="GatheredParameters"):
@@ -93,7 +102,7 @@ def misuse_sharded_parameters():
     assert torch.equal(safe_get_full_fp32_param(weight), before)
 
 
-def test_a_write_that_would_be_lost_is_refused():
+def test_a_write_or_a_save_that_would_be_lost_is_refused():
     run_ranks(1, misuse_sharded_parameters)
 
 

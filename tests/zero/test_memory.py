@@ -35,7 +35,8 @@ def count_each_stage():
         run_steps(engine, [0])
         engine.backward(engine(tokens_for(1, 0, 0)))
         counts[stage] = live_bytes(), engine.footprint()
-        engine.destroy()
+        if stage % 2:  # forgetting an engine frees it too
+            engine.destroy()
         del engine
     return counts, live_bytes()
 

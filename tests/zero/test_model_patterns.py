@@ -116,6 +116,19 @@ class ViewsAndInPlace(LanguageModel):
         return self.layers(super().body(x)) * positions
 
 
+class HeldParameters(LanguageModel):
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.ParameterList(torch.rand(19) + 0.5 for _ in range(2))
+        self.blocks.shift = nn.Parameter(torch.randn(19))
+        self.mix = nn.utils.parametrizations.weight_norm(nn.Linear(19, 19))
+        self.recurrent = nn.GRU(19, 19, batch_first=True)
+
+    def body(self, x):
+        x = super().body(x * self.gains[0]) + self.blocks.shift
+        return self.recurrent(self.mix(x))[0] * self.gains[1]
+
+
 class GradientPenalty(LanguageModel):
     def body(self, x):
         y = super().body(x)
@@ -136,6 +149,7 @@ MODELS = {
     "unusual-outputs": UnusualOutputs,
     "stashed-loss": StashedLoss,
     "views-and-in-place": ViewsAndInPlace,
+    "held-and-parametrised": HeldParameters,
     "gradient-penalty": GradientPenalty,
 }
 

@@ -1,5 +1,6 @@
 """The engine: forward, backward and step."""
 
+import os
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class Engine(nn.Module):
         self.config = config
         self.device = sharded.transport.device
         self.global_rank, self.world_size = sharded.transport.rank, sharded.transport.ranks
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.micro_steps = self.global_steps = self.skipped_steps = 0
         self._sharded, self._batch_sizes = sharded, batch_sizes
 

@@ -74,7 +74,7 @@ class Collectives(ABC):
         return True
 
     def close(self) -> None:  # noqa: B027 - most implementations hold nothing
-        """Let go of buffers and connections. The process groups stay."""
+        """Let go of buffers and connections. A later call, made by all ranks, opens them again."""
 
     def all_gather(self, whole: torch.Tensor, shard: torch.Tensor, group: Group = None) -> Handle:
         """`shard` may be this rank's slice of `whole`."""

@@ -7,7 +7,9 @@ from datetime import timedelta
 import torch.distributed as dist
 
 import anyzero
+from anyzero.comm.roll_call import require_one_backend
 from anyzero.errors import ConfigError
+from anyzero.plugins.selection import select_backend
 
 DEFAULT_PORT = 29500
 
@@ -62,8 +64,17 @@ def init_distributed(
                 "Start the job with torchrun, or set it to the address of rank 0's host."
             )
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    dist.init_process_group(backend, init_method, _timeout, world_size, rank, store)
+    store = store or _meet(init_method or "env://", rank, world_size)
+    dist.init_process_group(backend, None, _timeout, world_size, rank, store)
     atexit.register(_destroy_group)
+
+
+def _meet(init_method: str, rank: int, world_size: int) -> dist.Store:
+    # Before there is a group: two vendors' libraries would wait for each other until the timeout.
+    store, _, _ = next(dist.rendezvous(init_method, rank, world_size, timeout=_timeout))
+    store.set_timeout(_timeout)
+    require_one_backend(store, rank, world_size, select_backend().name)
+    return dist.PrefixStore("default_pg", store)
 
 
 def _integer(variable: str, default: int) -> int:

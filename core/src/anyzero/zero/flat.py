@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -15,6 +16,9 @@ from anyzero.zero.buffer import WholeBuffer
 from anyzero.zero.layout import Layout
 from anyzero.zero.transport import Transport
 
+if TYPE_CHECKING:
+    from anyzero.zero.sharded_model import ShardedModel
+
 
 class Flat:
     """A resident flat keeps its whole weights, and its shard is a view of them.
@@ -22,6 +26,8 @@ class Flat:
     Any other keeps only its shard. Its whole weights are first *fetched*, which starts the gather,
     and then *shown*, which points the parameters at them. *Hiding* and *dropping* undo the two.
     """
+
+    model: "ShardedModel"
 
     @torch.no_grad()
     def __init__(
@@ -138,9 +144,12 @@ class Flat:
         if self.whole.is_allocated:
             self.await_arrival()
             self.whole.views[position].copy_(values)
-        if self.resident:  # in case the caller assigned to .data
+        if self.resident:
             placeholder.show(self.parameters[position], self.whole.views[position])
-        self._follow_weights(in_shard)
+        if self.master is not self.shard:
+            # Where a weight is still the rounding of its master, the master keeps its extra digits.
+            master, weights = self.master[in_shard], self.shard[in_shard]
+            master.copy_(torch.where(master.to(self.dtype) == weights, master, weights))
 
     def prepare_for_step(self) -> None:
         if self.borrowers:
@@ -151,15 +160,17 @@ class Flat:
         self.adopt_edits()
 
     def adopt_edits(self) -> None:
-        """Carry in-place edits of resident parameters, as by `load_state_dict`, to the master."""
-        if self.resident and self.master is not self.shard:
-            for position, parameter in enumerate(self.parameters):
-                if version(parameter) != self._versions[position]:
-                    self._versions[position] = version(parameter)
-                    self._follow_weights(self.layout.segments[position].overlap(self.owned)[1])
-
-    def _follow_weights(self, span: slice) -> None:
-        # Where a weight is still the rounding of its master, the master keeps its extra digits.
-        if self.master is not self.shard:
-            master, weights = self.master[span], self.shard[span]
-            master.copy_(torch.where(master.to(self.dtype) == weights, master, weights))
+        """Take in edits of resident parameters, as by `load_state_dict` or by setting `.data`."""
+        for position, parameter in enumerate(self.parameters) if self.resident else ():
+            view = self.whole.views[position]
+            if (
+                version(parameter) != self._versions[position]
+                or parameter.data_ptr() != view.data_ptr()
+            ):
+                if (parameter.shape, parameter.dtype) != (view.shape, view.dtype):
+                    raise AnyzeroError(
+                        f"{self.layout.segments[position].name} changed its shape or dtype after "
+                        "initialize. Make such changes before it, and set precision in the config."
+                    )
+                self._versions[position] = version(parameter)
+                self.overwrite(position, parameter.detach().clone())

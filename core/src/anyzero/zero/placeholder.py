@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -63,12 +63,18 @@ class _Hidden:
                 return result.as_subclass(_HiddenData)
             return result
 
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise AnyzeroError(
+            "A sharded parameter is empty here, so a saved or copied one would have no weights. "
+            "Take the copy or the state_dict inside "
+            "`with anyzero.zero.GatheredParameters(model.parameters()):`."
+        )
+
+    __deepcopy__ = __reduce_ex__
+
 
 class _HiddenData(_Hidden, torch.Tensor):
-    """A hidden parameter's `.data`, so that writing through that is refused as well."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
+    """A hidden parameter's `.data`, which is as little use for writing or saving."""
 
 
 def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -14,7 +14,6 @@ LARGEST_BUCKET = 1 << 22
 FEWEST_BUCKETS = 16  # so that a small model's gradients are not all whole at once
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 Parameters = list[nn.Parameter]
 
@@ -44,7 +43,7 @@ def plan_units(model: nn.Module, policy: Policy) -> Plan:
     merge_limit = min(LARGEST_MERGE, max(map(_size, blocks), default=0))
     bucket_limit = min(LARGEST_BUCKET, total // FEWEST_BUCKETS)
     # A module inside a block may also be called by itself.
-    inner = {m: _own_parameters(m) for m in model.modules() if not isinstance(m, _NEVER_CALLED)}
+    inner = {m: _own_parameters(m) for m in model.modules() if _has_forward(m)}
     return Plan(
         sharded=_merge(blocks, merge_limit),
         resident=_merge(([p] for p in resident), bucket_limit),
@@ -68,14 +67,12 @@ def _scopes(
     module: nn.Module, limit: int, repeated: bool = False
 ) -> Iterator[tuple[nn.Module, Parameters]]:
     """Each block with all of its parameters, and each module above the blocks with its own."""
-    if not isinstance(module, _NEVER_CALLED):
-        parameters = list(module.parameters())
-        if _size(parameters) <= limit and (repeated or not _holds_blocks(module)):
-            yield module, parameters
-            return
-        yield module, _own_parameters(module)
-    elif not isinstance(module, _CONTAINERS):
-        yield module, list(module.parameters())
+    parameters = list(module.parameters())
+    is_block = _has_forward(module) and (repeated or not _holds_blocks(module))
+    if is_block and _size(parameters) <= limit:
+        yield module, parameters
+        return
+    yield module, _own_parameters(module)
     kinds = Counter(map(type, module.children()))
     for child in module.children():
         yield from _scopes(child, limit, isinstance(module, _CONTAINERS) and kinds[type(child)] > 1)
@@ -86,8 +83,13 @@ def _holds_blocks(module: nn.Module) -> bool:
 
 
 def _own_parameters(module: nn.Module) -> Parameters:
-    lists = (m for m in module.children() if isinstance(m, nn.ParameterList | nn.ParameterDict))
-    return [*module.parameters(recurse=False), *(p for held in lists for p in held.parameters())]
+    """Those of the module itself, and of children that only hold them, such as a ParameterList."""
+    holders = (child for child in module.children() if not _has_forward(child))
+    return [*module.parameters(recurse=False), *(p for m in holders for p in _own_parameters(m))]
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
 
 
 def _merge(neighbours: Iterable[Parameters], limit: int) -> list[Parameters]:

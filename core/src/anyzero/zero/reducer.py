@@ -1,5 +1,6 @@
 """Take each gradient as autograd produces it, and decide when a flat is reduced."""
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 
@@ -21,9 +22,10 @@ class Reducer:
         self._arrived: dict[FlatGradient, set[int]] = {g: set() for g in gradients}
         # A flat is reduced once it has what it had last time. A wrong guess only costs time.
         self._awaited = {g: set(range(len(g.flat.parameters))) for g in gradients}
+        weak_self = weakref.ref(self)  # Python cannot collect a cycle through a tensor's hooks
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._take, gradient, position))
-            for gradient in gradients
+            parameter.register_post_accumulate_grad_hook(partial(_take, weak_self, index, position))
+            for index, gradient in enumerate(gradients)
             for position, parameter in enumerate(gradient.flat.parameters)
         ]
 
@@ -50,7 +52,7 @@ class Reducer:
         self.gradients, self._arrived, self._awaited, self._in_flight = [], {}, {}, None
 
     @torch.no_grad()
-    def _take(self, gradient: FlatGradient, position: int, parameter: nn.Parameter) -> None:
+    def take(self, gradient: FlatGradient, position: int, parameter: nn.Parameter) -> None:
         values, parameter.grad = parameter.grad, None
         if values is None:
             return
@@ -78,3 +80,10 @@ class Reducer:
         if self._in_flight:
             self._in_flight.finish_reducing()
             self._in_flight = None
+
+
+def _take(
+    weak_reducer: "weakref.ref[Reducer]", index: int, position: int, parameter: nn.Parameter
+) -> None:
+    if reducer := weak_reducer():
+        reducer.take(reducer.gradients[index], position, parameter)

@@ -29,13 +29,15 @@ class Placement(NamedTuple):
 
 
 # Weak on both sides, and not an attribute, so it neither keeps a model alive nor gets pickled.
+# The model's hooks hold the flats, so an entry lasts while they do, even once the engine is gone.
 _places = WeakTensorKeyDictionary()
 
 
 def register(model: ShardedModel) -> None:
-    for flat_index, flat in enumerate(model.flats):
+    for flat in model.flats:
+        flat.model = model
         for position, parameter in enumerate(flat.parameters):
-            _places[parameter] = (weakref.ref(model), flat_index, position)
+            _places[parameter] = (weakref.ref(flat), position)
 
 
 def unregister(model: ShardedModel) -> None:
@@ -45,6 +47,6 @@ def unregister(model: ShardedModel) -> None:
 
 
 def placement_of(parameter: torch.Tensor) -> Placement | None:
-    if (place := _places.get(parameter)) is None or (model := place[0]()) is None:
+    if (place := _places.get(parameter)) is None or (flat := place[0]()) is None:
         return None
-    return Placement(model, model.flats[place[1]], place[2])
+    return Placement(flat.model, flat, place[1])

@@ -93,6 +93,7 @@ class ShardedModel:
         self.gatherer.release_all()
         self.reducer.detach()
         self.pool.clear()
+        self.transport.close()  # it opens again if it is needed
         for flat in self.flats:
             flat.master = flat.shard
         if not self._units:
@@ -106,11 +107,11 @@ class ShardedModel:
             for position, parameter in enumerate(flat.parameters):
                 if not flat.resident:
                     placeholder.show(parameter, flat.assemble(position, flat.shard))
+        self.transport.close()
         self._let_go()
 
     def _let_go(self) -> None:
         registry.unregister(self)
-        self.transport.close()
         self.flats, self._units = [], {}
 
 

@@ -1,0 +1,56 @@
+"""Make sense of the several forms that `initialize`'s arguments can take."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from anyzero.config import BatchSizes, Config, ConfigSource
+from anyzero.errors import ConfigError
+from anyzero.optim.factory import build_optimizer
+from anyzero.optim.sharded_optimizer import ShardedOptimizer
+
+
+def one_config(args: Any, *given: ConfigSource | None) -> ConfigSource:
+    passed = next((source for source in given if source is not None), None)
+    in_args = getattr(args, "deepspeed_config", None) or getattr(args, "deepscale_config", None)
+    if passed is not None and in_args is not None and passed != in_args:
+        raise ConfigError("Both config= and args.deepspeed_config give a config. Keep one.")
+    if (source := in_args if passed is None else passed) is None:
+        raise ConfigError("initialize needs config=, a dict or a path, or args.deepspeed_config.")
+    return source
+
+
+def choose_optimizer(
+    given: Any, model: nn.Module, parameters: Iterable[Any] | None, config: Config
+) -> Optimizer | None:
+    parameters = model.parameters() if parameters is None else parameters
+    if given is None:
+        return build_optimizer(config, list(parameters)) if config.optimizer.type else None
+    if isinstance(given, ShardedOptimizer):
+        raise ConfigError("optimizer= belongs to another engine. Pass a new torch optimizer.")
+    optimizer = given(list(parameters)) if callable(given) else given
+    if not isinstance(optimizer, Optimizer):
+        raise ConfigError(f"optimizer= must be a torch optimizer, not {type(optimizer).__name__}.")
+    return optimizer
+
+
+def data_loader(
+    dataset: Dataset[Any] | None,
+    collate_fn: Callable[[list[Any]], Any] | None,
+    batch_sizes: BatchSizes,
+    config: Config,
+) -> DataLoader[Any] | None:
+    if dataset is None:
+        return None
+    if isinstance(dataset, IterableDataset):
+        raise ConfigError("training_data= needs a dataset with a length. Load a stream yourself.")
+    return DataLoader(
+        dataset,
+        batch_sizes.micro,
+        sampler=DistributedSampler(dataset),
+        collate_fn=collate_fn,
+        drop_last=config.dataloader_drop_last,
+    )
