@@ -2,10 +2,12 @@
 
 import torch
 from torch.autograd.graph import Node
+from torch.distributed.distributed_c10d import _get_default_store as default_store
 from torch.nn.modules.batchnorm import _NormBase as NormWithRunningStatistics
 
 __all__ = [
     "NormWithRunningStatistics",
+    "default_store",
     "in_backward",
     "next_node_number",
     "node_number",

@@ -7,9 +7,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from anyzero._torch_private import default_store
 from anyzero.accelerator import Accelerator, get_accelerator
 from anyzero.accelerator.current import selected_backend
 from anyzero.comm.process_group import DEFAULT_PORT, init_distributed
+from anyzero.comm.roll_call import require_one_backend
 from anyzero.config import BatchSizes, Config, ConfigSource, parse_config, read_config
 from anyzero.engine import Engine
 from anyzero.errors import AcceleratorError, ConfigError
@@ -52,6 +54,7 @@ def initialize(
     refuse_accidental_host(selected_backend())
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     transport = Transport(get_accelerator())
+    require_one_backend(default_store(), transport.rank, transport.ranks, selected_backend().name)
     with failing_together(transport):
         if not isinstance(model, nn.Module):
             raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}.")

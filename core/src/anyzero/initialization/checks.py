@@ -7,7 +7,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from anyzero.accelerator import Accelerator
-from anyzero.accelerator.current import selected_backend
 from anyzero.config import BatchSizes, Config
 from anyzero.errors import AcceleratorError, ConfigError
 
@@ -49,7 +48,6 @@ def shared_facts(
 ) -> Iterator[str]:
     """What every rank must agree on, for its collectives and its arithmetic to match."""
     zero = config.zero_optimization
-    yield f"the accelerator {selected_backend().name}"
     yield f"the optimizer {type(optimizer).__name__}"
     for key in (
         "stage",

@@ -2,11 +2,12 @@
 
 import os
 import shlex
+from contextlib import suppress
 from typing import NoReturn
 
 from anyzero.errors import AcceleratorError
 from anyzero.plugins.discovery import Plugin, find_plugin, installed_plugins
-from anyzero.plugins.hints import install_hint
+from anyzero.plugins.hints import KNOWN_BACKENDS, install_hint
 from anyzero.plugins.spec import HOST_BACKEND, Backend
 
 VARIABLE = "DS_ACCELERATOR"
@@ -74,11 +75,16 @@ def refuse_accidental_host(selected: Backend) -> None:
 def device_type_that_torch_sees() -> str | None:
     import torch
 
-    module = torch.get_device_module()
-    if module is torch.cpu or not module.is_available():
-        return None
-    # A vendor's module may be any object with any name; torch knows it by its device type.
-    return next(name for name, value in vars(torch).items() if value is module)
+    device_types = list(KNOWN_BACKENDS)
+    with suppress(RuntimeError):  # a vendor's package has registered only part of its device
+        module = torch.get_device_module()
+        # A vendor's module may be any object with any name; torch knows it by its device type.
+        device_types += [name for name, value in vars(torch).items() if value is module]
+    for device_type in device_types:
+        is_available = getattr(getattr(torch, device_type, None), "is_available", None)
+        if device_type != HOST_BACKEND and is_available and is_available():
+            return device_type
+    return None
 
 
 def _refuse(problem: str) -> NoReturn:
