@@ -1,0 +1,3 @@
+from tests.plugins.conftest import site
+
+__all__ = ["site"]
