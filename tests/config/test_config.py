@@ -11,6 +11,13 @@ from anyzero.errors import AnyzeroWarning, ConfigError
 CLEAN = {"train_batch_size": 8, "zero_optimization": {"stage": 2}}
 
 
+def test_infinity_as_python_writes_it_and_a_quoted_stage_are_understood(tmp_path):
+    document = {"steps_per_print": float("inf"), "zero_optimization": {"stage": "3"}}
+    (tmp_path / "config.json").write_text(json.dumps(document, indent=2))
+    config = parse_config(read_config(tmp_path / "config.json"))
+    assert (config.steps_per_print, config.zero_optimization.stage) == (float("inf"), 3)
+
+
 def test_the_defaults_are_deepspeeds():
     config = parse_config({})
     assert config.gradient_clipping == 1.0

@@ -121,6 +121,7 @@ def test_what_cannot_run_on_shards_is_refused_by_name():
         "Adafactor cannot step on flat shards": from_caller(optim.Adafactor),
         "LBFGS cannot step on flat shards": from_caller(optim.LBFGS),
         "'Lamb', which anyzero has not built": from_config("Lamb", {}, None, None),
+        "optimizer.type is ''": from_config(None, {"lr": 1}, None, None),
         "'Adan', which is unknown": from_config("Adan", {}, None, None),
         "optimizer.params.lr is -1": from_config("Adam", {"lr": -1}, None, None),
         "optimizer.params.betas.1 is 1": from_config("Adam", {"betas": [0.9, 1]}, None, None),

@@ -33,15 +33,23 @@ def _dtype_name(value: object) -> object:
     return (spellings | {"half": "fp16", "float16": "fp16"}).get(name, name)
 
 
-def _not_a_switch(value: object) -> object:
+def _number(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
-    return value
+    # Python's json writes Infinity, which Hjson reads as text that runs to the end of the line.
+    return value.rstrip(",") if isinstance(value, str) else value
+
+
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
 
 
 DtypeName = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_switch)]
-Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_a_switch)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
+Stage = Annotated[
+    Literal[0, 1, 2, 3], BeforeValidator(lambda v: int(v) if v in ("0", "1", "2", "3") else v)
+]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 """Sizes are often written as `5e8`, and some clients compute ones with fractions."""
 
 AmountHint = Annotated[Amount | None, Hint()]
@@ -59,7 +67,9 @@ class Section(BaseModel):
         # "auto" is a client's to fill in. Where none has, it leaves the default, as null does.
         if not isinstance(given, Mapping):
             return given
-        return {key: value for key, value in given.items() if value not in (None, "auto")}
+        return {
+            key: value for key, value in given.items() if value is not None and not is_auto(value)
+        }
 
 
 ModelT = TypeVar("ModelT", bound=BaseModel)

@@ -12,6 +12,7 @@ from anyzero.config.section import (
     NotBuilt,
     Section,
     SectionHint,
+    Stage,
     SwitchHint,
 )
 
@@ -39,7 +40,7 @@ class Offload(Section):
 
 
 class Zero(Section):
-    stage: Literal[0, 1, 2, 3] = 0
+    stage: Stage = 0
     param_persistence_threshold: Amount = _also_stage3("param_persistence_threshold", 1e5)
     """At stage 3, parameters with fewer elements stay whole between uses."""
     model_persistence_threshold: Amount = _also_stage3("model_persistence_threshold", float("inf"))

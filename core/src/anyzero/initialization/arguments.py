@@ -28,7 +28,9 @@ def choose_optimizer(
 ) -> Optimizer | None:
     parameters = model.parameters() if parameters is None else parameters
     if given is None:
-        return build_optimizer(config, list(parameters)) if config.optimizer.type else None
+        return (
+            build_optimizer(config, list(parameters)) if config.optimizer.model_fields_set else None
+        )
     if isinstance(given, ShardedOptimizer):
         raise ConfigError("optimizer= belongs to another engine. Pass a new torch optimizer.")
     optimizer = given(list(parameters)) if callable(given) else given

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from anyzero.config import Config, validate
 from anyzero.config.reader import is_comment
+from anyzero.config.section import is_auto
 from anyzero.errors import ConfigError, warn
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -36,9 +37,9 @@ class _AdamParams(BaseModel):
 
 
 def build_optimizer(config: Config, parameters: Iterable[Any]) -> Optimizer:
-    name, params = config.optimizer.type or "", config.optimizer.params
+    name, params = (config.optimizer.type or "").strip(), config.optimizer.params
     params = {key: value for key, value in params.items() if not is_comment(key)}
-    if unresolved := [key for key, value in params.items() if value == "auto"]:
+    if unresolved := [key for key, value in params.items() if is_auto(value)]:
         raise ConfigError(
             f'optimizer.params.{unresolved[0]} is "auto", which is for a client such as '
             "transformers to fill in. Give it a value."
