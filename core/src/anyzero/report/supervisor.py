@@ -13,6 +13,7 @@ from anyzero.errors import AnyzeroError
 from anyzero.plugins.failures import explain_exit
 from anyzero.plugins.trial import python_command
 from anyzero.report import inspector
+from anyzero.report.environment import without_secrets
 from anyzero.report.inspector import Findings, Request
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
@@ -52,7 +53,7 @@ def _persist(request: Request, environment: dict[str, str], timeout: float) -> F
                 return Findings(**json.loads((folder / inspector.FINDINGS).read_text()))
             step = _current_step(folder)
         if step is None or step in request.fatal_steps:
-            raise AnyzeroError(f"Inspecting the backends {ending}")
+            raise AnyzeroError(without_secrets(f"Inspecting the backends {ending}"))
         request.fatal_steps[step] = f"{step} {ending}"
 
 
