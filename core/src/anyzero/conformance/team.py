@@ -22,6 +22,7 @@ from anyzero.conformance.rank import Focus, Seat, serve
 from anyzero.conformance.results import Result, Status
 
 _GRACE = 0.2  # seconds for a rank's death to show, after a peer has complained of it
+_STARTING = 30.0  # seconds that new ranks get at least, to import torch and open the device
 _PARTING = 5.0  # seconds for a rank to leave by itself
 _LOG_LINES = 40
 
@@ -54,21 +55,23 @@ class Team:
         return answer
 
     def _ask(self, name: str, failed: set[str]) -> Result | Offer:
+        timeout = self._timeout
         if not self._ranks:
+            timeout = max(timeout, _STARTING)
             meeting = Path(tempfile.mkdtemp(dir=self._folder))
             for index in range(self._size):
-                seat = Seat(self._backend, index, self._size, meeting, self._timeout)
+                seat = Seat(self._backend, index, self._size, meeting, timeout)
                 self._ranks.append(_Rank(seat))
         for rank in self._ranks:
             rank.ask((name, failed))
-        if failure := self._first_failure(name):
+        if failure := self._first_failure(name, timeout):
             self._disband(patience=0)
             return failure
         assert self._ranks[0].answer is not None
         return self._ranks[0].answer
 
-    def _first_failure(self, name: str) -> Result | None:
-        deadline = time.monotonic() + self._timeout
+    def _first_failure(self, name: str, timeout: float) -> Result | None:
+        deadline = time.monotonic() + timeout
         while busy := [rank for rank in self._ranks if rank.answer is None]:
             signs = [sign for rank in busy for sign in (rank.connection, rank.process.sentinel)]
             if not wait(signs, min(max(0, deadline - time.monotonic()), 3600)):
@@ -81,7 +84,7 @@ class Team:
             if any(rank.failure for rank in self._ranks):
                 deadline = min(deadline, time.monotonic() + _GRACE)
         failures = [rank.failure for rank in self._ranks if rank.failure]
-        return failures[0] if failures else busy[0].hang(name) if busy else None
+        return failures[0] if failures else busy[0].hang(name, timeout) if busy else None
 
     def _disband(self, patience: float) -> None:
         deadline = time.monotonic() + patience
@@ -130,11 +133,11 @@ class _Rank:
         killer = {known.value: known.name for known in signal.Signals}.get(-code)
         return self._lost(name, f"crashed with {killer}" if killer else f"exited with code {code}")
 
-    def hang(self, name: str) -> Result:
+    def hang(self, name: str, timeout: float) -> Result:
         with suppress(ProcessLookupError):
             os.kill(self.process.pid, signal.SIGUSR1)  # it writes its stack to its log
         time.sleep(_GRACE)
-        return self._lost(name, f"hung: no answer in {self._seat.timeout:g} s")
+        return self._lost(name, f"hung: no answer in {timeout:g} s")
 
     def _lost(self, name: str, problem: str) -> Result:
         log = self._seat.log.read_text(errors="replace") if self._seat.log.exists() else ""

@@ -79,7 +79,7 @@ def deferred_work(subject: Subject) -> None:
     pending = subject.put(values).mul_(2)
     subject.accelerator.mark_step()
     expect_close("mark_step", "work on both sides of it", pending.mul_(2), values * 4)
-    calls = []
+    calls: list[None] = []
     subject.accelerator.lazy_call(lambda: calls.append(None))
     expect_equal("lazy_call", len(calls), 1, "with the device in use, the callback's count was")
 

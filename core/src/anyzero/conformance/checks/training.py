@@ -1,8 +1,10 @@
 """Training at every stage on the device, against plain PyTorch in one process on the host."""
 
 import copy
+from collections.abc import Iterable
 from functools import cache, partial
 from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +56,7 @@ class _Autoencoder(nn.Module):
 def _start(seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.default_generator.manual_seed(seed)
     model = _Autoencoder()
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.dim() > 1]},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
@@ -67,7 +69,7 @@ def _batch(step: int, micro_step: int, rank: int, dtype: torch.dtype) -> torch.T
     return torch.randn(_BATCH, _FEATURES, generator=generator).to(dtype)
 
 
-def _flat(weights: list[torch.Tensor]) -> torch.Tensor:
+def _flat(weights: Iterable[Any]) -> torch.Tensor:
     return torch.cat([weight.detach().cpu().flatten() for weight in weights])
 
 
@@ -76,7 +78,7 @@ def _plain_training(dtype: torch.dtype, ranks: int) -> tuple[torch.Tensor, float
     """The final weights, how far they moved, and each step's gradient norm."""
     model, optimizer = _start(seed=0)
     masters = list(model.parameters())
-    first, norms = _flat([*masters]), []
+    first, norms = _flat(masters), []
     for step in range(_STEPS):
         working = copy.deepcopy(model).to(dtype)
         totals = [torch.zeros_like(master) for master in masters]
@@ -88,7 +90,7 @@ def _plain_training(dtype: torch.dtype, ranks: int) -> tuple[torch.Tensor, float
             master.grad = total / (_ACCUMULATION * ranks)
         norms.append(float(nn.utils.clip_grad_norm_(masters, _CLIPPING)))
         optimizer.step()
-    last = _flat([*masters])
+    last = _flat(masters)
     return last, float((last - first).norm()), norms
 
 
