@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyzero.errors import ConfigError
-from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
+from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl, TorchFusedAdam
 from anyzero_cpu import native
 from anyzero_cpu.builders import AdamBuilder, NormBuilder
 
@@ -92,6 +92,14 @@ def test_adam_on_any_chunk_of_any_segments(path, edges, span, skip, data):
     assert_adam_matches(
         buffers(300, torch.bfloat16, torch.bfloat16), control, slice(*span), span[0]
     )
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_an_op_built_on_a_fused_operator_keeps_the_whole_contract(skip):
+    control = control_for([(0, 9, 0), (12, 30, 1), (30, 41, 0), (41, 70, 2)], [2, 7, 0, 1], skip)
+    arguments = (buffers(70, torch.bfloat16, torch.float16), control, slice(5, 60), 5)
+    expected = stepped(AdamBuilder().load_reference(), *arguments)
+    torch.testing.assert_close(stepped(TorchFusedAdam(), *arguments), expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

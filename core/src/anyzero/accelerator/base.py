@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+import anyzero
 from anyzero.accelerator.aliases import Aliases
 from anyzero.accelerator.dtypes import Dtypes
 from anyzero.accelerator.facts import Facts
@@ -11,8 +12,8 @@ from anyzero.accelerator.pinning import Pinning
 from anyzero.accelerator.rng import Rng
 from anyzero.accelerator.streams import Streams
 from anyzero.accelerator.tooling import Tooling
-from anyzero.comm.collectives import Collectives
-from anyzero.comm.torch_collectives import TorchCollectives
+from anyzero.comm import Collectives, HostStagedCollectives, TorchCollectives
+from anyzero.comm.sharing import sharing_was_asked_for
 from anyzero.ops import CMakeBuild, OpBuilder, builders
 
 
@@ -22,12 +23,24 @@ class Accelerator(Aliases, Dtypes, Facts, Graphs, Pinning, Rng, Streams, Tooling
     A backend subclasses it and overrides only where its vendor differs.
     """
 
-    def communication_backend_name(self) -> str:
-        """The `torch.distributed` backend for this device's tensors."""
+    def collectives_library(self) -> str | None:
+        """The `torch.distributed` backend for this device's tensors, or `None` if it has none."""
         return "gloo"
 
+    def communication_backend_name(self) -> str:
+        """What the process group runs on."""
+        return self._usable_library() or "gloo"
+
     def create_collectives(self) -> Collectives:
-        return TorchCollectives()
+        if self._usable_library():
+            return TorchCollectives()
+        host = anyzero.accelerator.get_host_accelerator()
+        return HostStagedCollectives(self, host.create_collectives())
+
+    def _usable_library(self) -> str | None:
+        # Vendors' libraries refuse two ranks on one device.
+        crowded = sharing_was_asked_for() and not self.ranks_can_share_device()
+        return None if crowded else self.collectives_library()
 
     def op_builder_dir(self) -> str:
         """The name of the module that holds this backend's op builders."""

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import anyzero
 from anyzero.comm.roll_call import require_one_backend
+from anyzero.comm.sharing import device_for
 from anyzero.errors import ConfigError
 from anyzero.plugins.selection import select_backend
 
@@ -40,7 +41,9 @@ def init_distributed(
     _timeout = timeout or _timeout
     accelerator = anyzero.get_accelerator()
     if "LOCAL_RANK" in os.environ:
-        accelerator.set_device(_integer("LOCAL_RANK", 0))
+        local_rank = _integer("LOCAL_RANK", 0)
+        local_ranks = _integer("LOCAL_WORLD_SIZE", local_rank + 1)
+        accelerator.set_device(device_for(accelerator, local_rank, local_ranks))
     if dist.is_initialized():
         return
     if dist_init_required is False:

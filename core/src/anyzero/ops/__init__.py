@@ -4,6 +4,7 @@ from anyzero.ops.builder import OpBuilder
 from anyzero.ops.builders import AdamBuilder, NormBuilder
 from anyzero.ops.cmake import CMakeBuild
 from anyzero.ops.contracts import AdamGroup, AdamOp, Chunk, NormOp, SegmentTable, StepControl
+from anyzero.ops.operators import OperatorAdam, TorchFusedAdam
 
 __all__ = [
     "AdamBuilder",
@@ -14,6 +15,8 @@ __all__ = [
     "NormBuilder",
     "NormOp",
     "OpBuilder",
+    "OperatorAdam",
     "SegmentTable",
     "StepControl",
+    "TorchFusedAdam",
 ]
