@@ -25,6 +25,8 @@ set_target_properties(anyzero_sim_runtime PROPERTIES
                       OUTPUT_NAME _runtime PREFIX "" SUFFIX .so CXX_VISIBILITY_PRESET hidden
                       UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_features(anyzero_sim_runtime PRIVATE cxx_std_20)
+# torch was built with NDEBUG, and some of its structs are laid out differently without it.
+target_compile_definitions(anyzero_sim_runtime PRIVATE NDEBUG)
 target_compile_options(anyzero_sim_runtime PRIVATE -O1 -Wall -Wextra)
 target_include_directories(anyzero_sim_runtime SYSTEM PRIVATE "${torch_dir}/include")
 target_link_libraries(anyzero_sim_runtime PRIVATE "${ANYZERO_C10}" "${ANYZERO_TORCH_CPU}")

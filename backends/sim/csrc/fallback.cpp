@@ -69,6 +69,16 @@ bool makes_host_wait(const c10::OperatorHandle& op, const Stack& arguments) {
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
 }
 
+// Batch norm's schema does not admit that training updates the running statistics.
+Access true_access(const c10::FunctionSchema& schema, const Stack& arguments, size_t position) {
+  const c10::Argument& argument = schema.arguments()[position];
+  if (schema.name() == "aten::native_batch_norm" && argument.name().starts_with("running_") &&
+      arguments[schema.argumentIndexWithName("training").value()].toBool()) {
+    return Access::kWrite;
+  }
+  return access_to(argument);
+}
+
 Stack host_arguments(Launch& launch, const c10::FunctionSchema& schema, const Stack& arguments) {
   Stack on_host;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -81,7 +91,7 @@ Stack host_arguments(Launch& launch, const c10::FunctionSchema& schema, const St
       on_host.emplace_back(c10::Device(c10::kCPU));
     } else {
       on_host.push_back(map_tensors(value, [&](const at::Tensor& tensor) {
-        if (!tensor.is_cpu()) return launch.use(tensor, access_to(argument));
+        if (!tensor.is_cpu()) return launch.use(tensor, true_access(schema, arguments, i));
         check_host_access(span_of(tensor), Access::kRead, schema.name());
         return tensor;
       }));

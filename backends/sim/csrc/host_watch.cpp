@@ -9,11 +9,13 @@
 namespace sim {
 namespace {
 
+// `tolist` and `numpy` are not operators, but both begin with this one.
+constexpr std::string_view kStartOfExport = "aten::resolve_conj";
+
 // Other operators reach memory only by calling these.
 bool touches_memory(const c10::OperatorHandle& op) {
   const std::string& name = op.schema().name();
-  // `tolist` and `numpy` are not operators, but both begin with `resolve_conj`.
-  if (name == "aten::copy_" || name == "aten::resolve_conj") return true;
+  if (name == "aten::copy_" || name == kStartOfExport) return true;
   return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && !changes_only_metadata(op.schema());
 }
 
@@ -32,7 +34,8 @@ std::unique_ptr<at::ObserverContext> check_operator(const at::RecordFunction& ca
     }
   });
   if (runs_on_device) return nullptr;  // the device's own kernels do the checking
-  for (const auto& [span, access] : accesses) check_host_access(span, access, name->name);
+  const std::string work = name->name == kStartOfExport ? "tolist or numpy" : name->name;
+  for (const auto& [span, access] : accesses) check_host_access(span, access, work);
   return nullptr;
 }
 

@@ -4,6 +4,7 @@ from functools import cache
 from multiprocessing.util import Finalize
 
 import torch
+from torch.utils import backend_registration
 
 from anyzero.errors import AcceleratorError
 from anyzero_sim import runtime
@@ -17,7 +18,7 @@ def register() -> DeviceModule:
     """Return the device module, which is `torch.sim` from then on."""
     settings, native = Settings.from_environment(), runtime.load()
     try:
-        torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
+        backend_registration.rename_privateuse1_backend(DEVICE_TYPE)
     except RuntimeError as error:
         raise AcceleratorError(
             f"The simulator needs torch's one slot for an outside device, and it is taken: {error}"
@@ -29,7 +30,7 @@ def register() -> DeviceModule:
     )
     module = DeviceModule(settings)
     torch._register_device_module(DEVICE_TYPE, module)
-    torch.utils.generate_methods_for_privateuse1_backend()
+    backend_registration.generate_methods_for_privateuse1_backend()
     # torch skips waits on an accelerator that it has not initialised, and this call does that.
     torch.accelerator.current_device_index()
     module.manual_seed_all(torch.initial_seed())
