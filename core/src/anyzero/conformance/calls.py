@@ -38,6 +38,7 @@ class Trial:
     """Every rank draws every rank's input from one seed, so each can work out the answer."""
 
     def __init__(self, subject: Subject, form: Form) -> None:
+        subject.join()
         self._subject, self._form = subject, form
         self._rank, self._ranks = dist.get_rank(form.group), dist.get_world_size(form.group)
         self._handle: Handle = DONE

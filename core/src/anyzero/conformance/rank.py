@@ -5,7 +5,8 @@ import os
 import signal
 import traceback
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing import parent_process
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,8 @@ class Focus:
 def serve(seat: Seat, supervisor: Connection, focus: Focus) -> None:
     _take(seat)
     examiner = _Examiner(seat, focus)
-    while question := supervisor.recv():
+    signs: list[Any] = [supervisor, getattr(parent_process(), "sentinel", supervisor)]
+    while supervisor in wait(signs) and (question := supervisor.recv()):
         supervisor.send(examiner.answer(*question))
     examiner.leave()
 

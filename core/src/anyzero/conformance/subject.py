@@ -61,8 +61,6 @@ class Subject:
 
     def undergo(self, check: Check, failed: set[str]) -> str | Timing | None:
         self._failed = failed
-        if check.entry.on_all_ranks and not dist.is_initialized():
-            self._join()
         self.focus(check.entry.members[0])
         torch.default_generator.manual_seed(0)  # so that every rank can make every rank's input
         try:
@@ -78,12 +76,25 @@ class Subject:
             more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
             raise Failure(member, f"the device reported a fault: {faults[0]}{more}")
 
+    def join(self) -> None:
+        """Start the process group, over loopback alone, unless that has been done."""
+        if dist.is_initialized():
+            return
+        libraries = re.findall(r"(\w+)(?:,|$)", self.accelerator.communication_backend_name())
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(
+            {f"{name.upper()}_SOCKET_IFNAME": loopback for name in ["gloo", *libraries]}
+        )
+        meeting = (self._seat.meeting / "group").as_uri()
+        init_distributed(init_method=meeting, timeout=self._patience)
+
     def leave(self) -> None:
         if dist.is_initialized():
             dist.destroy_process_group()
 
     @cached_property
     def collectives(self) -> Collectives:
+        self.join()
         return self.accelerator.create_collectives()
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -122,15 +133,6 @@ class Subject:
 
     def _declares(self, name: str) -> bool:
         return name == "fp32" or bool(getattr(self.unwatched, f"is_{name}_supported")())
-
-    def _join(self) -> None:
-        libraries = re.findall(r"(\w+)(?:,|$)", self.accelerator.communication_backend_name())
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(
-            {f"{name.upper()}_SOCKET_IFNAME": loopback for name in ["gloo", *libraries]}
-        )
-        meeting = (self._seat.meeting / "group").as_uri()
-        init_distributed(init_method=meeting, timeout=self._patience)
 
 
 class _Watched:

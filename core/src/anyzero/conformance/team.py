@@ -114,6 +114,7 @@ class _Rank:
 
     def ask(self, question: object) -> None:
         self.answer = None
+        self._seat.log.write_bytes(b"")  # so that a failure shows only this check's output
         with suppress(OSError):  # its death is noticed in the wait for its answer
             self.connection.send(question)
 
@@ -140,7 +141,7 @@ class _Rank:
         return self._lost(name, f"hung: no answer in {timeout:g} s")
 
     def _lost(self, name: str, problem: str) -> Result:
-        log = self._seat.log.read_text(errors="replace") if self._seat.log.exists() else ""
+        log = self._seat.log.read_text(errors="replace")
         trace = "\n".join(log.splitlines()[-_LOG_LINES:])
         return self._focus.failure(name, self._seat, problem, trace)
 

@@ -16,7 +16,7 @@ from anyzero.conformance.subject import Subject
 
 checks = Checks(
     "collectives",
-    needs="devices.placement devices.synchronize pinning collectives.setup",
+    needs="devices.placement devices.synchronize devices.selection pinning collectives.setup",
     on_all_ranks=True,
 )
 
@@ -54,6 +54,7 @@ def _run_all(subject: Subject, member: str) -> str:
 
 @checks.add("setup", "collectives_library communication_backend_name create_collectives")
 def setup(subject: Subject) -> str:
+    subject.join()
     library = subject.accelerator.communication_backend_name()
     expect_equal("communication_backend_name", dist.get_world_size(), subject.ranks, "ranks met:")
     own = subject.accelerator.collectives_library()
@@ -137,6 +138,7 @@ def side_stream(subject: Subject) -> None:
     "subgroups", " ".join((*MEMBERS, "barrier")), f"{_EACH_ALONE} collectives.point_to_point"
 )
 def subgroups(subject: Subject) -> str:
+    subject.join()
     # Rank 0 is kept apart, so that ranks in the larger group differ from their global ranks.
     splits = [ranks for ranks in ([0], list(range(1, subject.ranks))) if ranks]
     subject.focus("communication_backend_name", "making a subgroup")

@@ -48,7 +48,7 @@ def names(subject: Subject) -> None:
     expect_on("device", torch.ones(1, device=accelerator.device(0)), subject.device)
 
 
-@checks.add("selection", "set_device ranks_can_share_device", "collectives.setup", True)
+@checks.add("selection", "set_device ranks_can_share_device", on_all_ranks=True)
 def selection(subject: Subject) -> None:
     # Each rank selects only its own, because some vendors allow a process one device.
     accelerator = subject.accelerator

@@ -89,7 +89,7 @@ def event_waits(subject: Subject) -> None:
     _require_streams(subject)
 
     def recorded(side: Any) -> Any:
-        event = subject.unwatched.Event()
+        event = subject.accelerator.Event()
         event.record(side)
         return event
 

@@ -97,6 +97,7 @@ def _plain_training(dtype: torch.dtype, ranks: int) -> tuple[torch.Tensor, float
 def trains(stage: int, precision: str, subject: Subject) -> str:
     dtype, limit = subject.require(precision), TOLERANCES[precision]
     wanted, moved, wanted_norms = _plain_training(dtype, subject.ranks)
+    subject.join()
     subject.focus(MEMBER, f"stage {stage} in {precision}")
     model, optimizer = _start(seed=subject.rank)  # the others must be given rank 0's weights
     config = {
