@@ -26,7 +26,8 @@ def select_backend() -> Backend:
         if plugin.backend and plugin.devices and plugin.backend.priority is not None
     ]
     if not ranked:
-        return named_backend(HOST_BACKEND, asker="No backend has a device, so anyzero needs")
+        asker = f"{VARIABLE} is not set and no backend offers itself, so anyzero needs"
+        return named_backend(HOST_BACKEND, asker)
     # The host loses a tie, so that a vendor who gives no thought to priority is still chosen.
     return max(ranked, key=lambda pair: (pair[0], pair[1].name != HOST_BACKEND))[1]
 
