@@ -3,8 +3,10 @@
 import atexit
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 import anyzero
 from anyzero.comm.roll_call import require_one_backend
@@ -72,12 +74,12 @@ def init_distributed(
     atexit.register(_destroy_group)
 
 
-def _meet(init_method: str, rank: int, world_size: int) -> dist.Store:
+def _meet(init_method: str, rank: int, world_size: int) -> Any:
     # Before there is a group: two vendors' libraries would wait for each other until the timeout.
-    store, _, _ = next(dist.rendezvous(init_method, rank, world_size, timeout=_timeout))
+    store, _, _ = next(rendezvous(init_method, rank, world_size, timeout=_timeout))
     store.set_timeout(_timeout)
     require_one_backend(store, rank, world_size, select_backend().name)
-    return dist.PrefixStore("default_pg", store)
+    return dist.PrefixStore("default_pg", store)  # type: ignore[attr-defined]
 
 
 def _integer(variable: str, default: int) -> int:

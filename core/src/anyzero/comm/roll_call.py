@@ -1,14 +1,13 @@
 """Check that all ranks use one backend. Ranks that do not cannot even exchange a collective."""
 
 from contextlib import suppress
-
-import torch.distributed as dist
+from typing import Any
 
 from anyzero.errors import AcceleratorError
 from anyzero.plugins.selection import VARIABLE
 
 
-def require_one_backend(store: dist.Store, rank: int, ranks: int, backend: str) -> None:
+def require_one_backend(store: Any, rank: int, ranks: int, backend: str) -> None:
     """Raise on every rank, naming each backend in use. Only the rendezvous store is needed."""
     chosen = [f"anyzero/backend/{peer}" for peer in range(ranks)]
     store.set(chosen[rank], backend)
