@@ -17,6 +17,10 @@ class StoragePool:
         """Leave the storage empty."""
         storage.resize_(0)
 
+    def discard(self, storage: torch.UntypedStorage) -> None:
+        """Like `free`, for memory that the pool did not give and should not keep."""
+        storage.resize_(0)
+
     def cached_bytes(self) -> int:
         """What the pool itself keeps for reuse."""
         return 0

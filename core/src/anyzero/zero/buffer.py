@@ -45,7 +45,7 @@ class WholeBuffer:
         self.tensor = torch.empty(self._layout.size, dtype=self.dtype, device=self._device)
         self.views = [segment.view(self.tensor) for segment in self._layout.segments]
         self.storage = self.tensor.untyped_storage()
-        self.storage.resize_(0)
+        self._pool.discard(self.storage)
         self.is_allocated = False
         self.has_escaped = False
         """Set once views may be held where we cannot refill them before they are read."""
