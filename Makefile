@@ -41,6 +41,9 @@ dist: $(VENV)/.tools ## Wheels and sdists, in dist/
 	rm -rf dist
 	$(BIN)/python -m build --outdir dist core
 	$(BIN)/python -m build --outdir dist backends/cpu
+	$(BIN)/python -m build --outdir dist backends/hpu
+	$(BIN)/python -m build --outdir dist backends/npu
+	$(BIN)/python -m build --outdir dist backends/mps
 
 clean:
 	rm -rf $(VENV) $(PEER_VENV) build dist
@@ -58,6 +61,8 @@ $(VENV)/.product: $(VENV)/.torch $(PROJECTS) $(NATIVE)
 $(VENV)/.tools: $(VENV)/.product requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable backends/sim
+	$(BIN)/pip install --quiet --no-deps --editable backends/hpu --editable backends/npu \
+	  --editable backends/mps
 	touch $@
 
 $(PEER_VENV)/.ready:

@@ -38,17 +38,19 @@ KNOWN_BACKENDS = {
         variable_prefixes=("ZE_", "CCL_"),
     ),
     "hpu": KnownBackend(
+        shipped=True,
         pci_devices=((0x1DA3, _ACCELERATOR),),
         visible_devices=("HABANA_VISIBLE_MODULES", "HABANA_VISIBLE_DEVICES"),
         variable_prefixes=("PT_HPU_", "HCCL_"),
     ),
     "npu": KnownBackend(
+        shipped=True,
         device_nodes=("/dev/davinci_manager",),
         pci_devices=((0x19E5, _ACCELERATOR),),
         visible_devices=("ASCEND_RT_VISIBLE_DEVICES",),
         variable_prefixes=("ASCEND_", "HCCL_"),
     ),
-    "mps": KnownBackend(machine=("Darwin", "arm64")),
+    "mps": KnownBackend(shipped=True, machine=("Darwin", "arm64")),
     "mlu": KnownBackend(
         device_nodes=("/dev/cambricon_ctl",),
         visible_devices=("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES"),

@@ -1,0 +1,1 @@
+"""anyzero's backend for Intel Gaudi."""

@@ -1,0 +1,28 @@
+"""The entry point. It imports nothing heavy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from anyzero.plugins import Backend, hookimpl
+from anyzero_mps.probe import count_devices
+
+if TYPE_CHECKING:
+    from anyzero.accelerator import Accelerator
+
+
+@hookimpl
+def anyzero_backend() -> Backend:
+    return Backend(
+        name="mps",
+        hal_version=1,
+        priority=10,
+        count_devices=count_devices,
+        create_accelerator=_create_accelerator,
+    )
+
+
+def _create_accelerator() -> Accelerator:
+    from anyzero_mps.accelerator import MpsAccelerator
+
+    return MpsAccelerator()
