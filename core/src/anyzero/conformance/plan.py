@@ -70,6 +70,6 @@ def choose_ranks(request: Request, offer: Offer) -> int:
     if request.ranks and request.ranks > offer.devices:
         raise ConfigError(
             f"{request.ranks} ranks need a device each, and {offer.backend} has {offer.devices}. "
-            f"Ask for at most {offer.devices}, or leave the number out."
+            f"Ask for at most {offer.devices}, or set ANYZERO_SHARE_DEVICES=1."
         )
     return request.ranks or offer.devices

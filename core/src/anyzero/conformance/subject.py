@@ -17,6 +17,7 @@ import torch.distributed as dist
 from anyzero.accelerator import Accelerator, get_accelerator
 from anyzero.accelerator.current import selected_backend
 from anyzero.comm import Collectives, init_distributed
+from anyzero.comm.sharing import device_for, sharing_was_asked_for
 from anyzero.conformance.check import Check, Failure, Skip, expect, skip_unless
 from anyzero.conformance.plan import Entry, Offer
 from anyzero.plugins.selection import refuse_accidental_host
@@ -50,13 +51,14 @@ class Subject:
         is_accelerator = isinstance(self.unwatched, Accelerator)
         expect("create_accelerator", is_accelerator, "returned something other than an Accelerator")
         self.accelerator = cast(Accelerator, _Watched(self.unwatched, focus))
-        self.accelerator.set_device(self.rank)
+        focus("device_count")
+        self.device_index = device_for(self.unwatched, self.rank, self.ranks)
+        self.accelerator.set_device(self.device_index)
         self.device = torch.device(self.accelerator.current_device_name())
 
     def offer(self, entries: Iterable[Entry]) -> Offer:
         devices = self.accelerator.device_count()
-        expect("device_count", devices >= 1, f"returned {devices}, but the plugin found a device")
-        can_share = self.accelerator.ranks_can_share_device()
+        can_share = self.accelerator.ranks_can_share_device() or sharing_was_asked_for()
         return Offer(self._backend.name, devices, can_share, tuple(entries))
 
     def undergo(self, check: Check, failed: set[str]) -> str | Timing | None:

@@ -3,24 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import cycle, pairwise
 
 import torch
 
-from anyzero.conformance.check import Checks
-from anyzero.conformance.checks.builders import native_op
+from anyzero.conformance.checks.op_checks import DTYPES, op_checks
 from anyzero.conformance.subject import FLOATS, Subject
 from anyzero.conformance.tensors import Guarded, Tolerance, expect_close
-from anyzero.ops import AdamGroup, AdamOp, Chunk, SegmentTable, StepControl
+from anyzero.ops import AdamBuilder, AdamGroup, AdamOp, Chunk, SegmentTable, StepControl
 from anyzero.ops.reference import ReferenceAdam
 
-checks = Checks("ops.adam", needs="devices.placement dtypes.fp32 ops.builders")
-
-MEMBER = "AdamBuilder"
+MEMBER = AdamBuilder.__name__
 TOLERANCE = Tolerance(relative=1e-5, absolute=1e-5)
-DTYPES = ("fp32", "bf16", "fp16")
-LENGTHS = (0, 1, 3, 8, 15, 17, 63, 64, 65, 255, 1023, 4099, 200_003)
 
 # Large rates, decays and epsilons, so that a mistake in any term outgrows the tolerance.
 _GROUPS = (
@@ -108,7 +102,7 @@ def _updated(case: _Case) -> torch.Tensor:
     return updated
 
 
-def _compare(subject: Subject, op: AdamOp, case: _Case) -> None:
+def _compare_one(subject: Subject, op: AdamOp, case: _Case) -> None:
     subject.focus(MEMBER, str(case))
     inputs, updated = _inputs(case), _updated(case)
     wanted = {name: values.clone() for name, values in inputs.items()}
@@ -133,23 +127,11 @@ def _compare(subject: Subject, op: AdamOp, case: _Case) -> None:
     subject.expect_no_faults(MEMBER)
 
 
-def native(dtype: str, subject: Subject) -> str:
-    subject.require(dtype)
-    op, cases = native_op(subject, MEMBER), list(_cases(dtype, subject.floats(*DTYPES), LENGTHS))
+def _compare(subject: Subject, op: AdamOp, dtype: str, lengths: Iterable[int]) -> int:
+    cases = list(_cases(dtype, subject.floats(*DTYPES), lengths))
     for case in cases:
-        _compare(subject, op, case)
-    return f"{len(cases)} cases"
+        _compare_one(subject, op, case)
+    return len(cases)
 
 
-for _dtype in DTYPES:
-    checks.add(_dtype, MEMBER, f"dtypes.{_dtype}")(partial(native, _dtype))
-
-
-@checks.add("reference", MEMBER)
-def reference(subject: Subject) -> str:
-    """The reference is every backend's fallback, so it too must work on the device."""
-    usable = subject.floats(*DTYPES)
-    for dtype in usable:
-        for case in _cases(dtype, usable=[], lengths=[65]):
-            _compare(subject, ReferenceAdam(), case)
-    return ", ".join(usable)
+checks = op_checks(AdamBuilder, _compare)

@@ -53,10 +53,10 @@ def selection(subject: Subject) -> None:
     # Each rank selects only its own, because some vendors allow a process one device.
     accelerator = subject.accelerator
     can_share = accelerator.ranks_can_share_device()
-    accelerator.set_device(subject.rank)
+    expect("ranks_can_share_device", isinstance(can_share, bool), f"returned {can_share!r}")
+    accelerator.set_device(wanted := subject.device_index)
     current = subject.unwatched.current_device()
-    wanted = range(subject.unwatched.device_count()) if can_share else [subject.rank]
-    expect("set_device", current in wanted, f"asked for {subject.rank}, left device {current}")
+    expect("set_device", current == wanted, f"asked for {wanted}, left device {current}")
     expect_on("set_device", torch.ones(1, device=subject.device.type), subject.device)
     mine = subject.put(torch.full([1001], float(subject.rank)))
     subject.exchange("written")

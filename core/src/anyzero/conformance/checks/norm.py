@@ -2,22 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import product
 
 import torch
 
-from anyzero.conformance.check import Checks
-from anyzero.conformance.checks.adam import DTYPES, LENGTHS
-from anyzero.conformance.checks.builders import native_op
+from anyzero.conformance.checks.op_checks import op_checks
 from anyzero.conformance.subject import FLOATS, Subject
 from anyzero.conformance.tensors import Guarded, Tolerance, expect_close
-from anyzero.ops import NormOp
+from anyzero.ops import NormBuilder, NormOp
 from anyzero.ops.reference import ReferenceNorm
 
-checks = Checks("ops.norm", needs="devices.placement dtypes.fp32 ops.builders")
-
-MEMBER = "NormBuilder"
+MEMBER = NormBuilder.__name__
 TOLERANCE = Tolerance(relative=1e-4)
 
 
@@ -52,18 +47,4 @@ def _compare(subject: Subject, op: NormOp, dtype: str, lengths: Iterable[int]) -
     return len(cases)
 
 
-def native(dtype: str, subject: Subject) -> str:
-    subject.require(dtype)
-    return f"{_compare(subject, native_op(subject, MEMBER), dtype, LENGTHS)} cases"
-
-
-for _dtype in DTYPES:
-    checks.add(_dtype, MEMBER, f"dtypes.{_dtype}")(partial(native, _dtype))
-
-
-@checks.add("reference", MEMBER)
-def reference(subject: Subject) -> str:
-    usable = subject.floats(*DTYPES)
-    for dtype in usable:
-        _compare(subject, ReferenceNorm(), dtype, lengths=[65])
-    return ", ".join(usable)
+checks = op_checks(NormBuilder, _compare)
