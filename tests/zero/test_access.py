@@ -13,7 +13,7 @@ from anyzero.utils import safe_get_full_fp32_param
 from anyzero.zero import GatheredParameters
 from tests.support.models import tokens_for
 from tests.support.parity import Recipe, run_steps, weights_of
-from tests.support.ranks import run_ranks
+from tests.support.ranks import GLOO, run_ranks
 
 
 def read_whole_weights(stage):
@@ -21,21 +21,23 @@ def read_whole_weights(stage):
     engine, plain = recipe.new_engine(stage), recipe.new_model()
     torch.testing.assert_close(weights_of(engine), dict(plain.named_parameters()), rtol=0, atol=0)
     plain.bfloat16()
+    engine(tokens_for(0, 0, 0))
     with GatheredParameters(set(engine.parameters())):
         with GatheredParameters(engine.module.head.weight):
             pass
         state = engine.module.state_dict()
         if dist.get_rank() == 1:  # with everything whole, one rank can run the model alone
             assert engine(tokens_for(0, 0, 0)) == plain(tokens_for(0, 0, 0))
+            torch.no_grad()(engine)(tokens_for(0, 0, 0))
     if stage == 3:
         assert all(parameter.numel() == 0 for parameter in engine.parameters())
         run_steps(engine, [0])
     torch.testing.assert_close(state, plain.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
-def test_whole_weights_can_be_read_and_kept(stage):
-    run_ranks(3, read_whole_weights, stage)
+@pytest.mark.parametrize(("stage", "env"), [(0, GLOO), (2, None), (3, None), (3, GLOO)])
+def test_whole_weights_can_be_read_and_kept(stage, env):
+    run_ranks(3, read_whole_weights, stage, env=env)
 
 
 def write_on_one_rank(stage):

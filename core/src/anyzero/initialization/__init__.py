@@ -8,17 +8,16 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from anyzero._torch_private import default_store
-from anyzero.accelerator import Accelerator, get_accelerator
+from anyzero.accelerator import get_accelerator
 from anyzero.accelerator.current import selected_backend
 from anyzero.comm.process_group import DEFAULT_PORT, init_distributed
 from anyzero.comm.roll_call import require_one_backend
-from anyzero.config import BatchSizes, Config, ConfigSource, parse_config, read_config
+from anyzero.config import BatchSizes, ConfigSource, parse_config, read_config
 from anyzero.engine import Engine
-from anyzero.errors import AcceleratorError, ConfigError
+from anyzero.errors import ConfigError
 from anyzero.initialization.arguments import choose_optimizer, data_loader, one_config
 from anyzero.initialization.checks import check_model, shared_facts, trainable_parameters
 from anyzero.optim.elementwise import require_elementwise
-from anyzero.optim.factory import build_optimizer
 from anyzero.optim.kernels import load_kernels
 from anyzero.optim.sharded_optimizer import ShardedOptimizer
 from anyzero.plugins.selection import refuse_accidental_host
@@ -28,7 +27,7 @@ from anyzero.zero.registry import placement_of
 from anyzero.zero.sharded_model import ShardedModel
 from anyzero.zero.transport import Transport
 
-__all__ = ["Accelerator", "AcceleratorError", "Config", "build_optimizer", "initialize"]
+__all__ = ["initialize"]
 
 
 def initialize(

@@ -42,6 +42,7 @@ class GatheredParameters:
             model, flat, position = placement
             if flat.resident or model.gather_if_running(flat):
                 continue
+            model.gatherer.drop_idle()  # so that ranks stay alike if only some run the model
             flat.lend(position)
             self._borrowed[placement] = version(placement.parameter)
 

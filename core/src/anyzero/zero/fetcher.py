@@ -20,7 +20,7 @@ class Fetcher:
 
     def show(self, units: Sequence[Unit]) -> None:
         """Make the units' parameters whole, and start on the unit that came next last time."""
-        units = [unit for unit in units if unit not in self._shown]
+        units = [unit for unit in units if unit not in self._shown and not unit.is_lent]
         if not units:
             return
         for unit in units:

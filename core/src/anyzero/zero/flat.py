@@ -77,8 +77,12 @@ class Flat:
         self._transport.broadcast(self.name, values, source=0)
         return values
 
+    @property
+    def is_lent(self) -> bool:
+        return len(self.borrowers) == len(self.parameters)
+
     def fetch(self) -> None:
-        if not self.whole.is_allocated and len(self.borrowers) < len(self.parameters):
+        if not self.whole.is_allocated and not self.is_lent:
             self.whole.allocate()
             self._arrival = self._transport.gather(self.name, self.whole.tensor, self.shard)
 
@@ -124,6 +128,7 @@ class Flat:
             else:
                 placeholder.hide(self.parameters[position], self._empty)
 
+    @torch.inference_mode(False)
     def assemble(self, position: int, shard: torch.Tensor) -> torch.Tensor:
         """A new tensor of one parameter's values, from a shard such as `master`. Collective."""
         segment = self.layout.segments[position]

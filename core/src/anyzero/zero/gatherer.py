@@ -40,6 +40,8 @@ class Gatherer:
 
     def keep(self, unit: Unit) -> None:
         """Make a unit whole for a use that its own modules' hooks do not cover."""
+        if unit.is_lent:
+            return
         needed_later = torch.is_grad_enabled() or in_backward()
         (self._until_step if needed_later else self._until_forward_ends).add(unit)
         self._fetcher.show([unit])
@@ -49,6 +51,9 @@ class Gatherer:
     def finish_backward(self) -> None:
         self._in_backward.clear()
         self._hide_unused()
+        self._fetcher.end_pass()
+
+    def drop_idle(self) -> None:
         self._fetcher.end_pass()
 
     def release_all(self) -> None:

@@ -26,6 +26,7 @@ class Transport:
     def overlaps(self) -> bool:
         return self._collectives.overlaps(self._group)
 
+    @torch.inference_mode(False)  # gloo's threads may not write to views made in inference mode
     def gather(self, subject: str, whole: torch.Tensor, shard: torch.Tensor) -> Handle:
         self._note("gather", subject)
         return self._gathers.start(

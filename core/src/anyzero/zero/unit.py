@@ -16,6 +16,11 @@ class Unit:
     def numel(self) -> int:
         return sum(flat.layout.size for flat in self.flats)
 
+    @property
+    def is_lent(self) -> bool:
+        """If so, one rank may run its modules alone, which must not change later gathers."""
+        return all(flat.is_lent for flat in self.flats)
+
     def fetch(self) -> None:
         for flat in self.flats:
             flat.fetch()
