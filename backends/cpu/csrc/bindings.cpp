@@ -8,7 +8,9 @@
 #include "simd_paths.h"
 
 #ifdef __linux__
+#include <linux/memfd.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "channel.h"
@@ -78,6 +80,14 @@ void bind_linux(py::module_& module) {
     const Address page = getpagesize(), first = (start + page - 1) / page * page;
     if (first < start + bytes)
       madvise(at(first), (start + bytes - first) / page * page, MADV_HUGEPAGE);
+  });
+
+  // Pythons built against an old C library, as conda's are, have no os.memfd_create.
+  module.def("memfd_create", [](const char* name) {
+    const long fd = syscall(SYS_memfd_create, name, MFD_CLOEXEC);
+    if (fd >= 0) return fd;
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw py::error_already_set();
   });
 
   py::register_exception<PeerError>(module, "PeerError", PyExc_RuntimeError);

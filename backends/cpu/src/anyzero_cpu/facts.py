@@ -40,9 +40,9 @@ def _transport() -> str:
     try:
         if not hasattr(native.load(), "Channel"):
             return "gloo, because shared memory is built for Linux only"
-        os.close(os.memfd_create("anyzero-report"))
+        os.close(native.load().memfd_create("anyzero-report"))
     except ImportError:
         return "gloo, because the kernels are not usable"
-    except (OSError, AttributeError) as error:
+    except OSError as error:
         return f"gloo, because memfd_create failed: {error}"
     return "shared memory within a host (not limited by /dev/shm), gloo between hosts"

@@ -44,7 +44,7 @@ def _name(token: int) -> str:
 
 
 def _create(nbytes: int, token: int) -> int:
-    fd = os.memfd_create(_name(token))
+    fd: int = native.load().memfd_create(_name(token))
     try:
         os.posix_fallocate(fd, 0, nbytes)  # a shortage shows here, not later as a SIGBUS
     except OSError:
