@@ -78,3 +78,16 @@ def test_a_bad_setting_is_refused_by_name(monkeypatch, variable, value, advice):
     monkeypatch.setenv(variable, value)
     with pytest.raises(ConfigError, match=f"{variable} .*{advice}"):
         Settings.from_environment()
+
+
+def download_and_wait(accelerator, wait):
+    host = accelerator.pin_empty(3, dtype=torch.float32)
+    host.copy_(torch.ones(3, device=accelerator.current_device_name()), non_blocking=True)
+    stream = accelerator.current_stream()
+    (stream if wait == "stream" else stream.record_event()).synchronize()
+    return host.tolist()
+
+
+@pytest.mark.parametrize("wait", ["stream", "event"])
+def test_null_streams_and_events_still_wait_for_the_device(wait):
+    assert on_sim(download_and_wait, wait, without="streams") == [1, 1, 1]

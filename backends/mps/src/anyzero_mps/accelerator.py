@@ -1,7 +1,6 @@
 """Where an Apple GPU differs from a device shaped like `torch.cuda`."""
 
 import platform
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,14 +8,13 @@ import torch
 from anyzero.accelerator import Accelerator, StoragePool, get_host_accelerator
 from anyzero_mps import _torch_private, builders
 from anyzero_mps.peaks import Peaks
-from anyzero_mps.queue import Queue, QueueEvent
 from anyzero_mps.storage import KeepingPool, SwappingPool
 
 
 class MpsAccelerator(Accelerator):
     def __init__(self, device_type: str = "mps", module: Any = None) -> None:
         super().__init__(device_type, module or torch.mps)
-        self._queue, self._peaks = Queue(self.module), Peaks(self.module)
+        self._peaks = Peaks(self.module)
 
     def ranks_can_share_device(self) -> bool:
         return True
@@ -32,20 +30,6 @@ class MpsAccelerator(Accelerator):
 
     def mark_step(self) -> None:
         self._peaks.sample()
-
-    @property
-    def Stream(self) -> Any:
-        return partial(Queue, self.module)
-
-    @property
-    def Event(self) -> Any:
-        return partial(QueueEvent, self.module)
-
-    def current_stream(self, device_index: int | None = None) -> Any:
-        return self._queue
-
-    def default_stream(self, device_index: int | None = None) -> Any:
-        return self._queue
 
     def manual_seed_all(self, seed: int) -> None:
         self.manual_seed(seed)
