@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -88,7 +88,7 @@ class AdamGroup(NamedTuple):
 
 
 class Op:
-    device_type: ClassVar[str | None] = None
+    device_type: str | None = None
     """The one device type that a native implementation can address."""
 
     def _device_of(self, name: str, tensor: torch.Tensor) -> torch.device:

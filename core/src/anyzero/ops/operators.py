@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.optim.adamw import adamw
 
-from anyzero.ops.contracts import AdamGroup, AdamOp, Chunk, StepControl
+from anyzero.ops.contracts import AdamGroup, AdamOp, Chunk, NormOp, StepControl
 
 _SETTLED_STEP = 1 << 24  # so late that the bias corrections are 1, and still exact in fp32
 
@@ -77,3 +77,15 @@ class TorchFusedAdam(OperatorAdam):
             eps=group.eps,
             maximize=False,
         )
+
+
+class TorchNorm(NormOp):
+    """Two of torch's reductions, which unlike the reference make no fp32 copy on a GPU."""
+
+    @torch.no_grad()
+    def run(self, values: torch.Tensor, totals: torch.Tensor) -> None:
+        if values.numel():
+            squares, non_finite = totals.view(-1)
+            squares += torch.linalg.vector_norm(values, dtype=torch.float32).square()
+            # The norm cannot tell, because it may only have overflowed.
+            non_finite += ~torch.stack(torch.aminmax(values)).isfinite().all()
