@@ -3,9 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEER_VENV := .venv-deepspeed
 TORCH := torch==2.13.0
-NATIVE := $(shell find backends -name '*.cpp' -o -name '*.h' | grep -v /build/)
+NATIVE := $(shell find backends -type f \( -name '*.cpp' -o -name '*.cu' -o -name '*.h' \) | grep -v /build/)
 PROJECTS := core/pyproject.toml $(wildcard backends/*/pyproject.toml backends/*/CMakeLists.txt)
+SYCL := $(CURDIR)/.sycl/env
+GPU_BACKEND ?= cuda
+GPU_PYTHON_VERSION ?= 3.12
+GPU_WHEELS := .gpu-wheels
+GPU_SITE := $(CURDIR)/build/gpu
+ON_GPU := DS_ACCELERATOR=$(GPU_BACKEND) PYTHONPATH="$(GPU_SITE)/anyzero:$(GPU_SITE)/tools" $(PYTHON)
 
+.PHONY: test-gpu test-sycl bench-gpu gpu-wheels gpu-install
 .PHONY: demo test test-install test-hub lint format bench dist clean
 
 demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
@@ -21,6 +28,17 @@ test-install: $(VENV)/.tools ## Install in every supported way, into new environ
 
 test-hub: $(VENV)/.tools ## Fine-tune a pretrained model, which it downloads
 	$(BIN)/pytest -m hub
+
+test-sycl: $(VENV)/.tools $(SYCL)/.ready ## Build the SYCL kernels and run them on the CPU
+	micromamba run --prefix "$(SYCL)" env LD_LIBRARY_PATH="$(SYCL)/lib" $(BIN)/pytest -m sycl tests/sycl
+
+test-gpu: gpu-install ## On an NVIDIA GPU, with PYTHON's own torch; offline after gpu-wheels
+	$(ON_GPU) -m pytest -m gpu --durations 5 tests/gpu
+
+bench-gpu: gpu-install ## The same for the speed targets; takes ARGS=...
+	$(ON_GPU) benchmarks/gpu.py $(ARGS)
+
+gpu-wheels: $(GPU_WHEELS)/.ready ## Download what those two need, besides torch
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -41,12 +59,14 @@ dist: $(VENV)/.tools ## Wheels and sdists, in dist/
 	rm -rf dist
 	$(BIN)/python -m build --outdir dist core
 	$(BIN)/python -m build --outdir dist backends/cpu
+	$(BIN)/python -m build --outdir dist backends/cuda
+	$(BIN)/python -m build --outdir dist backends/xpu
 	$(BIN)/python -m build --outdir dist backends/hpu
 	$(BIN)/python -m build --outdir dist backends/npu
 	$(BIN)/python -m build --outdir dist backends/mps
 
 clean:
-	rm -rf $(VENV) $(PEER_VENV) build dist
+	rm -rf $(VENV) $(PEER_VENV) $(GPU_WHEELS) .sycl build dist
 
 # torch goes first and pinned, so that nothing else chooses its version.
 $(VENV)/.torch:
@@ -61,6 +81,8 @@ $(VENV)/.product: $(VENV)/.torch $(PROJECTS) $(NATIVE)
 $(VENV)/.tools: $(VENV)/.product requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable backends/sim
+	ANYZERO_SKIP_GPU_KERNELS=1 $(BIN)/pip install --quiet --no-build-isolation --no-deps \
+	  --editable backends/cuda --editable backends/xpu
 	$(BIN)/pip install --quiet --no-deps --editable backends/hpu --editable backends/npu \
 	  --editable backends/mps
 	touch $@
@@ -70,3 +92,20 @@ $(PEER_VENV)/.ready:
 	$(PEER_VENV)/bin/pip install --quiet $(TORCH)
 	DS_ACCELERATOR=cpu $(PEER_VENV)/bin/pip install --quiet deepspeed==0.20.3 ninja rich
 	touch $@
+
+$(SYCL)/.ready:
+	micromamba create --yes --quiet --prefix "$(SYCL)" --channel conda-forge \
+	  dpcpp_linux-64=2025.3.2 intel-opencl-rt
+	touch $@
+
+$(GPU_WHEELS)/.ready:
+	$(PYTHON) -m pip download --quiet --dest $(GPU_WHEELS) --only-binary :all: \
+	  --python-version $(GPU_PYTHON_VERSION) --requirement tests/gpu/requirements.txt
+	touch $@
+
+# Into folders of its own, because a GPU machine's environment is seldom ours to change.
+gpu-install: $(GPU_WHEELS)/.ready
+	rm -rf "$(GPU_SITE)"
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target "$(GPU_SITE)/tools" $(GPU_WHEELS)/*.whl
+	CUDAARCHS=$${CUDAARCHS:-native} $(ON_GPU) -m pip install --quiet --no-index --no-deps \
+	  --no-build-isolation --target "$(GPU_SITE)/anyzero" ./core ./backends/cpu ./backends/cuda

@@ -27,12 +27,14 @@ _DISPLAY, _ACCELERATOR = 0x03, 0x12
 KNOWN_BACKENDS = {
     "cpu": KnownBackend(shipped=True),
     "cuda": KnownBackend(
+        shipped=True,
         device_nodes=("/dev/nvidiactl", "/dev/kfd"),
         pci_devices=((0x10DE, _DISPLAY), (0x1002, _ACCELERATOR)),
         visible_devices=("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
         variable_prefixes=("CUDA_", "NCCL_", "HIP_"),
     ),
     "xpu": KnownBackend(
+        shipped=True,
         pci_devices=((0x8086, _DISPLAY),),
         visible_devices=("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"),
         variable_prefixes=("ZE_", "CCL_"),

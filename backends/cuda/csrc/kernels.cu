@@ -1,0 +1,56 @@
+// All that is CUDA's own: how a thread finds its place, and how work is launched.
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "shared/launch.h"
+
+namespace anyzero {
+namespace {
+
+struct Thread {
+  ANYZERO_DEVICE int64_t block() const { return blockIdx.x; }
+  ANYZERO_DEVICE int index() const { return threadIdx.x; }
+  ANYZERO_DEVICE void barrier() const { __syncthreads(); }
+  ANYZERO_DEVICE Tally* shared_tallies() const {
+    __shared__ Tally tallies[kBlockThreads];
+    return tallies;
+  }
+  ANYZERO_DEVICE static float sqrt(float x) { return sqrtf(x); }
+  ANYZERO_DEVICE static float expm1(float x) { return expm1f(x); }
+};
+
+// Without __grid_constant__, each thread would copy the groups in order to index them.
+template <class Work>
+__global__ void __launch_bounds__(kBlockThreads) run(const __grid_constant__ Work work) {
+  work(Thread());
+}
+
+struct Stream {
+  using Half = __half;
+
+  StreamHandle handle;
+
+  template <class Work>
+  void launch(int64_t blocks, Work work) const {
+    void* arguments[] = {&work};
+    const cudaError_t status = cudaLaunchKernel(run<Work>, dim3(blocks), dim3(kBlockThreads),
+                                                arguments, 0, cudaStream_t(handle));
+    if (status != cudaSuccess) {
+      throw std::runtime_error(std::string(cudaGetErrorName(status)) + ": " +
+                               cudaGetErrorString(status));
+    }
+  }
+};
+
+}  // namespace
+
+void adam(StreamHandle stream, const AdamCall& call, const std::vector<AdamGroup>& groups) {
+  launch_adam(Stream{stream}, call, groups);
+}
+
+void norm(StreamHandle stream, const NormCall& call) { launch_norm(Stream{stream}, call); }
+
+}  // namespace anyzero

@@ -1,0 +1,51 @@
+// Cuts an op into launches. A vendor's Stream has its fp16 type, Half, and launch(blocks, work),
+// which calls work(thread) in each of a block's kBlockThreads threads.
+#pragma once
+
+#include <algorithm>
+
+#include "adam_work.h"
+#include "norm_work.h"
+
+namespace anyzero {
+
+template <class Half, class Body>
+void with_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::kBFloat16) return body(BFloat16());
+  if (dtype == Dtype::kFloat16) return body(Half());
+  body(float());
+}
+
+inline int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
+
+template <class Stream>
+void launch_adam(const Stream& stream, const AdamCall& call, const std::vector<AdamGroup>& groups) {
+  if (call.length == 0 || call.segment_count == 0) return;
+  with_type<typename Stream::Half>(call.gradient_dtype, [&](auto gradient) {
+    with_type<typename Stream::Half>(call.weights_dtype, [&](auto weight) {
+      for (size_t first = 0; first < groups.size(); first += kGroupsPerLaunch) {
+        AdamWork<decltype(gradient), decltype(weight)> work = {call, int64_t(first), {}};
+        static_assert(sizeof work <= 1024);
+        const size_t last = std::min(first + kGroupsPerLaunch, groups.size());
+        std::transform(groups.begin() + first, groups.begin() + last, work.groups, plan_group);
+        stream.launch(divide_up(call.length, kAdamTile), work);
+      }
+    });
+  });
+}
+
+template <class Stream>
+void launch_norm(const Stream& stream, const NormCall& call) {
+  if (call.length == 0) return;
+  const int64_t blocks =
+      std::min<int64_t>(divide_up(call.length, kLeastNormElementsPerBlock), kMostNormBlocks);
+  auto* of_blocks = reinterpret_cast<Tally*>(call.workspace);
+  with_type<typename Stream::Half>(call.dtype, [&](auto element) {
+    using T = decltype(element);
+    const auto* values = static_cast<const T*>(call.values);
+    stream.launch(blocks, TallyWork<T>{values, call.length, blocks, of_blocks});
+  });
+  stream.launch(1, TotalWork{of_blocks, blocks, call.totals});
+}
+
+}  // namespace anyzero

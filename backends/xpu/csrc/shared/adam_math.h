@@ -1,0 +1,1 @@
+../../../cpu/csrc/shared/adam_math.h

@@ -1,0 +1,1 @@
+../../../cuda/csrc/shared/bindings.cpp

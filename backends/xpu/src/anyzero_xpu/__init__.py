@@ -1,0 +1,1 @@
+"""anyzero's backend for Intel GPUs. Programs reach it through `get_accelerator()`."""

@@ -1,0 +1,43 @@
+"""Our SYCL kernels, or IPEX's operator where they were not built."""
+
+from typing import Any
+
+import torch
+
+from anyzero import ops
+from anyzero_xpu import ipex
+
+
+def torch_sycl_release() -> str:
+    """Such as 2025.3. torch has recorded it since 2.6, in the form 20250302."""
+    digits = str(getattr(torch.version, "xpu", None) or "")
+    return f"{digits[:4]}.{int(digits[4:6])}" if len(digits) == 8 else "unknown"
+
+
+class SyclKernels(ops.PointerKernels):
+    def load(self) -> Any:
+        # Each year's oneAPI has its own libsycl. Two in a process must not share a queue.
+        ours, theirs = self.compiler_version(), torch_sycl_release()
+        if ours and theirs != "unknown" and ours[:4] != theirs[:4]:
+            raise self.unusable(f"were built for oneAPI {ours}, and torch for {theirs}")
+        return super().load()
+
+
+def kernels_for(device_type: str = "xpu", module: Any = torch.xpu) -> SyclKernels:
+    return SyclKernels("xpu", device_type, module, stream_handle="sycl_queue")
+
+
+class AdamBuilder(ops.AdamBuilder):
+    kernels = kernels_for()
+
+    def load_native(self) -> ops.AdamOp:
+        if self.kernels.compiler_version() is None and ipex.has_fused_adam():
+            return ipex.IpexAdam()
+        return ops.PointerAdam(self.kernels)
+
+
+class NormBuilder(ops.NormBuilder):
+    kernels = kernels_for()
+
+    def load_native(self) -> ops.NormOp:
+        return ops.PointerNorm(self.kernels)
