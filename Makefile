@@ -107,5 +107,6 @@ $(GPU_WHEELS)/.ready:
 gpu-install: $(GPU_WHEELS)/.ready
 	rm -rf "$(GPU_SITE)"
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --target "$(GPU_SITE)/tools" $(GPU_WHEELS)/*.whl
-	CUDAARCHS=$${CUDAARCHS:-native} $(ON_GPU) -m pip install --quiet --no-index --no-deps \
+	ANYZERO_SKIP_GPU_KERNELS=1 $(ON_GPU) -m pip install --quiet --no-index --no-deps \
 	  --no-build-isolation --target "$(GPU_SITE)/anyzero" ./core ./backends/cpu ./backends/cuda
+	CUDAARCHS=$${CUDAARCHS:-native} $(ON_GPU) -m anyzero build cuda
