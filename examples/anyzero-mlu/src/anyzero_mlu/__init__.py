@@ -1,0 +1,1 @@
+"""The mlu backend. Programs reach it through `anyzero.get_accelerator()`."""

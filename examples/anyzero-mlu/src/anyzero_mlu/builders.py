@@ -1,0 +1,31 @@
+"""Cambricon's fused Adam."""
+
+import torch
+from anyzero import ops
+
+_DECOUPLED, _BIAS_CORRECTED = 1, 1
+
+
+class CambriconAdam(ops.OperatorAdam):
+    def update(
+        self,
+        master: torch.Tensor,
+        gradient: torch.Tensor,
+        mean: torch.Tensor,
+        square: torch.Tensor,
+        step: int,
+        group: ops.AdamGroup,
+    ) -> None:
+        no_overflow = master.new_zeros(1, dtype=torch.int32)
+        tensors = [gradient], [master], [mean], [square]
+        settings = group.lr, group.beta1, group.beta2, group.eps
+        torch.ops.torch_mlu.fused_adam(
+            no_overflow, *tensors, *settings, step, _DECOUPLED, _BIAS_CORRECTED, group.weight_decay
+        )
+
+
+class AdamBuilder(ops.AdamBuilder):
+    def load_native(self) -> ops.AdamOp:
+        if not hasattr(torch.ops.torch_mlu, "fused_adam"):
+            raise NotImplementedError("this torch_mlu has no fused_adam")
+        return CambriconAdam()

@@ -1,0 +1,6 @@
+from anyzero.conformance import run
+
+
+def test_the_backend_conforms() -> None:
+    results = run("mlu")
+    assert results.passed, str(results)

@@ -1,0 +1,1 @@
+"""The sdaa backend. Programs reach it through `anyzero.get_accelerator()`."""
