@@ -51,7 +51,11 @@ class CudaAccelerator(Accelerator):
 
     def register_host_memory(self, address: int, num_bytes: int) -> bool:
         runtime = self.module.cudart()
-        return int(runtime.cudaHostRegister(address, num_bytes, _PINNED_FOR_EVERY_DEVICE)) == 0
+        status = int(runtime.cudaHostRegister(address, num_bytes, _PINNED_FOR_EVERY_DEVICE))
+        if status:  # torch blames the next launch for it, so that must not be the caller's
+            with suppress(RuntimeError):
+                torch.ones(1, device=self.device_type)
+        return status == 0
 
     def unregister_host_memory(self, address: int) -> None:
         if status := int(self.module.cudart().cudaHostUnregister(address)):

@@ -37,7 +37,7 @@ class PointerKernels:
         return record.read_text().strip() if record and record.is_file() else None
 
     def load(self) -> Any:
-        """The module, once the current device has accepted a launch. The ImportError says why not."""
+        """The module, if the current device accepts a launch. The ImportError says why not."""
         if self.compiler_version() is None:
             raise self.unusable("were not compiled when it was installed")
         try:

@@ -1,0 +1,144 @@
+"""The backend that DS_ACCELERATOR names, on one real device. Nothing is skipped for want of it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import anyzero
+from anyzero import conformance
+from anyzero.comm.sharing import VARIABLE as SHARING
+from anyzero.errors import AcceleratorError
+from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
+from tests.support.parity import Recipe, adamw, assert_matches_reference, sgd, train_each
+from tests.support.ranks import run_alone, run_ranks
+from tests.vendors.cuda_kernel_checks import CHECKS, native
+
+pytestmark = pytest.mark.gpu
+
+BACKEND = os.environ.get("DS_ACCELERATOR") or "cuda"
+ENV = {"DS_ACCELERATOR": BACKEND}
+STAGES = [0, 1, 2, 3]
+RECIPES = [
+    Recipe(optimizer=sgd, accumulation=3, clipping=0.3),
+    Recipe(optimizer=adamw, clipping=0.3, persistence=100),
+    Recipe(optimizer=adamw, bf16=True, clipping=0.3),
+]
+
+only_cuda = pytest.mark.skipif(BACKEND != "cuda", reason="a rehearsal has no CUDA")
+
+
+def test_conformance_with_native_kernels():
+    results = conformance.run(BACKEND)
+    assert results.passed, str(results)
+    assert all(result.passed for result in results if result.name.startswith("ops.")), str(results)
+
+
+def _with_accelerator(function):
+    return function(anyzero.get_accelerator())
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def test_the_kernels_tile_correctly(check):
+    run_alone(_with_accelerator, check, env=ENV)
+
+
+def _step_in_a_graph(accelerator):
+    adam, norm = native(accelerator, "AdamBuilder"), native(accelerator, "NormBuilder")
+    device = accelerator.current_device_name()
+    master, gradient, *state = (
+        torch.full([10_000], x, device=device) for x in (1.0, 1.0, 0.0, 0.0)
+    )
+    totals, chunk = (
+        torch.zeros(2, device=device),
+        Chunk(master=master, gradient=gradient, state=state),
+    )
+    control = StepControl(
+        segments=SegmentTable([(0, len(master), 0)], device),
+        steps=torch.ones(1, dtype=torch.int32, device=device),
+        scale=torch.ones(1, device=device),
+        skip=torch.zeros(1, dtype=torch.bool, device=device),
+    )
+
+    def step():
+        norm(gradient, totals)
+        adam(chunk, control, [AdamGroup(lr=0.125, beta1=0.0, beta2=0.0, eps=0.0)])
+
+    step()
+    graph = accelerator.create_graph()
+    with accelerator.capture_to_graph(graph):
+        step()
+    for _ in range(2):
+        accelerator.replay_graph(graph)
+    return totals.tolist(), set(master.tolist())
+
+
+@only_cuda
+def test_the_kernels_use_the_current_stream_and_never_wait():
+    """A capture fails on a wait, and misses whatever is launched on another stream."""
+    assert run_alone(_with_accelerator, _step_in_a_graph, env=ENV) == ([30_000, 0], {0.625})
+
+
+def _train():
+    anyzero.init_distributed()
+    collectives = type(anyzero.get_accelerator().create_collectives()).__name__
+    return (dist.get_backend(), collectives), [train_each(recipe, STAGES) for recipe in RECIPES]
+
+
+def _assert_parity(outcomes, transport):
+    transports, results = zip(*outcomes, strict=True)
+    assert BACKEND != "cuda" or set(transports) == {transport}
+    for recipe, on_each_rank in zip(RECIPES, zip(*results, strict=True), strict=True):
+        assert_matches_reference(recipe, on_each_rank)
+
+
+def test_parity_on_one_rank_through_nccl():
+    _assert_parity([run_alone(_train, env=ENV)], ("nccl", "TorchCollectives"))
+
+
+def _one_gpu():
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    return ENV | {"CUDA_VISIBLE_DEVICES": first, "LOCAL_WORLD_SIZE": "2"}
+
+
+def test_parity_on_two_ranks_that_share_the_gpu():
+    outcomes = run_ranks(2, _train, env=_one_gpu() | {SHARING: "1"}, timeout=240)
+    _assert_parity(outcomes, ("gloo", "HostStagedCollectives"))
+
+
+def _expect_refusal():
+    with pytest.raises(AcceleratorError, match=SHARING):
+        anyzero.init_distributed()
+
+
+@only_cuda
+def test_two_ranks_do_not_share_unasked():
+    run_ranks(2, _expect_refusal, env=_one_gpu() | {SHARING: None})
+
+
+def _uuid_and_facts(accelerator):
+    return str(torch.cuda.get_device_properties(0).uuid), accelerator.facts()
+
+
+@only_cuda
+def test_nvml_knows_a_gpu_that_is_made_visible_by_uuid():
+    uuid, facts = run_alone(_with_accelerator, _uuid_and_facts, env=ENV)
+    assert not facts["driver"].startswith("unknown")
+    env = ENV | {"CUDA_VISIBLE_DEVICES": f"GPU-{uuid}"}
+    assert run_alone(_with_accelerator, _uuid_and_facts, env=env)[0] == uuid
+    assert run_alone(_free_memory_by_nvml, uuid) > 0
+
+
+def _free_memory_by_nvml(uuid):
+    from anyzero_cuda import nvml
+
+    return nvml.free_memory(uuid)
+
+
+def test_the_report_names_the_native_kernels():
+    command = [sys.executable, "-m", "anyzero", "report"]
+    report = subprocess.check_output(command, env=os.environ | ENV, text=True)
+    assert ("PointerAdam" if BACKEND == "cuda" else "NativeAdam") in report

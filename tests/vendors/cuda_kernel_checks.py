@@ -1,0 +1,111 @@
+"""What the GPU kernels' tiling could get wrong and conformance is too small to show.
+
+Each takes an accelerator, so it runs on the host's build, on SYCL and on a GPU.
+"""
+
+import math
+import random
+
+import torch
+
+from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
+from anyzero.ops.reference import ReferenceAdam
+
+
+def native(accelerator, name):
+    builder = accelerator.create_op_builder(name)
+    assert builder.incompatibility() is None, builder.incompatibility()
+    return builder.load()
+
+
+def many_groups_and_segments(accelerator):
+    """More groups than one launch holds, in segments that share tiles, span them and are empty."""
+    choose, rows, end = random.Random(0), [], 0
+    for _ in range(300):
+        start = end + choose.choice([0, 0, 1, 6])
+        end = start + choose.choice([0, 1, 2, 3, 5, 64, 700, 700, 4096, 9001])
+        rows.append((start, end, choose.randrange(50)))
+    steps = [choose.choice([0, 1, 2, 30, 10**6, 2**31 - 1]) for _ in rows]
+    groups = [
+        AdamGroup(0.01 + i / 500, i / 55, 0.9 + i / 501, 1e-3, i / 90, i % 2 == 0, i % 3 > 0)
+        for i in range(50)
+    ]
+    # Shards of billions of elements put a chunk's offset beyond 32 bits.
+    for base, offset, shifts in ((0, 0, (0,) * 5), (2**33, 4099, (1, 2, 3, 1, 0))):
+        table = [(start + base, stop + base, group) for start, stop, group in rows]
+        torch.manual_seed(0)
+        length = end - 2 * offset
+        inputs = [torch.randn(length + 3) for _ in range(5)]
+        inputs[2] = inputs[2].square() + 0.05
+        inputs[3], inputs[4] = inputs[3].bfloat16(), inputs[4].half()
+        results = []
+        for op, device in (
+            (ReferenceAdam(), "cpu"),
+            (native(accelerator, "AdamBuilder"), accelerator.current_device_name()),
+        ):
+            whole = [tensor.to(device, copy=True) for tensor in inputs]
+            master, *state, gradient, weights = (
+                tensor[shift : shift + length] for tensor, shift in zip(whole, shifts, strict=True)
+            )
+            chunk = Chunk(
+                master=master, gradient=gradient, state=state, weights=weights, offset=base + offset
+            )
+            control = StepControl(
+                segments=SegmentTable(table, device),
+                steps=torch.tensor(steps, dtype=torch.int32).to(device),
+                scale=torch.tensor([0.37]).to(device),
+                skip=torch.tensor([False]).to(device),
+            )
+            op(chunk, control, groups)
+            results.append([tensor.cpu() for tensor in whole])
+        torch.testing.assert_close(results[1], results[0])
+        assert not torch.equal(results[1][0], inputs[0])
+
+
+def a_long_norm(accelerator):
+    """Long enough that the blocks are capped, and each thread takes several packs."""
+    op, device = native(accelerator, "NormBuilder"), accelerator.current_device_name()
+
+    def totals_of(values):
+        totals = torch.zeros(2, device=device)
+        op(values, totals)
+        return totals.tolist()
+
+    torch.manual_seed(0)
+    values = torch.randn(9_000_011).bfloat16()
+    placed = values.to(device, copy=True)[3:]
+    squares, non_finite = totals_of(placed)
+    assert math.isclose(squares, values[3:].double().square().sum(), rel_tol=1e-6)
+    assert non_finite == 0
+    assert totals_of(placed) == [squares, 0]
+    assert totals_of(placed.fill_(1)) == [len(placed), 0]  # exact, so each is counted once
+    placed[8_765_432:8_765_433].fill_(math.inf)
+    assert totals_of(placed) == [math.inf, 1]
+
+
+def every_rounding_of_the_weights(accelerator):
+    """With no learning, the weights are the master rounded: ties, subnormals and overflow too."""
+    upper_halves = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    values = torch.cat([upper_halves + low for low in (0, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001)])
+    values, device = values.view(torch.float32), accelerator.current_device_name()
+    for dtype in (torch.bfloat16, torch.float16):
+        master = values.to(device, copy=True)
+        gradient, *state = (torch.zeros_like(master) for _ in range(3))
+        weights = torch.zeros_like(master, dtype=dtype)
+        control = StepControl(
+            segments=SegmentTable([(0, len(values), 0)], device),
+            steps=torch.ones(1, dtype=torch.int32, device=device),
+            scale=torch.ones(1, device=device),
+            skip=torch.zeros(1, dtype=torch.bool, device=device),
+        )
+        chunk = Chunk(master=master, gradient=gradient, state=state, weights=weights)
+        native(accelerator, "AdamBuilder")(chunk, control, [AdamGroup(lr=0.0)])
+        torch.testing.assert_close(weights.cpu(), values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+CHECKS = [many_groups_and_segments, a_long_norm, every_rounding_of_the_weights]
+
+
+def run_all(accelerator):
+    for check in CHECKS:
+        check(accelerator)
