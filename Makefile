@@ -32,8 +32,9 @@ test-hub: $(VENV)/.tools ## Fine-tune a pretrained model, which it downloads
 test-sycl: $(VENV)/.tools $(SYCL)/.ready ## Build the SYCL kernels and run them on the CPU
 	micromamba run --prefix "$(SYCL)" env LD_LIBRARY_PATH="$(SYCL)/lib" $(BIN)/pytest -m sycl tests/sycl
 
+# The ranks are forked, so nothing that is imported before them may start the driver.
 test-gpu: gpu-install ## On an NVIDIA GPU, with PYTHON's own torch; offline after gpu-wheels
-	$(ON_GPU) -m pytest -m gpu --durations 5 tests/gpu
+	PYTORCH_NVML_BASED_CUDA_CHECK=1 $(ON_GPU) -m pytest -m gpu --durations 5 tests/gpu
 
 bench-gpu: gpu-install ## The same for the speed targets; takes ARGS=...
 	$(ON_GPU) benchmarks/gpu.py $(ARGS)

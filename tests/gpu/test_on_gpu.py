@@ -20,7 +20,7 @@ from tests.vendors.cuda_kernel_checks import CHECKS, native
 pytestmark = pytest.mark.gpu
 
 BACKEND = os.environ.get("DS_ACCELERATOR") or "cuda"
-ENV = {"DS_ACCELERATOR": BACKEND}
+ENV = {"DS_ACCELERATOR": BACKEND, "NCCL_SOCKET_IFNAME": "lo"}
 STAGES = [0, 1, 2, 3]
 RECIPES = [
     Recipe(optimizer=sgd, accumulation=3, clipping=0.3),

@@ -109,7 +109,7 @@ def test_our_kernels_come_before_ipex(tmp_path, built_by):
     ("version", "on_import", "reason"),
     [
         ("2.1.40+xpu", FATAL, "does not match torch"),
-        (MATCHING_IPEX.removesuffix("+xpu"), FATAL, "the build for CPUs"),
+        (MATCHING_IPEX.removesuffix("+xpu"), FATAL, "not a +xpu build"),
         (MATCHING_IPEX, "raise OSError('no libmkl')", "no libmkl"),
         (MATCHING_IPEX, "raise SystemExit(127)", "SystemExit(127)"),
     ],

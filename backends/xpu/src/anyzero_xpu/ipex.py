@@ -20,8 +20,8 @@ def load() -> str | None:
     """Import it if that is safe. Returns why it is not in use, or `None` if it is."""
     if (version := installed_version()) is None:
         return "not installed"
-    if "+xpu" not in version and not version.endswith(".xpu"):
-        return f"{version} is not used, because it is the build for CPUs"
+    if "+xpu" not in version:
+        return f"{version} is not used, because it is not a +xpu build"
     if version.split(".")[:2] != torch.__version__.split(".")[:2]:  # it would end the process
         return f"{version} is not used, because it does not match torch {torch.__version__}"
     try:
