@@ -1,4 +1,4 @@
-"""Gaudi's fused AdamW, corrected to give torch's result."""
+"""Gaudi's fused AdamW, corrected to give torch's result, and the norm."""
 
 import math
 
@@ -54,3 +54,8 @@ class AdamBuilder(ops.AdamBuilder):
         if not hasattr(torch.ops.hpu, "optimizer_adamw"):
             raise NotImplementedError("this Gaudi bridge has no hpu::optimizer_adamw")
         return GaudiAdam()
+
+
+class NormBuilder(ops.NormBuilder):
+    def load_native(self) -> ops.NormOp:
+        return ops.TorchNorm()

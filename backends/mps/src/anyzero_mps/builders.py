@@ -1,4 +1,4 @@
-"""torch's own fused AdamW, which has a Metal kernel."""
+"""torch's own fused AdamW and reductions, which have Metal kernels."""
 
 from anyzero import ops
 
@@ -6,3 +6,8 @@ from anyzero import ops
 class AdamBuilder(ops.AdamBuilder):
     def load_native(self) -> ops.AdamOp:
         return ops.TorchFusedAdam()
+
+
+class NormBuilder(ops.NormBuilder):
+    def load_native(self) -> ops.NormOp:
+        return ops.TorchNorm()

@@ -1,4 +1,4 @@
-"""Ascend's fused AdamW."""
+"""Ascend's fused AdamW, and the norm."""
 
 from importlib import import_module
 
@@ -40,3 +40,8 @@ class AdamBuilder(ops.AdamBuilder):
         if not hasattr(import_module("torch_npu"), "npu_apply_adam_w"):
             raise NotImplementedError("this torch_npu has no npu_apply_adam_w")
         return AscendAdam()
+
+
+class NormBuilder(ops.NormBuilder):
+    def load_native(self) -> ops.NormOp:
+        return ops.TorchNorm()

@@ -1,4 +1,4 @@
-"""Cambricon's fused Adam."""
+"""Cambricon's fused Adam, and the norm."""
 
 import torch
 from anyzero import ops
@@ -29,3 +29,8 @@ class AdamBuilder(ops.AdamBuilder):
         if not hasattr(torch.ops.torch_mlu, "fused_adam"):
             raise NotImplementedError("this torch_mlu has no fused_adam")
         return CambriconAdam()
+
+
+class NormBuilder(ops.NormBuilder):
+    def load_native(self) -> ops.NormOp:
+        return ops.TorchNorm()

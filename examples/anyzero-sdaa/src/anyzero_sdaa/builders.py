@@ -1,4 +1,4 @@
-"""Tecorigin's fused Adam."""
+"""Tecorigin's fused Adam, and the norm."""
 
 import torch
 from anyzero import ops
@@ -25,3 +25,8 @@ class AdamBuilder(ops.AdamBuilder):
         if not hasattr(torch.ops.sdaa, "fused_adam"):
             raise NotImplementedError("this torch_sdaa has no fused_adam")
         return TecoriginAdam()
+
+
+class NormBuilder(ops.NormBuilder):
+    def load_native(self) -> ops.NormOp:
+        return ops.TorchNorm()
