@@ -120,7 +120,7 @@ def test_two_ranks_do_not_share_unasked():
 
 
 def _uuid_and_facts(accelerator):
-    return str(torch.cuda.get_device_properties(0).uuid), accelerator.facts()
+    return str(accelerator.module.get_device_properties(0).uuid), accelerator.facts()
 
 
 @only_cuda

@@ -9,93 +9,41 @@ import torch
 
 from anyzero.errors import AnyzeroWarning
 from tests.support.parity import Recipe, adamw, train_each
+from tests.vendors.forwarding import ManyDevices
 
 RECIPE = Recipe(optimizer=adamw, clipping=0.3)
 
 
-class CudaLike:
-    default_generators = ()  # as in torch, until the device is initialised
-
+class CudaLike(ManyDevices):
     def __init__(self, sim):
-        self._sim = sim
+        super().__init__(sim)
+        self.default_generators = ()  # as in torch, until the device is initialised
 
     def init(self):
         self.default_generators = self._sim.default_generators
-
-    def device_count(self):
-        return self._sim.device_count()
-
-    def set_device(self, device):
-        self._sim.set_device(device)
-
-    def current_device(self):
-        return self._sim.current_device()
 
     @contextmanager
     def device(self, device):
         with self._sim.device(device):
             yield
 
-    def synchronize(self, device=None):
-        self._sim.synchronize(device)
-
     def get_device_name(self, device=None):
         return self.get_device_properties(device).name
 
-    def stream(self, stream):
-        return self._sim.stream(stream)
-
     def current_stream(self, device=None):
-        return self._own(self._sim.current_stream(device))
-
-    def is_current_stream_capturing(self):
-        return self._sim.is_current_stream_capturing()
-
-    def memory_allocated(self, device=None):
-        return self._sim.memory_allocated(device)
-
-    def max_memory_allocated(self, device=None):
-        return self._sim.max_memory_allocated(device)
-
-    def memory_reserved(self, device=None):
-        return self._sim.memory_reserved(device)
-
-    def max_memory_reserved(self, device=None):
-        return self._sim.max_memory_reserved(device)
-
-    def reset_peak_memory_stats(self, device=None):
-        self._sim.reset_peak_memory_stats(device)
-
-    def memory_stats(self, device=None):
-        return self._sim.memory_stats(device)
-
-    def empty_cache(self):
-        self._sim.empty_cache()
-
-    def manual_seed(self, seed):
-        self._sim.manual_seed(seed)
-
-    def manual_seed_all(self, seed):
-        self._sim.manual_seed_all(seed)
-
-    def initial_seed(self):
-        return self._sim.initial_seed()
-
-    def get_rng_state(self, device="sim"):
-        return self._sim.get_rng_state(device)
-
-    def set_rng_state(self, new_state, device="sim"):
-        self._sim.set_rng_state(new_state, device)
-
-    def _own(self, stream):
+        stream = super().current_stream(device)
         return self.Stream(
             stream_id=stream.stream_id,
             device_index=stream.device_index,
             device_type=stream.device_type,
         )
 
+    def is_current_stream_capturing(self):
+        return self._sim.is_current_stream_capturing()
+
     def _index(self, device):
-        return self.current_device() if device is None else device
+        index = super()._index(device)
+        return self.current_device() if index is None else index
 
 
 def stream_class(handle_name, handle_of):

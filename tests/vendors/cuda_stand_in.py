@@ -49,9 +49,6 @@ class CudaStandIn(CudaLike):
     def Event(self, enable_timing=False, blocking=False, interprocess=False, external=False):
         return self._sim.Event(enable_timing=enable_timing)
 
-    def default_stream(self, device=None):
-        return self._own(self._sim.default_stream(device))
-
     def get_device_properties(self, device=None):
         return SimpleNamespace(
             name="a stand-in GPU",

@@ -37,6 +37,13 @@ class OldXpuStandIn(CudaLike):
 
     Stream = stream_class("sycl_queue", _queue_of)
 
+    @property
+    def default_stream(self):
+        raise AttributeError("module 'torch.xpu' has no attribute 'default_stream'")
+
+    def __dir__(self):
+        return set(super().__dir__()) - {"default_stream"}
+
     def Event(self, enable_timing=False):
         return self._sim.Event(enable_timing=enable_timing)
 
