@@ -9,6 +9,10 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+if(Python_EXECUTABLE) # FindPython ignores a relative path
+  get_filename_component(Python_EXECUTABLE "${Python_EXECUTABLE}" ABSOLUTE)
+endif()
+
 include(CheckLanguage)
 check_language(CXX)
 if(CMAKE_CXX_COMPILER)
@@ -31,11 +35,10 @@ if(ANYZERO_SYCL_COMPILER)
   # A tree has one C++ compiler, and this backend needs another.
   include(ExternalProject)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
-  get_filename_component(python "${Python_EXECUTABLE}" ABSOLUTE)
   ExternalProject_Add(anyzero_xpu
     SOURCE_DIR "${PROJECT_SOURCE_DIR}/backends/xpu"
     BINARY_DIR "${PROJECT_BINARY_DIR}/backends/xpu"
-    CMAKE_ARGS "-DCMAKE_BUILD_TYPE=${CMAKE_BUILD_TYPE}" "-DPython_EXECUTABLE=${python}"
+    CMAKE_ARGS "-DCMAKE_BUILD_TYPE=${CMAKE_BUILD_TYPE}" "-DPython_EXECUTABLE=${Python_EXECUTABLE}"
                "-DANYZERO_SYCL_COMPILER=${ANYZERO_SYCL_COMPILER}"
     BUILD_ALWAYS ON
     INSTALL_COMMAND "")
