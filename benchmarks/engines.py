@@ -48,15 +48,15 @@ def fsdp2_step(model: LanguageModel, args: Namespace, device: torch.device) -> S
     precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if args.dtype == "bf16" else None)
     for unit in [*model.blocks, model]:
         fully_shard(unit, mesh=mesh, reshard_after_forward=args.stage == 3, mp_policy=precision)
-    return _torch_step(model, device, autocast=False)
+    return torch_step(model, device, autocast=False)
 
 
 def ddp_step(model: LanguageModel, args: Namespace, device: torch.device) -> Step:
     wrapped = nn.parallel.DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
-    return _torch_step(wrapped, device, autocast=args.dtype == "bf16")
+    return torch_step(wrapped, device, autocast=args.dtype == "bf16")
 
 
-def _torch_step(model: nn.Module, device: torch.device, autocast: bool) -> Step:
+def torch_step(model: nn.Module, device: torch.device, autocast: bool) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
 
     def step(tokens: torch.Tensor) -> torch.Tensor:

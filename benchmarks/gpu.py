@@ -93,7 +93,7 @@ def time_training(args: argparse.Namespace, device: torch.device, *, plain: bool
         model = LanguageModel(args.width, args.layers)
         tokens = torch.randint(VOCABULARY, (args.batch, args.length + 1))
     if plain:
-        step = engines._torch_step(model, device, autocast=True)
+        step = engines.torch_step(model, device, autocast=True)
     else:
         settings = {"engine": "anyzero", "dtype": "bf16", "stage": 3, "zero": "{}"}
         step = engines.zero_step(model, argparse.Namespace(batch=args.batch, **settings), device)

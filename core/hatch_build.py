@@ -46,6 +46,7 @@ def _requirement(repository: Path, folder: str, version: str) -> str:
         # pip deletes its clone but may cache this wheel, so name the origin instead.
         origin = _git(repository, "config", "remote.origin.url")
         origin = origin.replace("file:///", "file://localhost/", 1)  # pip 23.2 wants a host
+        origin = origin.replace(" ", "%20")
         commit = _git(repository, "rev-parse", "HEAD")
         return f"{name} @ git+{origin}@{commit}#subdirectory={folder}"
     return f"{name} @ {(repository / folder).as_uri()}"

@@ -20,8 +20,8 @@ class Block(nn.Module):
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        update: Tensor = self.down(F.gelu(self.up(self.norm2(x))))
-        return x + update
+        output: Tensor = x + self.down(F.gelu(self.up(self.norm2(x))))
+        return output
 
 
 class Gpt(nn.Module):

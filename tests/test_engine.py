@@ -64,7 +64,7 @@ def two_backwards_for_each_step(stage):
     engine, norms = Recipe().new_engine(stage), []
     for step in range(3):
         engine.backward(100 * engine(tokens_for(9, 9, 9)))
-        engine.zero_grad()
+        [engine, engine.module, engine.optimizer.optimizer][step].zero_grad()
         losses = [engine(tokens_for(step, micro, engine.global_rank)) / 2 for micro in range(2)]
         with torch.inference_mode():
             engine(tokens_for(9, 9, 9))
@@ -149,6 +149,48 @@ def test_a_sharded_model_or_any_part_of_it_runs_without_an_optimizer():
     run_ranks(2, run_without_an_optimizer)
 
 
+def train_part_of_a_model_that_edits_its_weights():
+    def build():
+        torch.manual_seed(0)
+        layers = [nn.Embedding(9, 4, max_norm=0.5), torch.jit.script(nn.Linear(4, 4))]
+        model = nn.Sequential(*layers, nn.Linear(4, 4))
+        return model, torch.optim.SGD(model[:2].parameters(), lr=0.5)
+
+    (model, optimizer), (plain, plain_optimizer) = build(), build()
+    schedule = torch.optim.lr_scheduler.ConstantLR
+    engine, *_ = anyzero.initialize(
+        model=model, optimizer=optimizer, lr_scheduler=schedule, config=Recipe().config(3)
+    )
+    plain_schedule = schedule(plain_optimizer)
+    for _ in range(2):
+        engine.backward(engine(torch.arange(6)).square().sum())
+        engine.step()
+        plain.zero_grad()
+        plain(torch.arange(6)).square().sum().backward()
+        plain_optimizer.step()
+        plain_schedule.step()
+    torch.testing.assert_close(weights_of(engine), dict(plain.named_parameters()))
+    assert model[2].weight.grad is None
+
+
+def test_edits_in_forward_torchscript_and_untrained_parameters_work_at_stage_3():
+    run_ranks(2, train_part_of_a_model_that_edits_its_weights)
+
+
+def initialize_twice_in_bf16():
+    recipe = Recipe(bf16=True, extra_config={"optimizer": {"type": "Adagrad"}})
+    first = recipe.new_engine(3)
+    run_steps(first, [0])
+    masters = weights_of(first)
+    second, *_ = anyzero.initialize(model=first.module, config=recipe.config(3))
+    assert_same(weights_of(second), masters)
+    run_steps(second, [1])
+
+
+def test_a_second_engine_starts_from_the_first_ones_masters():
+    run_ranks(2, initialize_twice_in_bf16)
+
+
 def train_with_buffers_in_bf16():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
     model.register_buffer("table", torch.full([3], math.pi + dist.get_rank()))
@@ -168,12 +210,15 @@ def test_buffers_start_as_rank_zeros_and_keep_their_precision():
 def start_badly():
     rank, messages = dist.get_rank(), []
     stray = torch.optim.SGD([nn.Parameter(torch.ones(2))], lr=1)
+    tied_by_data = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    tied_by_data[1].weight.data = tied_by_data[0].weight.data
     for arguments in (
         {"model": LanguageModel(width=19 + rank), "config": SGD},
         {"config": SGD | {"zero_optimization": {"stage": rank}}},
         {"config": "absent.json" if rank else SGD},
         {"config": SGD | {"train_batch_size": 5}},
         {"config": SGD, "optimizer": stray},
+        {"config": SGD, "model": tied_by_data},
         {"config": SGD, "mpu": object()},
         {},
     ):
@@ -193,6 +238,7 @@ def test_a_bad_start_raises_on_every_rank_and_leaves_the_model_alone():
         "'absent.json' cannot be read",
         "2 * 1 * 2 = 4",
         "not a parameter of the model",
+        "0.weight and 1.weight are two parameters over the same memory",
         "model parallelism",
         "needs config=",
     ]
@@ -207,6 +253,8 @@ def change_what_is_trained():
     engine, optimizer, *_ = anyzero.initialize(model=model, config=SGD)
     with pytest.raises(AnyzeroError, match="cannot be added"):
         optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.raises(AnyzeroError, match=r"Call engine\.step"):
+        optimizer.optimizer.step()
     model.norm.requires_grad_(True)
     with pytest.raises(AnyzeroError, match="unfrozen"):
         run_steps(engine, [0])

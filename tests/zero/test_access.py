@@ -88,13 +88,14 @@ def misuse_sharded_parameters():
         lambda: nn.init.constant_(weight, 1),
         lambda: setattr(weight, "data", before + 1),
         lambda: torch.save(engine.module.state_dict(), io.BytesIO()),
+        lambda: {name: value.cpu() for name, value in engine.module.blocks[0].state_dict().items()},
         lambda: copy.deepcopy(engine.module),
     ]
     for write in writes:
         with pytest.raises(AnyzeroError, match="GatheredParameters"):
             write()
     with pytest.raises(AnyzeroError, match=r"blocks\.0\.up\.weight.*outside the model's forward"):
-        engine.backward(weight.square().sum())
+        weight.square()
     with pytest.warns(AnyzeroWarning, match="modifier_rank"), GatheredParameters(weight):
         nn.init.zeros_(weight)
     with pytest.raises(AnyzeroError, match="Step after"), GatheredParameters(weight):
@@ -106,6 +107,25 @@ def misuse_sharded_parameters():
 
 def test_a_write_or_a_save_that_would_be_lost_is_refused():
     run_ranks(1, misuse_sharded_parameters)
+
+
+def keep_a_view_and_a_copy():
+    engine, views = Recipe().new_engine(3), []
+    layer = engine.module.blocks[0].up
+    with GatheredParameters(engine.parameters()):
+        twin = copy.deepcopy(engine.module)
+        torch.save(engine.module, io.BytesIO())
+    layer.register_forward_hook(lambda module, *_: views.append(module.weight.detach()))
+    with torch.no_grad():
+        loss = engine(tokens_for(0, 0, 0))
+    run_steps(engine, [0])
+    assert [torch.equal(view, twin.blocks[0].up.weight) for view in views] == [True, True]
+    if dist.get_rank() == 0:
+        assert twin(tokens_for(0, 0, 0)) == loss
+
+
+def test_views_and_copies_outlive_the_gather_that_they_came_from():
+    run_ranks(2, keep_a_view_and_a_copy)
 
 
 def test_ordinary_parameters_are_left_alone():

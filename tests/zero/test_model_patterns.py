@@ -129,6 +129,25 @@ class HeldParameters(LanguageModel):
         return self.recurrent(self.mix(x))[0] * self.gains[1]
 
 
+class FrozenNormsInPairs(LanguageModel):
+    def __init__(self):
+        super().__init__(depth=12)
+        for block in self.blocks:
+            block.norm.requires_grad_(False)
+
+    def body(self, x):
+        for first in range(0, 12, 2):
+            x = checkpoint(nn.Sequential(*self.blocks[first : first + 2]), x, use_reentrant=False)
+        return x
+
+
+class TwiceUnderAutocast(LanguageModel):
+    def body(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            super().body(x)
+            return super().body(x).float()
+
+
 class GradientPenalty(LanguageModel):
     def body(self, x):
         y = super().body(x)
@@ -139,6 +158,7 @@ class GradientPenalty(LanguageModel):
 CHECKPOINTED = {
     "reentrant": partial(Checkpointed, reentrant=True),
     "non-reentrant-frozen": partial(Checkpointed, reentrant=False, frozen=True),
+    "non-reentrant-pairs": FrozenNormsInPairs,
 }
 MODELS = {
     **CHECKPOINTED,
@@ -160,6 +180,11 @@ def test_it_matches_the_reference(model, transport):
     recipe = Recipe(model=model, optimizer=adamw, clipping=0.5)
     results = run_ranks(2, train_each, recipe, [0, 1, 2, 3], env=TRANSPORTS[transport])
     assert_matches_reference(recipe, results)
+
+
+def test_a_second_forward_under_one_autocast_does_not_reuse_a_released_cast():
+    recipe = Recipe(model=TwiceUnderAutocast, steps=1)
+    assert_matches_reference(recipe, run_ranks(2, train_each, recipe, [3]))
 
 
 @pytest.mark.parametrize("name", [*CHECKPOINTED, "frozen"])

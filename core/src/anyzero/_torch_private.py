@@ -11,6 +11,7 @@ __all__ = [
     "in_backward",
     "next_node_number",
     "node_number",
+    "storage_users",
     "version",
     "view_base",
     "without_subclass_dispatch",
@@ -30,6 +31,11 @@ def next_node_number() -> int:
 
 def node_number(node: Node) -> int:
     return int(node._sequence_nr())
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """It rises by one for each tensor that views the storage."""
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -61,7 +61,7 @@ class Engine(nn.Module):
             )
         at_boundary = self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
-        optimizer.is_mid_accumulation = not at_boundary
+        self._sharded.reducer.is_mid_accumulation = not at_boundary
         if not at_boundary:
             return
         optimizer.step()
@@ -73,9 +73,7 @@ class Engine(nn.Module):
                 self.lr_scheduler.step(**lr_kwargs or {})
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        if self.optimizer is not None:
-            self.optimizer.zero_grad()
+        self.module.zero_grad(set_to_none)
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last step's whole gradient, before it was clipped."""

@@ -1,5 +1,6 @@
 """`initialize`: check everything first, and only then take over the model."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -63,21 +64,22 @@ def initialize(
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
         batch_sizes = BatchSizes.resolve(settings, transport.ranks)
         policy = Policy(settings, accumulates=batch_sizes.accumulation_steps > 1)
+        kernels = load_kernels(transport.accelerator)
+        loader = data_loader(training_data, collate_fn, batch_sizes, settings)
+    for parameter in model.parameters():
+        if placement := placement_of(parameter):
+            placement.model.dissolve()
+    with failing_together(transport):
         optimizer = choose_optimizer(optimizer, model, model_parameters, settings)
         trainable = trainable_parameters(model, optimizer)
         check_model(model, settings, transport.accelerator)
         if optimizer and policy.shards_optimizer:
             require_elementwise(optimizer, transport.device)
-        kernels = load_kernels(transport.accelerator)
-        loader = data_loader(training_data, collate_fn, batch_sizes, settings)
-
-    for parameter in model.parameters():
-        if placement := placement_of(parameter):
-            placement.model.dissolve()
     require_same(transport, list(shared_facts(model, optimizer, trainable, settings, batch_sizes)))
+
     sharded = ShardedModel(model, trainable, policy, transport)
     stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None
-    if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
+    if callable(lr_scheduler) and not inspect.ismethod(getattr(lr_scheduler, "step", None)):
         lr_scheduler = lr_scheduler(optimizer)
     engine = Engine(model, sharded, stepper, lr_scheduler, batch_sizes, document)
     return engine, stepper, loader, lr_scheduler

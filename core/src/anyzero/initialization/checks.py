@@ -32,11 +32,18 @@ def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> N
         raise AcceleratorError(
             f"This {accelerator.device_name()} device has no bf16. Set bf16.enabled to false."
         )
+    first_at: dict[tuple[torch.device, int], str] = {}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ConfigError(f"{name} has no values yet. Materialise the model before initialize.")
         if parameter.is_complex() or parameter.layout != torch.strided:
             raise ConfigError(f"{name} is complex or sparse. Store it as a dense, real tensor.")
+        address = (parameter.device, parameter.data_ptr())
+        if parameter.numel() and first_at.setdefault(address, name) != name:
+            raise ConfigError(
+                f"{first_at[address]} and {name} are two parameters over the same memory, which "
+                "sharding would separate. Tie them by assigning the parameter, not its .data."
+            )
 
 
 def shared_facts(

@@ -11,6 +11,7 @@ from anyzero.config import Config, validate
 from anyzero.config.reader import is_comment
 from anyzero.config.section import is_auto
 from anyzero.errors import ConfigError, warn
+from anyzero.optim.fused_adam import suits_fused_adam
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -68,6 +69,8 @@ def _adam(name: str, params: _AdamParams, parameters: Iterable[Any]) -> Optimize
     )
     for group in optimizer.param_groups:
         group.setdefault("bias_correction", params.bias_correction)
+        if not group["bias_correction"] and not suits_fused_adam(group):
+            raise ConfigError("bias_correction cannot be off with amsgrad, maximize or fp64.")
     return optimizer
 
 

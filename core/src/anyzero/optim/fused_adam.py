@@ -12,14 +12,18 @@ from anyzero.optim.shards import Shard, standing_in
 from anyzero.optim.verdict import Verdict
 
 
+def suits_fused_adam(group: dict[str, Any]) -> bool:
+    is_plain = not group["amsgrad"] and not group["maximize"]
+    return is_plain and all(p.dtype in FLOATS for p in group["params"] if p.requires_grad)
+
+
 class FusedAdam:
     @staticmethod
     def can_replace(optimizer: Optimizer, shards: Sequence[Shard]) -> bool:
         return (
             bool(shards)
             and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-            and not any(group["amsgrad"] or group["maximize"] for group in optimizer.param_groups)
-            and all(shard.gradient.flat.dtype in FLOATS for shard in shards)
+            and all(map(suits_fused_adam, optimizer.param_groups))
         )
 
     def __init__(self, optimizer: Optimizer, shards: Sequence[Shard], op: AdamOp) -> None:

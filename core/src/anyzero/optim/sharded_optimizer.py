@@ -12,6 +12,7 @@ from anyzero.optim.kernels import Kernels
 from anyzero.optim.shards import shards_of
 from anyzero.optim.torch_rule import TorchRule
 from anyzero.optim.verdict import Outcome, Verdict
+from anyzero.zero.redirects import redirect_zero_grad, refuse_direct_steps
 from anyzero.zero.sharded_model import ShardedModel
 
 
@@ -26,7 +27,6 @@ class ShardedOptimizer(Optimizer):
         self.optimizer = optimizer
         self.param_groups, self.state = optimizer.param_groups, optimizer.state
         self.last_outcome: Outcome | None = None
-        self.is_mid_accumulation = False
         self._model, self._norm_op = model, kernels.norm
         self._shards = shards_of(model.reducer.gradients, optimizer)
         self._rule: FusedAdam | TorchRule | None = (
@@ -34,6 +34,8 @@ class ShardedOptimizer(Optimizer):
             if FusedAdam.can_replace(optimizer, self._shards)
             else TorchRule(optimizer, self._shards)
         )
+        redirect_zero_grad(optimizer)
+        refuse_direct_steps(optimizer)
         self._members = self._membership()
         self._frozen = [p for g in self.param_groups for p in g["params"] if not p.requires_grad]
 
@@ -73,9 +75,7 @@ class ShardedOptimizer(Optimizer):
             )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients, unless they are part of an accumulation that is under way."""
-        if not self.is_mid_accumulation:
-            self._model.reducer.clear()
+        self._model.reducer.zero_grad()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "optimizer"):

@@ -5,18 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch.optim import Optimizer
 
-from anyzero.errors import ConfigError
 from anyzero.optim.shards import Piece, Shard, standing_in
 from anyzero.optim.verdict import Verdict
 
 
 class TorchRule:
     def __init__(self, optimizer: Optimizer, shards: Sequence[Shard]) -> None:
-        is_torch_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        if is_torch_adam and not all(
-            g.get("bias_correction", True) for g in optimizer.param_groups
-        ):
-            raise ConfigError("bias_correction cannot be off with amsgrad, maximize or fp64.")
         self._optimizer, self._shards = optimizer, shards
         self._masters = [[self._adopt(shard, piece) for piece in shard.pieces] for shard in shards]
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from anyzero._torch_private import storage_users
 from anyzero.accelerator import StoragePool
 from anyzero.zero.layout import Layout
 
@@ -26,6 +27,10 @@ class WholeBuffer:
             self._pool.allocate(self.storage, self.tensor.nbytes)
             self.is_allocated = True
 
+    @property
+    def has_outside_views(self) -> bool:
+        return storage_users(self.storage) > self._own_users
+
     def free(self) -> None:
         if not self.is_allocated:
             return
@@ -46,6 +51,7 @@ class WholeBuffer:
         self.views = [segment.view(self.tensor) for segment in self._layout.segments]
         self.storage = self.tensor.untyped_storage()
         self._pool.discard(self.storage)
+        self._own_users = storage_users(self.storage)
         self.is_allocated = False
         self.has_escaped = False
         """Set once views may be held where we cannot refill them before they are read."""

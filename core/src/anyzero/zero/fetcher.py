@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from anyzero.zero.transport import Transport
 from anyzero.zero.unit import Unit
 
@@ -41,6 +43,7 @@ class Fetcher:
         """A hidden unit keeps its memory until another needs it, in case it is wanted again."""
         for unit in self._shown - in_use:
             unit.hide()
+            torch.clear_autocast_cache()  # a cached cast's backward would find the unit hidden
         self._shown &= in_use
 
     def end_pass(self) -> None:

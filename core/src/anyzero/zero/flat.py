@@ -53,6 +53,8 @@ class Flat:
         """For each position, how many times it is lent."""
         self._transport = transport
         self._arrival: Handle = DONE
+        self._versions = [version(parameter) for parameter in self.parameters]
+        self._given_dtypes = [parameter.dtype for parameter in self.parameters]
         self._empty = self.whole.tensor.new_empty(0)
 
         initial = self._rank_zeros_values()
@@ -65,7 +67,6 @@ class Flat:
             self.hide()
         # The master comes from the values as given, before they were rounded to `dtype`.
         self.master = self.shard if initial.dtype == dtype else initial[self.owned].clone()
-        self._versions = [version(parameter) for parameter in self.parameters]
 
     def _rank_zeros_values(self) -> torch.Tensor:
         exact = torch.promote_types(self.dtype, torch.float32) if self.trainable else self.dtype
@@ -95,13 +96,16 @@ class Flat:
                 placeholder.show(parameter, self.whole.views[position])
 
     def hide(self) -> None:
+        self.adopt_edits()
         self.is_shown = False
         for position, parameter in enumerate(self.parameters):
             if position not in self.borrowers:
                 placeholder.hide(parameter, self._empty)
 
-    def drop(self) -> None:
+    def drop(self, backward_is_due: bool) -> None:
         self.await_arrival()
+        if not backward_is_due and self.whole.has_outside_views:  # so they are not autograd's
+            self.whole.has_escaped = True
         self.whole.free()
 
     def publish(self) -> None:
@@ -123,10 +127,18 @@ class Flat:
         self.borrowers[position] -= 1
         if not self.borrowers[position]:
             del self.borrowers[position]
+            self._versions[position] = version(self.parameters[position])
             if self.is_shown:
                 self.show()
             else:
                 placeholder.hide(self.parameters[position], self._empty)
+
+    def restore(self) -> None:
+        """Make the parameters ordinary ones again, in the dtypes that they came in. Collective."""
+        self.adopt_edits()
+        for position, dtype in enumerate(self._given_dtypes):
+            values = self.assemble(position, self.master).to(dtype)
+            placeholder.show(self.parameters[position], values)
 
     @torch.inference_mode(False)
     def assemble(self, position: int, shard: torch.Tensor) -> torch.Tensor:
@@ -149,7 +161,7 @@ class Flat:
         if self.whole.is_allocated:
             self.await_arrival()
             self.whole.views[position].copy_(values)
-        if self.resident:
+        if self.is_shown and position not in self.borrowers:
             placeholder.show(self.parameters[position], self.whole.views[position])
         if self.master is not self.shard:
             # Where a weight is still the rounding of its master, the master keeps its extra digits.
@@ -165,8 +177,10 @@ class Flat:
         self.adopt_edits()
 
     def adopt_edits(self) -> None:
-        """Take in edits of resident parameters, as by `load_state_dict` or by setting `.data`."""
-        for position, parameter in enumerate(self.parameters) if self.resident else ():
+        """Take in edits of shown parameters, as by `load_state_dict` or by `max_norm`."""
+        for position, parameter in enumerate(self.parameters) if self.is_shown else ():
+            if position in self.borrowers:
+                continue
             view = self.whole.views[position]
             if (
                 version(parameter) != self._versions[position]

@@ -1,6 +1,6 @@
 """Follow forward and backward through the model, and work out which units are in use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from anyzero._torch_private import in_backward, next_node_number, node_number
 from anyzero.zero.fetcher import Fetcher
 from anyzero.zero.outputs import entry_nodes, tensors_in
+from anyzero.zero.placeholder import guard_state_dict
 from anyzero.zero.unit import Unit
 
 
@@ -17,6 +18,20 @@ class _Call(NamedTuple):
     units: list[Unit]
     """Those that the module needs and that no caller was already holding."""
     first_node: int
+
+
+class _Hook:
+    """A module hook that does nothing in a copy of the model, whose weights are its own."""
+
+    def __init__(self, action: Callable[..., None] | None = None) -> None:
+        self._action = action
+
+    def __call__(self, *arguments: object) -> None:
+        if self._action:
+            self._action(*arguments)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Hook, ()
 
 
 class Gatherer:
@@ -27,6 +42,7 @@ class Gatherer:
 
     def __init__(self, needs: Mapping[nn.Module, Sequence[Unit]], fetcher: Fetcher) -> None:
         self._fetcher = fetcher
+        self._units = {unit for units in needs.values() for unit in units}
         self._calls: list[_Call] = []
         self._in_forward: set[Unit] = set()
         self._in_backward: set[Unit] = set()
@@ -59,6 +75,8 @@ class Gatherer:
     def release_all(self) -> None:
         for held in (self._calls, self._in_forward, self._until_forward_ends, self._until_step):
             held.clear()
+        for unit in self._units:
+            unit.backwards_due.clear()
         self.finish_backward()
 
     def detach(self) -> None:
@@ -67,16 +85,12 @@ class Gatherer:
             hook.remove()
 
     def _watch(self, module: nn.Module, units: Sequence[Unit]) -> list[RemovableHandle]:
-        # Plain functions, because a deep copy of the model would copy a bound method's object.
-        def before(module: nn.Module, inputs: object) -> None:
-            self._enter_forward(units)
-
-        def after(module: nn.Module, inputs: object, output: object) -> None:
-            self._leave_forward(output)
-
+        before = _Hook(lambda module, inputs: self._enter_forward(units))
+        after = _Hook(lambda module, inputs, output: self._leave_forward(output))
         return [
             module.register_forward_pre_hook(before, prepend=True),
             module.register_forward_hook(after, always_call=True),
+            module.register_state_dict_post_hook(guard_state_dict),
         ]
 
     def _enter_forward(self, needed: Sequence[Unit]) -> None:
@@ -108,17 +122,21 @@ class Gatherer:
         outputs = list(tensors_in(output))
         nodes = entry_nodes(outputs, call.first_node)
         for node in nodes:
-            node.register_prehook(lambda gradients: self._enter_backward(call.units))
+            node.register_prehook(lambda gradients: self._enter_backward(call))
         # A node made after the last output, as for a stashed loss, would run before those hooks.
         last_covered = max(map(node_number, nodes), default=call.first_node - 1)
         uncovered = torch.is_grad_enabled() and last_covered < next_node_number() - 1
         for unit in call.units:
+            if nodes:
+                unit.backwards_due.add(call.first_node)
             if uncovered or _any_views(outputs, unit):
                 self.keep(unit)
 
-    def _enter_backward(self, units: list[Unit]) -> None:
-        if torch.is_grad_enabled():  # create_graph=True, and that graph will have no hooks
-            for unit in units:
+    def _enter_backward(self, call: _Call) -> None:
+        units = call.units
+        for unit in units:
+            unit.backwards_due.discard(call.first_node)
+            if torch.is_grad_enabled():  # create_graph=True, and that graph will have no hooks
                 self.keep(unit)
         # Backward undoes forward in reverse, so it is done with all but callers and callees.
         self._in_backward &= {other for unit in units for other in unit.nested_with}

@@ -18,9 +18,11 @@ _INDIFFERENT = frozenset(
     "new_empty new_full new_ones new_tensor new_zeros register_hook "
     "register_post_accumulate_grad_hook __hash__ _base _version".split()
 )
+_ABOUT_SHAPE = frozenset("shape size ndim dim numel nelement".split())
 _WRITING_OPERATORS = frozenset(
     f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow".split()
 )
+_CURE = "inside `with anyzero.zero.GatheredParameters(parameters, modifier_rank=0):`"
 
 
 def hide(parameter: nn.Parameter, empty: torch.Tensor) -> None:
@@ -35,6 +37,13 @@ def show(parameter: nn.Parameter, values: torch.Tensor) -> None:
     parameter.data = values
 
 
+def guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """A `state_dict` hook. Taking one is harmless, but its placeholders must not reach a file."""
+    for name, _parameter in module.named_parameters(recurse=False):
+        if isinstance(state.get(prefix + name), _HiddenData):
+            state[prefix + name].__class__ = _HiddenState
+
+
 @cache
 def _hidden_class(original: type[nn.Parameter]) -> type[nn.Parameter]:
     return type(original.__name__, (_Hidden, original), {})
@@ -45,30 +54,26 @@ class _Hidden:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        is_setter = name == "__set__"
-        if name in ("__get__", "__set__"):
-            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        if name not in _INDIFFERENT:
+        kwargs, name = kwargs or {}, _name_of(func)
+        if name in _ABOUT_SHAPE and args:
+            placement = placement_of(args[0])
+            if placement and placement.model.gatherer.is_running:
+                args = (torch.empty(placement.segment.shape, device="meta"), *args[1:])
+        elif name not in _INDIFFERENT:
             for parameter in _hidden_among([*args, *kwargs.values()]):
                 if placement := placement_of(parameter):
                     placement.model.gather_if_running(placement.flat)
-            if is_setter and name == "data" and args[1].numel():
-                _refuse_if_hidden(args[0])
-            _refuse_if_hidden(_written_by(name, args, kwargs))
+            _refuse(_written_by(name, args, kwargs), f"a write would be lost. Write {_CURE}")
         with without_subclass_dispatch():
             result = func(*args, **kwargs)
-            if name in ("data", "detach") and not is_setter and isinstance(args[0], _Hidden):
+            if name in ("data", "detach") and isinstance(args[0], _Hidden):
                 return result.as_subclass(_HiddenData)
+            if isinstance(result, torch.Tensor) and result.grad_fn is not None:
+                _refuse(args, f"it is empty outside the model's forward. Use it there, or {_CURE}")
             return result
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise AnyzeroError(
-            "A sharded parameter is empty here, so a saved or copied one would have no weights. "
-            "Take the copy or the state_dict inside "
-            "`with anyzero.zero.GatheredParameters(model.parameters()):`."
-        )
+        _refuse_saving()
 
     __deepcopy__ = __reduce_ex__
 
@@ -77,7 +82,33 @@ class _HiddenData(_Hidden, torch.Tensor):
     """A hidden parameter's `.data`, which is as little use for writing or saving."""
 
 
+class _HiddenState(_HiddenData):
+    """A hidden parameter in a state dict."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if _name_of(func) not in (*_INDIFFERENT, *_ABOUT_SHAPE):
+            _refuse_saving()
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return "<a sharded parameter>"
+
+
+def _name_of(func: Any) -> str:
+    """A function's or an attribute's name. Assigning to `.data` is called `data=`."""
+    name: str = getattr(func, "__name__", "")
+    if name not in ("__get__", "__set__"):
+        return name
+    attribute: str = getattr(func.__self__, "__name__", "")
+    return "data=" if (attribute, name) == ("data", "__set__") else attribute
+
+
 def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name == "data=":  # Module.to gives each parameter its own empty values back
+        return args[0] if args[1].numel() else None
     in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     if in_place:
         return args[0] if args else kwargs.get("tensor")  # how torch.nn.init passes it
@@ -92,11 +123,17 @@ def _hidden_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from _hidden_among(value)
 
 
-def _refuse_if_hidden(written: Any) -> None:
-    for parameter in _hidden_among([written]):
+def _refuse(tensors: Any, consequence: str) -> None:
+    """Raise if any of the tensors is still hidden."""
+    for parameter in _hidden_among([tensors]):
         placement = placement_of(parameter)
-        raise AnyzeroError(
-            f"{placement.segment.name if placement else 'This parameter'} is sharded, so a write "
-            "to it here would be lost. Write inside "
-            "`with anyzero.zero.GatheredParameters(parameters, modifier_rank=0):`."
-        )
+        name = placement.segment.name if placement else "This parameter"
+        raise AnyzeroError(f"{name} is sharded, so {consequence}.")
+
+
+def _refuse_saving() -> NoReturn:
+    raise AnyzeroError(
+        "A sharded parameter is empty here, so a saved or copied one would have no weights. "
+        "Take the copy or the state_dict inside "
+        "`with anyzero.zero.GatheredParameters(model.parameters()):`."
+    )

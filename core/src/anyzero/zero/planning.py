@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from inspect import getattr_static
 
+import torch
 from torch import nn
 
 from anyzero.zero.policy import Policy
@@ -55,9 +57,13 @@ def _resident_parameters(model: nn.Module, policy: Policy) -> Parameters:
     if not policy.shards_weights:
         return list(model.parameters())
     zero = policy.config.zero_optimization
+    # TorchScript modules take no hooks, so nothing could gather their parameters.
+    scripts = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
+    scripted = {parameter for module in scripts for parameter in module.parameters()}
     resident, budget = [], zero.model_persistence_threshold
     for parameter in model.parameters():
-        if parameter.numel() < zero.param_persistence_threshold and parameter.numel() <= budget:
+        is_small = parameter.numel() < zero.param_persistence_threshold
+        if parameter in scripted or (is_small and parameter.numel() <= budget):
             resident.append(parameter)
             budget -= parameter.numel()
     return resident
@@ -89,7 +95,7 @@ def _own_parameters(module: nn.Module) -> Parameters:
 
 
 def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return getattr_static(module, "forward") is not vars(nn.Module)["forward"]
 
 
 def _merge(neighbours: Iterable[Parameters], limit: int) -> list[Parameters]:

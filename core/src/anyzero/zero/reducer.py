@@ -13,10 +13,17 @@ from anyzero.zero.transport import Transport
 
 
 class Reducer:
-    def __init__(self, gradients: Sequence[FlatGradient], transport: Transport) -> None:
+    def __init__(
+        self,
+        gradients: Sequence[FlatGradient],
+        untrained: Sequence[nn.Parameter],
+        transport: Transport,
+    ) -> None:
+        """The gradients of `untrained` are thrown away, since whole ones would pile up."""
         self.gradients = gradients
         self.at_boundary = True
         """Whether a step follows this backward. Until one does, whole gradients stay local."""
+        self.is_mid_accumulation = False
         self._transport = transport
         self._in_flight: FlatGradient | None = None
         self._arrived: dict[FlatGradient, set[int]] = {g: set() for g in gradients}
@@ -28,6 +35,7 @@ class Reducer:
             for index, gradient in enumerate(gradients)
             for position, parameter in enumerate(gradient.flat.parameters)
         ]
+        self._hooks += [p.register_post_accumulate_grad_hook(_discard) for p in untrained]
 
     @property
     def has_unfinished_backward(self) -> bool:
@@ -41,9 +49,15 @@ class Reducer:
                 self._awaited[gradient], self._arrived[gradient] = self._arrived[gradient], set()
         self._finish_in_flight()
 
+    def zero_grad(self) -> None:
+        """Discard the gradients, unless they are part of an accumulation that is under way."""
+        if not self.is_mid_accumulation:
+            self.clear()
+
     def clear(self) -> None:
         for gradient in self.gradients:
             gradient.clear()
+            self._arrived[gradient].clear()
 
     def detach(self) -> None:
         for hook in self._hooks:
@@ -60,8 +74,7 @@ class Reducer:
         if values.shape != segment.shape:
             raise AnyzeroError(
                 f"{segment.name} got a gradient of shape {tuple(values.shape)}, not "
-                f"{tuple(segment.shape)}. A sharded parameter is empty outside the model's "
-                "forward, so use it inside that. Do not resize parameters after initialize."
+                f"{tuple(segment.shape)}. Resize parameters before initialize."
             )
         gradient.add(position, values.to_dense())
         self._arrived[gradient].add(position)
@@ -80,6 +93,10 @@ class Reducer:
         if self._in_flight:
             self._in_flight.finish_reducing()
             self._in_flight = None
+
+
+def _discard(parameter: torch.Tensor) -> None:
+    parameter.grad = None
 
 
 def _take(

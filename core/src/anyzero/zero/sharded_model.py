@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from anyzero.zero import placeholder, registry
+from anyzero.zero import registry
 from anyzero.zero.fetcher import Fetcher
 from anyzero.zero.flat import Flat
 from anyzero.zero.gatherer import Gatherer
@@ -15,6 +15,7 @@ from anyzero.zero.gradient import FlatGradient
 from anyzero.zero.planning import Parameters, plan_units
 from anyzero.zero.policy import Policy
 from anyzero.zero.precision import compute_dtypes
+from anyzero.zero.redirects import redirect_zero_grad
 from anyzero.zero.reducer import Reducer
 from anyzero.zero.transport import Transport
 from anyzero.zero.unit import Unit
@@ -64,7 +65,9 @@ class ShardedModel:
         gradients = [
             FlatGradient(f, policy, transport, self.pool) for f in self.flats if f.trainable
         ]
-        self.reducer = Reducer(gradients, transport)
+        untrained = [p for f in self._units if not f.trainable for p in f.parameters]
+        self.reducer = Reducer(gradients, [p for p in untrained if p.requires_grad], transport)
+        redirect_zero_grad(model)
         registry.register(self)
 
     @torch.no_grad()
@@ -101,13 +104,10 @@ class ShardedModel:
 
     def dissolve(self) -> None:
         """Make the parameters whole and ordinary again. Collective."""
-        self.stop_training()
         self.gatherer.detach()
         for flat in self.flats:
-            for position, parameter in enumerate(flat.parameters):
-                if not flat.resident:
-                    placeholder.show(parameter, flat.assemble(position, flat.shard))
-        self.transport.close()
+            flat.restore()
+        self.stop_training()
         self._let_go()
 
     def _let_go(self) -> None:

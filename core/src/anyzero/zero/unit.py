@@ -11,6 +11,8 @@ class Unit:
     flats: list[Flat]
     nested_with: set["Unit"] = field(default_factory=set, repr=False)
     """The units whose modules have run inside or around this one's."""
+    backwards_due: set[int] = field(default_factory=set, repr=False)
+    """The forward calls, by their first node, that backward has yet to enter."""
 
     @cached_property
     def numel(self) -> int:
@@ -35,4 +37,4 @@ class Unit:
 
     def drop(self) -> None:
         for flat in self.flats:
-            flat.drop()
+            flat.drop(backward_is_due=bool(self.backwards_due))

@@ -1,0 +1,45 @@
+"""Make calls on the caller's own model and optimizer mean what they do in plain PyTorch.
+
+The engine takes each `.grad` away, so those calls would otherwise do nothing, silently. All that
+is installed here finds the engine through the parameters, so copies of the objects are unaffected.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from anyzero.errors import AnyzeroError
+from anyzero.zero.registry import placement_of
+
+
+def redirect_zero_grad(owner: nn.Module | Optimizer) -> None:
+    vars(owner)["zero_grad"] = partial(_zero_grad, owner)
+
+
+def refuse_direct_steps(optimizer: Optimizer) -> None:
+    optimizer.register_step_pre_hook(_refuse_step)
+
+
+def _zero_grad(owner: nn.Module | Optimizer, set_to_none: bool = True) -> None:
+    type(owner).zero_grad(owner, set_to_none)  # type: ignore[arg-type]
+    for model in {place.model for place in map(placement_of, _parameters(owner)) if place}:
+        model.reducer.zero_grad()
+
+
+def _refuse_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    # In the engine's own steps the groups hold shards, which have no placement.
+    places = filter(None, map(placement_of, _parameters(optimizer)))
+    if any(place.model.is_training for place in places):
+        raise AnyzeroError(
+            "This optimizer was given to initialize, so it no longer sees the gradients. "
+            "Call engine.step() in place of its step()."
+        )
+
+
+def _parameters(owner: nn.Module | Optimizer) -> Iterable[torch.Tensor]:
+    if isinstance(owner, nn.Module):
+        return owner.parameters()
+    return (parameter for group in owner.param_groups for parameter in group["params"])
