@@ -5,6 +5,7 @@ PEER_VENV := .venv-deepspeed
 TORCH := torch==2.13.0
 NATIVE := $(shell find backends -type f \( -name '*.cpp' -o -name '*.cu' -o -name '*.h' \) | grep -v /build/)
 PROJECTS := core/pyproject.toml $(wildcard backends/*/pyproject.toml backends/*/CMakeLists.txt)
+RELEASED := core $(filter-out backends/sim,$(wildcard backends/*))
 SYCL := $(CURDIR)/.sycl/env
 GPU_BACKEND ?= cuda
 GPU_PYTHON_VERSION ?= 3.12
@@ -58,13 +59,7 @@ bench: $(VENV)/.product $(PEER_VENV)/.ready ## Compare with DeepSpeed, FSDP2 and
 
 dist: $(VENV)/.tools ## Wheels and sdists, in dist/
 	rm -rf dist
-	$(BIN)/python -m build --outdir dist core
-	$(BIN)/python -m build --outdir dist backends/cpu
-	$(BIN)/python -m build --outdir dist backends/cuda
-	$(BIN)/python -m build --outdir dist backends/xpu
-	$(BIN)/python -m build --outdir dist backends/hpu
-	$(BIN)/python -m build --outdir dist backends/npu
-	$(BIN)/python -m build --outdir dist backends/mps
+	set -e; for project in $(RELEASED); do $(BIN)/python -m build --outdir dist $$project; done
 
 clean:
 	rm -rf $(VENV) $(PEER_VENV) $(GPU_WHEELS) .sycl build dist

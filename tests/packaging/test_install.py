@@ -1,10 +1,12 @@
 """Every supported way to install ends in a training script that runs, outside the checkout."""
 
+import json
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.support.environments import REPOSITORY, launch_arguments, new_environment
 
@@ -66,6 +68,15 @@ def assert_trains_natively(environment):
 def test_from_a_checkout(environment, checkout, requirement):
     environment.pip_install(requirement, cwd=checkout)
     assert_trains_natively(environment)
+
+
+def test_every_backend_installs_without_its_hardware_or_toolchain(environment, checkout):
+    environment.pip_install(".[all]", cwd=checkout, env={"CC": "false", "CXX": "false"})
+    report = json.loads(environment.run("anyzero", "report", "--json", "--check").stdout)
+    statuses = {name: backend["status"] for name, backend in report["backends"].items()}
+    vendors = dict.fromkeys(["cuda", "xpu", "hpu", "npu", "mps"], "no-device")
+    assert statuses == {"cpu": "available", **vendors}
+    assert (report["selected"], report["versions"]["torch"]) == ("cpu", torch.__version__)
 
 
 @pytest.mark.parametrize("form", ["git+{}", "anyzero[cpu] @ git+{}#subdirectory=core"])
