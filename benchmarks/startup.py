@@ -1,6 +1,7 @@
 """Time what anyzero adds to `import torch`. It exits with 1 if a budget is exceeded."""
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -19,12 +20,23 @@ COMMANDS = {
     "anyzero --help": ["-m", "anyzero", "--help"],
 }
 BUDGET_SECONDS = {"import torch, anyzero": 0.2, "anyzero report": 1.0}
+PROBING_BUDGET = 0.1
 
 
 def seconds(arguments: list[str]) -> float:
     start = time.perf_counter()
     subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True)
     return time.perf_counter() - start
+
+
+def selection_seconds(backend: str) -> float:
+    """Importing and selecting, after torch. A backend chosen by name is the only one loaded."""
+    program = (
+        "import time, torch; start = time.perf_counter(); import anyzero; "
+        "anyzero.get_accelerator(); print(time.perf_counter() - start)"
+    )
+    environment = os.environ | {"DS_ACCELERATOR": backend}
+    return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
 
 
 def main() -> int:
@@ -44,7 +56,9 @@ def main() -> int:
         exceeded |= budget is not None and extra >= budget
         table.add_row(name, f"{total:.2f}", f"{extra:+.2f}", str(budget or ""))
     Console().print(table)
-    return int(exceeded)
+    probing = median(selection_seconds("") - selection_seconds("cpu") for _ in range(rounds))
+    print(f"Selecting among all installed backends, over one: {probing:+.3f} s ({PROBING_BUDGET})")
+    return int(exceeded or probing >= PROBING_BUDGET)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 import threading
 
 import pytest
@@ -228,6 +229,25 @@ def test_several_python_threads_can_share_the_kernels_threads():
     for thread in threads:
         thread.join()
     assert results == [[2 + (1 << 20), 5]] * 60
+
+
+def test_a_kernel_lets_other_python_threads_run():
+    op, values, totals = NormBuilder().load(), torch.ones(1 << 22), torch.zeros(2)
+    arguments = (values.data_ptr(), native.dtype_codes()[values.dtype], len(values))
+    address, go, ran = totals.data_ptr(), threading.Event(), []
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so the other thread runs only if the kernel gives up the GIL
+    try:
+        other.start()
+        go.set()
+        for _ in range(1000):
+            if not ran:
+                op._module.norm(op._kernels, 1, *arguments, address)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
 
 
 def test_an_unknown_simd_path_is_refused(monkeypatch):
