@@ -38,7 +38,7 @@ class Environment:
 
 
 def new_environment(folder):
-    """torch is linked in from the tests' own environment, because it is large. pip does the rest."""
+    """torch is large, so it is linked in from the tests' own environment. pip does the rest."""
     venv.create(folder, with_pip=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     torch = distribution("torch")
