@@ -22,7 +22,7 @@ demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
 	  --local-addr 127.0.0.1 examples/demo.py
 
 test: $(VENV)/.tools ## The tests that need no download
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-install: $(VENV)/.tools ## Install in every supported way, into new environments
 	$(BIN)/pytest -m install

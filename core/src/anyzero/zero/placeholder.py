@@ -93,7 +93,7 @@ class _HiddenState(_HiddenData):
             _refuse_saving()
         return super().__torch_function__(func, types, args, kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return "<a sharded parameter>"
 
 
