@@ -124,6 +124,7 @@ def keep_a_view_and_a_copy():
         assert twin(tokens_for(0, 0, 0)) == loss
 
 
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="torch cannot count views")
 def test_views_and_copies_outlive_the_gather_that_they_came_from():
     run_ranks(2, keep_a_view_and_a_copy)
 

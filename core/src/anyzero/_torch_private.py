@@ -34,8 +34,9 @@ def node_number(node: Node) -> int:
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """It rises by one for each tensor that views the storage."""
-    return torch._C._storage_Use_Count(storage._cdata)
+    """It rises by one for each tensor that views the storage. Old CPU builds cannot tell."""
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    return int(count(storage._cdata)) if count else 0
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from anyzero.comm.collectives import Call, Collectives, Handle, Kind
+from anyzero.comm.collectives import Call, Collectives, Group, Handle, Kind, Reduction
 from anyzero.errors import CommunicationError
 
 # torch 2.13 deprecates the names that older releases have.
@@ -40,6 +40,13 @@ def _launch(call: Call) -> Any:
     match call.kind:
         case Kind.ALL_GATHER:
             return _all_gather(output, input, group, async_op=True)
+        case Kind.REDUCE_SCATTER if call.reduction is not Reduction.SUM and _is_gloo(group):
+            # torch 2.5's gloo sums whatever is asked. Newer ones do no more than this.
+            dist.all_reduce(reduced := input.clone(), reduction, group)
+            output.copy_(
+                reduced.view(dist.get_world_size(group), len(output))[dist.get_rank(group)]
+            )
+            return None
         case Kind.REDUCE_SCATTER:
             return _reduce_scatter(output, input, reduction, group, async_op=True)
         case Kind.ALL_REDUCE:
@@ -54,6 +61,10 @@ def _launch(call: Call) -> Any:
             return dist.isend(input, peer, group)
         case Kind.RECEIVE:
             return dist.irecv(output, peer, group)
+
+
+def _is_gloo(group: Group) -> bool:
+    return "gloo" in dist.get_backend(group)
 
 
 def _failure(kind: Kind, error: RuntimeError) -> CommunicationError:
