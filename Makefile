@@ -25,7 +25,7 @@ test: $(VENV)/.tools ## The tests that need no download
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-install: $(VENV)/.tools ## Install in every supported way, into new environments
-	$(BIN)/pytest -m install
+	$(BIN)/pytest --numprocesses 2 -m install
 
 test-hub: $(VENV)/.tools ## Fine-tune a pretrained model, which it downloads
 	$(BIN)/pytest -m hub

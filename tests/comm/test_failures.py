@@ -22,6 +22,11 @@ def our_mappings():
     return [line for line in Path("/proc/self/maps").read_text().splitlines() if "anyzero-" in line]
 
 
+def named_shared_memory():
+    """All but the marker that LLVM's OpenMP, which some builds of torch use, makes for itself."""
+    return {file for file in Path("/dev/shm").iterdir() if not file.name.startswith("__KMP_")}
+
+
 def train_until_rank_one_is_killed(stage):
     engine = Recipe().new_engine(stage)
     run_steps(engine, [0])
@@ -37,7 +42,7 @@ def train_until_rank_one_is_killed(stage):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("stage", [1, 3])
 def test_the_others_raise_when_a_rank_is_killed(stage, transport):
-    named_before = set(Path("/dev/shm").iterdir())
+    named_before = named_shared_memory()
     # The collectives would wait for half an hour, so returning at all shows that they noticed.
     first, _, third = run_ranks(
         3, train_until_rank_one_is_killed, stage, env=TRANSPORTS[transport], may_die=[1], timeout=40
@@ -45,7 +50,7 @@ def test_the_others_raise_when_a_rank_is_killed(stage, transport):
     for message, mappings in (first, third):
         assert ("rank 1 died" if transport == "shm" else "another rank has stopped") in message
         assert not mappings
-    assert set(Path("/dev/shm").iterdir()) <= named_before
+    assert named_shared_memory() <= named_before
 
 
 def make_different_calls():
