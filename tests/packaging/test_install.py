@@ -14,6 +14,7 @@ pytestmark = pytest.mark.install
 
 SCRIPT = """
 import torch, anyzero
+torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(8, 300), torch.nn.Tanh(), torch.nn.Linear(300, 1))
 engine, *_ = anyzero.initialize(model=model, config={
     "train_micro_batch_size_per_gpu": 16,
@@ -27,7 +28,9 @@ for _ in range(40):
     engine.step()
     losses.append(loss.item())
 assert losses[-1] < losses[0] / 2
-print("native:", anyzero.get_accelerator().create_op_builder("FusedAdamBuilder").is_compatible())
+builder = anyzero.get_accelerator().create_op_builder("FusedAdamBuilder")
+if engine.global_rank == 0:
+    print("native:", builder.is_compatible())
 """
 
 
