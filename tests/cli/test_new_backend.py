@@ -14,6 +14,7 @@ from tests.support.ranks import run_ranks
 
 TRAIN = """
 import anyzero, torch
+torch.manual_seed(0)
 model = torch.nn.Linear(7, 1)
 config = {
     "train_micro_batch_size_per_gpu": 4,
