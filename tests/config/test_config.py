@@ -83,8 +83,8 @@ def test_a_bad_value_is_named_with_what_is_allowed(document, expected):
 @pytest.mark.parametrize(
     ("document", "key"),
     [
-        ({"fp16": {"enabled": True}}, "fp16.enabled"),
-        ({"scheduler": {"type": "WarmupLR"}}, "scheduler"),
+        ({"amp": {"enabled": True}}, "amp"),
+        ({"sparse_attention": {"mode": "fixed"}}, "sparse_attention"),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
     ],

@@ -4,7 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from anyzero import accelerator, comm, errors, ops, plugins, utils, zero
+    from anyzero import (
+        accelerator,
+        checkpointing,
+        comm,
+        errors,
+        lr_schedules,
+        ops,
+        plugins,
+        utils,
+        zero,
+    )
     from anyzero.accelerator import get_accelerator
     from anyzero.comm import init_distributed
     from anyzero.engine import Engine
@@ -15,11 +25,13 @@ __version__ = "0.1.0+src"
 __all__ = [
     "Engine",
     "accelerator",
+    "checkpointing",
     "comm",
     "errors",
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "lr_schedules",
     "ops",
     "plugins",
     "utils",

@@ -7,13 +7,15 @@ import torch
 from torch import nn
 
 from anyzero import footprint
+from anyzero.checkpoint.methods import CheckpointMethods
 from anyzero.config import BatchSizes
 from anyzero.errors import AnyzeroError
+from anyzero.monitor.watcher import StepReport, Watcher
 from anyzero.optim.sharded_optimizer import ShardedOptimizer
 from anyzero.zero.sharded_model import ShardedModel
 
 
-class Engine(nn.Module):
+class Engine(CheckpointMethods, nn.Module):
     """A model in training, as `initialize` returns it. Unknown attributes are the model's."""
 
     def __init__(
@@ -32,22 +34,27 @@ class Engine(nn.Module):
         self.device = sharded.transport.device
         self.global_rank, self.world_size = sharded.transport.rank, sharded.transport.ranks
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self.micro_steps = self.global_steps = self.skipped_steps = 0
+        self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._sharded, self._batch_sizes = sharded, batch_sizes
+        self._watcher = Watcher(module, sharded)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        return self.module(*inputs, **kwargs)
+        self._raise_failed_save()
+        with self._watcher.phase("forward"):
+            return self.module(*inputs, **kwargs)
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
         """Add the loss's gradients to those accumulated, and return the loss as it was scaled."""
         self._training_optimizer()
+        self._watcher.note_loss(loss)
         if scale_wrt_gas and self.gradient_accumulation_steps() > 1:
             loss = loss / self.gradient_accumulation_steps()
         self._sharded.reducer.at_boundary = self.is_gradient_accumulation_boundary()
-        loss.backward(retain_graph=retain_graph)
-        self._sharded.finish_backward()
+        with self._watcher.phase("backward"):
+            loss.backward(retain_graph=retain_graph)
+            self._sharded.finish_backward()
         self._sharded.transport.accelerator.mark_step()
         return loss
 
@@ -64,13 +71,18 @@ class Engine(nn.Module):
         self._sharded.reducer.is_mid_accumulation = not at_boundary
         if not at_boundary:
             return
-        optimizer.step()
+        with self._watcher.phase("step"):
+            optimizer.step()
         if optimizer.last_outcome and any(optimizer.last_outcome.used):
             self.global_steps += 1
+            self.global_samples += self.train_batch_size()
             if optimizer.overflow:
                 self.skipped_steps += 1
             elif self.lr_scheduler is not None:
                 self.lr_scheduler.step(**lr_kwargs or {})
+            rates = [float(group["lr"]) for group in optimizer.param_groups]
+            counts = self.global_steps, self.global_samples, self.skipped_steps
+            self._watcher.note_step(StepReport(*counts, rates, optimizer.last_outcome.norm, 1.0))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module.zero_grad(set_to_none)
@@ -87,6 +99,8 @@ class Engine(nn.Module):
 
     def destroy(self) -> None:
         """Free the gradients, master weights and optimizer state. The model keeps its weights."""
+        self._finish_saving()
+        self._watcher.close()
         if self.optimizer is not None:
             self.optimizer.release()
         self._sharded.stop_training()
@@ -113,6 +127,7 @@ class Engine(nn.Module):
             return getattr(super().__getattr__("module"), name)
 
     def _training_optimizer(self) -> ShardedOptimizer:
+        self._raise_failed_save()
         if not self._sharded.is_training:
             raise AnyzeroError(
                 "This engine was destroyed, or its model was given to another. "

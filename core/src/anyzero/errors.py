@@ -16,12 +16,20 @@ class BuildError(AnyzeroError):
     """A backend's kernels could not be compiled."""
 
 
+class CheckpointError(AnyzeroError):
+    """A checkpoint could not be written, or cannot be trusted or used."""
+
+
 class CommunicationError(AnyzeroError):
     """A peer died, fell silent, or made a different collective call."""
 
 
 class ConfigError(AnyzeroError, ValueError):
     """The config, or an argument of `initialize`, cannot be used."""
+
+
+class LaunchError(AnyzeroError):
+    """A job could not be started, or one of its workers failed."""
 
 
 class AnyzeroWarning(UserWarning):

@@ -1,6 +1,6 @@
 """The `anyzero` command. Commands import what is heavy inside their functions."""
 
-from anyzero.cli import build, conformance, new_backend, report
+from anyzero.cli import build, checkpoint, config, conformance, export, launch, new_backend, report
 from anyzero.cli.terminal import new_app
 
 app = new_app("anyzero")
@@ -11,6 +11,10 @@ def _anyzero() -> None:
     """ZeRO training for unmodified PyTorch models, on any vendor's hardware."""
 
 
+app.command(context_settings=launch.CONTEXT_SETTINGS)(launch.launch)
+app.add_typer(config.app)
+app.add_typer(checkpoint.app)
+app.command()(export.export)
 app.command()(report.report)
 app.command()(conformance.conformance)
 app.command()(build.build)

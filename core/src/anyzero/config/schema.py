@@ -4,6 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
+from anyzero.config.activation_schema import ActivationCheckpointing
+from anyzero.config.checkpoint_schema import Checkpoint
+from anyzero.config.precision_schema import Bf16, DataTypes, Fp16, TorchAutocast
 from anyzero.config.section import (
     Amount,
     AmountHint,
@@ -44,34 +47,6 @@ class Named(Section):
     legacy_fusion: SwitchHint = None
 
 
-class Bf16(Section):
-    enabled: bool = False
-    bf16_master_weights_and_grads: Annotated[bool, NotBuilt("bf16 master weights")] = False
-    bf16_optimizer_states: Annotated[bool, NotBuilt("bf16 optimizer state")] = False
-    check_grad_overflow: SwitchHint = None
-    immediate_grad_update: SwitchHint = None
-
-
-class Fp16(Section):
-    enabled: Annotated[bool, NotBuilt("fp16 with loss scaling (bf16 is built)")] = False
-    auto_cast: SwitchHint = None
-    consecutive_hysteresis: SwitchHint = None
-    fp16_master_weights_and_grads: SwitchHint = None
-    hysteresis: AmountHint = None
-    initial_scale_power: AmountHint = None
-    loss_scale: AmountHint = None
-    loss_scale_window: AmountHint = None
-    min_loss_scale: AmountHint = None
-
-
-class DataTypes(Section):
-    grad_accum_dtype: DtypeName = "fp32"
-    buffer_dtype: DtypeName | None = None
-    keep_in_fp32_modules: list[str] | None = None
-    """Patterns of names, with `*` for any text. By default, those that the model itself lists."""
-    param_dtype: Annotated[DtypeName | None, NotBuilt("a separate dtype for parameters")] = None
-
-
 class Config(Section):
     train_batch_size: Count | None = None
     train_micro_batch_size_per_gpu: Count | None = None
@@ -84,12 +59,16 @@ class Config(Section):
     communication_data_type: DtypeName | None = None
     data_types: DataTypes = DataTypes()
     dataloader_drop_last: bool = False
-
     fp16: Fp16 = Fp16()
-    scheduler: Annotated[
-        Named,
-        NotBuilt("a scheduler in the config (lr_scheduler= is built)", lambda s: bool(s.type)),
-    ] = Named()
+    torch_autocast: TorchAutocast = TorchAutocast()
+    scheduler: Named = Named()
+    activation_checkpointing: ActivationCheckpointing = ActivationCheckpointing()
+    checkpoint: Checkpoint = Checkpoint()
+    broadcast_buffers: bool = False
+    """Give every rank rank 0's buffers, such as a batch norm's statistics, after each step."""
+    ranks_may_diverge: bool = True
+    """Switch it off if every rank always runs the same modules, to save agreeing on each one."""
+
     gradient_allreduce_op: Annotated[
         Literal["mean", "sum"], NotBuilt("summing gradients over ranks", lambda op: op == "sum")
     ] = "mean"
@@ -99,7 +78,6 @@ class Config(Section):
     sequence_parallel_size: Annotated[int, NotBuilt("sequence parallelism", lambda n: n > 1)] = 1
     tensor_parallel: Annotated[_Free, NotBuilt("tensor parallelism", _splits_tensors)] = None
     expert_parallel: Annotated[_Free, _missing("expert parallelism")] = None
-    torch_autocast: Annotated[_Free, _missing("torch_autocast")] = None
     amp: Annotated[_Free, _missing("apex amp")] = None
     curriculum_learning: Annotated[_Free, _missing("curriculum learning")] = None
     data_efficiency: Annotated[_Free, _missing("data efficiency")] = None
@@ -110,10 +88,8 @@ class Config(Section):
     sparse_attention: Annotated[_Free, NotBuilt("sparse attention")] = None
     weight_quantization: Annotated[_Free, NotBuilt("weight quantisation")] = None
 
-    activation_checkpointing: SectionHint = None
     aio: SectionHint = None
     autotuning: SectionHint = None
-    checkpoint: SectionHint = None
     comet: SectionHint = None
     comms_logger: SectionHint = None
     compile: SectionHint = None

@@ -47,6 +47,17 @@ class Zero(Section):
     """The most elements that stay whole in that way."""
     max_live_parameters: Amount = _also_stage3("max_live_parameters", 1e9)
     """Nothing is prefetched that would take the gathered elements above this."""
+    reduce_bucket_size: Amount = 5e8
+    """The most elements in one bucket of gradients whose weights stay whole."""
+    gather_16bit_weights_on_model_save: bool = Field(
+        False,
+        validation_alias=AliasChoices(
+            "stage3_gather_16bit_weights_on_model_save",
+            "gather_16bit_weights_on_model_save",
+            "stage3_gather_fp16_weights_on_model_save",
+        ),
+    )
+    """Tells clients that they may save a stage-3 model's whole weights."""
 
     offload_optimizer: Offload = Offload()
     offload_param: Offload = Offload()
@@ -63,10 +74,6 @@ class Zero(Section):
     module_granularity_threshold: AmountHint = _also_stage3("module_granularity_threshold")
     use_all_reduce_for_fetch_params: SwitchHint = _also_stage3("use_all_reduce_for_fetch_params")
     allgather_sequential: SwitchHint = _also_stage3("allgather_sequential")
-    gather_16bit_weights_on_model_save: SwitchHint = _also_stage3(
-        "gather_16bit_weights_on_model_save"
-    )
-    stage3_gather_fp16_weights_on_model_save: SwitchHint = None
     allgather_bucket_size: AmountHint = None
     allgather_partitions: SwitchHint = None
     compute_grad_norm: SwitchHint = None
@@ -86,7 +93,6 @@ class Zero(Section):
     override_module_apply: SwitchHint = None
     parameter_alignment: SwitchHint = None
     pipeline_loading_checkpoint: SwitchHint = None
-    reduce_bucket_size: AmountHint = None
     reduce_scatter: SwitchHint = None
     reflow: SectionHint = None
     retain_gpu_grad_partition_until_step: SwitchHint = None

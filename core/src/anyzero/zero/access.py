@@ -81,7 +81,7 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
         return None
     _, flat, position = placement
     flat.adopt_edits()
-    return flat.assemble(position, flat.master).float()
+    return flat.assemble(flat.weights_of(position)).float()
 
 
 def _same_on_every_rank(placement: Placement) -> tuple[int, str]:

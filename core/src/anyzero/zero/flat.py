@@ -13,6 +13,7 @@ from anyzero.comm import DONE, Handle
 from anyzero.errors import AnyzeroError
 from anyzero.zero import placeholder
 from anyzero.zero.buffer import WholeBuffer
+from anyzero.zero.holding import Holding
 from anyzero.zero.layout import Layout
 from anyzero.zero.transport import Transport
 
@@ -82,6 +83,11 @@ class Flat:
     def is_lent(self) -> bool:
         return len(self.borrowers) == len(self.parameters)
 
+    def weights_of(self, position: int) -> Holding:
+        """It reads the master, and writes the shard too. Write within `ShardedModel.editing`."""
+        shards = [self.master] if self.master is self.shard else [self.master, self.shard]
+        return Holding(self.layout.segments[position], self.owned, shards)
+
     def fetch(self) -> None:
         if not self.whole.is_allocated and not self.is_lent:
             self.whole.allocate()
@@ -120,7 +126,8 @@ class Flat:
     def lend(self, position: int) -> None:
         """Give one parameter whole values of its own, which outlast any showing and hiding."""
         if position not in self.borrowers:
-            placeholder.show(self.parameters[position], self.assemble(position, self.shard))
+            weights = Holding(self.layout.segments[position], self.owned, [self.shard])
+            placeholder.show(self.parameters[position], self.assemble(weights))
         self.borrowers[position] += 1
 
     def take_back(self, position: int) -> None:
@@ -137,16 +144,15 @@ class Flat:
         """Make the parameters ordinary ones again, in the dtypes that they came in. Collective."""
         self.adopt_edits()
         for position, dtype in enumerate(self._given_dtypes):
-            values = self.assemble(position, self.master).to(dtype)
+            values = self.assemble(self.weights_of(position)).to(dtype)
             placeholder.show(self.parameters[position], values)
 
     @torch.inference_mode(False)
-    def assemble(self, position: int, shard: torch.Tensor) -> torch.Tensor:
-        """A new tensor of one parameter's values, from a shard such as `master`. Collective."""
-        segment = self.layout.segments[position]
-        values = shard.new_empty(segment.shape)
-        in_parameter, in_shard = segment.overlap(self.owned)
-        values.view(-1)[in_parameter] = shard[in_shard]
+    def assemble(self, holding: Holding) -> torch.Tensor:
+        """A new, whole tensor from every rank's holding. Collective."""
+        segment = holding.segment
+        values = torch.empty(segment.shape, dtype=holding.dtype, device=self._transport.device)
+        values.view(-1)[holding.span] = holding.read()
         for owner in () if self.owns_all else self.layout.owners(segment):
             in_parameter, _ = segment.overlap(self.layout.part(owner))
             self._transport.broadcast(segment.name, values.view(-1)[in_parameter], owner)

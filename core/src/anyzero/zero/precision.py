@@ -10,15 +10,19 @@ from anyzero.config import Config
 from anyzero.zero.policy import DTYPES
 
 
+def low_precision(config: Config) -> torch.dtype | None:
+    return torch.float16 if config.fp16.enabled else torch.bfloat16 if config.bf16.enabled else None
+
+
 def compute_dtypes(model: nn.Module, config: Config) -> dict[torch.Tensor, torch.dtype]:
     """A dtype for every parameter and buffer. Buffers keep theirs unless the config says not."""
     buffer_dtype = DTYPES.get(config.data_types.buffer_dtype or "")
-    parameter_dtype = torch.bfloat16 if config.bf16.enabled else None
+    parameter_dtype = low_precision(config)
     dtypes: dict[torch.Tensor, torch.dtype] = {
         p: _cast(p, parameter_dtype) for p in model.parameters()
     }
     dtypes |= {buffer: _cast(buffer, buffer_dtype) for buffer in model.buffers()}
-    if config.bf16.enabled:
+    if parameter_dtype:
         dtypes |= {tensor: _cast(tensor, torch.float32) for tensor in _kept_in_fp32(model, config)}
         for module in model.modules():
             # torch's kernels want a norm's weights in the dtype of its statistics.

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -89,6 +90,18 @@ class ShardedModel:
     def finish_backward(self) -> None:
         self.gatherer.finish_backward()
         self.reducer.finish_backward()
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Lets the body write any of this rank's weights, and then shows them. Collective."""
+        self.gatherer.release_all()
+        for flat in self.flats:
+            flat.prepare_for_step()
+        yield
+        for flat in self.flats:
+            flat.publish()
+        for flat in self.flats:
+            flat.await_arrival()
 
     def stop_training(self) -> None:
         """Free all but the weights. Sharded ones can still be gathered, so the model still runs."""

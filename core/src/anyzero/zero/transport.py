@@ -2,6 +2,8 @@
 
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 
 from anyzero.accelerator import Accelerator
 from anyzero.comm import Group, Handle
+from anyzero.errors import CommunicationError
 from anyzero.zero.lane import Lane
 
 
@@ -56,6 +59,19 @@ class Transport:
             text.copy_(torch.frombuffer(encoded, dtype=torch.uint8))
         self.broadcast("a message", text, source)
         return json.loads(text.cpu().numpy().tobytes())
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, which is anything that JSON can hold."""
+        return [self.share(value, source) for source in range(self.ranks)]
+
+    @contextmanager
+    def together(self, call: str) -> Iterator[None]:
+        """A call that every rank makes. Ranks that are in different ones all raise, naming both."""
+        calls = self.exchange(call)
+        for rank, other in enumerate(calls):
+            if other != calls[0]:
+                raise CommunicationError(f"Rank 0 is in {calls[0]}, but rank {rank} is in {other}.")
+        yield
 
     def take_fingerprint(self) -> int:
         """A digest of the calls since the last one. It is short enough to be exact in fp32."""

@@ -1,0 +1,5 @@
+"""`anyzero config`."""
+
+from anyzero.cli.terminal import new_app
+
+app = new_app("config")

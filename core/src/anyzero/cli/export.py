@@ -1,0 +1,5 @@
+"""`anyzero export`."""
+
+
+def export() -> None:
+    raise NotImplementedError

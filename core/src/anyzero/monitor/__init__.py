@@ -1,0 +1,1 @@
+"""Watching a run. This package is private."""
