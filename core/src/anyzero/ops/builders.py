@@ -1,22 +1,44 @@
 """One builder for each op. As they stand, they load the references."""
 
+from anyzero.ops import reference
 from anyzero.ops.builder import OpBuilder
-from anyzero.ops.contracts import AdamOp, NormOp
-from anyzero.ops.reference import ReferenceAdam, ReferenceNorm
+from anyzero.ops.contracts import NormOp
+from anyzero.ops.optimizers import AdagradOp, AdamOp, LionOp, SgdOp
 
 DEEPSPEED_NAMES = {
     "FusedAdamBuilder": "AdamBuilder",
     "CPUAdamBuilder": "AdamBuilder",
     "fused_adam": "AdamBuilder",
     "cpu_adam": "AdamBuilder",
+    "FusedLionBuilder": "LionBuilder",
+    "CPULionBuilder": "LionBuilder",
+    "fused_lion": "LionBuilder",
+    "cpu_lion": "LionBuilder",
+    "CPUAdagradBuilder": "AdagradBuilder",
+    "cpu_adagrad": "AdagradBuilder",
 }
 
 
 class AdamBuilder(OpBuilder[AdamOp]):
     name = "adam"
-    load_reference = ReferenceAdam
+    load_reference = reference.ReferenceAdam
+
+
+class LionBuilder(OpBuilder[LionOp]):
+    name = "lion"
+    load_reference = reference.ReferenceLion
+
+
+class AdagradBuilder(OpBuilder[AdagradOp]):
+    name = "adagrad"
+    load_reference = reference.ReferenceAdagrad
+
+
+class SgdBuilder(OpBuilder[SgdOp]):
+    name = "sgd"
+    load_reference = reference.ReferenceSgd
 
 
 class NormBuilder(OpBuilder[NormOp]):
     name = "norm"
-    load_reference = ReferenceNorm
+    load_reference = reference.ReferenceNorm

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 
 from anyzero.ops.checks import FLOATS, check_tensor
+
+GroupT = TypeVar("GroupT")
 
 
 class SegmentTable:
@@ -51,7 +53,7 @@ class Chunk:
     """fp32, bf16 or fp16. It is only read."""
 
     state: Sequence[torch.Tensor]
-    """The optimizer's fp32 state, updated in place. For Adam, the first and second moments."""
+    """The optimizer's fp32 state, updated in place, in the order of the op's `state_names`."""
 
     weights: torch.Tensor | None = None
     """Where the updated weights are also written, rounded to its dtype."""
@@ -76,17 +78,6 @@ class StepControl:
     """One bool. If it is set, nothing is written."""
 
 
-class AdamGroup(NamedTuple):
-    lr: float
-    beta1: float = 0.9
-    beta2: float = 0.999
-    eps: float = 1e-8
-    weight_decay: float = 0.0
-    decoupled: bool = True
-    """AdamW if true. Otherwise the decay is added to the gradient."""
-    bias_correction: bool = True
-
-
 class Op:
     device_type: str | None = None
     """The one device type that a native implementation can address."""
@@ -99,22 +90,30 @@ class Op:
         return tensor.device
 
 
-class AdamOp(Op, ABC):
-    """One Adam or AdamW step: scale the gradient, update moments and master, write the weights."""
+class StepOp(Op, ABC, Generic[GroupT]):
+    """One element-wise step: scale the gradient, update state and master, write the weights."""
 
-    def __call__(self, chunk: Chunk, control: StepControl, groups: Sequence[AdamGroup]) -> None:
+    rule: ClassVar[str]
+    """The optimizer's name, which is also its kernel's."""
+
+    state_names: ClassVar[tuple[str, ...]]
+
+    def __call__(self, chunk: Chunk, control: StepControl, groups: Sequence[GroupT]) -> None:
         device = self._device_of("master", chunk.master)
         length, table, fp32 = chunk.master.numel(), control.segments, [torch.float32]
-        if len(chunk.state) != 2:
-            raise ValueError(f"Adam's state is two moments, not {len(chunk.state)} tensors.")
+        if len(chunk.state) != len(self.state_names) and (chunk.state or self.needs_state(groups)):
+            names = " and ".join(self.state_names)
+            raise ValueError(
+                f"The state of {self.rule} is {names}, not {len(chunk.state)} tensors."
+            )
         if len(groups) < table.group_count:
             raise ValueError(f"The segments need {table.group_count} groups, not {len(groups)}.")
         if chunk.offset < 0:
             raise ValueError(f"offset must not be negative, and it is {chunk.offset}.")
         check_tensor("master", chunk.master, device=device, dtypes=fp32)
         check_tensor("gradient", chunk.gradient, device=device, dtypes=FLOATS, length=length)
-        for moment in chunk.state:
-            check_tensor("state", moment, device=device, dtypes=fp32, length=length)
+        for state in chunk.state:
+            check_tensor("state", state, device=device, dtypes=fp32, length=length)
         if chunk.weights is not None:
             check_tensor("weights", chunk.weights, device=device, dtypes=FLOATS, length=length)
         check_tensor(
@@ -125,8 +124,12 @@ class AdamOp(Op, ABC):
         check_tensor("skip", control.skip, device=device, dtypes=[torch.bool], length=1)
         self.run(chunk, control, groups)
 
+    def needs_state(self, groups: Sequence[GroupT]) -> bool:
+        """If not, a chunk's state may be empty."""
+        return True
+
     @abstractmethod
-    def run(self, chunk: Chunk, control: StepControl, groups: Sequence[AdamGroup]) -> None: ...
+    def run(self, chunk: Chunk, control: StepControl, groups: Sequence[GroupT]) -> None: ...
 
 
 class NormOp(Op, ABC):

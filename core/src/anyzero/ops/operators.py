@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch.optim.adamw import adamw
 
-from anyzero.ops.contracts import AdamGroup, AdamOp, Chunk, NormOp, StepControl
+from anyzero.ops.contracts import Chunk, NormOp, StepControl
+from anyzero.ops.optimizers import AdamGroup, AdamOp
 
 _SETTLED_STEP = 1 << 24  # so late that the bias corrections are 1, and still exact in fp32
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from anyzero.ops.cmake import CMakeBuild
-from anyzero.ops.contracts import AdamGroup, AdamOp, Chunk, NormOp, Op, StepControl
+from anyzero.ops.contracts import Chunk, NormOp, Op, StepControl
+from anyzero.ops.optimizers import AdamGroup, AdamOp
 
 
 @dataclass(frozen=True)
