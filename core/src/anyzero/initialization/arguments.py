@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from anyzero.comm import Group
 from anyzero.config import BatchSizes, Config, ConfigSource
 from anyzero.errors import ConfigError
 from anyzero.optim.factory import build_optimizer
@@ -44,6 +46,7 @@ def data_loader(
     collate_fn: Callable[[list[Any]], Any] | None,
     batch_sizes: BatchSizes,
     config: Config,
+    group: Group = None,
 ) -> DataLoader[Any] | None:
     if dataset is None:
         return None
@@ -52,7 +55,7 @@ def data_loader(
     return DataLoader(
         dataset,
         batch_sizes.micro,
-        sampler=DistributedSampler(dataset),
+        sampler=DistributedSampler(dataset, dist.get_world_size(group), dist.get_rank(group)),
         collate_fn=collate_fn,
         drop_last=config.dataloader_drop_last,
     )

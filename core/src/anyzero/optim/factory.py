@@ -89,3 +89,8 @@ def _torch_optimizer(name: str) -> Callable[..., Optimizer]:
         f"optimizer.type is {name!r}, which {problem}. Use one of {', '.join(sorted(classes))}, "
         "or pass an optimizer to initialize."
     )
+
+
+def build_scheduler(config: Config, optimizer: Optimizer | None) -> Any:
+    if config.scheduler.type is not None:
+        raise ConfigError("The config's scheduler is not built yet. Pass lr_scheduler=.")

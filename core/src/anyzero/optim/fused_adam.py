@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from anyzero.ops import AdamGroup, AdamOp, Chunk, SegmentTable, StepControl
 from anyzero.ops.checks import FLOATS
-from anyzero.optim.shards import Shard, standing_in
+from anyzero.optim.shards import Piece, Shard, standing_in
 from anyzero.optim.verdict import Verdict
 
 
@@ -28,27 +28,34 @@ class FusedAdam:
 
     def __init__(self, optimizer: Optimizer, shards: Sequence[Shard], op: AdamOp) -> None:
         self._optimizer, self._shards, self._op = optimizer, shards, op
-        self._moments, self._tables, counts = [], [], []
+        self._moments, self._tables = {}, []
         for shard in shards:
             master = shard.gradient.flat.master
-            mean, square = torch.zeros_like(master), torch.zeros_like(master)
-            for piece in shard.pieces:  # an optimizer that has stepped or been loaded has state
-                state = optimizer.state.pop(piece.parameter, None)
-                counts.append(int(state["step"]) if state else 0)
-                if state:
-                    mean[piece.in_shard].copy_(piece.cut(state["exp_avg"]))
-                    square[piece.in_shard].copy_(piece.cut(state["exp_avg_sq"]))
             rows = ((p.in_shard.start, p.in_shard.stop, p.group) for p in shard.pieces)
-            self._moments.append((mean, square))
+            self._moments[shard.gradient.flat] = torch.zeros_like(master), torch.zeros_like(master)
             self._tables.append(SegmentTable(rows, master.device))
-        self._steps = torch.tensor(counts, dtype=torch.int32, device=master.device)
+        self._counts = [0] * shards[-1].indices.stop
+
+    def keys_of(self, piece: Piece) -> dict[str, bool]:
+        return {"step": False, "exp_avg": True, "exp_avg_sq": True}
+
+    def state_of(self, piece: Piece) -> dict[str, Any]:
+        if not (count := self._counts[piece.index]):
+            return {}
+        moments = zip(("exp_avg", "exp_avg_sq"), self._moments[piece.flat], strict=True)
+        return {"step": count} | {k: piece.holding(m[piece.in_shard]) for k, m in moments}
+
+    def replace_state(self, piece: Piece, shaped: Any, plain: Any) -> None:
+        self._counts[piece.index] = int(plain.get("step", bool(shaped)))
+        for moment in self._moments[piece.flat]:
+            moment[piece.in_shard].zero_()
 
     def step(self, verdict: Verdict) -> None:
         groups = [self._settings(group) for group in self._optimizer.param_groups]
-        self._steps += verdict.used & ~verdict.skip
-        steps = self._steps * verdict.used
-        for shard, moments, table in zip(self._shards, self._moments, self._tables, strict=True):
+        steps = (verdict.send(self._counts, torch.int32) + 1) * verdict.used
+        for shard, table in zip(self._shards, self._tables, strict=True):
             gradient, flat = shard.gradient, shard.gradient.flat
+            moments = self._moments[flat]
             if gradient.is_reduced:
                 weights = None if flat.master is flat.shard else flat.shard
                 self._op(
@@ -64,12 +71,13 @@ class FusedAdam:
                     groups,
                 )
         if not verdict.outcome.skipped:
+            self._counts = [n + u for n, u in zip(self._counts, verdict.outcome.used, strict=True)]
             # An empty step, for the hooks and the scheduler that watch the caller's optimizer.
             with standing_in(self._optimizer, [[] for _ in groups]):
                 self._optimizer.step()
 
     def state_tensors(self) -> list[torch.Tensor]:
-        return [moment for moments in self._moments for moment in moments]
+        return [moment for moments in self._moments.values() for moment in moments]
 
     def _settings(self, group: dict[str, Any]) -> AdamGroup:
         return AdamGroup(

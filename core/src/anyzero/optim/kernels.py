@@ -13,7 +13,7 @@ class Kernels(NamedTuple):
     norm: NormOp
 
 
-def load_kernels(accelerator: Accelerator) -> Kernels:
+def load_kernels(accelerator: Accelerator, optimizer: Any = None) -> Kernels:
     builders: list[OpBuilder[Any]] = [
         accelerator.create_op_builder(generic.__name__) or generic()
         for generic in (AdamBuilder, NormBuilder)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from anyzero.zero.flat import Flat
 from anyzero.zero.gradient import FlatGradient
+from anyzero.zero.holding import Holding
 from anyzero.zero.layout import Segment
 
 
@@ -22,12 +23,20 @@ class Piece:
     group: int
     in_parameter: slice
     in_shard: slice
+    flat: Flat
+    index: int
+    """Where its parameter is in the step's per-parameter vectors."""
 
-    def cut(self, state: Any) -> Any:
-        """The piece of some optimizer state that was made for the whole parameter."""
-        if isinstance(state, torch.Tensor) and state.shape == self.segment.shape:
-            return state.reshape(-1)[self.in_parameter]
-        return state
+    @property
+    def master(self) -> torch.Tensor:
+        return self.flat.master[self.in_shard]
+
+    def holding(self, values: torch.Tensor) -> Holding:
+        """`values` has one element for each of this piece's."""
+        start, span = self.segment.start, self.in_parameter
+        return Holding(
+            self.segment, slice(start + span.start, start + span.stop), [values.view(-1)]
+        )
 
 
 @dataclass(frozen=True)
@@ -43,9 +52,10 @@ def shards_of(gradients: Sequence[FlatGradient], optimizer: Optimizer) -> list[S
     shards, count = [], 0
     for gradient in gradients:
         flat = gradient.flat
+        members = zip(flat.parameters, flat.layout.segments, strict=True)
         pieces = [
-            Piece(parameter, segment, groups[parameter], *segment.overlap(flat.owned))
-            for parameter, segment in zip(flat.parameters, flat.layout.segments, strict=True)
+            Piece(parameter, segment, groups[parameter], *segment.overlap(flat.owned), flat, index)
+            for index, (parameter, segment) in enumerate(members, count)
         ]
         shards.append(Shard(gradient, pieces, slice(count, count + len(pieces))))
         count += len(pieces)

@@ -1,6 +1,7 @@
 """Run the caller's own optimizer on views of the shards."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -12,18 +13,32 @@ from anyzero.optim.verdict import Verdict
 class TorchRule:
     def __init__(self, optimizer: Optimizer, shards: Sequence[Shard]) -> None:
         self._optimizer, self._shards = optimizer, shards
-        self._masters = [[self._adopt(shard, piece) for piece in shard.pieces] for shard in shards]
+        self._masters = [
+            [p.master.view(p.segment.shape if p.flat.owns_all else -1) for p in shard.pieces]
+            for shard in shards
+        ]
+        self._by_index = [master for masters in self._masters for master in masters]
 
-    def _adopt(self, shard: Shard, piece: Piece) -> torch.Tensor:
-        """A view of the piece's master weights, to which any state of its parameter moves."""
-        flat = shard.gradient.flat
-        master = flat.master[piece.in_shard]
-        master = master.view(piece.segment.shape) if flat.owns_all else master
-        for key, value in self._optimizer.state.pop(piece.parameter, {}).items():
-            if key != "step" and (cut := piece.cut(value)) is not value:
-                value = cut.to(master, copy=True).view(master.shape)
-            self._optimizer.state[master][key] = value
-        return master
+    def keys_of(self, piece: Piece) -> dict[str, bool] | None:
+        return None
+
+    def state_of(self, piece: Piece) -> dict[str, Any]:
+        master = self._by_index[piece.index]
+        return {
+            key: piece.holding(value)
+            if is_shaped(key, value, master.shape, {})
+            else int(value)
+            if key == "step"
+            else value
+            for key, value in self._optimizer.state.get(master, {}).items()
+        }
+
+    def replace_state(self, piece: Piece, shaped: Any, plain: Any) -> None:
+        master = self._by_index[piece.index]
+        self._optimizer.state[master] = {key: torch.zeros_like(master) for key in shaped} | {
+            key: torch.tensor(float(value)) if key == "step" else value
+            for key, value in plain.items()
+        }
 
     def step(self, verdict: Verdict) -> None:
         if verdict.outcome.skipped:
@@ -53,3 +68,9 @@ class TorchRule:
     def state_tensors(self) -> list[torch.Tensor]:
         values = (value for state in self._optimizer.state.values() for value in state.values())
         return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def is_shaped(key: str, value: Any, shape: torch.Size, known: dict[str, bool]) -> bool:
+    return (
+        isinstance(value, torch.Tensor) and value.shape == shape and known.get(key, key != "step")
+    )

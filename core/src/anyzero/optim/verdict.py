@@ -29,8 +29,8 @@ class Verdict:
         fingerprints = [0] * transport.ranks
         fingerprints[transport.rank] = transport.take_fingerprint()
         used = [i in shard.gradient.used for shard in shards for i in range(len(shard.pieces))]
-        shared = torch.tensor([0, 0, *fingerprints, *used], dtype=torch.float32, device="cpu")
-        shared = transport.accelerator.pin_memory(shared).to(transport.device, non_blocking=True)
+        self._transport = transport
+        shared = self.send([0, 0, *fingerprints, *used], torch.float32)
         totals, all_fingerprints, users = shared.split([2, transport.ranks, len(used)])
         for shard in shards:
             if shard.gradient.is_reduced:
@@ -48,6 +48,13 @@ class Verdict:
             if max_norm
             else torch.ones_like(self._norm)
         )
+
+    def send(self, values: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """The values on the device, without waiting for it."""
+        pinned = self._transport.accelerator.pin_memory(
+            torch.tensor(values, dtype=dtype, device="cpu")
+        )
+        return pinned.to(self._transport.device, non_blocking=True)
 
     @cached_property
     def outcome(self) -> Outcome:
