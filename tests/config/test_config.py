@@ -125,7 +125,7 @@ def test_hints_old_names_and_features_that_are_off_pass_in_silence():
         ({"offload_optimizer": {}}, "Did you mean 'zero_optimization.offload_optimizer'"),
         ({"zero_optimization": {"stag": 1}}, "Did you mean 'zero_optimization.stage'"),
         ({"qqqq": 1}, "'qqqq' is ignored"),
-        ({"zero_optimization": {"offload_param": {"device": "cpu"}}}, "offload is not built"),
+        ({"comet": {"enabled": True}}, "the Comet monitor is not built"),
     ],
 )
 def test_a_key_with_no_effect_draws_a_warning(document, expected):

@@ -1,67 +1,69 @@
-"""Validate a config, refuse what is not built, and warn of keys that mean nothing."""
+"""Validate a config, refuse what cannot train, and warn of keys that do nothing."""
 
-from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import AliasChoices
-from pydantic.fields import FieldInfo
-
-from anyzero.config.reader import is_comment
+from anyzero.config.keys import Key, classify
 from anyzero.config.schema import Config
-from anyzero.config.section import NotBuilt, Section, validate
+from anyzero.config.section import is_auto, validate
 from anyzero.errors import ConfigError, warn
+
+_ZERO = "zero_optimization."
+
+
+@dataclass(frozen=True)
+class Review:
+    config: Config
+    keys: list[Key]
+    warnings: list[str]
+    errors: list[str]
 
 
 def parse_config(document: Mapping[str, Any]) -> Config:
+    found = review(document)
+    for warning in found.warnings:
+        warn(warning)
+    if found.errors:
+        raise ConfigError("\n".join(found.errors))
+    return found.config
+
+
+def review(document: Mapping[str, Any], *, client_fills_auto: bool = False) -> Review:
+    """All that can be said of a config by itself. Only a bad value raises."""
     config = validate(Config, document)
-    refusals = []
-    for prefix, section in _sections(config):
-        for key in section.model_extra or {}:
-            if not is_comment(key):
-                warn(f"The config key {prefix + key!r} is ignored. {_advice(config, prefix, key)}")
-        for key, mark in _features_asked_for(section):
-            if mark.changes_result:
-                refusals.append(f"  {prefix}{key} asks for {mark.feature}")
-            else:
-                warn(
-                    f"The config key {prefix + key!r} has no effect: {mark.feature} is not built "
-                    "yet. Training gives the same result, with all of its state on the device."
-                )
-    if refusals:
+    keys = list(classify(document, config))
+    undecided = {key.path for key in keys if client_fills_auto and is_auto(key.value)}
+    warnings = [f"The config key {key.path!r} {key.warning}" for key in keys if key.warning]
+    if f"{_ZERO}stage" not in undecided:
+        warnings += _idle_offload(config)
+    errors = list(_conflicts(config, undecided))
+    if refusals := [f"  {key.path} {key.refusal}" for key in keys if key.refusal]:
         heading = "The config needs what anyzero has not built. Remove or switch off these keys:"
-        raise ConfigError("\n".join([heading, *refusals]))
-    return config
+        errors.append("\n".join([heading, *refusals]))
+    return Review(config, keys, warnings, errors)
 
 
-def _sections(section: Section, prefix: str = "") -> Iterator[tuple[str, Section]]:
-    yield prefix, section
-    for name in type(section).model_fields:
-        if isinstance(inner := getattr(section, name), Section):
-            yield from _sections(inner, f"{prefix}{name}.")
+def _idle_offload(config: Config) -> Iterator[str]:
+    zero = config.zero_optimization
+    for new, old in ("offload_optimizer", "cpu_offload"), ("offload_param", "cpu_offload_param"):
+        section, old_switch = getattr(zero, new), getattr(zero, old)
+        if zero.stage < section.lowest_stage and (section.enabled or old_switch):
+            yield (
+                f"The config key {_ZERO + (new if section.enabled else old)!r} has no effect at "
+                f"stage {zero.stage}. Offloading starts at stage {section.lowest_stage} for it."
+            )
+        elif old_switch and "device" in section.model_fields_set and section.device != "cpu":
+            yield f"The config key {_ZERO + old!r} has no effect, because {new}.device is given."
 
 
-def _features_asked_for(section: Section) -> Iterator[tuple[str, NotBuilt]]:
-    for name, field in type(section).model_fields.items():
-        for mark in field.metadata if name in section.model_fields_set else ():
-            if isinstance(mark, NotBuilt) and mark.asks_for_it(getattr(section, name)):
-                yield name, mark
-
-
-def _advice(config: Config, prefix: str, key: str) -> str:
-    homes: dict[str, str] = {}
-    for home, section in _sections(config):
-        for name, field in type(section).model_fields.items():
-            for spelling in _spellings(name, field):
-                if home == prefix or spelling not in homes:
-                    homes[spelling] = home
-    if homes.get(key) == prefix:
-        return "The same setting is also given under its other name."
-    if nearest := get_close_matches(key, homes, n=1):
-        return f"Did you mean {homes[nearest[0]] + nearest[0]!r}?"
-    return "anyzero knows no key like it."
-
-
-def _spellings(name: str, field: FieldInfo) -> list[str]:
-    aliases = field.validation_alias
-    return list(map(str, aliases.choices)) if isinstance(aliases, AliasChoices) else [name]
+def _conflicts(config: Config, undecided: Collection[str]) -> Iterator[str]:
+    if config.fp16.enabled and config.bf16.enabled:
+        yield "fp16.enabled and bf16.enabled are both true. Switch one of them off."
+    for key, offload in (
+        (f"{_ZERO}offload_optimizer", config.optimizer_offload),
+        (f"{_ZERO}offload_param", config.parameter_offload),
+    ):
+        path = f"{key}.nvme_path"
+        if offload.device == "nvme" and offload.nvme_path is None and path not in undecided:
+            yield f"{key}.device is 'nvme', so {path} must name a folder for its files."

@@ -1,11 +1,14 @@
 """The config's keys, with DeepSpeed 0.20.3's defaults. A key with no mark is honoured."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
 from anyzero.config.activation_schema import ActivationCheckpointing
 from anyzero.config.checkpoint_schema import Checkpoint
+from anyzero.config.monitor_schema import CommsLogger, FileMonitor, FlopsProfiler, Wandb
+from anyzero.config.offload_schema import OptimizerOffload, ParameterOffload
 from anyzero.config.precision_schema import Bf16, DataTypes, Fp16, TorchAutocast
 from anyzero.config.section import (
     Amount,
@@ -13,52 +16,59 @@ from anyzero.config.section import (
     AnyHint,
     Count,
     DtypeName,
+    Hint,
     NotBuilt,
     Section,
     SectionHint,
     SwitchHint,
+    says_enabled,
+    switched_on,
 )
 from anyzero.config.zero_schema import Zero
 
 
 def _missing(feature: str) -> NotBuilt:
-    """For a section that is off unless it says `"enabled": true`."""
-    return NotBuilt(feature, lambda section: bool(section.get("enabled")))
+    return NotBuilt(feature, says_enabled)
 
 
-def _splits_tensors(section: dict[str, Any]) -> bool:
-    return section.get("autotp_size") not in (None, 0, 1, "auto")
+def _splits_tensors(section: Any) -> bool:
+    size = section.get("autotp_size") if isinstance(section, Mapping) else None
+    return switched_on(size) and size != 1
 
 
 def _anything_enabled(section: Any) -> bool:
-    return isinstance(section, dict) and (
-        section.get("enabled") is True or any(map(_anything_enabled, section.values()))
+    return isinstance(section, Mapping) and (
+        says_enabled(section) or any(map(_anything_enabled, section.values()))
     )
-
-
-_Free = dict[str, Any] | None
 
 
 class Named(Section):
     """An optimizer or a scheduler. Its `params` are checked when it is built."""
 
     type: str | None = None
+    """Its name."""
     params: dict[str, Any] = Field(default_factory=dict)
+    """Its arguments."""
     legacy_fusion: SwitchHint = None
 
 
 class Config(Section):
     train_batch_size: Count | None = None
+    """The samples in one step: micro-batch size x accumulation steps x ranks."""
     train_micro_batch_size_per_gpu: Count | None = None
+    """The samples in one forward pass on one rank."""
     gradient_accumulation_steps: Count | None = None
+    """The micro-batches in one step."""
     gradient_clipping: Amount = 1.0
     """The largest norm of the whole gradient. 0 turns clipping off."""
     optimizer: Named = Named()
     zero_optimization: Zero = Zero()
-    bf16: Bf16 = Field(Bf16(), validation_alias=AliasChoices("bf16", "bfloat16"))
+    bf16: Bf16 = Field(default=Bf16(), validation_alias=AliasChoices("bf16", "bfloat16"))
     communication_data_type: DtypeName | None = None
+    """What gradients are sent in. By default, the weights' dtype."""
     data_types: DataTypes = DataTypes()
     dataloader_drop_last: bool = False
+    """Whether the loader that `training_data=` makes drops a short last batch."""
     fp16: Fp16 = Fp16()
     torch_autocast: TorchAutocast = TorchAutocast()
     scheduler: Named = Named()
@@ -69,6 +79,19 @@ class Config(Section):
     ranks_may_diverge: bool = True
     """Switch it off if every rank always runs the same modules, to save agreeing on each one."""
 
+    steps_per_print: Amount | None = None
+    """Log a line of progress after every so many steps."""
+    wall_clock_breakdown: bool = False
+    """Time forward, backward, the step and the waits for collectives."""
+    tensorboard: FileMonitor = FileMonitor()
+    csv_monitor: FileMonitor = FileMonitor()
+    wandb: Wandb = Wandb()
+    flops_profiler: FlopsProfiler = FlopsProfiler()
+    comms_logger: CommsLogger = CommsLogger()
+
+    deterministic_mode: Annotated[
+        bool, NotBuilt("deterministic kernels (call torch.use_deterministic_algorithms instead)")
+    ] = False
     gradient_allreduce_op: Annotated[
         Literal["mean", "sum"], NotBuilt("summing gradients over ranks", lambda op: op == "sum")
     ] = "mean"
@@ -76,47 +99,58 @@ class Config(Section):
         bool, NotBuilt("accumulation that the caller manages", lambda managed: not managed)
     ] = True
     sequence_parallel_size: Annotated[int, NotBuilt("sequence parallelism", lambda n: n > 1)] = 1
-    tensor_parallel: Annotated[_Free, NotBuilt("tensor parallelism", _splits_tensors)] = None
-    expert_parallel: Annotated[_Free, _missing("expert parallelism")] = None
-    amp: Annotated[_Free, _missing("apex amp")] = None
-    curriculum_learning: Annotated[_Free, _missing("curriculum learning")] = None
-    data_efficiency: Annotated[_Free, _missing("data efficiency")] = None
-    elasticity: Annotated[_Free, _missing("elastic batch sizes")] = None
-    progressive_layer_drop: Annotated[_Free, _missing("progressive layer drop")] = None
-    quantize_training: Annotated[_Free, _missing("quantised training")] = None
-    compression_training: Annotated[_Free, NotBuilt("compression", _anything_enabled)] = None
-    sparse_attention: Annotated[_Free, NotBuilt("sparse attention")] = None
-    weight_quantization: Annotated[_Free, NotBuilt("weight quantisation")] = None
+    tensor_parallel: Annotated[Any, NotBuilt("tensor parallelism", _splits_tensors)] = None
+    expert_parallel: Annotated[Any, _missing("expert parallelism")] = None
+    amp: Annotated[Any, _missing("apex amp")] = None
+    curriculum_learning: Annotated[Any, _missing("curriculum learning")] = None
+    data_efficiency: Annotated[Any, _missing("data efficiency")] = None
+    elasticity: Annotated[Any, _missing("elastic batch sizes")] = None
+    progressive_layer_drop: Annotated[Any, _missing("progressive layer drop")] = None
+    quantization: Annotated[Any, _missing("quantised matrix products")] = None
+    quantize_training: Annotated[Any, _missing("quantised training")] = None
+    compression_training: Annotated[Any, NotBuilt("compression", _anything_enabled)] = None
+    sparse_attention: Annotated[Any, NotBuilt("sparse attention")] = None
+    weight_quantization: Annotated[Any, NotBuilt("weight quantisation")] = None
 
     aio: SectionHint = None
+    allgather_size: AmountHint = None
     autotuning: SectionHint = None
-    comet: SectionHint = None
-    comms_logger: SectionHint = None
+    comet: Annotated[Any, Hint("the Comet monitor")] = None
     compile: SectionHint = None
-    csv_monitor: SectionHint = None
     data_parallel_size: AmountHint = None
-    datastates: SectionHint = None
+    datastates: Annotated[Any, Hint("the DataStates checkpoint engine")] = None
     disable_allgather: SwitchHint = None
     disable_python_gc: SwitchHint = None
     dump_state: SwitchHint = None
     eigenvalue: SectionHint = None
-    flops_profiler: SectionHint = None
     gradient_predivide_factor: AmountHint = None
     graph_harvesting: SwitchHint = None
     hybrid_engine: SectionHint = None
     log_level: AnyHint = None
     memory_breakdown: SwitchHint = None
-    nebula: SectionHint = None
+    nebula: Annotated[Any, Hint("the Nebula checkpoint service")] = None
     pipeline: SectionHint = None
     prescale_gradients: SwitchHint = None
     seq_parallel_communication_data_type: AnyHint = None
     sparse_gradients: SwitchHint = None
-    steps_per_print: AmountHint = None
-    tensorboard: SectionHint = None
     timers: SectionHint = None
     use_data_before_expert_parallelism: SwitchHint = None
     vocabulary_size: AmountHint = None
-    wall_clock_breakdown: SwitchHint = None
-    wandb: SectionHint = None
     zero_allow_untested_optimizer: SwitchHint = None
     zero_force_ds_cpu_optimizer: SwitchHint = None
+
+    @property
+    def optimizer_offload(self) -> OptimizerOffload:
+        """The section as it takes effect: with the old keys in it, and off at stage 0."""
+        zero = self.zero_optimization
+        return zero.offload_optimizer.in_effect(
+            zero.stage, zero.cpu_offload, zero.cpu_offload_use_pin_memory
+        )
+
+    @property
+    def parameter_offload(self) -> ParameterOffload:
+        """The section as it takes effect: with the old keys in it, and off below stage 3."""
+        zero = self.zero_optimization
+        return zero.offload_param.in_effect(
+            zero.stage, zero.cpu_offload_param, zero.cpu_offload_use_pin_memory
+        )

@@ -9,22 +9,36 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from anyzero.errors import ConfigError
 
 
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def switched_on(value: Any) -> bool:
+    """Whether a switch is on, or a section has settings and does not say that it is off."""
+    if isinstance(value, Mapping):
+        return bool(value) and switched_on(value.get("enabled", True))
+    return bool(value) and str(value).strip().lower() not in ("false", "auto")
+
+
+def says_enabled(value: Any) -> bool:
+    """For a section that is off unless it says `"enabled": true`."""
+    return switched_on(value.get("enabled") if isinstance(value, Mapping) else value)
+
+
 @dataclass(frozen=True)
 class Hint:
-    """Marks a key that tunes or logs something, and has no effect here."""
+    """Marks a key that has no effect here, and that the result does not depend on."""
 
-
-def _switched_on(value: Any) -> bool:
-    return bool(value.get("enabled", True) and value if isinstance(value, Mapping) else value)
+    missed: str = ""
+    """What a user who enables it would notice the lack of, and so is warned of."""
 
 
 @dataclass(frozen=True)
 class NotBuilt:
-    """Marks a key whose feature is missing. Asking for it is an error if results depend on it."""
+    """Marks a key whose feature is missing and would change the result."""
 
     feature: str
-    asks_for_it: Callable[[Any], bool] = _switched_on
-    changes_result: bool = True
+    asks_for_it: Callable[[Any], bool] = switched_on
 
 
 def _dtype_name(value: object) -> object:
@@ -40,12 +54,9 @@ def _number(value: object) -> object:
     return value.rstrip(",") if isinstance(value, str) else value
 
 
-def is_auto(value: object) -> bool:
-    return isinstance(value, str) and value.strip().lower() == "auto"
-
-
 DtypeName = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
+Index = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Stage = Annotated[
     Literal[0, 1, 2, 3], BeforeValidator(lambda v: int(v) if v in ("0", "1", "2", "3") else v)
 ]
@@ -59,7 +70,13 @@ AnyHint = Annotated[Any, Hint()]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="allow", frozen=True, populate_by_name=True)
+    model_config = ConfigDict(
+        extra="allow",
+        frozen=True,
+        populate_by_name=True,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -1,22 +1,22 @@
 """The `zero_optimization` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, model_validator
 
+from anyzero.config.offload_schema import OptimizerOffload, ParameterOffload
 from anyzero.config.section import (
     Amount,
     AmountHint,
     AnyHint,
-    Hint,
     NotBuilt,
     Section,
     SectionHint,
     Stage,
     SwitchHint,
+    switched_on,
 )
 
-_OFFLOAD = NotBuilt("offload", lambda value: value not in ("none", False), changes_result=False)
 _Quantisation = Annotated[bool, NotBuilt("ZeRO++ quantisation")]
 
 
@@ -24,23 +24,9 @@ def _also_stage3(name: str, default: Any = None) -> Any:
     return Field(default, validation_alias=AliasChoices(f"stage3_{name}", name))
 
 
-class Offload(Section):
-    device: Annotated[Literal["none", "cpu", "nvme"], _OFFLOAD] = "none"
-    nvme_path: AnyHint = None
-    pin_memory: SwitchHint = None
-    ratio: Annotated[float | None, Field(ge=0, le=1), Hint()] = None
-    buffer_count: AmountHint = None
-    buffer_size: AmountHint = None
-    max_in_cpu: AmountHint = None
-    pipeline_read: SwitchHint = None
-    pipeline_write: SwitchHint = None
-    fast_init: SwitchHint = None
-    super_offload: SwitchHint = None
-    cpuadam_cores_perc: AmountHint = None
-
-
 class Zero(Section):
     stage: Stage = 0
+    """1 shards the optimizer's state, 2 the gradients too, and 3 the weights as well."""
     param_persistence_threshold: Amount = _also_stage3("param_persistence_threshold", 1e5)
     """At stage 3, parameters with fewer elements stay whole between uses."""
     model_persistence_threshold: Amount = _also_stage3("model_persistence_threshold", float("inf"))
@@ -50,7 +36,7 @@ class Zero(Section):
     reduce_bucket_size: Amount = 5e8
     """The most elements in one bucket of gradients whose weights stay whole."""
     gather_16bit_weights_on_model_save: bool = Field(
-        False,
+        default=False,
         validation_alias=AliasChoices(
             "stage3_gather_16bit_weights_on_model_save",
             "gather_16bit_weights_on_model_save",
@@ -59,12 +45,18 @@ class Zero(Section):
     )
     """Tells clients that they may save a stage-3 model's whole weights."""
 
-    offload_optimizer: Offload = Offload()
-    offload_param: Offload = Offload()
-    cpu_offload: Annotated[bool, _OFFLOAD] = False
-    cpu_offload_param: Annotated[bool, _OFFLOAD] = False
-    cpu_offload_params: Annotated[bool, _OFFLOAD] = False
-    zenflow: Annotated[Any, NotBuilt("ZenFlow", lambda value: True)] = None
+    offload_optimizer: OptimizerOffload = OptimizerOffload()
+    offload_param: ParameterOffload = ParameterOffload()
+    cpu_offload: bool = False
+    """The old way to set `offload_optimizer.device` to `cpu`."""
+    cpu_offload_param: bool = Field(
+        default=False, validation_alias=AliasChoices("cpu_offload_param", "cpu_offload_params")
+    )
+    """The old way to set `offload_param.device` to `cpu`."""
+    cpu_offload_use_pin_memory: bool | None = None
+    """The old way to set `pin_memory` in both offload sections."""
+
+    zenflow: Annotated[Any, NotBuilt("ZenFlow", lambda v: v == {} or switched_on(v))] = None
     zero_quantized_weights: _Quantisation = False
     zero_quantized_nontrainable_weights: _Quantisation = False
     zero_quantized_gradients: _Quantisation = False
@@ -78,7 +70,6 @@ class Zero(Section):
     allgather_partitions: SwitchHint = None
     compute_grad_norm: SwitchHint = None
     contiguous_gradients: SwitchHint = None
-    cpu_offload_use_pin_memory: SwitchHint = None
     elastic_checkpoint: SwitchHint = None
     enable_sanity_checks: SwitchHint = None
     ignore_unused_parameters: SwitchHint = None
@@ -101,6 +92,7 @@ class Zero(Section):
     sub_group_size: AmountHint = None
     use_multi_rank_bucket_allreduce: SwitchHint = None
     zero_hpz_partition_size: AmountHint = None
+    zeropp_loco_param: SectionHint = None
 
     @model_validator(mode="before")
     @classmethod

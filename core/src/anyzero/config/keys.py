@@ -1,0 +1,105 @@
+"""Put each key of a config in its class."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from enum import Enum
+from functools import cache
+from typing import Any
+
+from pydantic import AliasChoices
+from pydantic.fields import FieldInfo
+
+from anyzero.config.reader import is_comment
+from anyzero.config.schema import Config
+from anyzero.config.section import Hint, NotBuilt, Section, is_auto, says_enabled
+
+
+class Kind(Enum):
+    HONOURED = "honoured"
+    HINT = "hint"
+    NOT_BUILT = "not built"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Key:
+    path: str
+    value: Any
+    kind: Kind
+    warning: str = ""
+    refusal: str = ""
+
+
+def classify(given: Mapping[str, Any], section: Section, prefix: str = "") -> Iterator[Key]:
+    """The keys that were given, in their order. `section` is what they were validated into."""
+    fields = type(section).model_fields
+    names = {
+        spelling: name for name, field in fields.items() for spelling in spellings(name, field)
+    }
+    for key, value in given.items():
+        path, name = prefix + key, names.get(key)
+        if name is None:
+            if not is_comment(key):
+                yield Key(path, value, Kind.UNKNOWN, f"is ignored. {_advice(prefix, key)}")
+            continue
+        used = next((s for s in spellings(name, fields[name]) if _has_value(given.get(s))), key)
+        setting = getattr(section, name)
+        if used != key and _has_value(value):
+            warning = f"is ignored. The same setting is also given as {prefix + used!r}."
+            yield Key(path, value, Kind.UNKNOWN, warning)
+        elif used == key and isinstance(setting, Section) and isinstance(value, Mapping):
+            yield from classify(value, setting, f"{path}.")
+        else:
+            counts = _has_value(value) and getattr(section, "enabled", True)
+            mark = mark_of(fields[name])
+            if isinstance(mark, NotBuilt):
+                refusal = f"asks for {mark.feature}" if counts and mark.asks_for_it(setting) else ""
+                yield Key(path, value, Kind.NOT_BUILT, refusal=refusal)
+            elif mark and mark.missed and says_enabled(setting):
+                yield Key(path, value, Kind.HINT, f"has no effect: {mark.missed} is not built.")
+            else:
+                yield Key(path, value, Kind.HINT if mark else Kind.HONOURED)
+
+
+def mark_of(field: FieldInfo) -> Hint | NotBuilt | None:
+    return next((mark for mark in field.metadata if isinstance(mark, Hint | NotBuilt)), None)
+
+
+def spellings(name: str, field: FieldInfo) -> list[str]:
+    """The field's keys. The first is its present name, which wins over the others."""
+    aliases = field.validation_alias
+    return list(map(str, aliases.choices)) if isinstance(aliases, AliasChoices) else [name]
+
+
+def sections(section: Section, prefix: str = "") -> Iterator[tuple[str, Section]]:
+    """The section and all those inside it, each with the prefix of its keys."""
+    yield prefix, section
+    for name in type(section).model_fields:
+        if isinstance(inner := getattr(section, name), Section):
+            yield from sections(inner, f"{prefix}{name}.")
+
+
+def _has_value(value: object) -> bool:
+    return value is not None and not is_auto(value)
+
+
+@cache
+def _homes(nearest_section: str) -> dict[str, str]:
+    """Each real key's section. Of several, it is the given one or else the first."""
+    homes: dict[str, str] = {}
+    for home, section in sections(Config()):
+        for name, field in type(section).model_fields.items():
+            for spelling in spellings(name, field):
+                if home == nearest_section or spelling not in homes:
+                    homes[spelling] = home
+    return homes
+
+
+def _advice(prefix: str, key: str) -> str:
+    homes = _homes(prefix)
+    # A key may be written as a path, as in "zero_optimization.stage".
+    if nearest := get_close_matches(key.rpartition(".")[2].strip().lower(), homes, n=1):
+        nested = ", with each section as an object of its own" if "." in key else ""
+        return f"Did you mean {homes[nearest[0]] + nearest[0]!r}{nested}?"
+    return "anyzero knows no key like it."

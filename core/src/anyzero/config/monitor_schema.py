@@ -1,0 +1,68 @@
+"""The sections for watching a run."""
+
+from pathlib import Path, PurePath
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from anyzero.config.section import AmountHint, Index, Section
+
+
+class FileMonitor(Section):
+    enabled: bool = False
+    """Write each step's loss, learning rate and other figures."""
+    output_path: Path = Path()
+    """The folder that holds the runs."""
+    job_name: str = "DeepSpeedJobName"
+    """This run's folder, inside that one."""
+
+    @field_validator("job_name")
+    @classmethod
+    def _stay_inside(cls, name: str, context: ValidationInfo) -> str:
+        path = PurePath(name)
+        if context.data.get("enabled") and (path.anchor or ".." in path.parts):
+            raise ValueError("Input should name a folder inside output_path, with no '..'")
+        return name
+
+    @property
+    def folder(self) -> Path:
+        return self.output_path.expanduser() / self.job_name
+
+
+class Wandb(Section):
+    enabled: bool = False
+    """Send each step's figures to Weights & Biases."""
+    project: str = "deepspeed"
+    """The run's project."""
+    group: str | None = None
+    """The run's group."""
+    team: str | None = None
+    """The run's entity."""
+
+
+class FlopsProfiler(Section):
+    enabled: bool = False
+    """Count the floating-point operations of one step."""
+    profile_step: Index = 1
+    """How many steps run before the one that is counted."""
+    module_depth: int = Field(default=-1, ge=-1)
+    """How deep into the model the report goes. -1 is all the way."""
+    top_modules: Index = 1
+    """How many of the costliest modules are named at each depth."""
+    detailed: bool = True
+    """List every module."""
+    output_file: str | Path | None = None
+    """Where the report goes, in place of the log."""
+    recompute_fwd_factor: AmountHint = None
+
+
+class CommsLogger(Section):
+    enabled: bool = False
+    """Record collectives, for `anyzero.comm.log_summary()`."""
+    verbose: bool = False
+    """Log each one as it happens."""
+    prof_all: bool = True
+    """Record every kind of call."""
+    prof_ops: list[str] = Field(default_factory=list)
+    """The kinds to record, if `prof_all` is off."""
+    debug: bool = False
+    """Add the caller's name to each record."""
