@@ -4,13 +4,13 @@ from pathlib import Path, PurePath
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from anyzero.config.section import AmountHint, Index, Section
+from anyzero.config.section import AmountHint, Index, Location, OptionalLocation, Section
 
 
 class FileMonitor(Section):
     enabled: bool = False
     """Write each step's loss, learning rate and other figures."""
-    output_path: Path = Path()
+    output_path: Location = Path()
     """The folder that holds the runs."""
     job_name: str = "DeepSpeedJobName"
     """This run's folder, inside that one."""
@@ -25,7 +25,7 @@ class FileMonitor(Section):
 
     @property
     def folder(self) -> Path:
-        return self.output_path.expanduser() / self.job_name
+        return self.output_path / self.job_name
 
 
 class Wandb(Section):
@@ -50,7 +50,7 @@ class FlopsProfiler(Section):
     """How many of the costliest modules are named at each depth."""
     detailed: bool = True
     """List every module."""
-    output_file: str | Path | None = None
+    output_file: OptionalLocation = None
     """Where the report goes, in place of the log."""
     recompute_fwd_factor: AmountHint = None
 

@@ -1,11 +1,10 @@
 """The `offload_optimizer` and `offload_param` sections of `zero_optimization`."""
 
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from anyzero.config.section import Amount, AmountHint, Section, SwitchHint
+from anyzero.config.section import Amount, AmountHint, OptionalLocation, Section, SwitchHint
 
 _OffloadT = TypeVar("_OffloadT", bound="Offload")
 
@@ -15,7 +14,7 @@ class Offload(Section):
 
     device: Literal["none", "cpu", "nvme"] = "none"
     """Where it waits between uses: on the device, in host memory or in files."""
-    nvme_path: Annotated[Path | None, BeforeValidator(lambda path: path or None)] = None
+    nvme_path: OptionalLocation = None
     """The folder for those files."""
     pin_memory: bool = True
     """Lock the host memory, so that copies can overlap with compute."""

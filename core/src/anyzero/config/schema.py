@@ -106,7 +106,7 @@ class Config(Section):
     data_efficiency: Annotated[Any, _missing("data efficiency")] = None
     elasticity: Annotated[Any, _missing("elastic batch sizes")] = None
     progressive_layer_drop: Annotated[Any, _missing("progressive layer drop")] = None
-    quantization: Annotated[Any, _missing("quantised matrix products")] = None
+    quantization: Annotated[Any, NotBuilt("quantised matrix products", _anything_enabled)] = None
     quantize_training: Annotated[Any, _missing("quantised training")] = None
     compression_training: Annotated[Any, NotBuilt("compression", _anything_enabled)] = None
     sparse_attention: Annotated[Any, NotBuilt("sparse attention")] = None

@@ -1,10 +1,20 @@
 """What every section of the config has in common, and the classes that a key can be in."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from anyzero.errors import ConfigError
 
@@ -62,6 +72,8 @@ Stage = Annotated[
 ]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 """Sizes are often written as `5e8`, and some clients compute ones with fractions."""
+Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
+OptionalLocation = Annotated[Location | None, BeforeValidator(lambda path: path or None)]
 
 AmountHint = Annotated[Amount | None, Hint()]
 SwitchHint = Annotated[bool | None, Hint()]
