@@ -35,7 +35,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra)
 
 # No link-time optimisation, which could move one path's instructions into another.
-pybind11_add_module(anyzero_cpu_native NO_EXTRAS csrc/bindings.cpp csrc/ops.cpp csrc/thread_pool.cpp)
+pybind11_add_module(anyzero_cpu_native NO_EXTRAS
+                    csrc/bindings.cpp csrc/file_io.cpp csrc/ops.cpp csrc/thread_pool.cpp)
 set_target_properties(anyzero_cpu_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(anyzero_cpu_native PRIVATE Threads::Threads)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

@@ -10,18 +10,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from anyzero.conformance.checks.optimizers import OPTIMIZERS
 from anyzero.errors import ConfigError
 from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl, TorchFusedAdam
-from anyzero_cpu import native
+from anyzero_cpu import builders, native
 from anyzero_cpu.builders import AdamBuilder, NormBuilder
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 LENGTHS = [*range(36), 63, 64, 65, 2047, 2049, 65_537, 200_003]
-GROUPS = [
-    AdamGroup(0.01, 0.9, 0.999, 1e-8, 0.1),
-    AdamGroup(0.1, 0.5, 0.9, 1e-3, 0.3, decoupled=False),
-    AdamGroup(0.02, 0.0, 0.99, 1e-6, 0.0, bias_correction=False),
-]
+GROUPS = {each.builder.name: each.groups for each in OPTIMIZERS}
 GUARD = 19
 
 
@@ -32,6 +29,13 @@ def path(request, monkeypatch):
     monkeypatch.setenv(native.SIMD_VARIABLE, request.param)
     assert AdamBuilder().load().simd_path == request.param
     return request.param
+
+
+every_rule = pytest.mark.parametrize(
+    "builder",
+    [getattr(builders, each.member) for each in OPTIMIZERS],
+    ids=lambda builder: builder.name,
+)
 
 
 def control_for(rows, steps, skip=False):
@@ -54,17 +58,16 @@ def buffers(length, gradient_dtype=torch.float32, weights_dtype=torch.float32):
 
 def stepped(op, given_buffers, control, span=slice(None), offset=0):
     copies = [buffer.clone() for buffer in given_buffers]
-    master, gradient, mean, square, weights = (copy[GUARD:-GUARD][span] for copy in copies)
-    chunk = Chunk(
-        master=master, gradient=gradient, state=(mean, square), weights=weights, offset=offset
-    )
-    op(chunk, control, GROUPS)
+    master, gradient, *state, weights = (copy[GUARD:-GUARD][span] for copy in copies)
+    state = state[:1] if op.rule in ("lion", "sgd") else state[-len(op.state_names) :]
+    chunk = Chunk(master=master, gradient=gradient, state=state, weights=weights, offset=offset)
+    op(chunk, control, GROUPS[op.rule])
     return copies
 
 
-def assert_adam_matches(given_buffers, *arguments):
-    actual = stepped(AdamBuilder().load(), given_buffers, *arguments)
-    expected = stepped(AdamBuilder().load_reference(), given_buffers, *arguments)
+def assert_step_matches(builder, given_buffers, *arguments):
+    actual = stepped(builder().load_native(), given_buffers, *arguments)
+    expected = stepped(builder().load_reference(), given_buffers, *arguments)
     torch.testing.assert_close(actual, expected, equal_nan=True)
     for after, before in zip(actual, given_buffers, strict=True):
         assert torch.equal(after[:GUARD], before[:GUARD])
@@ -73,25 +76,27 @@ def assert_adam_matches(given_buffers, *arguments):
 
 @pytest.mark.parametrize("weights_dtype", FLOATS)
 @pytest.mark.parametrize("gradient_dtype", FLOATS)
-def test_adam_at_every_length(path, gradient_dtype, weights_dtype):
+@every_rule
+def test_a_step_at_every_length(path, builder, gradient_dtype, weights_dtype):
     for length in LENGTHS:
         control = control_for([(0, length, length % 3)], [1 + length % 5])
-        assert_adam_matches(buffers(length, gradient_dtype, weights_dtype), control)
+        assert_step_matches(builder, buffers(length, gradient_dtype, weights_dtype), control)
 
 
+@every_rule
 @given(
     edges=st.lists(st.integers(0, 300), min_size=2, max_size=12).map(sorted),
     span=st.lists(st.integers(0, 300), min_size=2, max_size=2).map(sorted),
     skip=st.sampled_from([False, False, False, True]),
     data=st.data(),
 )
-def test_adam_on_any_chunk_of_any_segments(path, edges, span, skip, data):
+def test_a_step_on_any_chunk_of_any_segments(path, builder, edges, span, skip, data):
     ranges = list(zip(edges[::2], edges[1::2], strict=False))
     rows = [(start, stop, data.draw(st.integers(0, 2))) for start, stop in ranges]
     steps = [data.draw(st.sampled_from([0, 1, 2, 1000])) for _ in rows]
     control = control_for(rows, steps, skip)
-    assert_adam_matches(
-        buffers(300, torch.bfloat16, torch.bfloat16), control, slice(*span), span[0]
+    assert_step_matches(
+        builder, buffers(300, torch.bfloat16, torch.bfloat16), control, slice(*span), span[0]
     )
 
 
@@ -105,19 +110,21 @@ def test_an_op_built_on_a_fused_operator_keeps_the_whole_contract(skip):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
-def test_adam_spreads_infinities_and_nans_as_the_reference_does(path, dtype, bad):
+@every_rule
+def test_a_step_spreads_infinities_and_nans_as_the_reference_does(path, builder, dtype, bad):
     given_buffers = buffers(70, dtype, dtype)
     for index, buffer in enumerate(given_buffers[:4]):
         buffer[GUARD + index : -GUARD : 11] = bad
-    for group in range(len(GROUPS)):
-        assert_adam_matches(given_buffers, control_for([(0, 70, group)], [3]))
+    for group in range(3):
+        assert_step_matches(builder, given_buffers, control_for([(0, 70, group)], [3]))
 
 
-def test_adam_gives_the_same_bits_on_any_path_and_threads(path, monkeypatch):
+@every_rule
+def test_a_step_gives_the_same_bits_on_any_path_and_threads(path, builder, monkeypatch):
     given_buffers, control = buffers(200_003), control_for([(0, 200_003, 0)], [2])
-    threaded = AdamBuilder().load()
+    threaded = builder().load_native()
     monkeypatch.setenv(native.SIMD_VARIABLE, "portable")
-    plain = AdamBuilder().load()
+    plain = builder().load_native()
     threaded.threads, plain.threads = 3, 1
     results = [stepped(op, given_buffers, control) for op in (threaded, plain)]
     torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -199,7 +206,7 @@ def test_adam_refuses_a_bad_tensor(name, bad):
     else:
         chunk = dataclasses.replace(chunk, **{name: (mean, bad()) if name == "state" else bad()})
     with pytest.raises((TypeError, ValueError), match=r"must|no memory"):
-        AdamBuilder().load()(chunk, control, GROUPS)
+        AdamBuilder().load()(chunk, control, GROUPS["adam"])
 
 
 @pytest.mark.parametrize("kind", BAD_TENSORS)

@@ -2,8 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <tuple>
-
+#include "file_io.h"
 #include "ops.h"
 #include "simd_paths.h"
 
@@ -21,14 +20,7 @@ namespace py = pybind11;
 namespace anyzero {
 namespace {
 
-using Address = uintptr_t;
-using GroupFields = std::tuple<double, double, double, double, double, bool, bool>;
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
-
-template <class T = char>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 void bind_kernels(py::module_& module) {
   py::enum_<Dtype>(module, "Dtype")
@@ -38,24 +30,16 @@ void bind_kernels(py::module_& module) {
   py::class_<Kernels>(module, "Kernels").def_readonly("name", &Kernels::name);
   module.def("usable_paths", usable_paths, py::return_value_policy::reference);
 
-  module.def(
-      "adam",
-      [](const Kernels& kernels, int threads, Address master, Address mean, Address square,
-         Address gradient, Dtype gradient_dtype, Address weights, Dtype weights_dtype,
-         int64_t offset, int64_t length, Address segments, Address steps, size_t segment_count,
-         Address scale, Address skip, const std::vector<GroupFields>& fields) {
-        std::vector<AdamGroup> groups;
-        for (const auto& [lr, beta1, beta2, eps, decay, decoupled, correction] : fields) {
-          groups.push_back({lr, beta1, beta2, eps, decay, decoupled, correction});
-        }
-        const AdamBuffers buffers = {at<float>(master), at<float>(mean), at<float>(square),
-                                     at(gradient),      gradient_dtype,  at(weights),
-                                     weights_dtype};
-        const StepControl control = {at<Segment>(segments), at<int32_t>(steps), segment_count,
-                                     *at<float>(scale), *at(skip) != 0};
-        adam_step(kernels, threads, buffers, offset, length, control, groups);
-      },
-      ReleaseGil());
+  for_each_rule([&](auto rule) {
+    using Rule = decltype(rule);
+    module.def(
+        Rule::kName,
+        [](const Kernels& kernels, int threads, const StepAddresses& addresses,
+           const std::vector<typename Rule::Group>& groups) {
+          step(kernels, threads, step_call(addresses), rules_for<Rule>(groups));
+        },
+        ReleaseGil());
+  });
 
   module.def(
       "norm",
@@ -66,6 +50,31 @@ void bind_kernels(py::module_& module) {
         at<float>(totals)[1] += !result.finite;
       },
       ReleaseGil());
+}
+
+// Members die last to first, so the transfer ends before what it uses is let go.
+struct OwningTransfer {
+  py::object owner;
+  Transfer transfer;
+
+  int wait() {
+    // At exit, Python unwinds a daemon thread that takes the GIL back. A destructor would abort.
+    PyThreadState* const thread = PyEval_SaveThread();
+    const int outcome = transfer.wait();
+    PyEval_RestoreThread(thread);
+    owner = py::none();
+    return outcome;
+  }
+};
+
+void bind_files(py::module_& module) {
+  py::class_<OwningTransfer>(module, "Transfer")
+      .def(py::init([](py::object owner, bool is_write, int buffered_fd, int direct_fd,
+                       int64_t offset, Address memory, size_t bytes) {
+        const FileRequest request = {is_write, buffered_fd, direct_fd, offset, at(memory), bytes};
+        return new OwningTransfer{owner, Transfer(request)};
+      }))
+      .def("wait", &OwningTransfer::wait);
 }
 
 #ifdef __linux__
@@ -132,6 +141,7 @@ void bind_linux(py::module_& module) {
 
 PYBIND11_MODULE(_native, module) {
   anyzero::bind_kernels(module);
+  anyzero::bind_files(module);
 #ifdef __linux__
   anyzero::bind_linux(module);
 #endif

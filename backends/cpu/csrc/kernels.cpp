@@ -14,27 +14,36 @@ auto with_type(Dtype dtype, Body body) {
   return body(float{});
 }
 
-template <class Gradient, class Weight>
-void adam_typed(const AdamBuffers buffers, const AdamCoefficients c, size_t begin, size_t end) {
-  const auto* gradient = static_cast<const Gradient*>(buffers.gradient);
-  auto* weights = static_cast<Weight*>(buffers.weights);
+struct VectorMath {
+  static Floats sqrt(Floats x) { return root(x); }
+};
+
+template <class Gradient, class Weight, class Rule>
+void step_typed(const StepCall call, const Rule rule, size_t begin, size_t end) {
+  const auto* gradient = static_cast<const Gradient*>(call.gradient);
+  auto* weights = static_cast<Weight*>(call.weights);
+  const float scale = *call.scale;
   for_each_vector(begin, end, [=](size_t at, size_t count) {
-    Floats master = load(buffers.master + at, count);
-    Floats mean = load(buffers.mean + at, count);
-    Floats square = load(buffers.square + at, count);
-    adam_update(c, load(gradient + at, count), master, mean, square,
-                [](Floats x) { return root(x); });
-    store(buffers.master + at, master, count);
-    store(buffers.mean + at, mean, count);
-    store(buffers.square + at, square, count);
+    Floats master = load(call.master + at, count), state[Rule::kStates] = {};
+    for (int index = 0; index < Rule::kStates; ++index) {
+      if (call.state[index]) state[index] = load(call.state[index] + at, count);
+    }
+    rule.template update<VectorMath>(load(gradient + at, count) * scale, master, state);
+    store(call.master + at, master, count);
+    for (int index = 0; index < Rule::kStates; ++index) {
+      if (call.state[index]) store(call.state[index] + at, state[index], count);
+    }
     if (weights) store(weights + at, master, count);
   });
 }
 
-void adam(const AdamBuffers& buffers, const AdamCoefficients& c, size_t begin, size_t end) {
-  with_type(buffers.gradient_dtype, [&](auto gradient) {
-    with_type(buffers.weights_dtype, [&](auto weight) {
-      adam_typed<decltype(gradient), decltype(weight)>(buffers, c, begin, end);
+void step(const StepCall& call, const AnyRule& any_rule, size_t begin, size_t end) {
+  with_type(call.gradient_dtype, [&](auto gradient) {
+    with_type(call.weights_dtype, [&](auto weight) {
+      const auto run = [&](auto rule) {
+        step_typed<decltype(gradient), decltype(weight)>(call, rule, begin, end);
+      };
+      std::visit(run, any_rule);
     });
   });
 }
@@ -103,6 +112,6 @@ void sum(void* output, const void* const* sources, int source_count, Dtype dtype
 
 }  // namespace
 
-const Kernels ANYZERO_PATH = {ANYZERO_PATH_NAME, adam, norm, sum};
+const Kernels ANYZERO_PATH = {ANYZERO_PATH_NAME, step, norm, sum};
 
 }  // namespace anyzero

@@ -4,23 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "shared/adam_math.h"
+#include "shared/step_call.h"
 
 namespace anyzero {
 
-enum class Dtype { kFloat32, kBFloat16, kFloat16 };
-
 static inline size_t size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
-
-struct AdamBuffers {
-  float* master;
-  float* mean;
-  float* square;
-  const void* gradient;
-  Dtype gradient_dtype;
-  void* weights;  // null if there is no low-precision copy to write
-  Dtype weights_dtype;
-};
 
 struct Norm {
   double squares = 0;
@@ -30,7 +18,7 @@ struct Norm {
 // Each works on the elements [begin, end), and gives an element the same result in any range.
 struct Kernels {
   const char* name;
-  void (*adam)(const AdamBuffers&, const AdamCoefficients&, size_t begin, size_t end);
+  void (*step)(const StepCall&, const AnyRule&, size_t begin, size_t end);
   Norm (*norm)(const void* values, Dtype, size_t begin, size_t end);
   // Adds in fp32, in the order of `sources`. `output` may be one of them.
   void (*sum)(void* output, const void* const* sources, int source_count, Dtype, size_t count);

@@ -12,28 +12,40 @@ constexpr size_t kTaskLength = 1 << 16;
 
 size_t tasks_for(size_t length) { return (length + kTaskLength - 1) / kTaskLength; }
 
+struct HostMath {
+  static float sqrt(float x) { return sqrtf(x); }
+  // Through fp64, so that every C library rounds alike.
+  static float expm1(float x) { return float(::expm1(double(x))); }
+};
+
+AnyRule at_step(const AnyRule& group, int step) {
+  return std::visit([=](auto rule) { return AnyRule(rule.template at_step<HostMath>(step)); },
+                    group);
+}
+
 }  // namespace
 
-void adam_step(const Kernels& kernels, int threads, const AdamBuffers& buffers, int64_t offset,
-               int64_t length, const StepControl& control, const std::vector<AdamGroup>& groups) {
-  if (control.skip) return;
+void step(const Kernels& kernels, int threads, const StepCall& call,
+          const std::vector<AnyRule>& groups) {
+  if (*call.skip) return;
   struct Task {
     size_t begin, end;
-    AdamCoefficients coefficients;
+    AnyRule rule;
   };
   std::vector<Task> tasks;
-  for (size_t index = 0; index < control.segment_count; ++index) {
-    const Segment& segment = control.segments[index];
+  const int64_t offset = call.offset, length = call.length;
+  for (int64_t index = 0; index < call.segment_count; ++index) {
+    const Segment& segment = call.segments[index];
     const size_t begin = std::clamp(segment.start, offset, offset + length) - offset;
     const size_t end = std::clamp(segment.stop, offset, offset + length) - offset;
-    if (control.steps[index] <= 0 || begin >= end) continue;
-    const auto c = adam_coefficients(groups.at(segment.group), control.steps[index], control.scale);
+    if (call.steps[index] <= 0 || begin >= end) continue;
+    const AnyRule rule = at_step(groups.at(segment.group), call.steps[index]);
     for (size_t start = begin; start < end; start += kTaskLength) {
-      tasks.push_back({start, std::min(start + kTaskLength, end), c});
+      tasks.push_back({start, std::min(start + kTaskLength, end), rule});
     }
   }
   parallel_for(tasks.size(), int(std::min<size_t>(threads, tasks_for(length))), [&](size_t index) {
-    kernels.adam(buffers, tasks[index].coefficients, tasks[index].begin, tasks[index].end);
+    kernels.step(call, tasks[index].rule, tasks[index].begin, tasks[index].end);
   });
 }
 

@@ -7,21 +7,7 @@
 
 namespace anyzero {
 
-struct Segment {
-  int64_t start, stop, group;
-};
-
-struct StepControl {
-  const Segment* segments;
-  const int32_t* steps;
-  size_t segment_count;
-  float scale;
-  bool skip;
-};
-
-// The buffers hold the elements [offset, offset + length) of the shard that the segments describe.
-void adam_step(const Kernels&, int threads, const AdamBuffers&, int64_t offset, int64_t length,
-               const StepControl&, const std::vector<AdamGroup>& groups);
+void step(const Kernels&, int threads, const StepCall&, const std::vector<AnyRule>& groups);
 
 // The result does not depend on the number of threads.
 Norm norm(const Kernels&, int threads, const void* values, Dtype, size_t length);

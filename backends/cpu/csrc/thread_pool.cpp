@@ -1,21 +1,19 @@
 // Not OpenMP, because a second OpenMP runtime beside torch's aborts the process on some systems.
 #include "thread_pool.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 
+#include "per_process.h"
+
 namespace anyzero {
 namespace {
 
-class ThreadPool {
+class ThreadPool : public PerProcess<ThreadPool> {
  public:
-  const pid_t owner = getpid();
-
   void run(size_t count, int helpers, const std::function<void(size_t)>& task) {
     const std::lock_guard one_job_at_a_time(job_mutex_);
     std::unique_lock lock(mutex_);
@@ -58,18 +56,11 @@ class ThreadPool {
   int started_ = 0, openings_ = 0, working_ = 0;
 };
 
-// Pools are never freed: their threads sleep through exit, and a forked child starts a new one.
-ThreadPool& this_process_pool() {
-  static std::atomic<ThreadPool*> current{new ThreadPool};
-  if (current.load()->owner != getpid()) current = new ThreadPool;
-  return *current;
-}
-
 }  // namespace
 
 void parallel_for(size_t count, int threads, const std::function<void(size_t)>& task) {
   if (count > 1 && threads > 1) {
-    return this_process_pool().run(count, int(std::min<size_t>(threads, count)) - 1, task);
+    return ThreadPool::current().run(count, int(std::min<size_t>(threads, count)) - 1, task);
   }
   for (size_t index = 0; index < count; ++index) task(index);
 }

@@ -47,8 +47,8 @@ struct Stream {
 
 }  // namespace
 
-void adam(StreamHandle stream, const AdamCall& call, const std::vector<AdamGroup>& groups) {
-  launch_adam(Stream{stream}, call, groups);
+void step(StreamHandle stream, const StepCall& call, const std::vector<AnyRule>& groups) {
+  launch_step(Stream{stream}, call, groups);
 }
 
 void norm(StreamHandle stream, const NormCall& call) { launch_norm(Stream{stream}, call); }

@@ -1,8 +1,5 @@
 """Where the CPU differs from a GPU."""
 
-from importlib.metadata import distribution
-from pathlib import Path
-
 import torch
 
 from anyzero.accelerator import Accelerator, StoragePool
@@ -49,6 +46,4 @@ class CpuAccelerator(Accelerator):
         return builders.__name__
 
     def build_extension(self) -> CMakeBuild:
-        # Not __file__, which in an editable install is apart from what CMake installed.
-        package = Path(str(distribution("anyzero-cpu").locate_file("anyzero_cpu")))
-        return CMakeBuild(source_dir=package / "sources", package_dir=package)
+        return CMakeBuild.of_backend("cpu")

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "adam_work.h"
 #include "norm_work.h"
+#include "step_work.h"
 
 namespace anyzero {
 
@@ -18,18 +18,27 @@ void with_type(Dtype dtype, Body body) {
 
 inline int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
+template <class Rule, class Gradient, class Weight, class Stream>
+void launch_groups(const Stream& stream, const StepCall& call, const std::vector<AnyRule>& groups) {
+  for (size_t first = 0; first < groups.size(); first += kGroupsPerLaunch) {
+    StepWork<Rule, Gradient, Weight> work = {call, int64_t(first), {}};
+    static_assert(sizeof work <= 1024);
+    const size_t count = std::min<size_t>(kGroupsPerLaunch, groups.size() - first);
+    for (size_t slot = 0; slot < count; ++slot)
+      work.groups[slot] = std::get<Rule>(groups[first + slot]);
+    stream.launch(divide_up(call.length, kStepTile), work);
+  }
+}
+
 template <class Stream>
-void launch_adam(const Stream& stream, const AdamCall& call, const std::vector<AdamGroup>& groups) {
+void launch_step(const Stream& stream, const StepCall& call, const std::vector<AnyRule>& groups) {
   if (call.length == 0 || call.segment_count == 0) return;
   with_type<typename Stream::Half>(call.gradient_dtype, [&](auto gradient) {
     with_type<typename Stream::Half>(call.weights_dtype, [&](auto weight) {
-      for (size_t first = 0; first < groups.size(); first += kGroupsPerLaunch) {
-        AdamWork<decltype(gradient), decltype(weight)> work = {call, int64_t(first), {}};
-        static_assert(sizeof work <= 1024);
-        const size_t last = std::min(first + kGroupsPerLaunch, groups.size());
-        std::transform(groups.begin() + first, groups.begin() + last, work.groups, plan_group);
-        stream.launch(divide_up(call.length, kAdamTile), work);
-      }
+      const auto launch = [&](auto rule) {
+        launch_groups<decltype(rule), decltype(gradient), decltype(weight)>(stream, call, groups);
+      };
+      std::visit(launch, groups.at(0));
     });
   });
 }

@@ -93,7 +93,7 @@ class CudaAccelerator(Accelerator):
 
     def create_op_builder(self, class_name: str) -> OpBuilder[Any] | None:
         builder = super().create_op_builder(class_name)
-        if isinstance(builder, builders.AdamBuilder | builders.NormBuilder):
+        if isinstance(builder, builders.WithKernels):
             builder.kernels = self._kernels
         return builder
 

@@ -27,17 +27,34 @@ def kernels_for(device_type: str = "xpu", module: Any = torch.xpu) -> SyclKernel
     return SyclKernels("xpu", device_type, module, stream_handle="sycl_queue")
 
 
-class AdamBuilder(ops.AdamBuilder):
+class WithKernels:
+    """A builder whose accelerator points it at the right devices."""
+
     kernels = kernels_for()
 
+
+class AdamBuilder(WithKernels, ops.AdamBuilder):
     def load_native(self) -> ops.AdamOp:
         if self.kernels.compiler_version() is None and ipex.has_fused_adam():
             return ipex.IpexAdam()
         return ops.PointerAdam(self.kernels)
 
 
-class NormBuilder(ops.NormBuilder):
-    kernels = kernels_for()
+class LionBuilder(WithKernels, ops.LionBuilder):
+    def load_native(self) -> ops.LionOp:
+        return ops.PointerLion(self.kernels)
 
+
+class AdagradBuilder(WithKernels, ops.AdagradBuilder):
+    def load_native(self) -> ops.AdagradOp:
+        return ops.PointerAdagrad(self.kernels)
+
+
+class SgdBuilder(WithKernels, ops.SgdBuilder):
+    def load_native(self) -> ops.SgdOp:
+        return ops.PointerSgd(self.kernels)
+
+
+class NormBuilder(WithKernels, ops.NormBuilder):
     def load_native(self) -> ops.NormOp:
         return ops.PointerNorm(self.kernels)

@@ -1,9 +1,18 @@
 """Ops: typed contracts, their torch references, and the builders that load native versions."""
 
 from anyzero.ops.builder import OpBuilder
-from anyzero.ops.builders import AdagradBuilder, AdamBuilder, LionBuilder, NormBuilder, SgdBuilder
+from anyzero.ops.builders import (
+    AdagradBuilder,
+    AdamBuilder,
+    AsyncIOBuilder,
+    LionBuilder,
+    NormBuilder,
+    SgdBuilder,
+)
 from anyzero.ops.cmake import CMakeBuild
 from anyzero.ops.contracts import Chunk, NormOp, SegmentTable, StepControl, StepOp
+from anyzero.ops.files import AsyncIOOp, IOHandle, IORequest
+from anyzero.ops.open_file import OpenFile
 from anyzero.ops.operators import OperatorAdam, TorchFusedAdam, TorchNorm
 from anyzero.ops.optimizers import (
     AdagradGroup,
@@ -15,7 +24,15 @@ from anyzero.ops.optimizers import (
     SgdGroup,
     SgdOp,
 )
-from anyzero.ops.pointers import PointerAdam, PointerKernels, PointerNorm
+from anyzero.ops.pointers import (
+    PointerAdagrad,
+    PointerAdam,
+    PointerKernels,
+    PointerLion,
+    PointerNorm,
+    PointerSgd,
+    step_addresses,
+)
 
 __all__ = [
     "AdagradBuilder",
@@ -24,18 +41,26 @@ __all__ = [
     "AdamBuilder",
     "AdamGroup",
     "AdamOp",
+    "AsyncIOBuilder",
+    "AsyncIOOp",
     "CMakeBuild",
     "Chunk",
+    "IOHandle",
+    "IORequest",
     "LionBuilder",
     "LionGroup",
     "LionOp",
     "NormBuilder",
     "NormOp",
     "OpBuilder",
+    "OpenFile",
     "OperatorAdam",
+    "PointerAdagrad",
     "PointerAdam",
     "PointerKernels",
+    "PointerLion",
     "PointerNorm",
+    "PointerSgd",
     "SegmentTable",
     "SgdBuilder",
     "SgdGroup",
@@ -44,4 +69,5 @@ __all__ = [
     "StepOp",
     "TorchFusedAdam",
     "TorchNorm",
+    "step_addresses",
 ]

@@ -3,6 +3,7 @@
 from anyzero.ops import reference
 from anyzero.ops.builder import OpBuilder
 from anyzero.ops.contracts import NormOp
+from anyzero.ops.files import AsyncIOOp, ReferenceAsyncIO
 from anyzero.ops.optimizers import AdagradOp, AdamOp, LionOp, SgdOp
 
 DEEPSPEED_NAMES = {
@@ -16,6 +17,7 @@ DEEPSPEED_NAMES = {
     "cpu_lion": "LionBuilder",
     "CPUAdagradBuilder": "AdagradBuilder",
     "cpu_adagrad": "AdagradBuilder",
+    "async_io": "AsyncIOBuilder",
 }
 
 
@@ -42,3 +44,11 @@ class SgdBuilder(OpBuilder[SgdOp]):
 class NormBuilder(OpBuilder[NormOp]):
     name = "norm"
     load_reference = reference.ReferenceNorm
+
+
+class AsyncIOBuilder(OpBuilder[AsyncIOOp]):
+    name = "async_io"
+    load_reference = ReferenceAsyncIO
+
+    def load_native(self) -> AsyncIOOp:
+        raise NotImplementedError("it runs on the host, and the cpu backend has the native one")

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 
 from anyzero._tools import find_tool
@@ -23,6 +24,13 @@ class CMakeBuild:
 
     package_dir: Path
     """Where Python imports them from."""
+
+    @classmethod
+    def of_backend(cls, name: str) -> "CMakeBuild":
+        """For the distribution `anyzero-NAME`, whose package `anyzero_NAME` holds `sources`."""
+        # Not __file__, which in an editable install is apart from what CMake installed.
+        package = Path(str(distribution(f"anyzero-{name}").locate_file(f"anyzero_{name}")))
+        return cls(source_dir=package / "sources", package_dir=package)
 
     def build(self, progress: Callable[[str], object] = lambda step: None) -> list[Path]:
         """Compile, and return the files put in place. New processes pick them up."""

@@ -1,9 +1,8 @@
 """Ops over a compiled module whose kernels take a stream's handle and device addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 import torch
 
 from anyzero.ops.cmake import CMakeBuild
-from anyzero.ops.contracts import Chunk, NormOp, Op, StepControl
-from anyzero.ops.optimizers import AdamGroup, AdamOp
+from anyzero.ops.contracts import Chunk, NormOp, Op, StepControl, StepOp
+from anyzero.ops.optimizers import AdagradOp, AdamOp, LionOp, SgdOp
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,7 @@ class PointerKernels:
     """The attribute of a stream that the kernels take."""
 
     def project(self) -> CMakeBuild:
-        # Not __file__, which in an editable install is apart from what CMake installed.
-        installed = distribution(f"anyzero-{self.backend}")
-        package = Path(str(installed.locate_file(f"anyzero_{self.backend}")))
-        return CMakeBuild(source_dir=package / "sources", package_dir=package)
+        return CMakeBuild.of_backend(self.backend)
 
     def compiler_version(self) -> str | None:
         """Of the compiler that built the module, or `None` if none has. It loads nothing."""
@@ -78,27 +74,52 @@ class _PointerOp(Op):
             kernel(getattr(stream, self._kernels.stream_handle), *arguments)
 
 
-class PointerAdam(_PointerOp, AdamOp):
-    def run(self, chunk: Chunk, control: StepControl, groups: Sequence[AdamGroup]) -> None:
-        weights, table = chunk.weights, control.segments
+def step_addresses(
+    chunk: Chunk, control: StepControl, dtype_codes: Mapping[torch.dtype, object]
+) -> tuple[object, ...]:
+    """A step's tensors as addresses, in the order of `StepAddresses` in `shared/step_call.h`."""
+    weights = chunk.weights
+    return (
+        chunk.master.data_ptr(),
+        [state.data_ptr() for state in chunk.state],
+        chunk.gradient.data_ptr(),
+        dtype_codes[chunk.gradient.dtype],
+        0 if weights is None else weights.data_ptr(),
+        dtype_codes[torch.float32 if weights is None else weights.dtype],
+        chunk.offset,
+        chunk.master.numel(),
+        control.segments.tensor.data_ptr(),
+        control.steps.data_ptr(),
+        len(control.segments),
+        control.scale.data_ptr(),
+        control.skip.data_ptr(),
+    )
+
+
+class _PointerStep(_PointerOp, StepOp[Any]):
+    def run(self, chunk: Chunk, control: StepControl, groups: Sequence[Any]) -> None:
         self._launch(
-            self._native.adam,
+            getattr(self._native, self.rule),
             chunk.master.device,
-            chunk.master.data_ptr(),
-            *(moment.data_ptr() for moment in chunk.state),
-            chunk.gradient.data_ptr(),
-            self._dtypes[chunk.gradient.dtype],
-            0 if weights is None else weights.data_ptr(),
-            self._dtypes[torch.float32 if weights is None else weights.dtype],
-            chunk.offset,
-            chunk.master.numel(),
-            table.tensor.data_ptr(),
-            control.steps.data_ptr(),
-            len(table),
-            control.scale.data_ptr(),
-            control.skip.data_ptr(),
-            groups[: table.group_count],
+            step_addresses(chunk, control, self._dtypes),
+            groups[: control.segments.group_count],
         )
+
+
+class PointerAdam(_PointerStep, AdamOp):
+    pass
+
+
+class PointerLion(_PointerStep, LionOp):
+    pass
+
+
+class PointerAdagrad(_PointerStep, AdagradOp):
+    pass
+
+
+class PointerSgd(_PointerStep, SgdOp):
+    pass
 
 
 class PointerNorm(_PointerOp, NormOp):

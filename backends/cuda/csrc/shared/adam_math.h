@@ -1,1 +1,0 @@
-../../../cpu/csrc/shared/adam_math.h

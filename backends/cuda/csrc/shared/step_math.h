@@ -1,0 +1,1 @@
+../../../cpu/csrc/shared/step_math.h

@@ -1,1 +1,0 @@
-../../../cuda/csrc/shared/adam_work.h

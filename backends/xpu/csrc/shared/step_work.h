@@ -1,0 +1,1 @@
+../../../cuda/csrc/shared/step_work.h
