@@ -1,17 +1,25 @@
 """Every private torch name that the core relies on."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.autograd.graph import Node
-from torch.distributed.distributed_c10d import _get_default_store as default_store
+from torch.distributed.distributed_c10d import _get_process_group_store as store_of
 from torch.nn.modules.batchnorm import _NormBase as NormWithRunningStatistics
+from torch.utils._pytree import tree_map_only
 
 __all__ = [
     "NormWithRunningStatistics",
-    "default_store",
+    "after_backward",
+    "collectives_started",
     "in_backward",
+    "map_tensors",
     "next_node_number",
     "node_number",
+    "running_node",
     "storage_users",
+    "store_of",
     "version",
     "view_base",
     "without_subclass_dispatch",
@@ -22,6 +30,27 @@ without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward that is running ends, unless that raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node() -> Node | None:
+    """The node that backward is in. At the end of a nested backward, the one that started it."""
+    return torch._C._current_autograd_node()  # type: ignore[no-any-return]
+
+
+def collectives_started(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # some vendors' libraries keep no count
+        return 0
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, nested)
 
 
 def next_node_number() -> int:

@@ -1,6 +1,9 @@
 """The engine: forward, backward and step."""
 
 import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,10 +15,13 @@ from anyzero.config import BatchSizes
 from anyzero.errors import AnyzeroError
 from anyzero.monitor.watcher import StepReport, Watcher
 from anyzero.optim.sharded_optimizer import ShardedOptimizer
+from anyzero.settings import SettingsMethods
+from anyzero.zero.backward import Scaling, run_backward, scaled_for_plain_backward
+from anyzero.zero.precision import autocast_of, cast_inputs
 from anyzero.zero.sharded_model import ShardedModel
 
 
-class Engine(CheckpointMethods, nn.Module):
+class Engine(SettingsMethods, CheckpointMethods, nn.Module):
     """A model in training, as `initialize` returns it. Unknown attributes are the model's."""
 
     def __init__(
@@ -34,55 +40,78 @@ class Engine(CheckpointMethods, nn.Module):
         self.device = sharded.transport.device
         self.global_rank, self.world_size = sharded.transport.rank, sharded.transport.ranks
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
+        self.global_steps = self.global_samples = self.skipped_steps = 0
         self._sharded, self._batch_sizes = sharded, batch_sizes
+        self._cadence, self._settings = sharded.cadence, sharded.policy.config
+        self._autocast = autocast_of(self._settings, self.device.type)
         self._watcher = Watcher(module, sharded)
+        self._was_step_applied = False
+        if optimizer:
+            stepper = weakref.ref(optimizer)  # the model, which keeps the cadence, may outlive it
+            self._cadence.loss_scale = lambda: getattr(stepper(), "loss_scale", 1.0)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        self._raise_failed_save()
-        with self._watcher.phase("forward"):
+        inputs, kwargs = cast_inputs((inputs, kwargs), self._settings)
+        with self._phase("forward"), self._autocast():
             return self.module(*inputs, **kwargs)
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
-        """Add the loss's gradients to those accumulated, and return the loss as it was scaled."""
-        self._training_optimizer()
+        """Add the loss's gradients to those accumulated. Return its share of the accumulation."""
+        loss_scale = self._training_optimizer().loss_scale
+        divisor = self.gradient_accumulation_steps() if scale_wrt_gas else 1
         self._watcher.note_loss(loss)
-        if scale_wrt_gas and self.gradient_accumulation_steps() > 1:
-            loss = loss / self.gradient_accumulation_steps()
-        self._sharded.reducer.at_boundary = self.is_gradient_accumulation_boundary()
-        with self._watcher.phase("backward"):
-            loss.backward(retain_graph=retain_graph)
-            self._sharded.finish_backward()
+        with self._phase("backward"):
+            run_backward(
+                self._sharded, loss, Scaling(loss_scale, divisor, scale_wrt_gas), retain_graph
+            )
         self._sharded.transport.accelerator.mark_step()
-        return loss
+        return loss / divisor if divisor > 1 else loss
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times fp16's loss scale, for a plain `backward()`."""
+        return scaled_for_plain_backward(loss, self._training_optimizer().loss_scale)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. After the last of an accumulation, update the weights."""
         optimizer = self._training_optimizer()
-        if self.gradient_accumulation_steps() > 1 and self._sharded.reducer.has_unfinished_backward:
-            raise AnyzeroError(
-                "Accumulation needs engine.backward(loss), which scales the loss, "
-                "in place of loss.backward()."
-            )
-        at_boundary = self.is_gradient_accumulation_boundary()
-        self.micro_steps += 1
-        self._sharded.reducer.is_mid_accumulation = not at_boundary
-        if not at_boundary:
+        self._was_step_applied = False
+        if not self._cadence.end_micro_step():
             return
-        with self._watcher.phase("step"):
+        with self._phase("step"):
             optimizer.step()
-        if optimizer.last_outcome and any(optimizer.last_outcome.used):
-            self.global_steps += 1
-            self.global_samples += self.train_batch_size()
-            if optimizer.overflow:
-                self.skipped_steps += 1
-            elif self.lr_scheduler is not None:
-                self.lr_scheduler.step(**lr_kwargs or {})
-            rates = [float(group["lr"]) for group in optimizer.param_groups]
-            counts = self.global_steps, self.global_samples, self.skipped_steps
-            self._watcher.note_step(StepReport(*counts, rates, optimizer.last_outcome.norm, 1.0))
+        if not (outcome := optimizer.last_outcome) or not any(outcome.used):
+            return
+        self.global_steps += 1
+        self.global_samples += self.train_batch_size()
+        self.skipped_steps += optimizer.overflow
+        self._was_step_applied = not optimizer.overflow
+        if self._was_step_applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs or {})
+        counts = self.global_steps, self.global_samples, self.skipped_steps
+        report = StepReport(*counts, self.get_lr(), outcome.norm, optimizer.loss_scale)
+        self._watcher.note_step(report)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients add up as ever. Below stage 2, they are not sent until the block has ended."""
+        synced, self._cadence.syncs = self._cadence.syncs, False
+        try:
+            yield
+        finally:
+            self._cadence.syncs = synced
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Say whether `step` updates the weights, from now on. `None` goes back to counting."""
+        self._cadence.forced_boundary = is_boundary
+
+    def was_step_applied(self) -> bool:
+        return self._was_step_applied
+
+    def get_lr(self) -> list[float]:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [float(group["lr"]) for group in groups if "lr" in group]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module.zero_grad(set_to_none)
@@ -105,29 +134,19 @@ class Engine(CheckpointMethods, nn.Module):
             self.optimizer.release()
         self._sharded.stop_training()
 
-    def is_gradient_accumulation_boundary(self) -> bool:
-        return (self.micro_steps + 1) % self.gradient_accumulation_steps() == 0
-
-    def train_batch_size(self) -> int:
-        return self._batch_sizes.total
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return self._batch_sizes.micro
-
-    def gradient_accumulation_steps(self) -> int:
-        return self._batch_sizes.accumulation_steps
-
-    def zero_optimization_stage(self) -> int:
-        return self._sharded.policy.config.zero_optimization.stage
-
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
             return getattr(super().__getattr__("module"), name)
 
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        with self._sharded.transport.agreement.reporting(name), self._watcher.phase(name):
+            self._raise_failed_save()
+            yield
+
     def _training_optimizer(self) -> ShardedOptimizer:
-        self._raise_failed_save()
         if not self._sharded.is_training:
             raise AnyzeroError(
                 "This engine was destroyed, or its model was given to another. "

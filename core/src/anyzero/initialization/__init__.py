@@ -4,13 +4,15 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from anyzero._torch_private import default_store
+from anyzero._torch_private import store_of
 from anyzero.accelerator import get_accelerator
 from anyzero.accelerator.current import selected_backend
+from anyzero.comm import Group
 from anyzero.comm.process_group import DEFAULT_PORT, init_distributed
 from anyzero.comm.roll_call import require_one_backend
 from anyzero.config import BatchSizes, ConfigSource, parse_config, read_config
@@ -19,10 +21,12 @@ from anyzero.errors import ConfigError
 from anyzero.initialization.arguments import choose_optimizer, data_loader, one_config
 from anyzero.initialization.checks import check_model, shared_facts, trainable_parameters
 from anyzero.optim.elementwise import require_elementwise
+from anyzero.optim.factory import build_scheduler
 from anyzero.optim.kernels import load_kernels
 from anyzero.optim.sharded_optimizer import ShardedOptimizer
 from anyzero.plugins.selection import refuse_accidental_host
 from anyzero.zero.consensus import failing_together, require_same
+from anyzero.zero.joining import meet_earlier_engines, settle_agreement
 from anyzero.zero.policy import Policy
 from anyzero.zero.registry import placement_of
 from anyzero.zero.sharded_model import ShardedModel
@@ -45,16 +49,23 @@ def initialize(
     config: ConfigSource | None = None,
     mesh_param: Any = None,
     config_params: ConfigSource | None = None,
+    *,
+    process_group: Group = None,
 ) -> tuple[Engine, Any, DataLoader[Any] | None, Any]:
     """Shard a model over the ranks, and return (engine, optimizer, data loader, scheduler).
 
     Every rank must call it, and all start from rank 0's weights and buffers. `optimizer` and
     `lr_scheduler` take the place of the config's, and either may be a function that makes one.
+    With a `process_group`, only its ranks take part.
     """
     refuse_accidental_host(selected_backend())
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    transport = Transport(get_accelerator())
-    require_one_backend(default_store(), transport.rank, transport.ranks, selected_backend().name)
+    if dist.get_rank(process_group) < 0:
+        raise ConfigError(f"Rank {dist.get_rank()} is not in process_group=, so it has no engine.")
+    transport = Transport(get_accelerator(), process_group)
+    meet_earlier_engines(transport, "initialize()")
+    store = store_of(process_group or dist.group.WORLD)
+    require_one_backend(store, transport.rank, transport.ranks, selected_backend().name)
     with failing_together(transport):
         if not isinstance(model, nn.Module):
             raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}.")
@@ -63,9 +74,8 @@ def initialize(
         document = read_config(one_config(args, config, config_params))
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
         batch_sizes = BatchSizes.resolve(settings, transport.ranks)
-        policy = Policy(settings, accumulates=batch_sizes.accumulation_steps > 1)
-        kernels = load_kernels(transport.accelerator)
-        loader = data_loader(training_data, collate_fn, batch_sizes, settings)
+        policy = Policy(settings, batch_sizes.accumulation_steps)
+        loader = data_loader(training_data, collate_fn, batch_sizes, settings, process_group)
     for parameter in model.parameters():
         if placement := placement_of(parameter):
             placement.model.dissolve()
@@ -75,10 +85,15 @@ def initialize(
         check_model(model, settings, transport.accelerator)
         if optimizer and policy.shards_optimizer:
             require_elementwise(optimizer, transport.device)
+        kernels = load_kernels(transport.accelerator, optimizer)
+        if lr_scheduler is None:
+            lr_scheduler = build_scheduler(settings, optimizer)
     require_same(transport, list(shared_facts(model, optimizer, trainable, settings, batch_sizes)))
 
-    sharded = ShardedModel(model, trainable, policy, transport)
-    stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None
+    settle_agreement(transport, settings.ranks_may_diverge)
+    with transport.together("initialize()"):
+        sharded = ShardedModel(model, trainable, policy, transport)
+        stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None
     if callable(lr_scheduler) and not inspect.ismethod(getattr(lr_scheduler, "step", None)):
         lr_scheduler = lr_scheduler(optimizer)
     engine = Engine(model, sharded, stepper, lr_scheduler, batch_sizes, document)

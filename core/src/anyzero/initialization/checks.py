@@ -1,6 +1,7 @@
 """What must hold of the model and the optimizer before they are sharded."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,6 +10,14 @@ from torch.optim import Optimizer
 from anyzero.accelerator import Accelerator
 from anyzero.config import BatchSizes, Config
 from anyzero.errors import AcceleratorError, ConfigError
+from anyzero.zero.policy import DTYPES
+from anyzero.zero.precision import check_autocast
+from anyzero.zero.registry import early_shard_of, shape_of
+
+_SHARED_SECTIONS = set(
+    "zero_optimization bf16 fp16 torch_autocast data_types communication_data_type "
+    "gradient_clipping optimizer scheduler broadcast_buffers ranks_may_diverge".split()
+)
 
 
 def trainable_parameters(model: nn.Module, optimizer: Optimizer | None) -> dict[torch.Tensor, int]:
@@ -18,9 +27,9 @@ def trainable_parameters(model: nn.Module, optimizer: Optimizer | None) -> dict[
         for parameter in group["params"]:
             if parameter not in in_model:
                 raise ConfigError(
-                    f"The optimizer's group {index} has a tensor of shape {tuple(parameter.shape)} "
-                    "that is not a parameter of the model. Register it on the model, and build "
-                    "the optimizer after the model is complete."
+                    f"The optimizer's group {index} has a tensor of shape "
+                    f"{tuple(shape_of(parameter))} that is not a parameter of the model. "
+                    "Register it on the model, and build the optimizer after the model is complete."
                 )
             if parameter.requires_grad:
                 trainable[parameter] = index
@@ -28,14 +37,23 @@ def trainable_parameters(model: nn.Module, optimizer: Optimizer | None) -> dict[
 
 
 def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> None:
-    if config.bf16.enabled and not accelerator.is_bf16_supported():
-        raise AcceleratorError(
-            f"This {accelerator.device_name()} device has no bf16. Set bf16.enabled to false."
-        )
+    for name in ("bf16", "fp16"):
+        if getattr(config, name).enabled and DTYPES[name] not in accelerator.supported_dtypes():
+            raise AcceleratorError(
+                f"This {accelerator.device_name()} device has no {name}. "
+                f"Set {name}.enabled to false."
+            )
+    if config.torch_autocast.enabled:
+        check_autocast(config, accelerator.device_type)
     first_at: dict[tuple[torch.device, int], str] = {}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ConfigError(f"{name} has no values yet. Materialise the model before initialize.")
+        if (early := early_shard_of(parameter)) and (early.is_running or early.borrowers):
+            raise ConfigError(
+                f"{name} is still inside zero.Init or GatheredParameters. "
+                "Call initialize after the `with` block."
+            )
         if parameter.is_complex() or parameter.layout != torch.strided:
             raise ConfigError(f"{name} is complex or sparse. Store it as a dense, real tensor.")
         address = (parameter.device, parameter.data_ptr())
@@ -54,19 +72,20 @@ def shared_facts(
     batch_sizes: BatchSizes,
 ) -> Iterator[str]:
     """What every rank must agree on, for its collectives and its arithmetic to match."""
-    zero = config.zero_optimization
     yield f"the optimizer {type(optimizer).__name__}"
-    for key in (
-        "stage",
-        "param_persistence_threshold",
-        "model_persistence_threshold",
-        "max_live_parameters",
-    ):
-        yield f"{key} {getattr(zero, key)}"
     yield f"gradient_accumulation_steps {batch_sizes.accumulation_steps}"
-    yield f"bf16.enabled {config.bf16.enabled}"
-    for key in ("gradient_clipping", "communication_data_type", "data_types"):
-        yield f"{key} {getattr(config, key)}"
+    yield from _settings(config.model_dump(include=_SHARED_SECTIONS))
+    for index, group in enumerate(optimizer.param_groups if optimizer else []):
+        yield from _settings({f"the optimizer's group {index}": group})
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         role = f"in group {trainable[tensor]}" if tensor in trainable else "not trained"
-        yield f"{name} ({tuple(tensor.shape)}, {tensor.dtype}, {role})"
+        role += ", from zero.Init" if early_shard_of(tensor) else ""
+        yield f"{name} ({tuple(shape_of(tensor))}, {tensor.dtype}, {role})"
+
+
+def _settings(section: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in sorted(section.items()):
+        if isinstance(value, dict):
+            yield from _settings(value, f"{prefix}{key}.")
+        elif isinstance(value, float | int | str | tuple | None) and not key.endswith("_path"):
+            yield f"{prefix}{key} {value}"

@@ -1,5 +1,15 @@
 """Helpers under DeepSpeed's names."""
 
-from anyzero.zero.access import safe_get_full_fp32_param
+from anyzero.zero.whole_values import (
+    safe_get_full_fp32_param,
+    safe_get_full_grad,
+    safe_set_full_fp32_param,
+    safe_set_full_grad,
+)
 
-__all__ = ["safe_get_full_fp32_param"]
+__all__ = [
+    "safe_get_full_fp32_param",
+    "safe_get_full_grad",
+    "safe_set_full_fp32_param",
+    "safe_set_full_grad",
+]

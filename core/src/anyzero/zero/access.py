@@ -1,6 +1,8 @@
-"""Reading and writing whole parameters from outside the model's forward."""
+"""`GatheredParameters`: whole parameters, outside the model's forward."""
 
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 
 from anyzero._torch_private import version
 from anyzero.errors import warn
-from anyzero.zero.registry import Placement, placement_of
+from anyzero.zero.registry import Keeper, keeper_of
 
 
 class GatheredParameters:
@@ -16,7 +18,7 @@ class GatheredParameters:
 
     Afterwards every rank has the values that `modifier_rank` left in them. Without one, the block
     is for reading, and changes to sharded parameters are dropped. Tensors taken from the parameters
-    stay valid after the block. Parameters that no engine holds are left alone.
+    stay valid after the block. Ordinary parameters are left alone.
     """
 
     def __init__(
@@ -28,61 +30,61 @@ class GatheredParameters:
     ) -> None:
         if params is None or not enabled:
             params = []
-        given = {params} if isinstance(params, torch.Tensor) else set(params)
+        given = [params] if isinstance(params, torch.Tensor) else params
+        kept = {keeper: p for p in given if p is not None and (keeper := keeper_of(p))}
         # Callers pass sets, whose order differs between ranks.
-        self._placements = sorted(filter(None, map(placement_of, given)), key=_same_on_every_rank)
+        self._parameters = dict(sorted(kept.items(), key=lambda item: item[0].key))
         self._modifier_rank = modifier_rank
-        self._borrowed: dict[Placement, int] = {}
-        for ranks in {placement.model.transport.ranks for placement in self._placements}:
+        self._borrowed: dict[Keeper, int] = {}
+        for ranks in {keeper.transport.ranks for keeper in kept}:
             if modifier_rank is not None and not 0 <= modifier_rank < ranks:
                 raise ValueError(f"modifier_rank must be from 0 to {ranks - 1}, or None.")
 
     def __enter__(self) -> None:
-        for placement in self._placements:
-            model, flat, position = placement
-            if flat.resident or model.gather_if_running(flat):
-                continue
-            model.gatherer.drop_idle()  # so that ranks stay alike if only some run the model
-            flat.lend(position)
-            self._borrowed[placement] = version(placement.parameter)
+        sharded = [k for k in self._parameters if k.is_sharded and not k.gather_if_running()]
+        with self._together(sharded, "GatheredParameters"):
+            for keeper in sharded:
+                keeper.lend()
+                self._borrowed[keeper] = version(self._parameters[keeper])
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         try:
-            if kind is None:  # after an error the other ranks may not be coming
-                self._settle_changes()
+            # After an error the other ranks may not be coming.
+            if kind is None and self._modifier_rank is not None:
+                self._spread_changes(self._modifier_rank)
         finally:
-            for _, flat, position in self._borrowed:
-                flat.take_back(position)
-            self._borrowed.clear()
+            borrowed, self._borrowed = self._borrowed, {}
+            dropped = [
+                keeper.take_back() and version(self._parameters[keeper]) != at_entry
+                for keeper, at_entry in borrowed.items()
+            ]
+        if kind is None and self._modifier_rank is None and any(dropped):
+            warn(
+                "Changes made inside GatheredParameters were dropped. "
+                "To keep them, pass modifier_rank."
+            )
 
     @torch.no_grad()
-    def _settle_changes(self) -> None:
-        if self._modifier_rank is not None:
-            for placement in self._placements:
-                values = placement.parameter.detach().to(placement.flat.shard).contiguous()
-                placement.model.transport.broadcast(
-                    placement.segment.name, values, self._modifier_rank
-                )
-                placement.flat.overwrite(placement.position, values)
-            return
-        for (_, flat, position), at_entry in self._borrowed.items():
-            if flat.borrowers[position] == 1 and version(flat.parameters[position]) != at_entry:
-                warn(
-                    "Changes made inside GatheredParameters were dropped. "
-                    "To keep them, pass modifier_rank."
-                )
+    def _spread_changes(self, source: int) -> None:
+        with self._together(list(self._parameters), "the end of GatheredParameters"):
+            for keeper, parameter in self._parameters.items():
+                values = parameter.detach().to(keeper.transport.device).contiguous()
+                keeper.transport.broadcast(keeper.name, values, source)
+                keeper.overwrite(values)
+
+    @contextmanager
+    def _together(self, keepers: list[Keeper], call: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            for transport in dict.fromkeys(keeper.transport for keeper in keepers):
+                names = _summary([k.name for k in keepers if k.transport is transport])
+                arguments = f"{names}, modifier_rank={self._modifier_rank}"
+                stack.enter_context(transport.together(f"{call}({arguments})"))
+            yield
 
 
-def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
-    """A copy of the parameter's master weights, or `None` if no engine holds it. Collective."""
-    if (placement := placement_of(param)) is None:
-        return None
-    _, flat, position = placement
-    flat.adopt_edits()
-    return flat.assemble(flat.weights_of(position)).float()
-
-
-def _same_on_every_rank(placement: Placement) -> tuple[int, str]:
-    return placement.model.serial_number, placement.segment.name
+def _summary(names: list[str]) -> str:
+    if len(names) <= 3:
+        return ", ".join(names)
+    return f"{names[0]} and {len(names) - 1} more, checksum {zlib.crc32(str(names).encode()):x}"

@@ -15,6 +15,8 @@ from anyzero.zero import placeholder
 from anyzero.zero.buffer import WholeBuffer
 from anyzero.zero.holding import Holding
 from anyzero.zero.layout import Layout
+from anyzero.zero.registry import early_shards, shape_of
+from anyzero.zero.sharing import Sharing
 from anyzero.zero.transport import Transport
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ class Flat:
         parameters: Mapping[str, nn.Parameter],
         dtype: torch.dtype,
         *,
+        order: int,
         trainable: bool,
         resident: bool,
         owns_all: bool,
@@ -43,10 +46,12 @@ class Flat:
         pool: StoragePool,
     ) -> None:
         self.parameters = list(parameters.values())
-        self.layout = Layout(((name, p.shape) for name, p in parameters.items()), transport.ranks)
+        self.layout = Layout(((n, shape_of(p)) for n, p in parameters.items()), transport.ranks)
         self.name = str(self.layout)
         self.dtype, self.trainable, self.resident = dtype, trainable, resident
         self.owns_all = owns_all
+        self.order = order
+        """How many of the model's parameters come before its first."""
         self.owned = slice(0, self.layout.size) if owns_all else self.layout.part(transport.rank)
         self.whole = WholeBuffer(self.layout, dtype, transport.device, pool)
         self.is_shown = False
@@ -65,6 +70,7 @@ class Flat:
             self.show()
         else:
             self.shard = initial[self.owned].to(dtype, copy=True)
+            self._sharing = Sharing(self, transport)
             self.hide()
         # The master comes from the values as given, before they were rounded to `dtype`.
         self.master = self.shard if initial.dtype == dtype else initial[self.owned].clone()
@@ -73,7 +79,9 @@ class Flat:
         exact = torch.promote_types(self.dtype, torch.float32) if self.trainable else self.dtype
         values = torch.zeros(self.layout.size, dtype=exact, device=self._transport.device)
         for segment, parameter in zip(self.layout.segments, self.parameters, strict=True):
-            if self._transport.rank == 0:
+            if early := early_shards.pop(parameter, None):
+                segment.view(values).copy_(early.exact_values())
+            elif self._transport.rank == 0:
                 segment.view(values).copy_(parameter)
             parameter.grad = None
         self._transport.broadcast(self.name, values, source=0)
@@ -88,13 +96,12 @@ class Flat:
         shards = [self.master] if self.master is self.shard else [self.master, self.shard]
         return Holding(self.layout.segments[position], self.owned, shards)
 
-    def fetch(self) -> None:
+    def fetch(self, *, needed: bool = False) -> None:
         if not self.whole.is_allocated and not self.is_lent:
-            self.whole.allocate()
-            self._arrival = self._transport.gather(self.name, self.whole.tensor, self.shard)
+            self._arrival = self._sharing.start_gather(needed=needed) or DONE
 
     def show(self) -> None:
-        self.fetch()
+        self.fetch(needed=True)
         self.await_arrival()
         self.is_shown = True
         for position, parameter in enumerate(self.parameters):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from anyzero._torch_private import in_backward, next_node_number, node_number
+from anyzero.zero.backward import Backward
 from anyzero.zero.fetcher import Fetcher
 from anyzero.zero.outputs import entry_nodes, tensors_in
 from anyzero.zero.placeholder import guard_state_dict
@@ -134,6 +135,7 @@ class Gatherer:
 
     def _enter_backward(self, call: _Call) -> None:
         units = call.units
+        Backward.current().enter(units[0].flats[0].model)
         for unit in units:
             unit.backwards_due.discard(call.first_node)
             if torch.is_grad_enabled():  # create_graph=True, and that graph will have no hooks

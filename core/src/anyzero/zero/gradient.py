@@ -3,9 +3,11 @@
 import torch
 
 from anyzero.accelerator import StoragePool
+from anyzero.agreement.board import Kind
 from anyzero.comm import Handle
 from anyzero.zero.buffer import WholeBuffer
 from anyzero.zero.flat import Flat
+from anyzero.zero.holding import Holding
 from anyzero.zero.policy import Policy
 from anyzero.zero.transport import Transport
 
@@ -33,6 +35,8 @@ class FlatGradient:
         self._unreduced: set[int] = set()
         self._reduction: tuple[Handle, torch.Tensor] | None = None
         self._transport = transport
+        self._about = f"a reduction of the gradients of {flat.name}"
+        self._number = transport.agreement.enrol(self)
         self._accumulation_dtype = policy.accumulation_dtype(dtype)
         padding = list(flat.layout.padding())
         self._padding = torch.tensor(padding, dtype=torch.int64, device=transport.device)
@@ -41,13 +45,10 @@ class FlatGradient:
     def has_unreduced(self) -> bool:
         return bool(self._unreduced)
 
-    def add(self, position: int, gradient: torch.Tensor) -> None:
-        self.finish_reducing()
-        self.whole.allocate()
-        if self.keeps_whole and self.is_reduced and not self._unreduced:
-            self._reopen()
+    def add(self, position: int, gradient: torch.Tensor, factor: float) -> None:
+        self._open()
         # Dividing before the sum gives the average on any vendor, and keeps fp16 from overflowing.
-        view, share = self.whole.views[position], 1 / self._transport.ranks
+        view, share = self.whole.views[position], factor / self._transport.ranks
         if position in self._unreduced:
             view.add_(gradient, alpha=share)
         elif view.dtype == gradient.dtype:
@@ -57,14 +58,30 @@ class FlatGradient:
         self._unreduced.add(position)
         self.used.add(position)
 
-    def _reopen(self) -> None:
-        """Undo a reduction in place: keeping one part on each rank leaves the sum as it is."""
-        part = self.flat.layout.part(self._transport.rank)
-        self.whole.tensor[: part.start].zero_()
-        self.whole.tensor[part.stop :].zero_()
-        self._unreduced.update(range(len(self.whole.views)))
+    def _open(self) -> None:
+        """Make the whole buffer ready to be added to, or to be reduced."""
+        self.finish_reducing()
+        self.whole.allocate()
+        if self.keeps_whole and self.is_reduced and not self._unreduced:
+            # This undoes a reduction in place: one part kept on each rank leaves the sum as it is.
+            part = self.flat.layout.part(self._transport.rank)
+            self.whole.tensor[: part.start].zero_()
+            self.whole.tensor[part.stop :].zero_()
+            self._unreduced.update(range(len(self.whole.views)))
+
+    def agree_to_reduce(self, *, may_put_off: bool) -> bool:
+        return self._transport.agree(
+            Kind.REDUCE, self._about, self._number, -self.flat.order, may_go_alone=may_put_off
+        )
+
+    @torch.no_grad()
+    def serve(self) -> None:
+        """Another rank has gradients. This one adds those that it has, and zeros."""
+        self.start_reducing()
+        self.finish_reducing()
 
     def start_reducing(self) -> None:
+        self._open()
         for position, view in enumerate(self.whole.views):
             if position not in self._unreduced:
                 view.zero_()
@@ -88,6 +105,10 @@ class FlatGradient:
         self.is_reduced = True
         if not self.keeps_whole:
             self.whole.free()
+
+    def gradient_of(self, position: int) -> Holding:
+        """This rank's share of what has been reduced. It is still scaled as the loss was."""
+        return Holding(self.flat.layout.segments[position], self.flat.owned, [self.shard])
 
     def own_part(self) -> torch.Tensor:
         """The part of the reduced gradient that this rank, and no other, counts in the norm."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from anyzero.accelerator import Accelerator
 from anyzero.comm import Handle
+from anyzero.zero.stopwatch import Stopwatch
 
 
 class Lane:
@@ -14,17 +15,17 @@ class Lane:
     the allocator needs no `record_stream`, which would make it hold on to memory.
     """
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
+    def __init__(self, accelerator: Accelerator, stopwatch: Stopwatch) -> None:
+        self._accelerator, self._stopwatch = accelerator, stopwatch
         self._stream = accelerator.Stream()
 
     def start(self, call: Callable[[], Handle]) -> Handle:
         self.follow_compute()
-        with self._accelerator.stream(self._stream):
+        with self._stopwatch, self._accelerator.stream(self._stream):
             return _Pending(self, call())
 
     def finish(self, handle: Handle) -> None:
-        with self._accelerator.stream(self._stream):
+        with self._stopwatch, self._accelerator.stream(self._stream):
             handle.wait()
         self.lead_compute()
 

@@ -1,5 +1,6 @@
 """What a parameter is while its weights are not gathered: an empty tensor that notices its use."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, NoReturn
@@ -9,7 +10,8 @@ from torch import nn
 
 from anyzero._torch_private import without_subclass_dispatch
 from anyzero.errors import AnyzeroError
-from anyzero.zero.registry import placement_of
+from anyzero.zero.marks import ZeroParamStatus
+from anyzero.zero.registry import keeper_of
 
 # These give the same answer, or have the same effect, whether or not the weights are there.
 _INDIFFERENT = frozenset(
@@ -23,18 +25,29 @@ _WRITING_OPERATORS = frozenset(
     f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow".split()
 )
 _CURE = "inside `with anyzero.zero.GatheredParameters(parameters, modifier_rank=0):`"
+_EMPTY = f"it is empty outside the model's forward, and before initialize. Use it there, or {_CURE}"
+
+_arguments: list[torch.Tensor] = []
 
 
 def hide(parameter: nn.Parameter, empty: torch.Tensor) -> None:
-    if not isinstance(parameter, _Hidden):
-        parameter.data = empty
-        parameter.__class__ = _hidden_class(type(parameter))
+    show(parameter, empty)
+    parameter.__class__ = _hidden_class(type(parameter))
 
 
 def show(parameter: nn.Parameter, values: torch.Tensor) -> None:
     if isinstance(parameter, _Hidden):
         parameter.__class__ = type(parameter).__bases__[1]
     parameter.data = values
+
+
+def is_hidden(parameter: torch.Tensor) -> bool:
+    return isinstance(parameter, _Hidden)
+
+
+def is_in_use(parameter: torch.Tensor) -> bool:
+    """Whether it is an argument of the call that others are being gathered for."""
+    return any(parameter is argument for argument in _arguments)
 
 
 def guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
@@ -50,32 +63,41 @@ def _hidden_class(original: type[nn.Parameter]) -> type[nn.Parameter]:
 
 
 class _Hidden:
+    @property
+    def ds_status(self) -> ZeroParamStatus:
+        return ZeroParamStatus.NOT_AVAILABLE
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, _name_of(func)
         if name in _ABOUT_SHAPE and args:
-            placement = placement_of(args[0])
-            if placement and placement.model.gatherer.is_running:
-                args = (torch.empty(placement.segment.shape, device="meta"), *args[1:])
+            keeper = keeper_of(args[0])
+            # Scripts choose what to decay by `ndim`, and take a `numel` of 0 to mean sharded.
+            if keeper and (keeper.is_running or name in ("ndim", "dim")):
+                args = (torch.empty(keeper.shape, device="meta"), *args[1:])
         elif name not in _INDIFFERENT:
-            for parameter in _hidden_among([*args, *kwargs.values()]):
-                if placement := placement_of(parameter):
-                    placement.model.gather_if_running(placement.flat)
+            _gather_if_running([*args, *kwargs.values()])
             _refuse(_written_by(name, args, kwargs), f"a write would be lost. Write {_CURE}")
         with without_subclass_dispatch():
-            result = func(*args, **kwargs)
+            try:
+                result = func(*args, **kwargs)
+            except RuntimeError:
+                _refuse(args, _EMPTY)
+                raise
             if name in ("data", "detach") and isinstance(args[0], _Hidden):
                 return result.as_subclass(_HiddenData)
             if isinstance(result, torch.Tensor) and result.grad_fn is not None:
-                _refuse(args, f"it is empty outside the model's forward. Use it there, or {_CURE}")
+                _refuse(args, _EMPTY)
             return result
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         _refuse_saving()
 
-    __deepcopy__ = __reduce_ex__
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        _gather_if_running([self])
+        return _refuse_saving() if isinstance(self, _Hidden) else copy.deepcopy(self, memo)
 
 
 class _HiddenData(_Hidden, torch.Tensor):
@@ -115,19 +137,29 @@ def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return kwargs.get("out")
 
 
-def _hidden_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+def _gather_if_running(values: list[Any]) -> None:
+    outer = len(_arguments)
+    _arguments.extend(_tensors_among(values))
+    try:
+        for parameter in filter(is_hidden, _arguments[outer:]):
+            if keeper := keeper_of(parameter):
+                keeper.gather_if_running()
+    finally:
+        del _arguments[outer:]
+
+
+def _tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
     for value in values:
-        if isinstance(value, _Hidden):
-            yield value  # type: ignore[misc]
+        if isinstance(value, torch.Tensor):
+            yield value
         elif isinstance(value, list | tuple):
-            yield from _hidden_among(value)
+            yield from _tensors_among(value)
 
 
 def _refuse(tensors: Any, consequence: str) -> None:
     """Raise if any of the tensors is still hidden."""
-    for parameter in _hidden_among([tensors]):
-        placement = placement_of(parameter)
-        name = placement.segment.name if placement else "This parameter"
+    for parameter in filter(is_hidden, _tensors_among([tensors])):
+        name = keeper.name if (keeper := keeper_of(parameter)) else "This parameter"
         raise AnyzeroError(f"{name} is sharded, so {consequence}.")
 
 

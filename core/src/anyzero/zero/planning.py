@@ -8,7 +8,9 @@ from inspect import getattr_static
 import torch
 from torch import nn
 
+from anyzero.zero.external import external_parameters
 from anyzero.zero.policy import Policy
+from anyzero.zero.registry import shape_of
 
 LARGEST_BLOCK = 1 << 28  # elements; a larger block splits along its children
 LARGEST_MERGE = 1 << 20  # above this, a collective's latency no longer matters
@@ -43,14 +45,18 @@ def plan_units(model: nn.Module, policy: Policy) -> Plan:
         taken.update(parameters)
     # Merging never makes a unit larger than the largest block, so it leaves the peak as it was.
     merge_limit = min(LARGEST_MERGE, max(map(_size, blocks), default=0))
-    bucket_limit = min(LARGEST_BUCKET, total // FEWEST_BUCKETS)
+    bucket_limit = min(total // FEWEST_BUCKETS, _asked_bucket_size(policy))
     # A module inside a block may also be called by itself.
     inner = {m: _own_parameters(m) for m in model.modules() if _has_forward(m)}
     return Plan(
         sharded=_merge(blocks, merge_limit),
         resident=_merge(([p] for p in resident), bucket_limit),
-        needs=inner | needs,
+        needs={m: [*own, *external_parameters(m)] for m, own in (inner | needs).items()},
     )
+
+
+def _asked_bucket_size(policy: Policy) -> int:
+    return int(min(policy.config.zero_optimization.reduce_bucket_size, LARGEST_BUCKET))
 
 
 def _resident_parameters(model: nn.Module, policy: Policy) -> Parameters:
@@ -62,10 +68,11 @@ def _resident_parameters(model: nn.Module, policy: Policy) -> Parameters:
     scripted = {parameter for module in scripts for parameter in module.parameters()}
     resident, budget = [], zero.model_persistence_threshold
     for parameter in model.parameters():
-        is_small = parameter.numel() < zero.param_persistence_threshold
-        if parameter in scripted or (is_small and parameter.numel() <= budget):
+        size = _size([parameter])
+        is_small = size < zero.param_persistence_threshold
+        if parameter in scripted or (is_small and size <= budget):
             resident.append(parameter)
-            budget -= parameter.numel()
+            budget -= size
     return resident
 
 
@@ -112,4 +119,4 @@ def _merge(neighbours: Iterable[Parameters], limit: int) -> list[Parameters]:
 
 
 def _size(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(parameter.numel() for parameter in parameters)
+    return sum(shape_of(parameter).numel() for parameter in parameters)

@@ -12,7 +12,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 @dataclass(frozen=True)
 class Policy:
     config: Config
-    accumulates: bool
+    accumulation_steps: int
 
     @property
     def shards_optimizer(self) -> bool:
@@ -34,5 +34,5 @@ class Policy:
         """What gradients of `dtype` are sent in."""
         if name := self.config.communication_data_type:
             dtype = DTYPES[name]
-        accumulates_before_reducing = self.accumulates and not self.shards_gradients
+        accumulates_before_reducing = self.accumulation_steps > 1 and not self.shards_gradients
         return self.accumulation_dtype(dtype) if accumulates_before_reducing else dtype

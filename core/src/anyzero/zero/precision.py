@@ -1,17 +1,46 @@
 """Which dtype each of a model's tensors computes in."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from anyzero._torch_private import NormWithRunningStatistics
+from anyzero._torch_private import NormWithRunningStatistics, map_tensors
 from anyzero.config import Config
+from anyzero.errors import AcceleratorError
 from anyzero.zero.policy import DTYPES
 
 
 def low_precision(config: Config) -> torch.dtype | None:
     return torch.float16 if config.fp16.enabled else torch.bfloat16 if config.bf16.enabled else None
+
+
+def autocast_of(config: Config, device_type: str) -> Callable[[], AbstractContextManager[Any]]:
+    """What the engine's forward runs under."""
+    if not config.torch_autocast.enabled:
+        return nullcontext
+    return partial(torch.autocast, device_type, DTYPES.get(config.torch_autocast.dtype or ""))
+
+
+def check_autocast(config: Config, device_type: str) -> None:
+    try:
+        with autocast_of(config, device_type)():
+            if not torch.is_autocast_enabled(device_type):
+                raise RuntimeError("it has no autocast to that dtype")
+    except (RuntimeError, AssertionError) as error:
+        raise AcceleratorError(
+            f"torch_autocast cannot run on this {device_type} device: {error}. Use bf16.enabled."
+        ) from error
+
+
+def cast_inputs(inputs: Any, config: Config) -> Any:
+    if not (config.fp16.enabled and config.fp16.auto_cast):
+        return inputs
+    return map_tensors(lambda tensor: tensor.to(_cast(tensor, torch.float16)), inputs)
 
 
 def compute_dtypes(model: nn.Module, config: Config) -> dict[torch.Tensor, torch.dtype]:

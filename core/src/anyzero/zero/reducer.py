@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from anyzero.errors import AnyzeroError
+from anyzero.zero.backward import Backward
+from anyzero.zero.cadence import Cadence
 from anyzero.zero.gradient import FlatGradient
 from anyzero.zero.transport import Transport
 
@@ -17,14 +19,14 @@ class Reducer:
         self,
         gradients: Sequence[FlatGradient],
         untrained: Sequence[nn.Parameter],
+        cadence: Cadence,
         transport: Transport,
     ) -> None:
         """The gradients of `untrained` are thrown away, since whole ones would pile up."""
         self.gradients = gradients
-        self.at_boundary = True
-        """Whether a step follows this backward. Until one does, whole gradients stay local."""
-        self.is_mid_accumulation = False
-        self._transport = transport
+        self._cadence, self._transport = cadence, transport
+        self._keeps_whole = all(gradient.keeps_whole for gradient in gradients)
+        self._due: dict[FlatGradient, None] = {}
         self._in_flight: FlatGradient | None = None
         self._arrived: dict[FlatGradient, set[int]] = {g: set() for g in gradients}
         # A flat is reduced once it has what it had last time. A wrong guess only costs time.
@@ -38,23 +40,31 @@ class Reducer:
         self._hooks += [p.register_post_accumulate_grad_hook(_discard) for p in untrained]
 
     @property
-    def has_unfinished_backward(self) -> bool:
-        return any(self._arrived.values())
+    def reduces_now(self) -> bool:
+        """Whole gradients stay local until the backward that a step follows."""
+        return not self._keeps_whole or (self._cadence.syncs and self._cadence.at_boundary)
 
     def finish_backward(self) -> None:
-        """Reduce whatever is left."""
-        for gradient in reversed(self.gradients):
-            self._reduce_if_due(gradient)
-            if self._arrived[gradient]:
-                self._awaited[gradient], self._arrived[gradient] = self._arrived[gradient], set()
+        for gradient, arrived in self._arrived.items():
+            if arrived:
+                self._awaited[gradient], self._arrived[gradient] = arrived, set()
+        if self.reduces_now:
+            self.reduce_all()
+
+    @torch.no_grad()
+    def reduce_all(self) -> None:
+        left = [gradient for gradient in self.gradients if gradient.has_unreduced]
+        self._due |= dict.fromkeys(sorted(left, key=lambda gradient: -gradient.flat.order))
+        self._reduce_due(may_put_off=False)
         self._finish_in_flight()
 
     def zero_grad(self) -> None:
         """Discard the gradients, unless they are part of an accumulation that is under way."""
-        if not self.is_mid_accumulation:
+        if not self._cadence.is_mid_accumulation:
             self.clear()
 
     def clear(self) -> None:
+        self._due.clear()
         for gradient in self.gradients:
             gradient.clear()
             self._arrived[gradient].clear()
@@ -76,18 +86,24 @@ class Reducer:
                 f"{segment.name} got a gradient of shape {tuple(values.shape)}, not "
                 f"{tuple(segment.shape)}. Resize parameters before initialize."
             )
-        gradient.add(position, values.to_dense())
+        factor = Backward.current().factor_for(gradient.flat.model)
+        gradient.add(position, values.to_dense(), factor)
         self._arrived[gradient].add(position)
-        if self._arrived[gradient] >= self._awaited[gradient]:
-            self._reduce_if_due(gradient)
+        if self._arrived[gradient] >= self._awaited[gradient] and self.reduces_now:
+            self._due[gradient] = None
+            self._reduce_due(may_put_off=True)
 
-    def _reduce_if_due(self, gradient: FlatGradient) -> None:
-        if gradient.has_unreduced and (self.at_boundary or not gradient.keeps_whole):
-            self._finish_in_flight()  # one at a time, which bounds the buffers
-            gradient.start_reducing()
-            self._in_flight = gradient
-            if not self._transport.overlaps:
-                self._finish_in_flight()
+    def _reduce_due(self, *, may_put_off: bool) -> None:
+        for gradient in list(self._due):
+            if gradient.has_unreduced:  # another rank may have asked for it first
+                self._finish_in_flight()  # one at a time, which bounds the buffers
+                if not gradient.agree_to_reduce(may_put_off=may_put_off):
+                    return
+                gradient.start_reducing()
+                self._in_flight = gradient
+                if not self._transport.overlaps:
+                    self._finish_in_flight()
+            del self._due[gradient]
 
     def _finish_in_flight(self) -> None:
         if self._in_flight:

@@ -2,13 +2,14 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 
-from anyzero.zero import registry
+from anyzero.zero import marks, registry
+from anyzero.zero.cadence import Cadence
 from anyzero.zero.fetcher import Fetcher
 from anyzero.zero.flat import Flat
 from anyzero.zero.gatherer import Gatherer
@@ -35,9 +36,12 @@ class ShardedModel:
         self.policy, self.transport = policy, transport
         self.serial_number = next(_serial_numbers)
         self.is_training = True
+        self.cadence = Cadence(policy.accumulation_steps)
+        self._module = model
         self.pool = transport.accelerator.create_storage_pool()
         plan, dtypes = plan_units(model, policy), compute_dtypes(model, policy.config)
         names = {parameter: name for name, parameter in model.named_parameters()}
+        orders = {parameter: order for order, parameter in enumerate(names)}
 
         def flatten(parameters: Parameters, resident: bool) -> list[Flat]:
             kinds = defaultdict[tuple[torch.dtype, bool], dict[str, nn.Parameter]](dict)
@@ -47,6 +51,7 @@ class ShardedModel:
                 Flat(
                     members,
                     dtype,
+                    order=min(map(orders.__getitem__, members.values())),
                     trainable=trains,
                     resident=resident,
                     owns_all=not policy.shards_optimizer,
@@ -56,7 +61,9 @@ class ShardedModel:
                 for (dtype, trains), members in kinds.items()
             ]
 
-        self._place_buffers(model, dtypes)
+        for buffer in model.buffers():
+            buffer.data = buffer.to(transport.device, dtypes[buffer])
+        self._broadcast_buffers()
         self.flats = [flat for unit in plan.resident for flat in flatten(unit, resident=True)]
         units = [Unit(flatten(unit, resident=False)) for unit in plan.sharded]
         self.flats += [flat for unit in units for flat in unit.flats]
@@ -67,18 +74,23 @@ class ShardedModel:
             FlatGradient(f, policy, transport, self.pool) for f in self.flats if f.trainable
         ]
         untrained = [p for f in self._units if not f.trainable for p in f.parameters]
-        self.reducer = Reducer(gradients, [p for p in untrained if p.requires_grad], transport)
+        untrained = [parameter for parameter in untrained if parameter.requires_grad]
+        self.reducer = Reducer(gradients, untrained, self.cadence, transport)
         redirect_zero_grad(model)
         registry.register(self)
+        for parameter in names:
+            marks.unmark(parameter)
+            if policy.shards_weights:
+                marks.mark(parameter, registry.shape_of(parameter), transport.ranks)
 
     @torch.no_grad()
-    def _place_buffers(self, model: nn.Module, dtypes: dict[torch.Tensor, torch.dtype]) -> None:
-        for name, buffer in model.named_buffers():
-            values = buffer.to(self.transport.device, dtypes[buffer])
-            if values.layout == torch.strided:
-                values = values.contiguous()
+    def _broadcast_buffers(self) -> None:
+        for name, buffer in self._module.named_buffers():
+            if buffer.layout == torch.strided:
+                values = buffer.to(self.transport.device).contiguous()
                 self.transport.broadcast(name, values, source=0)
-            buffer.data = values
+                if values is not buffer:
+                    buffer.data = values.to(buffer.device)
 
     def gather_if_running(self, flat: Flat) -> bool:
         """Inside forward or backward, make a flat whole until they no longer need it."""
@@ -87,20 +99,31 @@ class ShardedModel:
             return True
         return False
 
-    def finish_backward(self) -> None:
-        self.gatherer.finish_backward()
-        self.reducer.finish_backward()
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """The body updates the trainable shards from their gradients, which are then cleared."""
+        self.gatherer.release_all()
+        self.reducer.reduce_all()
+        with self.transport.together("step()", every_step=True):
+            with self.editing([gradient.flat for gradient in self.reducer.gradients]):
+                try:
+                    yield
+                finally:
+                    self.reducer.clear()
+            if self.policy.config.broadcast_buffers:
+                self._broadcast_buffers()
 
     @contextmanager
-    def editing(self) -> Iterator[None]:
-        """Lets the body write any of this rank's weights, and then shows them. Collective."""
+    def editing(self, flats: Sequence[Flat] | None = None) -> Iterator[None]:
+        """The body may write this rank's weights, which are then shown. Use it `together`."""
+        flats = self.flats if flats is None else flats
         self.gatherer.release_all()
-        for flat in self.flats:
+        for flat in flats:
             flat.prepare_for_step()
         yield
-        for flat in self.flats:
+        for flat in flats:
             flat.publish()
-        for flat in self.flats:
+        for flat in flats:
             flat.await_arrival()
 
     def stop_training(self) -> None:
@@ -109,7 +132,6 @@ class ShardedModel:
         self.gatherer.release_all()
         self.reducer.detach()
         self.pool.clear()
-        self.transport.close()  # it opens again if it is needed
         for flat in self.flats:
             flat.master = flat.shard
         if not self._units:
@@ -125,6 +147,10 @@ class ShardedModel:
 
     def _let_go(self) -> None:
         registry.unregister(self)
+        for flat in self.flats:
+            for parameter in flat.parameters:
+                marks.unmark(parameter)
+        self.transport.close()
         self.flats, self._units = [], {}
 
 
@@ -136,5 +162,5 @@ def _units_by_module(
     return {
         module: list(dict.fromkeys(unit_of[p] for p in parameters if p in unit_of))
         for module, parameters in needs.items()
-        if any(p in unit_of for p in module.parameters())
+        if any(p in unit_of for p in itertools.chain(parameters, module.parameters()))
     }

@@ -4,74 +4,110 @@ import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from anyzero.accelerator import Accelerator
+from anyzero.agreement.board import Kind, describe_mismatch
+from anyzero.agreement.lockstep import Lockstep
 from anyzero.comm import Group, Handle
 from anyzero.errors import CommunicationError
 from anyzero.zero.lane import Lane
+from anyzero.zero.stopwatch import Stopwatch
 
 
 class Transport:
+    """All ranks make each collective: inside `together`, or once `agree` has granted it."""
+
     def __init__(self, accelerator: Accelerator, group: Group = None) -> None:
-        self.accelerator = accelerator
+        self.accelerator, self.group = accelerator, group
         self.device = torch.device(accelerator.current_device_name())
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
-        self._group = group
+        self.agreement = Lockstep()
         self._collectives = accelerator.create_collectives()
-        self._gathers, self._reductions = Lane(accelerator), Lane(accelerator)
+        self._waiting = Stopwatch()
+        self._gathers = Lane(accelerator, self._waiting)
+        self._reductions = Lane(accelerator, self._waiting)
         self._history = 0
 
-    @property
+    @cached_property
     def overlaps(self) -> bool:
-        return self._collectives.overlaps(self._group)
+        """The first time, it is collective."""
+        return self._collectives.overlaps(self.group)
+
+    @property
+    def waited_seconds(self) -> float:
+        """How long the host has been in collectives, or waiting for other ranks."""
+        return self._waiting.seconds
+
+    def agree(self, kind: Kind, about: str, *subject: Any, **options: Any) -> bool:
+        try:
+            with self._waiting:
+                return self.agreement.request(kind, about, *subject, **options)
+        finally:
+            if self.agreement.broken_by:
+                self.close()
+
+    def meet(self, call: str) -> None:
+        """Wait until every rank is in this call. Ranks in different ones all raise, naming both."""
+        self.agree(Kind.CALL, call)
+        if type(self.agreement) is Lockstep and self.ranks > 1:
+            calls = self.exchange(call)
+            for rank, other in enumerate(calls):
+                if other != calls[0]:
+                    raise CommunicationError(describe_mismatch(calls[0], rank, other))
+
+    @contextmanager
+    def together(self, call: str, *, every_step: bool = False) -> Iterator[None]:
+        """A call that every rank makes. Meanwhile no rank borrows, so shards may be written.
+
+        Ranks in lockstep can compare calls only through the device, which is too slow `every_step`.
+        """
+        self.agree(Kind.CALL, call) if every_step else self.meet(call)
+        with self.agreement.reporting(call):
+            yield
+        self.shards_written = self.accelerator.current_stream().record_event()
+        self.agree(Kind.CALL, f"the end of {call}")
 
     @torch.inference_mode(False)  # gloo's threads may not write to views made in inference mode
     def gather(self, subject: str, whole: torch.Tensor, shard: torch.Tensor) -> Handle:
         self._note("gather", subject)
         return self._gathers.start(
-            lambda: self._collectives.all_gather(_bytes(whole), _bytes(shard), self._group)
+            lambda: self._collectives.all_gather(as_bytes(whole), as_bytes(shard), self.group)
         )
 
     def reduce(self, subject: str, shard: torch.Tensor, whole: torch.Tensor) -> Handle:
         """Sum `whole` over the ranks into `shard`, which is one part of it or is all of it."""
         self._note("reduce", subject)
         if shard is whole:
-            return self._reductions.start(lambda: self._collectives.all_reduce(whole, self._group))
+            return self._reductions.start(lambda: self._collectives.all_reduce(whole, self.group))
         return self._reductions.start(
-            lambda: self._collectives.reduce_scatter(shard, whole, self._group)
+            lambda: self._collectives.reduce_scatter(shard, whole, self.group)
         )
 
     def broadcast(self, subject: str, tensor: torch.Tensor, source: int) -> None:
         self._note("broadcast", subject)
-        self._collectives.broadcast(_bytes(tensor), source, self._group).wait()
+        with self._waiting:
+            self._collectives.broadcast(as_bytes(tensor), source, self.group).wait()
 
     def share(self, value: Any, source: int) -> Any:
         """Give every rank the source's value, which is anything that JSON can hold."""
-        encoded = bytearray(json.dumps(value).encode())
+        encoded = json.dumps(value).encode()
         length = torch.tensor([len(encoded)], device=self.device)
         self.broadcast("a length", length, source)
-        text = torch.empty(int(length), dtype=torch.uint8, device=self.device)
-        if self.rank == source:
-            text.copy_(torch.frombuffer(encoded, dtype=torch.uint8))
+        text = self._on_device(encoded if self.rank == source else b"", int(length))
         self.broadcast("a message", text, source)
         return json.loads(text.cpu().numpy().tobytes())
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value, which is anything that JSON can hold."""
-        return [self.share(value, source) for source in range(self.ranks)]
-
-    @contextmanager
-    def together(self, call: str) -> Iterator[None]:
-        """A call that every rank makes. Ranks that are in different ones all raise, naming both."""
-        calls = self.exchange(call)
-        for rank, other in enumerate(calls):
-            if other != calls[0]:
-                raise CommunicationError(f"Rank 0 is in {calls[0]}, but rank {rank} is in {other}.")
-        yield
+        encoded = json.dumps(value).encode()
+        lengths = self._stack("lengths", torch.tensor([len(encoded)], device=self.device))
+        texts = self._stack("messages", self._on_device(encoded, int(lengths.max())))
+        return [json.loads(text.tobytes()) for text in texts.numpy()]
 
     def take_fingerprint(self) -> int:
         """A digest of the calls since the last one. It is short enough to be exact in fp32."""
@@ -81,10 +117,18 @@ class Transport:
     def close(self) -> None:
         self._collectives.close()
 
+    def _on_device(self, text: bytes, length: int) -> torch.Tensor:
+        return torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8).to(self.device)
+
+    def _stack(self, subject: str, own: torch.Tensor) -> torch.Tensor:
+        rows = own.new_empty(self.ranks, len(own))
+        self.gather(subject, rows, own).wait()
+        return rows.cpu()
+
     def _note(self, action: str, subject: str) -> None:
         self._history = zlib.crc32(f"{action} {subject}".encode(), self._history)
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Copies go as bytes, so that they work for dtypes that the library does not know."""
     return tensor.view(-1).view(torch.uint8)

@@ -1,0 +1,1 @@
+"""How ranks that take different paths still make the same collective calls. It is private."""

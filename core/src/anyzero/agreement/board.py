@@ -1,0 +1,194 @@
+"""The rules by which the ranks' requests become one order of collectives. Rank 0 keeps the board.
+
+A rank posts one request and waits. Once all have posted, all carry out the most urgent one. Time
+enters only when a rank is missing, so equal runs reduce in the same order, and give the same bits.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Kind(IntEnum):
+    """What a rank waits for. An earlier kind is served first."""
+
+    GATHER = 0
+    REDUCE = 1
+    END_OF_BACKWARD = 2
+    CALL = 3
+
+
+class Post(NamedTuple):
+    kind: int
+    order: int
+    """Lower for a rank that is further behind, so that serving it lets it catch up."""
+    subject: int
+    about: str
+    may_go_alone: bool
+    collectives: int
+    """How many the rank has started on the process group, the user's own included."""
+
+
+class Reply(IntEnum):
+    GRANTED = 0
+    SERVE = 1
+    GO_ALONE = 2
+    REFUSED = 3
+    BROKEN = 4
+
+
+PATIENCE_SECONDS = {Kind.GATHER: 0.25, Kind.REDUCE: 2.0}
+"""How long missing ranks are waited for, before they are taken to be waiting for us elsewhere."""
+RECOVERY_SECONDS = 5.0
+"""How long a rank that raised has, to catch the error and go on."""
+
+
+class Board:
+    """Its public methods are the messages that a rank can send."""
+
+    def __init__(self, ranks: int, reply: Callable[[int, Reply, object], None]) -> None:
+        self._ranks, self._reply = range(ranks), reply
+        self._posts: dict[int, Post] = {}
+        self._heard = [time.monotonic()] * ranks
+        self._silence = [0.0] * ranks
+        """For each rank, how long it has kept another waiting since it was last heard."""
+        self._collectives_at_meeting = [0] * ranks
+        self._in_backward: set[int] = set()
+        self._raised: dict[int, tuple[str, float]] = {}
+        self._finished: set[int] = set()
+        self._is_broken = False
+
+    def post(self, rank: int, *fields: object) -> None:
+        self.resume(rank)
+        self._posts[rank] = post = Post(*fields)  # type: ignore[arg-type]
+        if post.kind >= Kind.END_OF_BACKWARD:
+            self._in_backward.discard(rank)
+        if len(self._posts) == len(self._ranks):
+            self._decide()
+        else:
+            self._release_those_waiting_in_vain()
+
+    def wait(self, rank: int, seconds: float, timeout: float) -> None:
+        """Sent now and then by a rank that has had no reply."""
+        if rank not in self._posts:
+            return
+        missing = self._missing()
+        for other in missing:
+            silence = min(seconds, time.monotonic() - self._heard[other])
+            self._silence[other] = max(self._silence[other], silence)
+        self._release_those_waiting_in_vain()
+        if rank in self._posts and seconds > timeout:
+            self._refuse(
+                rank,
+                f"{_named(missing)} did not join it within {timeout:g} s. Every rank must call "
+                "backward and step. If they are only slow, give init_distributed a longer timeout",
+            )
+
+    def begin_backward(self, rank: int) -> None:
+        self.resume(rank)
+        self._in_backward.add(rank)
+
+    def fail(self, rank: int, error: str) -> None:
+        self._raised[rank] = error, time.monotonic()
+        self._in_backward.discard(rank)
+        if len(self._raised) == len(self._ranks):  # so none waits for another
+            self._raised.clear()
+
+    def resume(self, rank: int) -> None:
+        self._heard[rank], self._silence[rank] = time.monotonic(), 0.0
+        self._raised.pop(rank, None)
+
+    def finish(self, rank: int) -> None:
+        """The rank's program has ended, but it still lends its shards."""
+        self._finished.add(rank)
+        self._silence[rank] = float("inf")
+        if len(self._finished) == len(self._ranks):
+            self._answer(self._ranks, Reply.GRANTED)
+        self._release_those_waiting_in_vain()
+
+    def leave(self, rank: int, error: str | None = None) -> None:
+        if self._is_broken:
+            return
+        self._is_broken = True
+        if error := error or self._raised.get(rank, [None])[0]:
+            cause = f"rank {rank} {error}"
+        else:
+            cause = (
+                f"rank {rank} died or left. Its output has the cause; a rank that printed nothing "
+                "may have been killed for want of memory"
+            )
+        # Those that are not waiting yet read it later, when rank 0 may be gone too.
+        self._answer(self._ranks, Reply.BROKEN, cause)
+
+    def _decide(self) -> None:
+        posts = self._posts
+        started = {p.collectives - self._collectives_at_meeting[r] for r, p in posts.items()}
+        impatient = [rank for rank, post in posts.items() if post.may_go_alone]
+        if impatient and len(started) > 1:
+            # A user's collective is under way on some ranks only. Ours would pair up with it.
+            return self._answer(impatient, Reply.GO_ALONE)
+        first = min(posts.values())
+        if first.kind >= Kind.END_OF_BACKWARD:
+            return self._meet(first)
+        for rank in reversed(self._ranks):
+            is_own = posts[rank].subject == first.subject
+            self._answer([rank], Reply.GRANTED if is_own else Reply.SERVE, first.subject)
+        return None
+
+    def _meet(self, first: Post) -> None:
+        posts = self._posts
+        self._collectives_at_meeting = [posts[rank].collectives for rank in self._ranks]
+        others = [rank for rank in self._ranks if posts[rank].about != posts[0].about]
+        if first.kind == Kind.CALL and others:
+            mismatch = describe_mismatch(posts[0].about, others[0], posts[others[0]].about)
+            self._answer(self._ranks, Reply.REFUSED, mismatch)
+        else:  # a rank that is already in its next call goes on waiting there
+            self._answer([r for r in self._ranks if posts[r].kind == first.kind], Reply.GRANTED)
+
+    def _release_those_waiting_in_vain(self) -> None:
+        if not (self._finished or self._raised or any(self._silence)):
+            return
+        missing = self._missing()
+        silence = min((self._silence[rank] for rank in missing), default=0.0)
+        # Only a rank that is in backward can be waiting for one that has a gradient to reduce.
+        stuck = {Kind.GATHER: True, Kind.REDUCE: self._in_backward.issuperset(missing)}
+        obstacle = next(filter(None, map(self._why_not_coming, missing)), None)
+        for rank, post in list(self._posts.items()):
+            kind = Kind(post.kind)
+            if post.may_go_alone and stuck[kind] and silence >= PATIENCE_SECONDS[kind]:
+                self._answer([rank], Reply.GO_ALONE)
+            elif obstacle and kind != Kind.GATHER:
+                self._refuse(rank, obstacle)
+
+    def _why_not_coming(self, rank: int) -> str | None:
+        error, since = self._raised.get(rank, ("", float("inf")))
+        if time.monotonic() - since > RECOVERY_SECONDS:
+            return f"rank {rank} {error}"
+        if rank in self._finished:
+            return f"rank {rank} has reached the end of its program. Give all ranks as many batches"
+        return None
+
+    def _missing(self) -> list[int]:
+        return [rank for rank in self._ranks if rank not in self._posts]
+
+    def _refuse(self, rank: int, cause: str) -> None:
+        self._answer([rank], Reply.REFUSED, describe_wait(rank, self._posts[rank].about, cause))
+
+    def _answer(self, ranks: Iterable[int], reply: Reply, detail: object = None) -> None:
+        for rank in sorted(ranks, reverse=True):  # rank 0 last, since it may then exit
+            self._posts.pop(rank, None)
+            self._reply(rank, reply, detail)
+
+
+def describe_wait(rank: int, about: str, cause: str) -> str:
+    return f"Rank {rank} is in {about}, but {cause.rstrip('.')}."
+
+
+def describe_mismatch(rank_zeros_call: str, rank: int, call: str) -> str:
+    cause = f"rank {rank} is in {call}. Every rank must make these calls, in the same order"
+    return describe_wait(0, rank_zeros_call, cause)
+
+
+def _named(ranks: Iterable[int]) -> str:
+    return " and ".join(f"rank {rank}" for rank in ranks)

@@ -1,0 +1,72 @@
+"""Gathering without the other ranks' help: a thread of each lends its shard, through the host."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+
+from anyzero.agreement.subjects import Lendable, Subjects
+from anyzero.agreement.wire import Connection, Introduction
+from anyzero.errors import CommunicationError
+
+GREETING = "loans"
+
+
+class Lender:
+    def __init__(self, subjects: Subjects) -> None:
+        self._subjects = subjects
+        self.last_loan = 0.0
+
+    def serve(self, borrower: Connection) -> None:
+        while True:
+            self._lend(borrower, borrower.receive())
+
+    def _lend(self, borrower: Connection, number: int) -> None:
+        try:
+            shard = cast(Lendable, self._subjects[number]).shard_on_host()
+        except Exception as error:
+            borrower.send(str(error))
+            return
+        borrower.send(None)
+        borrower.send_bytes(_memory_of(shard))
+        self.last_loan = time.monotonic()
+
+
+class Borrower:
+    def __init__(self, rank: int, lenders: Sequence[Introduction], timeout: float) -> None:
+        self._rank, self._lenders, self._timeout = rank, lenders, timeout
+        self._connections: dict[int, Connection] = {}
+
+    def borrow(self, number: int, about: str, parts: torch.Tensor) -> None:
+        """Fill each other rank's row of `parts`, which is in host memory."""
+        ranks = len(self._lenders)
+        # Starting from the next rank spreads several borrowers over the lenders.
+        for lender in ((self._rank + offset) % ranks for offset in range(1, ranks)):
+            try:
+                problem = self._borrow_from(lender, number, parts[lender])
+            except OSError as error:
+                problem = f"It may have died or ended: {error}."
+            if problem:
+                raise CommunicationError(
+                    f"Rank {self._rank} is in {about}, but rank {lender} did not lend its shard. "
+                    f"{problem}"
+                )
+
+    def _borrow_from(self, lender: int, number: int, part: torch.Tensor) -> str | None:
+        # It is put back only when it is between loans, so that an interrupted one is not reused.
+        connection = self._connections.pop(lender, None) or Connection.to(
+            self._lenders[lender], GREETING, self._timeout
+        )
+        connection.send(number)
+        problem: str | None = connection.receive()
+        if not problem:
+            connection.receive_bytes(_memory_of(part))
+        self._connections[lender] = connection
+        return problem
+
+
+def _memory_of(tensor: torch.Tensor) -> memoryview:
+    # Not through numpy, which would stop the storage from ever being resized.
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

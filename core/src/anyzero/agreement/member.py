@@ -1,0 +1,141 @@
+"""One rank's side of the agreement. All the engines on a process group share one."""
+
+import atexit
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+
+from anyzero.agreement.board import PATIENCE_SECONDS, Kind, Post, Reply, describe_wait
+from anyzero.agreement.loans import Borrower
+from anyzero.agreement.lockstep import Lockstep
+from anyzero.agreement.office import Office
+from anyzero.agreement.subjects import Subject, Subjects
+from anyzero.agreement.wire import Connection, Introduction
+from anyzero.comm import collective_timeout
+from anyzero.errors import CommunicationError
+
+_REMINDER_SECONDS = min(PATIENCE_SECONDS.values())
+_SILENT_BOARD_SECONDS = 10
+LINGER_SECONDS = 10
+"""How long a rank whose program has ended stays, after the last time that it lent a shard."""
+_LONGEST_ERROR = 2000
+
+_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
+
+
+class Member(Lockstep):
+    def __init__(self, rank: int, ranks: int, host: str, collectives: Callable[[], int]) -> None:
+        """`collectives` counts those that this rank has started on the process group."""
+        self._subjects = Subjects(rank)
+        self._rank, self._collectives = rank, collectives
+        self._office = Office(host, ranks, self._subjects)
+        self._has_failed = False
+        self.introduction = self._office.listener.introduction
+        weakref.finalize(self, self._office.listener.close).atexit = False
+
+    def join(self, everyone: Sequence[Introduction]) -> None:
+        timeout = collective_timeout().total_seconds()
+        self._board = Connection.to(everyone[0], self._rank, timeout)
+        self._borrower = Borrower(self._rank, everyone, timeout)
+        weakref.finalize(self, self._board.close).atexit = False
+        _members.add(self)
+        atexit.unregister(_take_leave)
+        atexit.register(_take_leave)  # last, so that it runs before any process group is destroyed
+
+    def enrol(self, subject: Subject) -> int:
+        return self._subjects.add(subject)
+
+    def request(
+        self, kind: Kind, about: str, subject: int = -1, order: int = 0, may_go_alone: bool = False
+    ) -> bool:
+        self._has_failed = False
+        while self.broken_by is None:
+            post = Post(kind, order, subject, about, may_go_alone, self._collectives())
+            try:
+                reply, detail = self._post(post)
+                if reply == Reply.SERVE:
+                    self._subjects[detail].serve()  # type: ignore[index]
+                    continue
+            except BaseException as error:
+                self._leave(_describe(error, about))  # the ranks are out of step for good
+                raise
+            if reply == Reply.REFUSED:
+                raise CommunicationError(detail)
+            if reply != Reply.BROKEN:
+                return reply == Reply.GRANTED
+            self.broken_by = str(detail)
+        raise CommunicationError(describe_wait(self._rank, about, self.broken_by))
+
+    def borrow(self, subject: int, about: str, parts: torch.Tensor) -> None:
+        self._borrower.borrow(subject, about, parts)
+
+    def begin_backward(self) -> None:
+        self._has_failed = False
+        self._tell("begin_backward")
+
+    @contextmanager
+    def reporting(self, where: str) -> Iterator[None]:
+        if self._has_failed:
+            self._has_failed = False
+            self._tell("resume")
+        try:
+            yield
+        except BaseException as error:
+            if not self._has_failed and not isinstance(error, CommunicationError):
+                self._has_failed = True
+                self._tell("fail", _describe(error, where))
+            raise
+
+    def take_leave(self) -> None:
+        """The others may still be running a model that needs this rank's shards."""
+        if error := getattr(sys, "last_value", None):
+            self._leave(None if self._has_failed else _describe(error, "its program"))
+        elif self.has_shards and not self._has_failed and self.broken_by is None:
+            self._tell("finish")
+            lender, start = self._office.lender, time.monotonic()
+            while not self._board.has_message(_REMINDER_SECONDS):
+                if time.monotonic() > max(start, lender.last_loan) + LINGER_SECONDS:
+                    break
+        else:
+            self._leave(None)
+
+    def _post(self, post: Post) -> tuple[int, object]:
+        self._tell("post", *post)
+        start, timeout = time.monotonic(), collective_timeout().total_seconds()
+        while not self._board.has_message(_REMINDER_SECONDS):
+            waited = time.monotonic() - start
+            if waited > timeout + _SILENT_BOARD_SECONDS:
+                return Reply.BROKEN, f"rank 0 has not answered for {timeout:g} s"
+            self._tell("wait", waited, timeout)
+        try:
+            reply, detail = self._board.receive()
+        except OSError:
+            return Reply.BROKEN, "rank 0 died or left. Its output has the cause"
+        return reply, detail
+
+    def _leave(self, cause: str | None) -> None:
+        if self.broken_by is None:
+            self.broken_by = f"it {cause or 'has left'}"
+            self._tell("leave", cause)
+            self._board.has_message(1)  # rank 0 must not exit before its board has told the rest
+
+    def _tell(self, *message: object) -> None:
+        with suppress(OSError):  # the board's last words, or its silence, are read as the reply
+            self._board.send(message)
+
+
+def _describe(error: BaseException, where: str) -> str:
+    return f"raised {type(error).__name__} in {where}: {error}"[:_LONGEST_ERROR]
+
+
+def _take_leave() -> None:
+    for member in list(_members):
+        member.take_leave()
+
+
+os.register_at_fork(after_in_child=_members.clear)

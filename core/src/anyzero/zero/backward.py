@@ -1,0 +1,116 @@
+"""One pass of autograd, through the models of any number of engines, whoever started it."""
+
+import weakref
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch.autograd.graph import Node
+
+from anyzero._torch_private import after_backward, running_node
+from anyzero.agreement.board import Kind
+from anyzero.errors import AnyzeroError
+
+if TYPE_CHECKING:
+    from anyzero.zero.sharded_model import ShardedModel
+
+
+class Scaling(NamedTuple):
+    """What was done to the loss."""
+
+    loss_scale: float | None = None
+    divisor: int = 1
+    averages: bool = True
+    """Whether gradients are to be the average over an accumulation's micro-batches."""
+
+
+def run_backward(
+    model: "ShardedModel", loss: torch.Tensor, scaling: Scaling, retain_graph: bool
+) -> None:
+    backward, factor = Backward(scaling), (scaling.loss_scale or 1) / scaling.divisor
+    try:
+        backward.factor_for(model)
+        if loss.requires_grad:  # if not, other ranks may still have gradients
+            (loss if factor == 1 else _widened(loss) * factor).backward(retain_graph=retain_graph)
+    finally:
+        Backward.running = None
+    backward.finish()
+
+
+def scaled_for_plain_backward(loss: torch.Tensor, loss_scale: float) -> torch.Tensor:
+    def begin(gradient: torch.Tensor) -> None:
+        Backward.current(Scaling(loss_scale))
+
+    scaled = _widened(loss) * loss_scale
+    scaled.register_hook(begin)
+    return scaled
+
+
+def _widened(loss: torch.Tensor) -> torch.Tensor:
+    return loss.to(torch.promote_types(loss.dtype, torch.float32))
+
+
+class Backward:
+    # Weak, because only autograd knows when a plain `loss.backward()` has raised.
+    running: "weakref.ref[Backward] | None" = None
+
+    def __init__(self, scaling: Scaling) -> None:
+        self._scaling = scaling
+        self._entered: dict[ShardedModel, None] = {}
+        self._factors: dict[ShardedModel, float] = {}
+        Backward.running = weakref.ref(self)
+
+    @staticmethod
+    def current(scaling: Scaling | None = None) -> "Backward":
+        """For hooks. If no engine started this pass, it begins here, and ends with autograd's."""
+        if not (backward := Backward.running and Backward.running()):
+            backward = Backward(scaling or Scaling())
+            after_backward(backward._finish_if_outermost)
+        return backward
+
+    def enter(self, model: "ShardedModel") -> None:
+        self._entered[model] = None
+
+    def factor_for(self, model: "ShardedModel") -> float:
+        """What turns this pass's gradients into those that the model's engine expects."""
+        if model not in self._factors:
+            self.enter(model)
+            self._factors[model] = self._work_out_factor(model)
+            if model.reducer.reduces_now:
+                model.transport.agreement.begin_backward()
+        return self._factors[model]
+
+    def _work_out_factor(self, model: "ShardedModel") -> float:
+        applied, cadence = self._scaling, model.cadence
+        if applied.loss_scale is None and cadence.loss_scale() != 1:
+            raise AnyzeroError(
+                "Small fp16 gradients vanish unless the loss is scaled. Call engine.backward(loss) "
+                "or engine.scale(loss).backward() in place of loss.backward()."
+            )
+        divisor = cadence.accumulation_steps if applied.averages else 1
+        return cadence.loss_scale() / (applied.loss_scale or 1) * applied.divisor / divisor
+
+    def _finish_if_outermost(self) -> None:
+        if (outer := running_node()) is None:
+            Backward.running = None
+            self.finish()
+        else:  # the end of a reentrant checkpoint's own pass
+            self._resume_after(outer)
+
+    def _resume_after(self, node: Node) -> None:
+        def resume(gradients: object) -> None:
+            for hook in hooks:
+                hook.remove()
+            after_backward(self._finish_if_outermost)
+
+        hooks = [later.register_prehook(resume) for later, _ in node.next_functions if later]
+
+    def finish(self) -> None:
+        for model in self._entered:
+            model.gatherer.finish_backward()
+        trained = sorted(self._factors, key=lambda model: -model.serial_number)
+        for model in trained:
+            model.reducer.finish_backward()
+        # Ranks that still have gradients need this one, which may next wait in a user's collective.
+        reducing = {m.transport.agreement: m.transport for m in trained if m.reducer.reduces_now}
+        for transport in reducing.values():
+            transport.agree(Kind.END_OF_BACKWARD, "the end of backward")

@@ -1,0 +1,94 @@
+"""Shard parameters while a model's constructor runs, without its noticing.
+
+A parameter is *open*, which means whole, from when it is made or touched until the constructor
+turns to another. So the constructor draws the same random numbers as it would without sharding.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from anyzero._torch_private import storage_users
+from anyzero.zero import placeholder
+from anyzero.zero.early import EarlyShard
+from anyzero.zero.registry import keeper_of
+from anyzero.zero.transport import Transport
+
+
+class Construction:
+    def __init__(self, transport: Transport, dtype: torch.dtype | None) -> None:
+        self._transport, self._dtype = transport, dtype
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._shards = weakref.WeakKeyDictionary[EarlyShard, None]()
+        self._open = weakref.WeakKeyDictionary[EarlyShard, None]()
+        self._patches = ExitStack()
+        lone = torch.empty(1, device="cpu")
+        self._lone_users = storage_users(lone.untyped_storage())
+
+    def begin(self) -> None:
+        self._patches.enter_context(register_module_parameter_registration_hook(self._adopt))
+        for start in ("__init__", "__setstate__"):  # deep copies start with the second
+            method = self._noting_module(getattr(nn.Module, start))
+            self._patches.enter_context(patch.object(nn.Module, start, method))
+
+    def end(self, *, failed: bool) -> None:
+        self._patches.close()
+        if not failed:  # after an error the other ranks may not be coming
+            for module in filter(None, (reference() for reference in self._modules)):
+                self.adopt_all(module)  # some parameters are put in place without registering
+            for shard in list(self._open):
+                self._close(shard)
+        for shard in list(self._shards):
+            shard.construction = None
+            if placeholder.is_hidden(shard.parameter):
+                shard.hide(self._transport.device, self._dtype)
+
+    def adopt_all(self, module: nn.Module) -> None:
+        for name, parameter in module.named_parameters(recurse=False):
+            self._adopt(module, name, parameter)
+
+    def open(self, shard: EarlyShard) -> None:
+        if placeholder.is_hidden(shard.parameter):
+            if self._lone_users:  # without a count of views, closing here could lose a write
+                self._close_idle()
+            self._transport.meet(f"zero.Init, which needs all of {shard.name}")
+            shard.show()
+            self._open[shard] = None
+
+    def _noting_module(self, start: Callable[..., None]) -> Callable[..., None]:
+        def start_and_note(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+            self._close_idle()
+            start(module, *args, **kwargs)
+            self._modules.append(weakref.ref(module))
+            self.adopt_all(module)
+
+        return start_and_note
+
+    def _adopt(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is None or keeper_of(parameter) or not _has_dense_values(parameter):
+            return
+        shard = EarlyShard(parameter, f"{type(module).__name__}.{name}", self, self._transport)
+        self._shards[shard] = self._open[shard] = None
+
+    def _close_idle(self) -> None:
+        for shard in list(self._open):
+            is_viewed = storage_users(shard.parameter.untyped_storage()) > self._lone_users
+            if not (is_viewed or shard.borrowers or placeholder.is_in_use(shard.parameter)):
+                self._close(shard)
+
+    def _close(self, shard: EarlyShard) -> None:
+        about = f"{shard.name} ({tuple(shard.shape)}, {shard.parameter.dtype})"
+        self._transport.meet(f"zero.Init, which shards {about}")
+        shard.shard()
+        del self._open[shard]
+
+
+def _has_dense_values(parameter: nn.Parameter) -> bool:
+    is_made = not nn.parameter.is_lazy(parameter) and not parameter.is_meta
+    return is_made and parameter.layout == torch.strided

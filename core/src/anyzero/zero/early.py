@@ -1,0 +1,107 @@
+"""A parameter that `zero.Init` has sharded by itself, until `initialize` puts it in a flat."""
+
+import itertools
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from anyzero.zero import marks, placeholder, registry
+from anyzero.zero.transport import Transport
+
+if TYPE_CHECKING:
+    from anyzero.zero.construction import Construction
+
+_serial_numbers = itertools.count()
+
+
+class EarlyShard:
+    """It starts whole, with no shard. It is a `Keeper`."""
+
+    is_sharded = True
+
+    def __init__(
+        self, parameter: nn.Parameter, name: str, construction: "Construction", transport: Transport
+    ) -> None:
+        self.name, self.transport = name, transport
+        self.key = (-1, f"{next(_serial_numbers):012}")
+        self.construction: Construction | None = construction
+        self.borrowers = 0
+        self._parameter = weakref.ref(parameter)
+        self._shard = torch.empty(0, device=transport.device)
+        self._shape = parameter.shape
+        registry.early_shards[parameter] = self
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        parameter = self._parameter()
+        assert parameter is not None  # only the parameter keeps this alive
+        return parameter
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape if placeholder.is_hidden(self.parameter) else self.parameter.shape
+
+    @property
+    def is_running(self) -> bool:
+        return self.construction is not None
+
+    def gather_if_running(self) -> bool:
+        if self.construction:
+            self.construction.open(self)
+        return self.is_running
+
+    def lend(self) -> None:
+        self.show()
+        self.borrowers += 1
+
+    def take_back(self) -> bool:
+        self.borrowers -= 1
+        if not self.borrowers:
+            self.hide(self.parameter.device)
+        return not self.borrowers
+
+    @torch.no_grad()
+    def overwrite(self, values: torch.Tensor) -> None:
+        self._keep_part_of(values)
+        if not placeholder.is_hidden(self.parameter):
+            self.parameter.copy_(values)
+
+    def exact_values(self) -> torch.Tensor:
+        if not placeholder.is_hidden(self.parameter):
+            return self.parameter.detach().clone()
+        whole = self._shard.new_empty(self.transport.ranks * len(self._shard))
+        self.transport.gather(self.name, whole, self._shard).wait()
+        # `Module.to` changes only the placeholder's dtype.
+        return whole[: self._shape.numel()].view(self._shape).to(self.parameter.dtype)
+
+    @torch.inference_mode(False)
+    def show(self) -> None:
+        """Collective."""
+        if placeholder.is_hidden(self.parameter):
+            placeholder.show(self.parameter, self.exact_values().to(self.parameter.device))
+
+    def shard(self) -> None:
+        """Keep a part of the values that the whole parameter has on rank 0. Collective."""
+        values = self.parameter.detach().to(self.transport.device).contiguous()
+        self.transport.broadcast(self.name, values, source=0)
+        self._keep_part_of(values)
+        self.hide(self.parameter.device)
+
+    def hide(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        parameter = self.parameter
+        if dtype and parameter.is_floating_point():
+            self._shard = self._shard.to(dtype)
+        else:
+            dtype = parameter.dtype
+        placeholder.hide(parameter, torch.empty(0, dtype=dtype, device=device))
+
+    def _keep_part_of(self, values: torch.Tensor) -> None:
+        self._shape, rank, ranks = values.shape, self.transport.rank, self.transport.ranks
+        length = -(-values.numel() // ranks)
+        if (len(self._shard), self._shard.dtype) != (length, values.dtype):
+            self._shard = self._shard.new_zeros(length, dtype=values.dtype)
+        part = values.reshape(-1)[rank * length : (rank + 1) * length]
+        self._shard[: len(part)] = part
+        marks.mark(self.parameter, self._shape, ranks)
