@@ -2,7 +2,9 @@
 
 from typing import Annotated
 
-from anyzero.config.section import AmountHint, AnyHint, DtypeName, NotBuilt, Section, SwitchHint
+from pydantic import Field, ValidationInfo, field_validator
+
+from anyzero.config.section import Amount, AnyHint, DtypeName, NotBuilt, Section, SwitchHint
 
 
 class Bf16(Section):
@@ -17,13 +19,24 @@ class Fp16(Section):
     enabled: bool = False
     auto_cast: bool = False
     """Cast the floating-point inputs of `engine(...)` to fp16."""
-    consecutive_hysteresis: SwitchHint = None
-    fp16_master_weights_and_grads: SwitchHint = None
-    hysteresis: AmountHint = None
-    initial_scale_power: AmountHint = None
-    loss_scale: AmountHint = None
-    loss_scale_window: AmountHint = None
-    min_loss_scale: AmountHint = None
+    loss_scale: Annotated[Amount, Field(allow_inf_nan=False)] = 0
+    """A fixed scale, or 0 for one that adapts, as the keys below say."""
+    initial_scale_power: Annotated[int, Field(ge=-126, le=127)] = 16
+    loss_scale_window: Annotated[int, Field(ge=0)] = 1000
+    """How many steps without an overflow double the scale."""
+    hysteresis: Annotated[int, Field(ge=0)] = 2
+    """How many overflows it takes to start halving it."""
+    consecutive_hysteresis: bool = False
+    """Start that count again after each good step, not only when the scale doubles."""
+    min_loss_scale: Annotated[Amount, Field(allow_inf_nan=False)] = 1
+    fp16_master_weights_and_grads: Annotated[bool, NotBuilt("fp16 master weights")] = False
+
+    @field_validator("loss_scale_window", "min_loss_scale")
+    @classmethod
+    def _positive_if_used(cls, value: float, info: ValidationInfo) -> float:
+        if not value and not info.data.get("loss_scale"):
+            raise ValueError("Input should be greater than 0, unless loss_scale is fixed")
+        return value
 
 
 class TorchAutocast(Section):

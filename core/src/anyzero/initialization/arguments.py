@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from anyzero.accelerator import get_accelerator
 from anyzero.comm import Group
 from anyzero.config import BatchSizes, Config, ConfigSource
 from anyzero.errors import ConfigError
+from anyzero.optim.elementwise import require_steppable
 from anyzero.optim.factory import build_optimizer
 from anyzero.optim.sharded_optimizer import ShardedOptimizer
 
@@ -29,15 +32,17 @@ def choose_optimizer(
     given: Any, model: nn.Module, parameters: Iterable[Any] | None, config: Config
 ) -> Optimizer | None:
     parameters = model.parameters() if parameters is None else parameters
-    if given is None:
-        return (
-            build_optimizer(config, list(parameters)) if config.optimizer.model_fields_set else None
-        )
+    if given is None and not config.optimizer.model_fields_set:
+        return None
     if isinstance(given, ShardedOptimizer):
         raise ConfigError("optimizer= belongs to another engine. Pass a new torch optimizer.")
-    optimizer = given(list(parameters)) if callable(given) else given
+    if given is None:
+        optimizer = build_optimizer(config, list(parameters), model)
+    else:
+        optimizer = given(list(parameters)) if callable(given) else given
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"optimizer= must be a torch optimizer, not {type(optimizer).__name__}.")
+    require_steppable(optimizer, torch.device(get_accelerator().current_device_name()))
     return optimizer
 
 

@@ -1,57 +1,57 @@
-"""Find out whether an optimizer gives the same result on flat slices as on whole tensors."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+"""Refuse, by name, an optimizer that would not give the result that it gives in plain PyTorch."""
 
 import torch
 from torch.optim import Optimizer
 
 from anyzero.errors import ConfigError
+from anyzero.optim.kinds import is_known
+from anyzero.optim.rule import is_made_for_placeholder
+from anyzero.optim.trials import samples, small_shape, try_out
 
-_KNOWN = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD".split()
-_ROWS, _COLUMNS, _CUT = 160, 144, 1000  # large enough that factored optimizers do factor it
+_SHAPE, _CUT = (160, 144), 1000  # large enough that factored optimizers do factor it
+
+
+def require_steppable(optimizer: Optimizer, device: torch.device) -> None:
+    """At every stage, it is given master weights in place of the parameters, and no closure."""
+    state = [
+        optimizer.state.get(p, {}) for group in optimizer.param_groups for p in group["params"]
+    ]
+    # State that it has already moves to the masters, but a twin would lack it.
+    if is_known(optimizer) or (any(state) and not any(map(is_made_for_placeholder, state))):
+        return
+    try:
+        for group in optimizer.param_groups:
+            for parameter in group["params"][:1]:
+                given = samples(small_shape(parameter.dim()), device)
+                if not try_out(optimizer, group, given)[0].any():
+                    raise ValueError("it does not update the tensors that are in its groups")
+    except Exception as error:
+        raise ConfigError(
+            f"{type(optimizer).__name__} cannot be stepped by the engine: {_reason(error)}. Use "
+            "one that takes dense gradients, needs no closure and makes its state as it steps."
+        ) from error
 
 
 def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
-    if any(type(optimizer) is getattr(torch.optim, name) for name in _KNOWN):
+    """From stage 1, each rank gives it flat slices. LAMB and Muon have rules of their own."""
+    if is_known(optimizer):
         return
-    generator = torch.Generator().manual_seed(0)
-    scales = torch.linspace(0.1, 2, _ROWS * _COLUMNS, device="cpu")
-    samples = torch.randn(4, len(scales), generator=generator, device="cpu") * scales
-    start, *gradients = samples.to(device)
+    given = samples(_SHAPE, device)
+    slices = given.flatten(1).tensor_split([_CUT], dim=1)
     try:
         for group in optimizer.param_groups:
-            trial = _Trial(optimizer, group, start, gradients)
-            whole = trial.movement(lambda values: [values.view(_ROWS, _COLUMNS)])
-            sliced = trial.movement(lambda values: [values[:_CUT], values[_CUT:]])
-            if not (whole - sliced).norm() <= 1e-4 * whole.norm():
-                raise ValueError("its step depends on the shape or the whole of a tensor")
+            whole = try_out(optimizer, group, given)[0].flatten()
+            sliced = torch.cat([try_out(optimizer, group, part)[0] for part in slices])
+            if not (whole - sliced).norm() < 1e-4 * whole.norm():
+                raise ValueError("its step depends on more than one element at a time")
     except Exception as error:
         raise ConfigError(
-            f"{type(optimizer).__name__} cannot step on flat shards: {error}. "
+            f"{type(optimizer).__name__} cannot step on flat shards: {_reason(error)}. "
             "Use an element-wise optimizer, such as AdamW or SGD, or use stage 0."
         ) from error
 
 
-@dataclass
-class _Trial:
-    optimizer: Optimizer
-    group: dict[str, Any]
-    start: torch.Tensor
-    gradients: list[torch.Tensor]
-
-    def movement(self, split: Callable[[torch.Tensor], list[torch.Tensor]]) -> torch.Tensor:
-        """How far a few steps of a stateless twin of the optimizer move the values."""
-        values = self.start.clone()
-        parameters = split(values)
-        twin = object.__new__(type(self.optimizer))
-        vars(twin).update(vars(self.optimizer))
-        Optimizer.__init__(twin, [{**self.group, "params": parameters}], dict(twin.defaults))
-        if self.group.get("lr") is not None:  # a warm-up may have set it to 0, which hides all
-            twin.param_groups[0]["lr"] = 0.01
-        for gradient in self.gradients:
-            for parameter, piece in zip(parameters, split(gradient.clone()), strict=True):
-                parameter.grad = piece
-            type(twin).step(twin)
-        return values - self.start
+def _reason(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return "it needs state that it made for the parameters when it was built"
+    return str(error).rstrip(".")

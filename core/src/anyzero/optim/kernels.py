@@ -1,24 +1,30 @@
-"""Load the step's ops, and say once if any of them is only the reference."""
+"""Load the ops that an optimizer uses, and say once if any of them is only the reference."""
 
 from functools import cache
 from typing import Any, NamedTuple
 
+from torch.optim import Optimizer
+
 from anyzero.accelerator import Accelerator
 from anyzero.errors import warn
-from anyzero.ops import AdamBuilder, AdamOp, NormBuilder, NormOp, OpBuilder
+from anyzero.ops import NormBuilder, NormOp, OpBuilder, StepOp
+from anyzero.optim.formulas import formula_of
 
 
 class Kernels(NamedTuple):
-    adam: AdamOp
     norm: NormOp
+    step: StepOp[Any] | None = None
+    """The op that stands in for the optimizer, if one can."""
 
 
-def load_kernels(accelerator: Accelerator, optimizer: Any = None) -> Kernels:
+def load_kernels(accelerator: Accelerator, optimizer: Optimizer | None = None) -> Kernels:
+    formula = formula_of(optimizer) if optimizer else None
     builders: list[OpBuilder[Any]] = [
         accelerator.create_op_builder(generic.__name__) or generic()
-        for generic in (AdamBuilder, NormBuilder)
+        for generic in [NormBuilder, *([formula.builder] if formula else [])]
     ]
-    if reasons := {b.name: reason for b in builders if (reason := b.incompatibility())}:
+    reasons = {b.name: reason for b in reversed(builders) if (reason := b.incompatibility())}
+    if reasons and optimizer:
         _warn_once(
             f"Using the slower torch reference ops for {' and '.join(reasons)}: "
             + "; ".join(dict.fromkeys(reasons.values()))

@@ -2,28 +2,51 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from torch.optim import Optimizer
+from pydantic import BaseModel, Field, ValidationError
 
 from anyzero.errors import CheckpointError
 
+ADVICE = "Use the optimizer that it was saved from, or pass load_optimizer_states=False."
 # These say what a group holds and which of torch's kernels steps it, so they belong to this run.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_CHOOSE_THE_RULE = ("amsgrad", "maximize", "use_muon")
+
+
+class _Scaler(BaseModel, strict=True):
+    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    good_steps: int
+    hysteresis: int
+
+
+class _Settings(BaseModel):
+    param_groups: list[dict[str, Any]]
+    loss_scaler: _Scaler | None = None
 
 
 def of_group(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _plain(value) for key, value in group.items() if key not in _NOT_SAVED}
 
 
-def check_groups(optimizer: Optimizer, saved: Sequence[Mapping[str, Any]]) -> None:
-    if len(saved) != len(optimizer.param_groups):
+def check(saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> None:
+    try:
+        saved_groups = _Settings.model_validate(saved).param_groups
+    except ValidationError as error:
+        raise CheckpointError(f"The saved optimizer's settings are damaged: {error}") from None
+    if len(saved_groups) != len(groups):
         raise CheckpointError(
-            f"The saved optimizer has {len(saved)} parameter groups, but this one has "
-            f"{len(optimizer.param_groups)}. Group the parameters as they were, or pass "
-            "load_optimizer_states=False."
+            f"The saved optimizer has {len(saved_groups)} parameter groups, but this one has "
+            f"{len(groups)}. {ADVICE}"
         )
+    for index, (theirs, ours) in enumerate(zip(saved_groups, groups, strict=True)):
+        for key in _CHOOSE_THE_RULE:
+            if bool(theirs.get(key)) != bool(ours.get(key)):
+                raise CheckpointError(
+                    f"The saved optimizer's group {index} has {key}={bool(theirs.get(key))}, "
+                    f"unlike this one's. {ADVICE}"
+                )
 
 
 def load_group(group: dict[str, Any], saved: Mapping[str, Any]) -> None:

@@ -28,8 +28,12 @@ class Piece:
     """Where its parameter is in the step's per-parameter vectors."""
 
     @property
-    def master(self) -> torch.Tensor:
-        return self.flat.master[self.in_shard]
+    def is_empty(self) -> bool:
+        return self.in_shard.start == self.in_shard.stop
+
+    @property
+    def is_whole(self) -> bool:
+        return self.in_shard.stop - self.in_shard.start == self.segment.shape.numel()
 
     def holding(self, values: torch.Tensor) -> Holding:
         """`values` has one element for each of this piece's."""

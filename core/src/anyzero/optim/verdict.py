@@ -19,17 +19,26 @@ class Outcome:
     skipped: bool
     used: list[bool]
 
+    @property
+    def applied(self) -> bool:
+        return not self.skipped and any(self.used)
+
 
 class Verdict:
     """Its tensors are on the device, so a step can be launched before the host has seen them."""
 
     def __init__(
-        self, shards: Sequence[Shard], norm_op: NormOp, transport: Transport, max_norm: float
+        self,
+        shards: Sequence[Shard],
+        norm_op: NormOp,
+        transport: Transport,
+        max_norm: float,
+        loss_scale: float,
     ) -> None:
         fingerprints = [0] * transport.ranks
         fingerprints[transport.rank] = transport.take_fingerprint()
         used = [i in shard.gradient.used for shard in shards for i in range(len(shard.pieces))]
-        self._transport = transport
+        self._shards, self._transport = shards, transport
         shared = self.send([0, 0, *fingerprints, *used], torch.float32)
         totals, all_fingerprints, users = shared.split([2, transport.ranks, len(used)])
         for shard in shards:
@@ -38,16 +47,18 @@ class Verdict:
                 norm_op(values if values.dtype in FLOATS else values.float(), totals)
         transport.reduce("the norm", shared, shared).wait()
 
-        self._norm = totals[:1].sqrt()
+        self._norm = totals[:1].sqrt() / loss_scale
         self._diverged = (all_fingerprints != all_fingerprints[0]).any(0, keepdim=True)
         self.used = users > 0
         """For each parameter, whether any rank had a gradient for it."""
         self.skip = (totals[1:] > 0) | ~self._norm.isfinite() | self._diverged
-        self.scale = (
+        clip = (
             (max_norm / (self._norm + 1e-6)).clamp(max=1)
             if max_norm
             else torch.ones_like(self._norm)
         )
+        self.scale = clip / loss_scale
+        """What the gradients are multiplied by."""
 
     def send(self, values: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """The values on the device, without waiting for it."""
@@ -67,3 +78,13 @@ class Verdict:
                 "step was not applied. Every rank must run the same modules in the same order."
             )
         return Outcome(norm, bool(skipped), list(map(bool, used)))
+
+    def worst_parameter(self) -> str:
+        """The name of one whose gradient is not finite, or else is the largest. Collective."""
+        pieces = [piece for shard in self._shards for piece in shard.pieces]
+        norms = torch.zeros(len(pieces), dtype=torch.float32, device=self._transport.device)
+        for shard in self._shards:
+            for piece in shard.pieces if shard.gradient.is_reduced else ():
+                norms[piece.index] = shard.gradient.shard[piece.in_shard].float().norm()
+        self._transport.reduce("the gradients' norms", norms, norms).wait()
+        return pieces[int(norms.cpu().nan_to_num(torch.inf).argmax())].segment.name

@@ -1,0 +1,54 @@
+"""Reading and writing a whole parameter's optimizer state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from anyzero.errors import AnyzeroError
+from anyzero.optim.sharded_optimizer import optimizer_of
+from anyzero.zero.holding import Holding
+from anyzero.zero.registry import Placement, placement_of
+
+
+def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
+    """A copy of state such as "exp_avg", or `None` if no engine holds the parameter. Collective."""
+    if (placement := placement_of(param)) is None:
+        return None
+    with _state(placement, optim_state_key, "safe_get_full_optimizer_state") as holding:
+        return placement.flat.assemble(holding)
+
+
+def safe_set_full_optimizer_state(
+    param: torch.Tensor, value: torch.Tensor, optim_state_key: str
+) -> None:
+    """Replace state such as "exp_avg" by a value that is the same on every rank. Collective."""
+    if (placement := placement_of(param)) is None:
+        raise AnyzeroError("No engine holds this parameter, so it has no optimizer state to set.")
+    shape = placement.segment.shape
+    call = f"safe_set_full_optimizer_state with {value.numel()} values"
+    with _state(placement, optim_state_key, call) as holding:
+        if fits := value.shape in (shape, (shape.numel(),)):
+            holding.write(holding.span.start, value.detach().reshape(-1)[holding.span])
+    if not fits:
+        raise ValueError(
+            f"{placement.segment.name} has the shape {tuple(shape)}, not {tuple(value.shape)}."
+        )
+
+
+@contextmanager
+def _state(placement: Placement, key: str, call: str) -> Iterator[Holding]:
+    """This rank's share. A rank that holds none of the parameter learns from the others."""
+    transport, segment = placement.model.transport, placement.segment
+    optimizer = optimizer_of(placement.model)
+    state = optimizer.state_of(placement.parameter) if optimizer else {}
+    mine = {k: str(v.dtype) for k, v in state.items() if isinstance(v, Holding)}
+    with transport.together(f"{call} for the {key} of {segment.name}"):
+        dtypes = {k: dtype for theirs in transport.exchange(mine) for k, dtype in theirs.items()}
+        if key in dtypes:
+            dtype = getattr(torch, dtypes[key].removeprefix("torch."))
+            nothing = torch.empty(0, dtype=dtype, device=transport.device)
+            yield state.get(key) or Holding(segment, slice(0, 0), [nothing])
+            return
+    has = f"It has {', '.join(dtypes)}" if dtypes else "It has none until it is first stepped"
+    raise AnyzeroError(f"{segment.name} has no optimizer state {key!r} of its own shape. {has}.")

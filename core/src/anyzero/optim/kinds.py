@@ -1,0 +1,42 @@
+"""Which arithmetic an optimizer is known to have. A stranger's subclass may have changed it."""
+
+from typing import TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from anyzero.optim import classes
+
+ClassT = TypeVar("ClassT", bound=type[Optimizer])
+
+_TORCH = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD".split()
+ELEMENTWISE = {getattr(torch.optim, name) for name in _TORCH} | {classes.Adam, classes.Lion}
+MUONS = {classes.Muon, getattr(torch.optim, "Muon", classes.Muon)}  # older torch has none
+_thin_subclasses: set[type] = set()
+
+
+def thin_subclass(subclass: ClassT) -> ClassT:
+    """Marks a class that steps just as its base does, so the engine treats it as that base."""
+    _thin_subclasses.add(subclass)
+    return subclass
+
+
+def kind_of(optimizer: Optimizer) -> type:
+    return next(kind for kind in type(optimizer).__mro__ if kind not in _thin_subclasses)
+
+
+def is_known(optimizer: Optimizer) -> bool:
+    """Whether a rule is known to step it properly on shards."""
+    return kind_of(optimizer) in {*ELEMENTWISE, *MUONS, classes.Lamb}
+
+
+def initial_value(optimizer: Optimizer) -> float:
+    """What state starts at. It is 0 for all but Adagrad."""
+    return float(optimizer.defaults.get("initial_accumulator_value", 0))
+
+
+def start_state(optimizer: Optimizer, tensor: torch.Tensor) -> None:
+    """In older versions of torch, Adagrad makes state only for the tensors it is built with."""
+    if kind_of(optimizer) is torch.optim.Adagrad and not optimizer.state.get(tensor):
+        start = torch.full_like(tensor, initial_value(optimizer))
+        optimizer.state[tensor] = {"step": torch.zeros((), device="cpu"), "sum": start}

@@ -1,0 +1,59 @@
+"""The `optimizer.params` of the optimizers that DeepSpeed defines, with its defaults."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+_Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_NoEffect = Annotated[Any, Field(exclude=True)]
+"""It chooses among implementations of the same arithmetic."""
+
+
+class Params(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    set_grad_none: _NoEffect = None
+    fp32_optimizer_states: _NoEffect = None
+    foreach: _NoEffect = None
+    fused: _NoEffect = None
+
+    def given(self) -> dict[str, Any]:
+        """The known keys that the config sets. The classes have the defaults for the others."""
+        return self.model_dump(exclude=set(self.model_extra or ()), exclude_none=True)
+
+
+class LionParams(Params):
+    lr: _Rate | None = None
+    betas: tuple[_Beta, _Beta] | None = None
+    weight_decay: _Rate | None = None
+
+
+class _MomentParams(LionParams):
+    eps: _Rate | None = None
+    bias_correction: bool | None = None
+
+
+class LambParams(_MomentParams):
+    eps_inside_sqrt: bool | None = None
+    max_coeff: _Rate | None = None
+    min_coeff: _Rate | None = None
+    amsgrad: Annotated[Literal[False], Field(exclude=True)] = False
+
+
+class _AdamChoices(_MomentParams):
+    adam_w_mode: Annotated[bool, Field(exclude=True)] = True
+    torch_adam: _NoEffect = False
+
+
+class AdamParams(_AdamChoices):
+    amsgrad: bool | None = None
+    maximize: bool | None = None
+
+
+class MuonParams(_AdamChoices):
+    muon_lr: _Rate | None = None
+    adam_lr: _Rate | None = None
+    momentum: _Beta | None = None
+    ns_method: Literal["gram", "standard"] | None = None
+    per_head_muon: bool = False

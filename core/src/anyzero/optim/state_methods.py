@@ -1,0 +1,111 @@
+"""The sharded optimizer's state and settings, in a form that does not depend on its rule."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from anyzero.errors import CheckpointError
+from anyzero.optim import settings
+from anyzero.optim.kinds import is_known
+from anyzero.optim.loss_scaler import LossScaler
+from anyzero.optim.rule import Rule
+from anyzero.optim.shards import Piece
+from anyzero.zero.holding import Holding
+
+
+class StateMethods(Optimizer):
+    """None of these is collective."""
+
+    optimizer: Optimizer
+    _rule: Rule | None
+    _pieces: dict[torch.Tensor, Piece]
+    _scaler: LossScaler
+
+    def state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
+        """A `Holding` for each tensor shaped like the parameter, and the other values as they are.
+
+        It is empty before the parameter's first step, and may be on a rank that holds none of it.
+        """
+        piece = self._pieces.get(parameter)
+        return self._rule.state_of(piece) if piece and self._rule else {}
+
+    def check_state(self, parameter: torch.Tensor, keys: Collection[str]) -> None:
+        """Raise if state with these keys is another optimizer's."""
+        if not keys or not self._rule or not (piece := self._pieces.get(parameter)):
+            return
+        given, expected = set(keys) - {"step"}, set(self._rule.keys_of(piece)) - {"step"}
+        # A stranger's keys may vary with a tensor's size or age, so any in common will do.
+        may_fit = not is_known(self.optimizer) and (given & expected or not expected)
+        if given != expected and not may_fit:
+            raise CheckpointError(
+                f"The optimizer state of {piece.segment.name} has {sorted(given)}, but this "
+                f"{type(self.optimizer).__name__} keeps {sorted(expected)}. {settings.ADVICE}"
+            )
+
+    @torch.no_grad()
+    def prepare_state(
+        self, parameter: torch.Tensor, shaped: Mapping[str, torch.dtype], plain: Mapping[str, Any]
+    ) -> dict[str, Holding]:
+        """Replace the parameter's state, and return a `Holding` to write for each of `shaped`.
+
+        Empty arguments reset it. A parameter that is not trained has no state, and gets none.
+        """
+        self.check_state(parameter, [*shaped, *plain])
+        piece = self._pieces.get(parameter)
+        return self._rule.replace_state(piece, shaped, plain) if piece and self._rule else {}
+
+    def settings(self) -> dict[str, Any]:
+        """The groups' hyper-parameters and the loss scaler's state, as plain data."""
+        groups = [settings.of_group(group) for group in self.param_groups]
+        return {"param_groups": groups, "loss_scaler": self._scaler.state()}
+
+    def check_settings(self, saved: Mapping[str, Any]) -> None:
+        settings.check(saved, self.param_groups)
+
+    def load_settings(self, saved: Mapping[str, Any]) -> None:
+        self.check_settings(saved)
+        for group, values in zip(self.param_groups, saved["param_groups"], strict=True):
+            settings.load_group(group, values)
+        self._scaler.load(saved.get("loss_scaler"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and this rank's share of the state. As in torch, tensors are not copies."""
+        state = {}
+        for parameter, piece in self._pieces.items():
+            if values := self.state_of(parameter):
+                shaped = {k: v.read() for k, v in values.items() if isinstance(v, Holding)}
+                plain = {key: value for key, value in values.items() if key not in shaped}
+                state[piece.segment.name] = {"shaped": shaped, "plain": plain}
+        return {"layout": self._layout(), "state": state, **self.settings()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("layout") != self._layout():
+            raise CheckpointError(
+                "This is not the state of this rank's shards: it is from another rank, stage, "
+                "number of ranks or model, or from a torch optimizer. Use engine.save_checkpoint "
+                "and engine.load_checkpoint, or load a torch optimizer's state before initialize."
+            )
+        nothing: dict[str, Any] = {"shaped": {}, "plain": {}}
+        saved = {
+            p: state_dict["state"].get(x.segment.name, nothing) for p, x in self._pieces.items()
+        }
+        for parameter, state in saved.items():
+            self.check_state(parameter, [*state["shaped"], *state["plain"]])
+        self.load_settings(state_dict)
+        for parameter, state in saved.items():
+            # They may be views of the very state that is being replaced.
+            shaped = {key: values.clone() for key, values in state["shaped"].items()}
+            dtypes = {key: values.dtype for key, values in shaped.items()}
+            for key, holding in self.prepare_state(parameter, dtypes, state["plain"]).items():
+                holding.write(holding.span.start, shaped[key])
+
+    def state_tensors(self) -> list[torch.Tensor]:
+        return self._rule.state_tensors() if self._rule else []
+
+    def _layout(self) -> dict[str, str]:
+        return {
+            p.segment.name: f"{p.in_parameter.start}:{p.in_parameter.stop} of {[*p.segment.shape]}"
+            for p in self._pieces.values()
+        }

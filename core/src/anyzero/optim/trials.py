@@ -1,0 +1,60 @@
+"""Learn how an optimizer behaves from a twin of it, which steps on other tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from anyzero.optim.kinds import start_state
+
+_STEPS = 8  # some optimizers adapt only after their first few
+
+
+class Twin:
+    """An optimizer's class and one of its groups, over one tensor, without its state or hooks."""
+
+    def __init__(
+        self, optimizer: Optimizer, group: Mapping[str, Any], tensor: torch.Tensor
+    ) -> None:
+        self._tensor, self._twin = tensor, object.__new__(type(optimizer))
+        # These two may have been replaced by functions that are bound to the original.
+        own = {k: v for k, v in vars(optimizer).items() if k not in ("step", "zero_grad")}
+        vars(self._twin).update(own)
+        Optimizer.__init__(self._twin, [{**group, "params": [tensor]}], dict(optimizer.defaults))
+        start_state(self._twin, tensor)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = self._twin.state[self._tensor]
+        return state
+
+    def step(self, gradient: torch.Tensor) -> None:
+        self._tensor.grad = gradient
+        type(self._twin).step(self._twin)
+
+
+def samples(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Values and then gradients, which differ in scale along the tensor and have a drift."""
+    length, generator = torch.Size(shape).numel(), torch.Generator().manual_seed(0)
+    noise = torch.randn(1 + _STEPS, length, generator=generator, device="cpu")
+    scales = torch.linspace(0.1, 2, length, device="cpu")
+    return ((noise + noise[1]) * scales).view(-1, *shape).to(device)
+
+
+def try_out(
+    optimizer: Optimizer, group: Mapping[str, Any], samples: torch.Tensor
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """How far a twin's steps move the first sample, and the state that they leave."""
+    values = samples[0].clone()
+    # A warm-up may have set the rate to 0, which would hide everything.
+    twin = Twin(optimizer, group if group.get("lr") is None else {**group, "lr": 0.01}, values)
+    with torch.no_grad():
+        for gradient in samples[1:]:
+            twin.step(gradient.clone())
+    return values - samples[0], twin.state
+
+
+def small_shape(dimensions: int) -> tuple[int, ...]:
+    """No two sizes are alike, and it is never a scalar's, so that state shows what it follows."""
+    return tuple(range(2, 2 + max(1, dimensions)))
