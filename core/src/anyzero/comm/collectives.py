@@ -8,6 +8,7 @@ from typing import Protocol, TypeAlias
 import torch
 import torch.distributed as dist
 
+from anyzero.comm.traffic import logged
 from anyzero.ops.checks import check_tensor
 
 Group: TypeAlias = "dist.ProcessGroup | None"
@@ -121,7 +122,7 @@ class Collectives(ABC):
             raise ValueError(f"The group has no rank {call.peer}, or this rank is not in it.")
         for name, tensor in (("input", call.input), ("output", call.output)):
             check_tensor(name, tensor, device=call.input.device, dtypes=[call.input.dtype])
-        return self.start(call)
+        return logged(call, self.start)
 
 
 def _check_split(whole: torch.Tensor, part: torch.Tensor, parts: int) -> None:

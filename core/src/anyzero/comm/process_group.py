@@ -1,22 +1,34 @@
 """Start the default process group, or adopt the one that exists."""
 
+from __future__ import annotations
+
 import atexit
 import os
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 import anyzero
 from anyzero.comm.roll_call import require_one_backend
+from anyzero.comm.schedulers import (
+    adopt_scheduler_environment,
+    integer,
+    refuse_ranks_that_would_train_apart,
+    task_has_its_own_device,
+)
 from anyzero.comm.sharing import device_for
 from anyzero.errors import ConfigError
 from anyzero.plugins.selection import select_backend
 
+if TYPE_CHECKING:
+    from anyzero.accelerator import Accelerator
+
 DEFAULT_PORT = 29500
 
 _timeout = timedelta(minutes=30)
+_has_no_launcher = False  # then LOCAL_RANK is our own, and the script chooses the device
 
 
 def collective_timeout() -> timedelta:
@@ -37,15 +49,15 @@ def init_distributed(
 ) -> None:
     """Select this rank's device and make sure that a default process group exists.
 
-    Under `torchrun` the group spans its ranks, and under plain `python` it has one.
+    Under a launcher, `srun` or `mpirun` the group spans its ranks. Under plain `python` it has one.
     """
-    global _timeout
+    global _timeout, _has_no_launcher
     _timeout = timeout or _timeout
     accelerator = anyzero.get_accelerator()
-    if "LOCAL_RANK" in os.environ:
-        local_rank = _integer("LOCAL_RANK", 0)
-        local_ranks = _integer("LOCAL_WORLD_SIZE", local_rank + 1)
-        accelerator.set_device(device_for(accelerator, local_rank, local_ranks))
+    if auto_mpi_discovery and rank < 0:
+        adopt_scheduler_environment(needs_master=not (init_method or dist.is_initialized()))
+    if "LOCAL_RANK" in os.environ and not _has_no_launcher:
+        _select_device(accelerator)
     if dist.is_initialized():
         return
     if dist_init_required is False:
@@ -54,23 +66,26 @@ def init_distributed(
             "Leave it out, or call torch.distributed.init_process_group first."
         )
     backend = dist_backend or accelerator.communication_backend_name()
-    world_size = _integer("WORLD_SIZE", 1) if world_size < 0 else world_size
-    rank = _integer("RANK", 0 if world_size == 1 else -1) if rank < 0 else rank
+    world_size = integer("WORLD_SIZE", 1) if world_size < 0 else world_size
+    rank = integer("RANK", 0 if world_size == 1 else -1) if rank < 0 else rank
     if not 0 <= rank < world_size:
         raise ConfigError(f"RANK must be set, from 0 to {world_size - 1}. torchrun sets it.")
     store = None
     if init_method is None and world_size == 1:
-        _refuse_ranks_that_would_train_apart()
+        refuse_ranks_that_would_train_apart()
         store = dist.HashStore()  # type: ignore[attr-defined]  # a lone rank needs no port
+        _has_no_launcher |= "LOCAL_RANK" not in os.environ
+        os.environ.setdefault("LOCAL_RANK", "0")
     elif init_method is None:
         if "MASTER_ADDR" not in os.environ:
             raise ConfigError(
                 f"WORLD_SIZE is {world_size}, but MASTER_ADDR does not say where the ranks meet. "
-                "Start the job with torchrun, or set it to the address of rank 0's host."
+                "Use `anyzero launch` or torchrun, or set it to the address of rank 0's host."
             )
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
     store = store or _meet(init_method or "env://", rank, world_size)
     dist.init_process_group(backend, None, _timeout, world_size, rank, store)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
     atexit.register(_destroy_group)
 
 
@@ -82,22 +97,12 @@ def _meet(init_method: str, rank: int, world_size: int) -> Any:
     return dist.PrefixStore("default_pg", store)  # type: ignore[attr-defined]
 
 
-def _integer(variable: str, default: int) -> int:
-    try:
-        return int(os.environ.get(variable, default))
-    except ValueError:
-        raise ConfigError(
-            f"{variable} must be a whole number, not {os.environ[variable]!r}."
-        ) from None
-
-
-def _refuse_ranks_that_would_train_apart() -> None:
-    for variable in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
-        if "WORLD_SIZE" not in os.environ and _integer(variable, 1) > 1:
-            raise ConfigError(
-                f"{variable} says that this is one of several ranks, but WORLD_SIZE is not set. "
-                "Set RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR, or start the job with torchrun."
-            )
+def _select_device(accelerator: Accelerator) -> None:
+    local_rank = integer("LOCAL_RANK", 0)
+    local_ranks = integer("LOCAL_WORLD_SIZE", local_rank + 1)
+    if task_has_its_own_device():
+        local_rank, local_ranks = 0, 1
+    accelerator.set_device(device_for(accelerator, local_rank, local_ranks))
 
 
 def _destroy_group() -> None:

@@ -8,8 +8,8 @@ from anyzero.comm.collectives import Call, Collectives, Group, Handle, Kind, Red
 from anyzero.errors import CommunicationError
 
 # torch 2.13 deprecates the names that older releases have.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class TorchCollectives(Collectives):
@@ -39,7 +39,7 @@ def _launch(call: Call) -> Any:
     peer = call.peer if group is None else dist.get_global_rank(group, call.peer)
     match call.kind:
         case Kind.ALL_GATHER:
-            return _all_gather(output, input, group, async_op=True)
+            return all_gather_flat(output, input, group, async_op=True)
         case Kind.REDUCE_SCATTER if call.reduction is not Reduction.SUM and _is_gloo(group):
             # torch 2.5's gloo sums whatever is asked. Newer ones do no more than this.
             dist.all_reduce(reduced := input.clone(), reduction, group)
@@ -48,7 +48,7 @@ def _launch(call: Call) -> Any:
             )
             return None
         case Kind.REDUCE_SCATTER:
-            return _reduce_scatter(output, input, reduction, group, async_op=True)
+            return reduce_scatter_flat(output, input, reduction, group, async_op=True)
         case Kind.ALL_REDUCE:
             return dist.all_reduce(output, reduction, group, async_op=True)
         case Kind.BROADCAST:

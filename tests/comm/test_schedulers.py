@@ -1,0 +1,91 @@
+"""`init_distributed` under the variables that `srun` and `mpirun` set."""
+
+import os
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import anyzero
+from anyzero import comm
+from anyzero.comm import schedulers
+from anyzero.errors import ConfigError
+from tests.support.ranks import run_alone
+
+TORCHS = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"]
+SLURM = "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID SLURM_STEP_TASKS_PER_NODE".split()
+HYDRA = "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS".split()
+OPEN_MPI, MVAPICH = (
+    [f"{prefix}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+    for prefix in ("OMPI", "MV2")
+)
+
+
+def variables(names, *values):
+    return dict(zip(names, map(str, values), strict=True))
+
+
+def adopted(env):
+    with mock.patch.dict(os.environ, env, clear=True):
+        schedulers.adopt_scheduler_environment(needs_master=True)
+        return [os.environ.get(name) for name in TORCHS]
+
+
+def join_and_count(port):
+    anyzero.init_distributed(distributed_port=port)
+    comm.all_reduce(count := torch.ones(1))
+    return count.item(), [os.environ.get(name) for name in TORCHS]
+
+
+@pytest.mark.parametrize("names", [SLURM, HYDRA, OPEN_MPI, MVAPICH], ids=lambda names: names[0])
+def test_two_tasks_form_a_group(names):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def task(rank):
+        return run_alone(join_and_count, port, env=variables(names, rank, 2, rank, 2))
+
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(task, range(2)))
+    assert results == [(2, [rank, "2", rank, "2", "127.0.0.1"]) for rank in "01"]
+
+
+def test_plain_python_gets_the_variables_too():
+    assert run_alone(join_and_count, 0) == (1, ["0", "1", "0", None, None])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("gpu[07-09,12],big1", "gpu07"), ("a,b[1-3]", "a"), ("r[1-2]-n[03,5]", "r1-n03")],
+)
+def test_slurm_names_the_master_and_this_nodes_share(nodes, first):
+    env = variables(SLURM, 13, 14, 1, "4(x3),2") | {"SLURM_NODEID": "3"}
+    assert adopted(env | {"SLURM_STEP_NODELIST": nodes}) == ["13", "14", "1", "2", first]
+
+
+def test_the_innermost_launcher_wins():
+    slurm, mpi = variables(SLURM, 0, 1, 0, 1), variables(OPEN_MPI, 1, 2, 1, 2)
+    assert adopted(slurm | mpi)[:2] == ["1", "2"]
+    assert adopted(slurm | mpi | {"RANK": "5", "WORLD_SIZE": "8"})[:2] == ["5", "8"]
+    batch_script = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_LOCALID": "0"}
+    assert adopted(batch_script) == [None] * 5
+
+
+def test_mpi_on_several_hosts_needs_an_address_or_mpi4py():
+    env = variables(OPEN_MPI, 3, 4, 1, 2)
+    assert adopted(env | {"MASTER_ADDR": "given"})[-1] == "given"
+    with (
+        mock.patch.object(schedulers, "find_spec", return_value=None),
+        pytest.raises(ConfigError, match="mpirun -x MASTER_ADDR"),
+    ):
+        adopted(env)
+    stand_in = SimpleNamespace(COMM_WORLD=SimpleNamespace(bcast=lambda mine, root: f"host{root}"))
+    with (
+        mock.patch.object(schedulers, "find_spec"),
+        mock.patch.dict(sys.modules, {"mpi4py.MPI": stand_in}),
+    ):
+        assert adopted(env)[-1] == "host0"
