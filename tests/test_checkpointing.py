@@ -67,7 +67,7 @@ def test_training_on_a_device_matches_plain_pytorch_with_no_race():
 
 
 def awkward_calls(call, device):
-    """Gradients, and the next random numbers, after calls that a reentrant checkpoint gets wrong."""
+    """Gradients, and the next random numbers, after calls that checkpoints often get wrong."""
     torch.manual_seed(0)
     first, second = nn.Linear(6, 6).to(device), nn.Linear(5, 6).to(device)
     data = torch.randn(4, 3, 6).to(device)

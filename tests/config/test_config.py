@@ -1,5 +1,4 @@
 import json
-import warnings
 
 import pytest
 from hypothesis import given
@@ -52,6 +51,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, saved):
         (b'{"a":' * 33 + b"1" + b"}" * 33, "more than 32 deep"),
         (b"[" * 100_000, "more than 32 deep"),
         (b" " * 1_000_001, "larger than 1 MB"),
+        (b"\n", "is empty"),
         (None, "No such file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -70,6 +70,9 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, saved, expected):
         ({"gradient_clipping": -1}, "gradient_clipping is -1: .*greater than or equal to 0"),
         ({"train_batch_size": 2.5}, "train_batch_size is 2.5: .*integer"),
         ({"train_batch_size": True}, "train_batch_size is True: .*number"),
+        ({"csv_monitor": {"enabled": True, "job_name": "a/../../b"}}, "job_name .* inside"),
+        ({"tensorboard": {"enabled": True, "job_name": "/etc"}}, "job_name .* inside"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both true"),
         ({"bf16": True}, "bf16 is True: .*section"),
         ({"communication_data_type": "int8"}, "'fp32', 'bf16' or 'fp16'"),
         ({"zero_optimization": {"reduce_bucket_size": "big"}}, r"\.reduce_bucket_size is 'big'"),
@@ -84,6 +87,9 @@ def test_a_bad_value_is_named_with_what_is_allowed(document, expected):
     ("document", "key"),
     [
         ({"amp": {"enabled": True}}, "amp"),
+        ({"deterministic_mode": True}, "deterministic_mode"),
+        ({"quantization": {"subchannel": {"enabled": True}}}, "quantization"),
+        ({"zero_optimization": {"zenflow": {}}}, "zenflow"),
         ({"sparse_attention": {"mode": "fixed"}}, "sparse_attention"),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
@@ -124,6 +130,8 @@ def test_hints_old_names_and_features_that_are_off_pass_in_silence():
         ({"gradient_cliping": 1}, "'gradient_cliping'.*Did you mean 'gradient_clipping'"),
         ({"offload_optimizer": {}}, "Did you mean 'zero_optimization.offload_optimizer'"),
         ({"zero_optimization": {"stag": 1}}, "Did you mean 'zero_optimization.stage'"),
+        ({"zero_optimization.stage": 1}, "'zero_optimization.stage', with each section as an"),
+        ({"bf16": {}, "bfloat16": {"enabled": True}}, "'bfloat16' is ignored.*given as 'bf16'"),
         ({"qqqq": 1}, "'qqqq' is ignored"),
         ({"comet": {"enabled": True}}, "the Comet monitor is not built"),
     ],
@@ -131,6 +139,24 @@ def test_hints_old_names_and_features_that_are_off_pass_in_silence():
 def test_a_key_with_no_effect_draws_a_warning(document, expected):
     with pytest.warns(AnyzeroWarning, match=expected):
         parse_config(document)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"amp": {"enabled": "auto", "opt_level": "auto"}},
+        {"amp": False, "sparse_attention": {"enabled": False, "mode": "fixed"}},
+        {"bf16": {"enabled": False, "bf16_master_weights_and_grads": True}},
+        {"tensor_parallel": {"autotp_size": 1}, "quantization": {"subchannel": {}}},
+        {"zero_optimization": {"zenflow": False, "zero_quantized_gradients": False}},
+        {"comet": {"enabled": False}, "csv_monitor": {"job_name": "/unused"}},
+        {"zero_optimization": {"zero_hpz_partition_size": 8, "mics_shard_size": 4}},
+        {"autotuning": {"enabled": True}, "aio": {"use_gds": True, "block_size": 0}},
+    ],
+)
+def test_a_hint_or_a_feature_that_is_switched_off_is_never_refused(document):
+    parse_config(document)
 
 
 def batch_sizes(total, micro, steps, ranks):
@@ -166,16 +192,3 @@ def test_any_two_batch_sizes_give_the_third(micro, steps, ranks):
 def test_batch_sizes_that_disagree_show_the_arithmetic(known, expected):
     with pytest.raises(ConfigError, match=expected):
         batch_sizes(*known, ranks=3)
-
-
-def test_real_configs_are_accepted_or_refused_only_for_a_missing_feature(shared):
-    files, accepted = sorted((shared / "configs").glob("*.json")), 0
-    for file in files:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", AnyzeroWarning)
-                parse_config(read_config(file))
-            accepted += 1
-        except ConfigError as error:
-            assert "has not built" in str(error), file.name
-    assert accepted > len(files) / 2

@@ -34,3 +34,20 @@ class BatchSizes:
                 "Change one of them, or leave train_batch_size out to have it worked out."
             )
         return BatchSizes(total, micro, steps)
+
+
+def describe_ranks(config: Config) -> str:
+    """The numbers of ranks that satisfy the sizes given. It is an error if there is none."""
+    total, micro = config.train_batch_size, config.train_micro_batch_size_per_gpu
+    steps = config.gradient_accumulation_steps
+    if total is None:
+        return "any number"
+    most, left_over = divmod(total, (micro or 1) * (steps or 1))
+    if left_over:
+        raise ConfigError(
+            f"The batch sizes disagree: train_batch_size is {total}, but "
+            "train_micro_batch_size_per_gpu * gradient_accumulation_steps * ranks is "
+            f"{micro or 'any'} * {steps or 'any'} * ranks, which no number of ranks makes {total}. "
+            "Change one of them, or leave train_batch_size out to have it worked out."
+        )
+    return str(most) if (micro and steps) or most == 1 else f"any divisor of {most}"

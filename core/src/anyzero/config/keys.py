@@ -25,41 +25,43 @@ class Kind(Enum):
 @dataclass(frozen=True)
 class Key:
     path: str
+    canonical_path: str
+    """The same, under the key's present name."""
     value: Any
     kind: Kind
     warning: str = ""
     refusal: str = ""
 
 
-def classify(given: Mapping[str, Any], section: Section, prefix: str = "") -> Iterator[Key]:
+def classify(
+    given: Mapping[str, Any], section: Section, prefix: str = "", canonical_prefix: str = ""
+) -> Iterator[Key]:
     """The keys that were given, in their order. `section` is what they were validated into."""
     fields = type(section).model_fields
-    names = {
-        spelling: name for name, field in fields.items() for spelling in spellings(name, field)
-    }
+    names = {key: name for name, field in fields.items() for key in spellings(name, field)}
     for key, value in given.items():
-        path, name = prefix + key, names.get(key)
-        if name is None:
+        path = prefix + key
+        if (name := names.get(key)) is None:
             if not is_comment(key):
-                yield Key(path, value, Kind.UNKNOWN, f"is ignored. {_advice(prefix, key)}")
+                advice = _advice(canonical_prefix, key)
+                yield Key(path, path, value, Kind.UNKNOWN, f"is ignored. {advice}")
             continue
-        used = next((s for s in spellings(name, fields[name]) if _has_value(given.get(s))), key)
-        setting = getattr(section, name)
-        if used != key and _has_value(value):
+        choices, setting = spellings(name, fields[name]), getattr(section, name)
+        canonical = canonical_prefix + choices[0]
+        if (used := next((c for c in choices if _has_value(given.get(c))), key)) != key:
             warning = f"is ignored. The same setting is also given as {prefix + used!r}."
-            yield Key(path, value, Kind.UNKNOWN, warning)
-        elif used == key and isinstance(setting, Section) and isinstance(value, Mapping):
-            yield from classify(value, setting, f"{path}.")
-        else:
+            yield Key(path, path, value, Kind.UNKNOWN, warning if _has_value(value) else "")
+        elif isinstance(setting, Section) and isinstance(value, Mapping) and value:
+            yield from classify(value, setting, f"{path}.", f"{canonical}.")
+        elif isinstance(mark := mark_of(fields[name]), NotBuilt):
             counts = _has_value(value) and getattr(section, "enabled", True)
-            mark = mark_of(fields[name])
-            if isinstance(mark, NotBuilt):
-                refusal = f"asks for {mark.feature}" if counts and mark.asks_for_it(setting) else ""
-                yield Key(path, value, Kind.NOT_BUILT, refusal=refusal)
-            elif mark and mark.missed and says_enabled(setting):
-                yield Key(path, value, Kind.HINT, f"has no effect: {mark.missed} is not built.")
-            else:
-                yield Key(path, value, Kind.HINT if mark else Kind.HONOURED)
+            refusal = f"asks for {mark.feature}" if counts and mark.asks_for_it(setting) else ""
+            yield Key(path, canonical, value, Kind.NOT_BUILT, refusal=refusal)
+        elif mark and mark.missed and says_enabled(setting):
+            warning = f"has no effect: {mark.missed} is not built."
+            yield Key(path, canonical, value, Kind.HINT, warning)
+        else:
+            yield Key(path, canonical, value, Kind.HINT if mark else Kind.HONOURED)
 
 
 def mark_of(field: FieldInfo) -> Hint | NotBuilt | None:

@@ -14,6 +14,7 @@ ConfigSource: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
+COMMENT_PREFIXES = ("_", "#", "//", "$", "comment")
 
 
 def read_config(source: ConfigSource) -> dict[str, Any]:
@@ -45,6 +46,8 @@ def _read_text(path: Path) -> str:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise ValueError("is larger than 1 MB. Check that the path names the right file")
+    if not text.strip():
+        raise ValueError("is empty")
     return text
 
 
@@ -71,4 +74,4 @@ def _check_depth(value: object, levels_left: int) -> None:
 
 
 def is_comment(key: str) -> bool:
-    return key.lower().startswith(("_", "#", "//", "$", "comment"))
+    return key.lower().startswith(COMMENT_PREFIXES)

@@ -18,6 +18,15 @@ from pydantic import (
 
 from anyzero.errors import ConfigError
 
+DTYPE_SPELLINGS = {
+    "float": "fp32",
+    "float32": "fp32",
+    "bfloat16": "bf16",
+    "bfp16": "bf16",
+    "half": "fp16",
+    "float16": "fp16",
+}
+
 
 def is_auto(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
@@ -53,8 +62,7 @@ class NotBuilt:
 
 def _dtype_name(value: object) -> object:
     name = str(value).lower().removeprefix("torch.")
-    spellings = {"float": "fp32", "float32": "fp32", "bfloat16": "bf16", "bfp16": "bf16"}
-    return (spellings | {"half": "fp16", "float16": "fp16"}).get(name, name)
+    return DTYPE_SPELLINGS.get(name, name)
 
 
 def _number(value: object) -> object:

@@ -30,7 +30,7 @@ class Zero(Section):
     param_persistence_threshold: Amount = _also_stage3("param_persistence_threshold", 1e5)
     """At stage 3, parameters with fewer elements stay whole between uses."""
     model_persistence_threshold: Amount = _also_stage3("model_persistence_threshold", float("inf"))
-    """The most elements that stay whole in that way."""
+    """The most elements that stay whole in that way. By default, there is no limit."""
     max_live_parameters: Amount = _also_stage3("max_live_parameters", 1e9)
     """Nothing is prefetched that would take the gathered elements above this."""
     reduce_bucket_size: Amount = 5e8
