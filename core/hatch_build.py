@@ -11,6 +11,7 @@ from hatchling.build import *  # noqa: F403 - the PEP 517 hooks that are not ove
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 _BUILDING_SDIST = "ANYZERO_BUILDING_SDIST"
+_MONITOR_EXTRAS = {"tensorboard": ["tensorboard"], "wandb": ["wandb"]}
 
 
 def build_sdist(  # type: ignore[no-redef]
@@ -35,7 +36,7 @@ class SiblingRequirements(MetadataHookInterface):
         metadata["optional-dependencies"] = {
             extra: requirements(folders)
             for extra, folders in self.config["optional-dependencies"].items()
-        }
+        } | _MONITOR_EXTRAS
 
 
 def _requirement(repository: Path, folder: str, version: str) -> str:
