@@ -1,7 +1,86 @@
-"""`anyzero launch`."""
+"""`anyzero launch`, which has the flags of the `deepspeed` command."""
+
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from anyzero.cli.terminal import errors_as_messages, new_app
+from anyzero.errors import LaunchError
+from anyzero.launch import DEEPSPEED_ENVIRONMENT_NAME
+from anyzero.launch.hosts import MAX_SLOTS
+
+__all__ = ["CONTEXT_SETTINGS", "DEEPSPEED_ENVIRONMENT_NAME", "launch", "main"]
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
 
-def launch() -> None:
-    raise NotImplementedError
+def _flag(names: str, help: str = "", **settings: Any) -> Any:
+    """Those with no help are accepted for the sake of existing scripts."""
+    return typer.Option(*names.split(), help=help, hidden=not help, show_default=False, **settings)
+
+
+def launch(
+    script: Annotated[str, typer.Argument(help="The training script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Passed on as they are.")] = None,
+    hostfile: Annotated[
+        str | None, _flag("--hostfile -H", "Lines of `HOST slots=COUNT`. Default: /job/hostfile.")
+    ] = None,
+    include: Annotated[str, _flag("--include -i", "Use only these, as in a@b:0,2.")] = "",
+    exclude: Annotated[str, _flag("--exclude -e", "Use all hosts and slots but these.")] = "",
+    num_nodes: Annotated[int, _flag("--num_nodes", "Use the first so many hosts.")] = -1,
+    num_gpus: Annotated[
+        int, _flag("--num_gpus --num_gpu --num_accelerators", "Ranks a host.", max=MAX_SLOTS)
+    ] = -1,
+    master_addr: Annotated[str, _flag("--master_addr", "The first host's address.")] = "",
+    master_port: Annotated[
+        int, _flag("--master_port", "Where ranks meet. Default: 29500.", min=1, max=65535)
+    ] = 29500,
+    max_restarts: Annotated[
+        int, _flag("--max_restarts", "How often to start all workers again if one fails.", min=0)
+    ] = 0,
+    module: Annotated[bool, _flag("--module", "SCRIPT is a module, as for python -m.")] = False,
+    no_python: Annotated[bool, _flag("--no_python", "SCRIPT is a program.")] = False,
+    no_local_rank: Annotated[bool, _flag("--no_local_rank", "Do not pass --local_rank.")] = False,
+    no_ssh: Annotated[bool, _flag("--no_ssh", "Start only this host's workers.")] = False,
+    node_rank: Annotated[int, _flag("--node_rank", "With --no_ssh, this host's place.")] = -1,
+    force_multi: Annotated[bool, _flag("--force_multi", "Use ssh even for one host.")] = False,
+    ssh_port: Annotated[int | None, _flag("--ssh_port", "sshd's port.", min=1, max=65535)] = None,
+    launcher: Annotated[str, _flag("--launcher")] = "ssh",
+    launcher_args: Annotated[str, _flag("--launcher_args", "Options for ssh.")] = "",
+    venv_script: Annotated[
+        str | None, _flag("--venv_script", "A script to source on the hosts that ssh reaches.")
+    ] = None,
+    bind_cores_to_rank: Annotated[
+        bool, _flag("--bind_cores_to_rank", "Give each rank cores of its own.")
+    ] = False,
+    bind_core_list: Annotated[
+        str | None, _flag("--bind_core_list", "The CPUs to divide, as in 1,3-5.")
+    ] = None,
+    enable_each_rank_log: Annotated[
+        str | None, _flag("--enable_each_rank_log", "A folder for each rank's output.")
+    ] = None,
+    quiet: Annotated[bool, _flag("--quiet -q", "Report only failures.")] = False,
+    log_level: Annotated[str, _flag("--log_level")] = "info",
+    no_ssh_check: Annotated[bool, _flag("--no_ssh_check")] = False,
+    save_pid: Annotated[
+        bool, _flag("--save_pid", "Keep /tmp/PID.deepspeed while it runs.")
+    ] = False,
+    autotuning: Annotated[str, _flag("--autotuning")] = "",
+) -> None:
+    """Run a script on every device of this host, or of the hosts in a hostfile."""
+    given = locals()
+    with errors_as_messages():
+        if autotuning:
+            raise LaunchError("--autotuning is not built. Leave it out to run the config as it is.")
+        from anyzero.launch.request import Request
+
+        status = Request(**{field.name: given[field.name] for field in fields(Request)}).run()
+    raise typer.Exit(status)
+
+
+def main(args: list[str] | None = None) -> None:
+    """The command on its own, under whichever name it was started."""
+    app = new_app("launch")
+    app.command(context_settings=CONTEXT_SETTINGS | {"help_option_names": ["-h", "--help"]})(launch)
+    app(args)

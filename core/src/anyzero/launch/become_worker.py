@@ -1,0 +1,31 @@
+"""Set up a worker's process, then replace it with the user's command.
+
+This runs as a bare script, before the command has any thread that would escape the binding.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(cpus: str, log: str, *command: str) -> None:
+    if sys.platform == "linux":  # even a launcher that is killed outright takes its workers along
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if cpus:
+        os.sched_setaffinity(0, map(int, cpus.split(",")))
+    if log:
+        file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(file, 1)
+        os.dup2(file, 2)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        sys.exit(f"anyzero launch: cannot run {command[0]!r}: {error.strerror}.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,36 @@
+"""The signals that stop a job."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise Interrupted(number)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Turn the signals into `Interrupted`. A job under `nohup` still ignores a hang-up."""
+    with keeping_handlers() as before:
+        for number, handler in before.items():
+            if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):
+                signal.signal(number, _interrupt)
+        yield
+
+
+@contextmanager
+def keeping_handlers() -> Iterator[dict[signal.Signals, Any]]:
+    numbers = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+    before = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield before
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
