@@ -1,5 +1,84 @@
 """`anyzero checkpoint`."""
 
-from anyzero.cli.terminal import new_app
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from anyzero.cli.terminal import errors_as_messages, new_app, plain_console, printable
+from anyzero.errors import CheckpointError
 
 app = new_app("checkpoint")
+
+Checkpoint = Annotated[
+    Path, typer.Argument(help="A folder that save_checkpoint was given, or a tag's folder in it.")
+]
+Tag = Annotated[str | None, typer.Option(help="By default, the one that `latest` names.")]
+
+
+@contextmanager
+def problems_as_messages() -> Iterator[None]:
+    def show(message: object, *_: object, **__: object) -> None:
+        plain_console(stderr=True).print(f"Warning: {printable(message)}")
+
+    with errors_as_messages(), warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
+@app.callback()
+def _checkpoint() -> None:
+    """Inspect, verify or import a checkpoint. None of these needs ranks or an accelerator."""
+
+
+@app.command()
+def inspect(
+    path: Checkpoint,
+    tag: Tag = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what a checkpoint holds. It reads only the manifest."""
+    from anyzero.checkpoint import summary
+
+    with errors_as_messages():
+        found = summary.summarize(path, tag)
+    text = json.dumps(found, indent=2) if as_json else printable(summary.as_text(found))
+    plain_console().print(text)
+
+
+@app.command()
+def verify(path: Checkpoint, tag: Tag = None) -> None:
+    """Read every byte. Exit with 1, naming the files, if any is missing or altered."""
+    from anyzero.checkpoint.manifest import DamageError
+    from anyzero.checkpoint.reader import Reader, intact_alternative
+
+    with errors_as_messages():
+        try:
+            reader = Reader.open(path, tag)
+            if problems := list(reader.problems()):
+                raise DamageError("\n".join(problems))
+        except DamageError as error:
+            raise CheckpointError(f"{error}{intact_alternative(path, tag)}") from None
+    files, elsewhere = len(reader.manifest.files), len(reader.elsewhere)
+    verdict = f"{reader.folder} is intact"
+    if elsewhere:
+        verdict += f" on this host, which has {files - elsewhere} of its {files} files"
+    plain_console().print(printable(f"{verdict}."))
+
+
+@app.command("import")
+def import_(
+    source: Annotated[Path, typer.Argument(help="The folder that DeepSpeed saved to.")],
+    out: Annotated[Path, typer.Argument(help="The folder to give to load_checkpoint.")],
+    tag: Tag = None,
+) -> None:
+    """Convert a checkpoint of DeepSpeed's stage 1, 2 or 3. No code from its pickles is run."""
+    from anyzero.checkpoint.deepspeed_import import import_checkpoint
+
+    with problems_as_messages():
+        written = import_checkpoint(source, out, tag)
+    plain_console().print(printable(f"Wrote {written}."))

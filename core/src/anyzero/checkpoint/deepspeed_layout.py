@@ -1,0 +1,82 @@
+"""Where DeepSpeed's ZeRO stages put each parameter's master weights and optimizer state."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from anyzero.checkpoint.spans import Span
+
+
+class Scattered(NamedTuple):
+    """A flattened tensor that is some 1-D tensors end to end, from an offset on."""
+
+    shape: Sequence[int]
+    parts: Sequence[torch.Tensor]
+    offset: int = 0
+
+    def span(self, name: str) -> Span:
+        numel = math.prod(self.shape)
+        if self.offset + numel > sum(map(len, self.parts)):
+            raise ValueError(f"its files hold too few values for {name}")
+        return Span(name, self.parts[0].dtype, self.shape, 0, numel, self._read)
+
+    def _read(self, span: slice) -> torch.Tensor:
+        start, stop, pieces = self.offset + span.start, self.offset + span.stop, []
+        for part in self.parts:
+            pieces.append(part[max(0, start) : max(0, stop)])
+            start, stop = start - len(part), stop - len(part)
+        return torch.cat(pieces)
+
+
+class Trained(NamedTuple):
+    name: str
+    master: Scattered
+    shaped: dict[str, Scattered]
+    plain: dict[str, Any]
+
+
+class Partitions:
+    """Every rank's `optimizer_state_dict`."""
+
+    def __init__(self, ranks: Sequence[dict[str, Any]]) -> None:
+        self._ranks = ranks
+        self.shards_weights = "fp32_flat_groups" in ranks[0]
+        stage = ranks[0].get("zero_stage", 1)  # a number, or a member of an enum
+        self.stage: int = getattr(stage, "arguments", [stage])[0]
+        masters = "fp32_flat_groups" if self.shards_weights else "single_partition_of_fp32_groups"
+        self._masters = [rank[masters] for rank in ranks]
+        inner = "optimizer_state_dict" if self.shards_weights else "base_optimizer_state"
+        optimizers = [rank[inner] for rank in ranks]
+        if isinstance(optimizers[0], list):  # `elastic_checkpoint` keeps no hyper-parameters
+            optimizers = [{"state": dict(enumerate(state))} for state in optimizers]
+        self._states = [optimizer["state"] for optimizer in optimizers]
+        self.groups: list[dict[str, Any]] = optimizers[0].get("param_groups") or [
+            {"params": [index]} for index in range(len(self._masters[0]))
+        ]
+
+    def parameters(self, shapes_by_flat: Sequence[dict[str, Sequence[int]]]) -> Iterator[Trained]:
+        group_of = {index: group for group in self.groups for index in group["params"]}
+        for index, shapes in enumerate(shapes_by_flat):
+            masters = [flats[index] for flats in self._masters]
+            states = [state.get(index, {}) for state in self._states]
+            shaped = [k for k, v in states[0].items() if isinstance(v, torch.Tensor) and v.dim()]
+            plain = {key: value for key, value in states[0].items() if key not in shaped}
+            step = plain.get("step", group_of[index].get("step") if shaped else None)
+            plain |= {} if step is None else {"step": int(step)}
+            paddings = self._ranks[0].get("param_alignment_paddings")
+            offset = 0
+            for position, (name, shape) in enumerate(shapes.items()):
+                state = {k: self._place(shape, [s[k] for s in states], offset) for k in shaped}
+                yield Trained(name, self._place(shape, masters, offset), state, plain)
+                offset += self._share(shape) + (paddings[index][position] if paddings else 0)
+
+    def _share(self, shape: Sequence[int]) -> int:
+        """Stage 3 splits each parameter among the ranks. The others split a whole group."""
+        return -(-math.prod(shape) // (len(self._ranks) if self.shards_weights else 1))
+
+    def _place(self, shape: Sequence[int], flats: Sequence[torch.Tensor], offset: int) -> Scattered:
+        if self.shards_weights:
+            return Scattered(shape, [flat[offset : offset + self._share(shape)] for flat in flats])
+        return Scattered(shape, flats, offset)

@@ -1,0 +1,114 @@
+"""Read a file that `torch.save` wrote, without importing or calling anything that it names."""
+
+import pickle
+import sys
+import warnings
+import zipfile
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from anyzero.checkpoint.manifest import ITEM_SIZES
+from anyzero.checkpoint.progress import Progress
+from anyzero.errors import CheckpointError
+
+
+class Foreign:
+    """Stands in for an object of any class, and keeps only the data that would have made it."""
+
+    origin = ""
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "Foreign":
+        self = super().__new__(cls)
+        self.arguments = arguments
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def _ignore(self, *_: Any) -> None:
+        """Pickle fills a container's subclass through these methods."""
+
+    __setitem__ = append = extend = add = _ignore
+
+
+def _tensor(storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> torch.Tensor:
+    """`rest` has a dtype if it is one that came after typed storages."""
+    dtype = next((item for item in rest if isinstance(item, torch.dtype)), storage.dtype)
+    values = torch.empty(0, dtype=torch.uint8).set_(storage.untyped()).view(dtype)
+    return values.as_strided(shape, strides, offset)
+
+
+def _numpy_scalar(dtype: Foreign, data: bytes) -> Any:
+    return np.frombuffer(data, dtype.arguments[0])[0]  # which refuses arrays of objects
+
+
+_MAKERS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "builtins.set": set,
+    "builtins.frozenset": frozenset,
+    "builtins.complex": complex,
+    "builtins.bytes": lambda: b"",
+    "_codecs.encode": lambda text, _: text.encode("latin-1"),
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+    "torch.Size": torch.Size,
+    "torch.device": torch.device,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda make, _, arguments, __: make(*arguments),
+}
+
+
+class Unpickler(pickle.Unpickler):
+    """`torch.load` looks for this name in the module that it is given."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        origin = f"{module.replace('__builtin__', 'builtins')}.{name}"
+        if module == "torch" and name in ITEM_SIZES:
+            return getattr(torch, name)
+        if make := _MAKERS.get(origin):
+            return lambda *arguments: make(
+                *arguments
+            )  # a pickle can set attributes on what it gets
+        return type("Foreign", (Foreign,), {"origin": origin})
+
+
+def load(path: Path, progress: Progress) -> dict[str, Any]:
+    """Its tensors are mapped, and so take no memory until they are read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                if member.filename.lower().endswith("constants.pkl"):
+                    raise ValueError("it is a TorchScript program")  # which torch would run
+                if member.compress_type != zipfile.ZIP_STORED:
+                    raise ValueError("it was compressed after it was saved")
+                with archive.open(member) as stream:  # reading checks its CRC
+                    while member.CRC and (data := stream.read(1 << 20)):
+                        progress.advance(len(data))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")
+            return dict(
+                torch.load(path, "cpu", sys.modules[__name__], weights_only=False, mmap=True)
+            )
+    except Exception as error:
+        raise CheckpointError(f"{path} is damaged, or is not DeepSpeed's: {error}") from error
+
+
+def foreign_in(value: Any) -> str | None:
+    """The class of something in it that could not be rebuilt."""
+    if isinstance(value, Foreign) or (isinstance(value, type) and issubclass(value, Foreign)):
+        return value.origin
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        members = value.items() if isinstance(value, dict) else value
+        return next(filter(None, map(foreign_in, members)), None)
+    return "a function" if callable(value) else None

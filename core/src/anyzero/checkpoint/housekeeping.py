@@ -1,0 +1,105 @@
+"""Find and remove what unfinished saves left, and checkpoints that are no longer wanted.
+
+Each save has a *generation*, which is in the names of all its files. It has a lock file from its
+start to its end, so a lock file that nobody holds marks a save that was cut off.
+"""
+
+import fcntl
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from anyzero.checkpoint import durable, manifest
+from anyzero.checkpoint.folder import latest_tag, newest_first, subfolders
+from anyzero.errors import CheckpointError
+
+_OURS = re.compile(r"anyzero-([0-9a-f]{16})-(?:lock|rank\d+-[\w.-]+\.(?:tmp|safetensors))")
+
+
+class Garbage(NamedTuple):
+    tag: str
+    generation: str
+    is_committed: bool = False
+    """Then only its temporary files go."""
+    is_pruned: bool = False
+    """Then its manifest goes too."""
+
+
+def file_prefix(generation: str, rank: int) -> str:
+    return f"anyzero-{generation}-rank{rank}"
+
+
+def lock(folder: Path, generation: str) -> BinaryIO:
+    """Keep other jobs from taking this save's files for leftovers, until the result is closed."""
+    file = _lock_path(folder, generation).open("wb")
+    with suppress(OSError):  # not every file system has locks
+        fcntl.flock(file, fcntl.LOCK_EX)
+    return file
+
+
+def leftovers(root: Path) -> list[Garbage]:
+    found: list[Garbage] = []
+    for folder in subfolders(root):
+        with suppress(CheckpointError, OSError):  # what cannot be read is left alone
+            found += leftovers_in(folder)
+    return found
+
+
+def leftovers_in(folder: Path) -> list[Garbage]:
+    generations = {generation for generation, _ in _our_files(folder)}
+    marked = {g for g in generations if _lock_path(folder, g).exists()}
+    if len(generations) < 2 and not marked:
+        return []
+    running = {g for g in marked if _is_held(_lock_path(folder, g))}
+    if not (folder / manifest.NAME).exists():  # without a mark, it may be a copy under way
+        return [Garbage(folder.name, g) for g in marked - running]
+    committed = manifest.read(folder).generation
+    return [Garbage(folder.name, g, g == committed) for g in generations - running]
+
+
+def surplus(root: Path, newest: manifest.Manifest, keep: int) -> list[Garbage]:
+    """The same model's checkpoints beyond the newest `keep`, but never the one in `latest`."""
+    shapes, latest = newest.shapes(), latest_tag(root)
+    others = [
+        Garbage(folder.name, found.generation, is_pruned=True)
+        for folder, found in newest_first(root)
+        if found.generation != newest.generation and found.shapes() == shapes
+    ]
+    return [garbage for garbage in others[keep - 1 :] if garbage.tag != latest]
+
+
+def remove(root: Path, garbage: Garbage) -> None:
+    folder = root / garbage.tag
+    mark = _lock_path(folder, garbage.generation)
+    with suppress(FileNotFoundError):  # another host, or another job, was quicker
+        if garbage.is_pruned:
+            (folder / manifest.NAME).replace(mark)
+        durable.sync_folder(folder)  # no manifest on the disk may name a file that is gone
+    for generation, path in [*_our_files(root), *_our_files(folder)]:
+        is_garbage = not garbage.is_committed or path.suffix == ".tmp"
+        if generation == garbage.generation and is_garbage and path != mark:
+            path.unlink(missing_ok=True)
+    mark.unlink(missing_ok=True)
+    with suppress(OSError):  # it stays if anything is left in it
+        folder.rmdir()
+
+
+def _our_files(folder: Path) -> Iterator[tuple[str, Path]]:
+    for path in folder.glob("anyzero-*"):
+        if match := _OURS.fullmatch(path.name):
+            yield match[1], path
+
+
+def _lock_path(folder: Path, generation: str) -> Path:
+    return folder / f"anyzero-{generation}-lock"
+
+
+def _is_held(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,199 @@
+"""The manifest, which says what a checkpoint holds and where. docs/checkpoints.md specifies it."""
+
+import json
+import math
+import secrets
+from collections import defaultdict
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import xxhash
+from pydantic import AwareDatetime, BaseModel, Field, ValidationError, model_validator
+
+from anyzero.errors import CheckpointError
+
+NAME = "anyzero-manifest.json"
+FORMAT, VERSION = "anyzero-checkpoint", 1
+CHUNK_BYTES = 4 << 20
+MAX_BYTES = 1 << 30
+ITEM_SIZES = {
+    name: size
+    for size, names in {
+        1: "bool int8 uint8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz",
+        2: "int16 uint16 float16 bfloat16",
+        4: "int32 uint32 float32",
+        8: "int64 uint64 float64 complex64",
+        16: "complex128",
+    }.items()
+    for name in names.split()
+}
+
+Size = Annotated[int, Field(ge=0, lt=1 << 56)]
+
+
+class DamageError(CheckpointError):
+    """A file is missing, cut short or altered."""
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def new_generation() -> str:
+    return secrets.token_hex(8)
+
+
+class Tensor(BaseModel):
+    dtype: str
+    shape: Annotated[list[Size], Field(max_length=64)]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def item_size(self) -> int:
+        return ITEM_SIZES[self.dtype]
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> "Tensor":
+        if self.dtype not in ITEM_SIZES or math.prod(filter(None, self.shape)) >> 56:
+            raise ValueError(f"no checkpoint holds {self.dtype} of shape {self.shape}")
+        return self
+
+
+class Piece(BaseModel):
+    """A range of a flattened tensor."""
+
+    tensor: str
+    start: Size
+    stop: Size
+    checksums: list[str]
+
+
+class File(BaseModel):
+    """A safetensors header, and then the pieces end to end."""
+
+    header_bytes: Annotated[int, Field(ge=8, le=100_000_000)]
+    header_checksum: str
+    pieces: list[Piece]
+
+
+class OptimizerState(BaseModel):
+    shaped: dict[str, str] = {}
+    plain: dict[str, Any] = {}
+
+
+class Parameter(BaseModel):
+    names: Annotated[list[str], Field(min_length=1)]
+    frozen: bool
+    weights: str | None
+    """`None` if it was excluded."""
+    optimizer: OptimizerState = OptimizerState()
+
+
+class Rank(BaseModel):
+    """The documents of what may differ from rank to rank."""
+
+    module: str
+    client: str
+    optimizer: str | None = None
+    scheduler: str | None = None
+    random: dict[str, str] = {}
+
+
+class Counters(BaseModel):
+    global_steps: Size
+    global_samples: Size
+    skipped_steps: Size
+    micro_steps: Size
+
+
+class Manifest(BaseModel):
+    generation: str = Field(pattern=r"^[0-9a-f]{16}$", default_factory=new_generation)
+    saved_at: AwareDatetime = Field(default_factory=lambda: datetime.now(timezone.utc))
+    saved_by: str
+    stage: int
+    node_local: bool = False
+    dropped_gradients: bool = False
+    counters: Counters
+    transformers_config: str | None = None
+    parameters: list[Parameter]
+    ranks: Annotated[list[Rank], Field(min_length=1)]
+    tensors: dict[str, Tensor]
+    files: dict[Annotated[str, Field(pattern=r"^[\w-]{1,200}\.safetensors$")], File] = {}
+
+    def bytes_of(self, piece: Piece) -> int:
+        return (piece.stop - piece.start) * self.tensors[piece.tensor].item_size
+
+    def file_size(self, name: str) -> int:
+        return self.files[name].header_bytes + sum(map(self.bytes_of, self.files[name].pieces))
+
+    def shapes(self) -> dict[str, list[int]]:
+        """By every name of each parameter that has weights."""
+        saved = ((p.names, p.weights) for p in self.parameters)
+        return {n: self.tensors[tensor].shape for names, tensor in saved if tensor for n in names}
+
+
+class _Envelope(BaseModel):
+    format: Literal["anyzero-checkpoint"]
+    version: Annotated[int, Field(ge=1)]
+    checksum: str = ""
+
+
+def dump(manifest: Manifest) -> bytes:
+    body = manifest.model_dump_json().removeprefix("{").encode() + b"\n"
+    envelope = json.dumps({"format": FORMAT, "version": VERSION, "checksum": checksum(body)})
+    return envelope.removesuffix("}").encode() + b",\n" + body
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    if not path.is_file():
+        raise DamageError(f"{path} is missing.")
+    if path.stat().st_size > MAX_BYTES:
+        raise DamageError(f"{path} is damaged: it is larger than 1 GiB.")
+    text = path.read_bytes()
+    try:
+        envelope = _Envelope.model_validate_json(text)
+        if envelope.version > VERSION:
+            raise CheckpointError(
+                f"{path} has format version {envelope.version}, and this release reads up to "
+                f"{VERSION}. Upgrade anyzero to load it."
+            )
+        if checksum(text.partition(b"\n")[2]) != envelope.checksum:
+            raise ValueError("it does not match its checksum")
+        manifest = Manifest.model_validate_json(text)
+        _check_pieces(manifest)
+        _check_parameters(manifest)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise DamageError(f"{path} is damaged: {place} {problem['msg']}.") from None
+    except KeyError as error:
+        raise DamageError(f"{path} is damaged: it lacks the tensor {error}.") from None
+    except ValueError as error:
+        raise DamageError(f"{path} is damaged: {error}.") from None
+    return manifest
+
+
+def _check_pieces(manifest: Manifest) -> None:
+    """Every element lies in some file, so no tensor can be larger than the files are."""
+    covered = defaultdict[str, int](int)
+    pieces = [piece for file in manifest.files.values() for piece in file.pieces]
+    for piece in sorted(pieces, key=lambda piece: piece.start):
+        chunks = -(-manifest.bytes_of(piece) // CHUNK_BYTES)
+        if not piece.start <= covered[piece.tensor] or not 0 < chunks == len(piece.checksums):
+            raise ValueError(f"the pieces of {piece.tensor} do not fit together")
+        covered[piece.tensor] = max(covered[piece.tensor], piece.stop)
+    for name, tensor in manifest.tensors.items():
+        if covered[name] != tensor.numel:
+            raise ValueError(f"{name} has {tensor.numel} elements, and its pieces {covered[name]}")
+
+
+def _check_parameters(manifest: Manifest) -> None:
+    for parameter in manifest.parameters:
+        names = filter(None, [parameter.weights, *parameter.optimizer.shaped.values()])
+        if len({tuple(manifest.tensors[name].shape) for name in names}) > 1:
+            raise ValueError(f"the tensors of {parameter.names[0]} differ in shape")

@@ -1,0 +1,66 @@
+"""Pair a model's tensors with a checkpoint's, by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from anyzero.checkpoint.manifest import Manifest, Parameter
+from anyzero.checkpoint.model_state import ModelState, is_frozen
+from anyzero.errors import CheckpointError
+from anyzero.zero.registry import Placement
+
+_SHOWN = 20
+
+
+def match(model: ModelState, manifest: Manifest) -> dict[Placement, Parameter]:
+    """The model's parameters for which the checkpoint has weights of the right shape."""
+    saved = {name: parameter for parameter in manifest.parameters for name in parameter.names}
+    shapes, pairs = manifest.shapes(), {}
+    for placement, names in model.parameters.items():
+        for name in reversed(names):
+            if shapes.get(name) == list(placement.segment.shape):
+                pairs[placement] = saved[name]
+    return pairs
+
+
+def require_fit(
+    model: ModelState, manifest: Manifest, others: Mapping[str, Any], strict: bool
+) -> None:
+    """`others` are the checkpoint's buffers and extra state. A wrong shape is always an error."""
+    saved = {name: parameter for parameter in manifest.parameters for name in parameter.names}
+    theirs = manifest.shapes() | {name: _shape(name, value) for name, value in others.items()}
+    ours = {name: _shape(name, value) for name, value in model.others.items()}
+    untied = []
+    for placement, names in model.parameters.items():
+        sources = {saved[name].weights for name in names if name in saved}
+        if sources != {None} or not is_frozen(placement):  # it was left out on purpose
+            ours |= {name: list(placement.segment.shape) for name in names}
+        if len(sources) > 1:
+            untied.append(" and ".join(names))
+    problems = {
+        "Of another shape": [
+            f"{name} is {theirs[name]} there and {shape} here"
+            for name, shape in ours.items()
+            if theirs.get(name, shape) != shape
+        ]
+    }
+    if strict:
+        present = {name for names in model.parameters.values() for name in names} | set(ours)
+        problems["Missing from it"] = [name for name in ours if name not in theirs]
+        problems["Not in the model"] = [name for name in theirs if name not in present]
+        problems["Tied only in the model"] = untied
+    if lines := [f"  {kind}: {_listed(names)}." for kind, names in problems.items() if names]:
+        if not problems["Of another shape"]:
+            lines.append("To load the rest, pass load_module_strict=False.")
+        raise CheckpointError("\n".join(["The checkpoint does not fit this model.", *lines]))
+
+
+def _shape(name: str, value: Any) -> list[int] | None:
+    is_buffer = isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
+    return list(value.shape) if is_buffer else None
+
+
+def _listed(names: list[str]) -> str:
+    rest = [f"and {len(names) - _SHOWN} more"] if len(names) > _SHOWN else []
+    return ", ".join(names[:_SHOWN] + rest)

@@ -1,0 +1,50 @@
+"""A sharded model's state dict, under the names that a checkpoint uses."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyzero.zero.registry import Placement, placement_of
+
+
+def plain_name(name: str) -> str:
+    """The name without what `torch.compile` adds to it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+class ModelState:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._state = module.state_dict(keep_vars=True)
+        self.parameters: dict[Placement, list[str]] = {}
+        """A tied parameter has several names."""
+        self.others: dict[str, Any] = {}
+        """Buffers, extra state, and parameters that came after `initialize`."""
+        named = dict(module.named_parameters(remove_duplicate=False))
+        for name, value in self._state.items():
+            value = named.get(name, value)  # a state_dict method may ignore keep_vars
+            if isinstance(value, torch.Tensor) and (placement := placement_of(value)):
+                self.parameters.setdefault(placement, []).append(plain_name(name))
+            else:
+                self.others[plain_name(name)] = value
+        for name, parameter in named.items():  # what a hook leaves out cannot be lost if it trains
+            if (placement := placement_of(parameter)) and placement.flat.trainable:
+                self.parameters.setdefault(placement, [plain_name(name)])
+
+    def as_state_dict(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Under the module's own names, with the versions that `load_state_dict` looks for."""
+        own = {plain_name(name): name for name in self._state}
+        state: Any = OrderedDict((own.get(plain_name(n), n), value) for n, value in values.items())
+        vars(state).update(getattr(self._state, "__dict__", {}))
+        return state  # type: ignore[no-any-return]
+
+    def load_others(self, values: Mapping[str, Any]) -> None:
+        known = {name: value for name, value in values.items() if name in self.others}
+        self._module.load_state_dict(self.as_state_dict(known), strict=False)
+
+
+def is_frozen(placement: Placement) -> bool:
+    return not placement.flat.trainable and not placement.parameter.requires_grad

@@ -1,0 +1,24 @@
+"""A line now and then about a long operation. Lines suit a job's log as well as a terminal."""
+
+import sys
+import time
+
+from rich.filesize import decimal
+
+from anyzero._text import printable
+
+FIRST_SECONDS, LATER_SECONDS = 2.0, 10.0
+
+
+class Progress:
+    def __init__(self, activity: str, total_bytes: int, shown: bool = True) -> None:
+        self._activity, self._total, self._shown = printable(activity), total_bytes, shown
+        self._done = 0
+        self._due = time.monotonic() + FIRST_SECONDS
+
+    def advance(self, byte_count: int) -> None:
+        self._done += byte_count
+        if self._shown and time.monotonic() >= self._due:
+            self._due = time.monotonic() + LATER_SECONDS
+            share = min(1, self._done / max(1, self._total))
+            print(f"{self._activity}: {share:.0%} of {decimal(self._total)}", file=sys.stderr)

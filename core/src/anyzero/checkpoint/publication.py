@@ -1,0 +1,129 @@
+"""Write a checkpoint so that a crash at any point leaves the old one or the new one whole.
+
+New files go beside the old. Replacing rank 0's manifest commits them; then `latest` moves; and only
+then is anything old removed.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from anyzero.checkpoint import durable, housekeeping, manifest
+from anyzero.checkpoint.folder import LATEST, SCRIPT
+from anyzero.checkpoint.housekeeping import Garbage
+from anyzero.checkpoint.progress import Progress
+from anyzero.checkpoint.spans import Span, write_files
+from anyzero.checkpoint.team import Team
+from anyzero.errors import CheckpointError, warn
+
+Written = list[dict[str, Any]]
+"""For each rank, the manifest's entries for its files."""
+
+_SCRIPT_TEXT = b'''#!/usr/bin/env python3
+"""Write this checkpoint's weights as a plain fp32 state dict. Run it with --help."""
+
+from anyzero.utils.zero_to_fp32 import main
+
+if __name__ == "__main__":
+    main()
+'''
+
+
+@dataclass(frozen=True)
+class Publication:
+    root: Path
+    tag: str
+    draft: manifest.Manifest
+    """The same on every rank, and without its files."""
+    spans: Sequence[Span]
+    team: Team
+    save_latest: bool = True
+    keep_last: int | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.tag
+
+    def run(self) -> None:
+        """Collective."""
+        self._tidy(lambda: housekeeping.leftovers(self.root))
+        try:
+            with ExitStack() as held:
+                self.team.first(lambda: self._lock(held))
+                written = self.team.each(self._write)
+                self.team.once_per_site(lambda: self._require_visible(written))
+                self.team.first(lambda: self._commit(written))
+                self.team.once_per_site(lambda: self._announce(written))
+        except CheckpointError as error:
+            self._tidy(self._own_failure)
+            raise CheckpointError(f"{self.folder} could not be saved. {error}") from error
+        self._tidy(self._superseded)
+
+    def _lock(self, held: ExitStack) -> None:
+        durable.make_folder(self.folder)
+        held.enter_context(housekeeping.lock(self.folder, self.draft.generation))
+
+    def _write(self) -> dict[str, Any]:
+        durable.make_folder(self.folder)
+        total = sum(span.byte_count for span in self.spans)
+        progress = Progress(f"Saving {self.folder}", total, shown=self.team.rank == 0)
+        files = write_files(self.folder, self._prefix, self.spans, progress)
+        return {name: file.model_dump() for name, file in files.items()}
+
+    def _require_visible(self, written: Written) -> None:
+        for rank in self.team.site:
+            if absent := [name for name in written[rank] if not (self.folder / name).exists()]:
+                raise CheckpointError(
+                    f"Rank {self.team.rank} cannot see {absent[0]}, which rank {rank} wrote. "
+                    "Give every rank the same folder on a shared file system, or set "
+                    "checkpoint.use_node_local_storage in the config."
+                )
+
+    def _commit(self, written: Written) -> None:
+        files = {name: manifest.File(**file) for own in written for name, file in own.items()}
+        text = manifest.dump(self.draft.model_copy(update={"files": files}))
+        self._replace(self.folder / manifest.NAME, text)
+
+    def _announce(self, written: Written) -> None:
+        if self.team.rank != 0:
+            self._commit(written)
+        if self.save_latest:
+            self._replace(self.root / LATEST, self.tag.encode())
+        script = self.root / SCRIPT
+        if not script.is_file() or script.read_bytes() != _SCRIPT_TEXT:
+            self._replace(script, _SCRIPT_TEXT, mode=0o755)
+
+    def _replace(self, path: Path, content: bytes, mode: int = 0o666) -> None:
+        temporary = path.with_name(f"{self._prefix}-{path.name}.tmp")
+        temporary.touch(mode)
+        with durable.replacing(path, temporary) as file:
+            file.write(content)
+
+    @property
+    def _prefix(self) -> str:
+        return housekeeping.file_prefix(self.draft.generation, self.team.rank)
+
+    def _own_failure(self) -> list[Garbage]:
+        found = housekeeping.leftovers_in(self.folder)
+        return [g for g in found if g.generation == self.draft.generation and not g.is_committed]
+
+    def _superseded(self) -> list[Garbage]:
+        found = housekeeping.leftovers_in(self.folder)
+        if self.keep_last:
+            found += housekeeping.surplus(self.root, self.draft, self.keep_last)
+        return found
+
+    def _tidy(self, survey: Callable[[], list[Garbage]]) -> None:
+        """Rank 0 decides for every host, because its manifests are the ones that count."""
+
+        def remove() -> None:
+            for garbage in found:
+                housekeeping.remove(self.root, Garbage(*garbage))
+
+        try:
+            if found := self.team.first(survey):
+                self.team.once_per_site(remove)
+        except CheckpointError as error:
+            warn(f"Old files in {self.root} could not be removed. {error}")

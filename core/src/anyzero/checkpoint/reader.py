@@ -1,0 +1,136 @@
+"""Read any range of a checkpoint's tensors. No byte is handed out before it is verified."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from anyzero.checkpoint.folder import latest_tag, newest_first, read_manifest, require_folder
+from anyzero.checkpoint.manifest import CHUNK_BYTES, NAME, DamageError, Manifest, Piece, checksum
+from anyzero.checkpoint.progress import Progress
+from anyzero.checkpoint.tensor_file import memory_of
+
+_NODE_LOCAL = (
+    " This checkpoint was saved to each host's own disk. Load it with the same layout, or first "
+    "copy every host's files into one folder."
+)
+
+
+class _Place(NamedTuple):
+    file: str
+    offset: int
+    piece: Piece
+
+
+class Reader:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._checked: set[str] = set()
+        self._buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu")
+        self._places = defaultdict[str, list[_Place]](list)
+        self.elsewhere = {
+            name for name in manifest.files if manifest.node_local and not (folder / name).exists()
+        }
+        """The files that are presumably on other hosts."""
+        for name in sorted(manifest.files, key=self.elsewhere.__contains__):
+            for place in self._places_in(name):
+                self._places[place.piece.tensor].append(place)
+
+    @staticmethod
+    def open(path: Path, tag: object = None) -> "Reader":
+        folder = require_folder(path, tag)
+        return Reader(folder, read_manifest(folder))
+
+    def dtype(self, tensor: str) -> torch.dtype:
+        if tensor not in self.manifest.tensors:
+            raise DamageError(f"{self.folder / NAME} is damaged: it lacks the tensor {tensor!r}.")
+        dtype: torch.dtype = getattr(torch, self.manifest.tensors[tensor].dtype)
+        return dtype
+
+    def chunks(self, tensor: str, span: slice | None = None) -> Iterator[tuple[int, torch.Tensor]]:
+        """Positions and the flat values that begin there, each valid until the next read."""
+        for place, start, stop in self._cover(tensor, span):
+            yield from self._read(place, start, stop)
+
+    def whole(self, tensor: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = dtype or self.dtype(tensor)
+        self._cover(tensor, None)  # so that a size that no file bears out is never allocated
+        values = torch.empty(self.manifest.tensors[tensor].shape, dtype=dtype, device="cpu")
+        for start, chunk in self.chunks(tensor):
+            values.view(-1)[start : start + len(chunk)] = chunk
+        return values
+
+    def problems(self) -> Iterator[str]:
+        """Read everything, and tell of each file that is not as it was saved."""
+        names = [name for name in self.manifest.files if name not in self.elsewhere]
+        progress = Progress(f"Verifying {self.folder}", sum(map(self.manifest.file_size, names)))
+        for name in names or self.manifest.files:
+            try:
+                self._check_file(name)
+                for place in self._places_in(name):
+                    for _, chunk in self._read(place, place.piece.start, place.piece.stop):
+                        progress.advance(chunk.nbytes)
+            except (DamageError, OSError) as error:
+                yield str(error)
+
+    def _places_in(self, name: str) -> Iterator[_Place]:
+        offset = self.manifest.files[name].header_bytes
+        for piece in self.manifest.files[name].pieces:
+            yield _Place(name, offset, piece)
+            offset += self.manifest.bytes_of(piece)
+
+    def _cover(self, tensor: str, span: slice | None) -> list[tuple[_Place, int, int]]:
+        """Pieces overlap where several hosts have a copy, and those that are here come first."""
+        span = span or slice(0, self.manifest.tensors[tensor].numel)
+        parts, start = [], span.start
+        while start < span.stop:
+            place = next(p for p in self._places[tensor] if p.piece.start <= start < p.piece.stop)
+            self._check_file(place.file)
+            parts.append((place, start, min(place.piece.stop, span.stop)))
+            start = place.piece.stop
+        return parts
+
+    def _check_file(self, name: str) -> None:
+        if name in self._checked:
+            return
+        path, described = self.folder / name, self.manifest.files[name]
+        if not path.is_file():
+            raise DamageError(f"{path} is missing.{_NODE_LOCAL if self.elsewhere else ''}")
+        if (size := path.stat().st_size) != (expected := self.manifest.file_size(name)):
+            raise DamageError(
+                f"{path} is damaged: it has {size} bytes, and should have {expected}."
+            )
+        with path.open("rb") as file:
+            if checksum(file.read(described.header_bytes)) != described.header_checksum:
+                raise DamageError(f"{path} is damaged: its header does not match its checksum.")
+        self._checked.add(name)
+
+    def _read(self, place: _Place, start: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
+        path, piece = self.folder / place.file, place.piece
+        buffer = self._buffer.view(self.dtype(piece.tensor))
+        skipped = (start - piece.start) // len(buffer)
+        positions = range(piece.start + skipped * len(buffer), stop, len(buffer))
+        with path.open("rb") as file:
+            file.seek(place.offset + skipped * CHUNK_BYTES)
+            for index, first in enumerate(positions, skipped):
+                chunk = buffer[: piece.stop - first]
+                memory = memory_of(chunk)
+                if (
+                    file.readinto(memory) < len(memory)
+                    or checksum(memory) != piece.checksums[index]
+                ):
+                    raise DamageError(
+                        f"{path} is damaged: {piece.tensor} does not match its checksum."
+                    )
+                yield max(first, start), chunk[max(0, start - first) : stop - first]
+
+
+def intact_alternative(root: Path, damaged_tag: object) -> str:
+    """A sentence that names the newest other checkpoint that verifies, if there is one."""
+    damaged = root / str(damaged_tag or latest_tag(root))
+    for folder, manifest in newest_first(root):
+        if folder != damaged and not any(Reader(folder, manifest).problems()):
+            return f" {folder} is intact: to load it instead, ask for the tag {folder.name!r}."
+    return ""

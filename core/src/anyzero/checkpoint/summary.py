@@ -1,0 +1,53 @@
+"""What `anyzero checkpoint inspect` shows. It does not import torch."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from anyzero.checkpoint.folder import read_manifest, require_folder
+
+
+def summarize(path: Path, tag: str | None) -> dict[str, Any]:
+    folder = require_folder(path, tag)
+    manifest = read_manifest(folder)
+    parameters = manifest.parameters
+    return {
+        "folder": str(folder),
+        **manifest.model_dump(mode="json", include={"saved_at", "saved_by", "stage", "node_local"}),
+        "ranks": len(manifest.ranks),
+        **manifest.counters.model_dump(),
+        "dropped_gradients": manifest.dropped_gradients,
+        "optimizer_state": sorted(
+            {key for p in parameters for key in [*p.optimizer.shaped, *p.optimizer.plain]}
+        ),
+        "has_scheduler": manifest.ranks[0].scheduler is not None,
+        "files": len(manifest.files),
+        "bytes": sum(map(manifest.file_size, manifest.files)),
+        "parameters": [
+            {
+                "names": p.names,
+                "frozen": p.frozen,
+                "weights": p.weights and manifest.tensors[p.weights].model_dump(),
+            }
+            for p in parameters
+        ],
+    }
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    parameters = summary["parameters"]
+    elements = sum(math.prod(p["weights"]["shape"]) for p in parameters if p["weights"])
+    facts = summary | {
+        "optimizer_state": ", ".join(summary["optimizer_state"]) or "none",
+        "bytes": f"{summary['bytes']:,} ({decimal(summary['bytes'])})",
+        "parameters": f"{elements:,} in {len(parameters)} tensors",
+    }
+    lines = [f"{key:<18} {value}" for key, value in facts.items()]
+    for parameter in parameters:
+        weights = parameter["weights"]
+        held = f"{weights['dtype']} {weights['shape']}" if weights else "excluded"
+        frozen = ", frozen" if parameter["frozen"] else ""
+        lines.append(f"  {' = '.join(parameter['names'])}: {held}{frozen}")
+    return "\n".join(lines)

@@ -1,0 +1,93 @@
+"""Write safetensors a chunk at a time. The library's own writer wants every tensor in memory."""
+
+import ctypes
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from anyzero.checkpoint import durable
+from anyzero.checkpoint.manifest import checksum
+from anyzero.checkpoint.progress import Progress
+
+SAFETENSORS_DTYPES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.uint16: "U16",
+    torch.int16: "I16",
+    torch.uint32: "U32",
+    torch.int32: "I32",
+    torch.uint64: "U64",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+}
+_WRITEBACK_BYTES = 32 << 20
+
+
+class Entry(NamedTuple):
+    dtype: torch.dtype
+    shape: Sequence[int]
+    chunks: Iterable[torch.Tensor]
+    """Each is used before the next is asked for."""
+
+    @property
+    def byte_count(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """Its bytes on the host. `Tensor.numpy` would forbid resizing its storage ever after."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    memory: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory).cast("B")
+
+
+def write(
+    file: BinaryIO, entries: dict[str, Entry], progress: Progress
+) -> tuple[bytes, dict[str, list[str]]]:
+    """Returns the header, and the checksums of each entry's chunks in the file's order."""
+    # With the widest first, every entry is aligned.
+    entries = dict(sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize))
+    header = _header(entries)
+    file.write(header)
+    checksums: dict[str, list[str]] = {key: [] for key in entries}
+    started = 0
+    for key, entry in entries.items():
+        for memory in map(memory_of, entry.chunks):
+            checksums[key].append(checksum(memory))
+            file.write(memory)
+            progress.advance(len(memory))
+            if file.tell() - started >= _WRITEBACK_BYTES:
+                durable.start_writeback(file, started, _WRITEBACK_BYTES)
+                started += _WRITEBACK_BYTES
+    return header, checksums
+
+
+def _header(entries: dict[str, Entry]) -> bytes:
+    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for key, entry in entries.items():
+        dtype, shape = SAFETENSORS_DTYPES.get(entry.dtype), list(entry.shape)
+        table[key] = {
+            "dtype": dtype or "U8",
+            "shape": shape if dtype else [*shape, entry.dtype.itemsize],
+            "data_offsets": [offset, offset + entry.byte_count],
+        }
+        offset += entry.byte_count
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
