@@ -85,6 +85,7 @@ def awkward_calls(call, device):
     x = call(lambda x: {"out": noisy(second, x)}, x[..., 1:])["out"]
     x = call(lambda x: call(noisy, first, x).sin(), x.transpose(0, 1))
     x = call(lambda debug: noisy(first, debug), debug=x[:1].expand(3, 4, 6))
+    x = call(lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0], x)
     torch.rand(3, device=device), torch.rand(3)
     x.sum().backward(retain_graph=True)
     x.square().sum().backward()

@@ -71,4 +71,9 @@ def _download(tensor: torch.Tensor, accelerator: Accelerator, side: Any) -> _Fet
     side.wait_stream(accelerator.current_stream())
     with accelerator.stream(side):
         host.copy_(tensor.detach().as_strided([span], [1]), non_blocking=True)
-    return lambda: host.to(device, non_blocking=True).as_strided(shape, strides)
+
+    def upload() -> torch.Tensor:
+        accelerator.current_stream().wait_stream(side)  # the body itself may call backward
+        return host.to(device, non_blocking=True).as_strided(shape, strides)
+
+    return upload
