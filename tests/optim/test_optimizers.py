@@ -1,51 +1,96 @@
 """Optimizers from the config and from the caller give torch's result, or are refused by name."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from torch import optim
 
+from anyzero import get_accelerator
 from anyzero.errors import ConfigError
-from tests.support.models import LanguageModel, tokens_for
-from tests.support.parity import Recipe, adamw, assert_matches_reference, train_each
+from anyzero.optim import classes
+from anyzero.optim.kernels import load_kernels
+from anyzero.optim.kinds import thin_subclass
+from tests.optim import oracles
+from tests.optim.support import (
+    PLACES,
+    STAGES,
+    Exact,
+    Small,
+    assert_within_fp16_rounding,
+    from_caller,
+    from_config,
+    run_on,
+)
+from tests.support.models import tokens_for
+from tests.support.parity import (
+    Recipe,
+    adamw,
+    assert_matches_reference,
+    run_steps,
+    train_each,
+    train_reference,
+    weights_of,
+)
 from tests.support.ranks import run_ranks
 
 ADAM = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.3}
+# With round betas, integer gradients can cancel exactly, which leaves the sign to rounding.
+LION = {"lr": 0.01, "betas": [0.8137, 0.9071], "weight_decay": 0.3}
+LAMB = ADAM | {"max_coeff": 3.0, "min_coeff": 0.5}
+ADAGRAD = {"lr_decay": 0.2, "initial_accumulator_value": 0.1, "weight_decay": 0.1}
+MUON = {"muon_lr": 0.05, "adam_lr": 0.01, "eps": 1.0, "weight_decay": 0.1}
 
 
-def build(optimizer_class, settings, model):
-    return optimizer_class(model.parameters(), **settings)
+class Softsign(oracles.Formula):
+    def direction(self, weights, state, **_):
+        return weights.grad / (0.1 + weights.grad.abs())
 
 
-def from_caller(optimizer_class, **settings):
-    return Recipe(optimizer=partial(build, optimizer_class, settings), clipping=0.5)
+class Normalised(oracles.Formula):
+    def direction(self, weights, state, **_):
+        return weights.grad / weights.grad.norm()
 
 
-def from_config(name, params, optimizer_class, settings):
-    return Recipe(
-        optimizer=partial(build, optimizer_class, settings),
-        extra_config={"optimizer": {"type": name, "params": params}},
-    )
+class GloballyNormalised(oracles.Formula):
+    def direction(self, weights, state, params, **_):
+        return weights.grad / sum(other.grad.square().sum() for other in params).sqrt()
 
 
-class Softsign(optim.Optimizer):
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr})
+class EagerState(optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1)
+        for weights in self.param_groups[0]["params"]:
+            self.state[weights]["start"] = weights.detach().clone()
 
-    @torch.no_grad()
     def step(self):
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                parameter -= group["lr"] * self.direction(parameter.grad)
-
-    def direction(self, gradient):
-        return gradient / (0.1 + gradient.abs())
+        for weights in self.param_groups[0]["params"]:
+            if weights.grad is not None:
+                weights.grad += weights.detach() - self.state[weights]["start"]
+        super().step()
 
 
-class Normalised(Softsign):
-    def direction(self, gradient):
-        return gradient / gradient.norm()
+class OwnList(optim.SGD):
+    def __init__(self, parameters):
+        self.weights = list(parameters)
+        super().__init__(self.weights)
+
+    def step(self):
+        for weights in self.weights:
+            if weights.grad is not None:
+                weights -= weights.grad
+
+
+def muon_oracle(model):
+    hidden = [p for p in model.weights if p.dim() > 1]
+    rest = [model.embed, *(p for p in model.weights if p.dim() <= 1)]
+    groups = [{"params": hidden, "hidden": True, "lr": 0.05}, {"params": rest, "hidden": False}]
+    return oracles.Muon(groups, lr=0.01, eps=1.0, weight_decay=0.1)
+
+
+def muon(**params):
+    return replace(from_config("Muon", MUON | params, model=Exact), optimizer=muon_oracle)
 
 
 def with_state_already(model):
@@ -59,51 +104,160 @@ def with_state_already(model):
 
 
 def double_model():
-    return LanguageModel().double()
+    return Small().double()
 
 
-class SometimesShallow(LanguageModel):
+# These run at every stage, everywhere. Each has a parameter that no rank uses, or awkward shapes.
+RULES = {
+    "adamw": from_caller(optim.AdamW, **ADAM),
+    "sgd": from_caller(optim.SGD, lr=0.1, momentum=0.8, dampening=0.3, weight_decay=0.1),
+    "adagrad": from_caller(optim.Adagrad, **ADAGRAD),
+    "lion": from_config("Lion", LION, oracles.Lion, model=Exact),
+    "lamb": from_config("Lamb", LAMB, oracles.Lamb),
+    "muon": muon(),
+    "rmsprop": from_caller(optim.RMSprop, eps=0.01, momentum=0.5, centered=True),
+}
+if hasattr(optim, "Muon"):
+    matrices = partial(Exact, [(23, 9), (3, 5), (7, 30)])
+    RULES["torch-muon"] = from_caller(optim.Muon, matrices, clipping=0, lr=0.05)
+
+SETTINGS = {
+    "config-adam-is-decoupled": from_config("Adam", ADAM, optim.AdamW),
+    "config-adam-with-l2": from_config("adam", ADAM | {"adam_w_mode": False}, optim.Adam, ADAM),
+    "config-adamw-has-no-decay-by-default": from_config(
+        "AdamW", {"lr": 0.1, "eps": 1}, optim.AdamW, {"lr": 0.1, "eps": 1, "weight_decay": 0}
+    ),
+    "no-bias-correction": from_config(
+        "Adam", ADAM | {"bias_correction": False}, oracles.UncorrectedAdam
+    ),
+    "config-sgd": from_config("SGD", {"lr": 0.1}, optim.SGD),
+    "nesterov": from_caller(optim.SGD, lr=0.1, momentum=0.9, nesterov=True),
+    "momentum-from-a-schedule": replace(
+        from_caller(optim.SGD),
+        scheduler=partial(optim.lr_scheduler.CyclicLR, base_lr=0.1, max_lr=0.2, step_size_up=2),
+    ),
+    "adam": from_caller(optim.Adam, **ADAM),
+    "amsgrad": from_caller(optim.AdamW, amsgrad=True, **ADAM),
+    "unfused-adagrad": from_caller(optim.Adagrad, maximize=True, **ADAGRAD),
+    "muon-standard": muon(ns_method="standard"),
+    "lamb-in-bf16": replace(RULES["lamb"], bf16=True),
+    "unknown-but-element-wise": from_caller(Softsign, lr=0.01),
+    "loaded-state": Recipe(Small, with_state_already),
+    "fp64": Recipe(double_model, adamw),
+}
+
+
+def train_all(recipes, stages):
+    return {name: train_each(recipe, stages) for name, recipe in recipes.items()}
+
+
+def train_rules(sim):
+    return train_all(RULES, STAGES)
+
+
+@pytest.fixture(scope="module", params=PLACES)
+def trained(request):
+    return request.param, run_on(request.param, train_rules)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_rule_matches_the_reference_at_every_stage(trained, name):
+    where, on_each_rank = trained
+    recipe, results = RULES[name], [on_rank[name] for on_rank in on_each_rank]
+    if (where, name) == ("sim", "muon"):  # on a device, it orthogonalises in fp16
+        assert_within_fp16_rounding(recipe, results[0], len(results))
+    else:
+        assert_matches_reference(recipe, results)
+    for key, start in recipe.new_model().named_parameters():
+        assert all(torch.equal(run[0][key], start) == ("unused" in key) for run in results[0])
+
+
+@pytest.fixture(scope="module")
+def trained_with_settings():
+    return run_ranks(2, train_all, SETTINGS, [0, 3], timeout=300)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_each_setting_means_what_it_does_in_torch(trained_with_settings, name):
+    assert_matches_reference(SETTINGS[name], [on_rank[name] for on_rank in trained_with_settings])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "oracle"),
+    [
+        (from_caller(classes.Lion, Exact, 0, **LION), RULES["lion"]),
+        (from_caller(classes.Lamb, Small, 0, **LAMB), RULES["lamb"]),
+        (
+            from_caller(classes.Adam, Small, 0, bias_correction=False, **ADAM),
+            SETTINGS["no-bias-correction"],
+        ),
+        (from_caller(classes.Adam, decoupled_weight_decay=False, **ADAM), SETTINGS["adam"]),
+    ],
+)
+def test_the_classes_work_without_an_engine(recipe, oracle):
+    torch.testing.assert_close(train_reference(recipe, 1)[0], train_reference(oracle, 1)[0])
+
+
+class SometimesShallow(Small):
     def forward(self, tokens):
-        self.depth = 2 if torch.equal(tokens, tokens_for(1, 0, 0)) else 6
+        self.depth = 1 if torch.equal(tokens, tokens_for(1, 0, 0)) else 2
         return super().forward(tokens)
 
     def body(self, x):
         return torch.nn.Sequential(*self.blocks[: self.depth])(x)
 
 
-RECIPES = {
-    "config-adam-is-decoupled": from_config("Adam", ADAM, optim.AdamW, ADAM),
-    "config-adam-with-l2": from_config("adam", ADAM | {"adam_w_mode": False}, optim.Adam, ADAM),
-    "config-adamw-has-no-decay-by-default": from_config(
-        "AdamW", {"lr": 0.1, "eps": 1}, optim.AdamW, {"lr": 0.1, "eps": 1, "weight_decay": 0}
-    ),
-    "config-sgd": from_config("SGD", {"lr": 0.1}, optim.SGD, {"lr": 0.1}),
-    "adam": from_caller(optim.Adam, **ADAM),
-    "amsgrad": from_caller(optim.AdamW, amsgrad=True, **ADAM),
-    "adagrad": from_caller(optim.Adagrad, initial_accumulator_value=0.1),
-    "rmsprop": from_caller(optim.RMSprop, eps=0.01, momentum=0.5, centered=True),
-    "unknown-but-element-wise": from_caller(Softsign, lr=0.01),
-    "loaded-state": Recipe(optimizer=with_state_already),
-    "fp64": Recipe(model=double_model, optimizer=adamw),
-    "scheduled": Recipe(
-        optimizer=adamw, scheduler=partial(optim.lr_scheduler.ExponentialLR, gamma=0.5)
-    ),
-}
-
-
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-def test_it_matches_torch(recipe):
-    assert_matches_reference(recipe, run_ranks(2, train_each, recipe, [0, 3]))
-
-
 def test_a_parameter_that_sat_out_a_step_keeps_its_own_step_count():
-    recipe = Recipe(model=SometimesShallow, optimizer=adamw, steps=4)
-    assert_matches_reference(recipe, run_ranks(1, train_each, recipe, [1, 3]))
+    names = "adamw", "adagrad", "lamb"
+    recipes = {name: replace(RULES[name], model=SometimesShallow, steps=4) for name in names}
+    (results,) = run_ranks(1, train_all, recipes, [1, 3])
+    for name, recipe in recipes.items():
+        assert_matches_reference(recipe, [results[name]])
 
 
-def test_stage_0_runs_an_optimizer_that_needs_whole_tensors():
-    recipe = from_caller(Normalised, lr=0.1)
-    assert_matches_reference(recipe, run_ranks(2, train_each, recipe, [0]))
+def test_stage_0_runs_optimizers_that_need_whole_tensors():
+    recipes = {
+        "normalised": from_caller(Normalised, lr=0.1),
+        "adafactor": from_caller(optim.Adafactor),
+        "eager": from_caller(EagerState),
+    }
+    results = run_ranks(2, train_all, recipes, [0])
+    for name, recipe in recipes.items():
+        assert_matches_reference(recipe, [on_rank[name] for on_rank in results])
+
+
+def train_with_state_made_for_placeholders(recipe):
+    def build(model):
+        optimizer = recipe.optimizer(model)
+        for state in optimizer.state.values():
+            state["sum"] = torch.empty(0)
+        return optimizer
+
+    engine = replace(recipe, optimizer=build).new_engine(3)
+    norms = run_steps(engine, range(recipe.steps))
+    return [(weights_of(engine), norms)]
+
+
+@pytest.mark.parametrize("recipe", [RULES["adagrad"], SETTINGS["unfused-adagrad"]])
+def test_adagrad_may_be_built_while_the_parameters_are_empty(recipe):
+    assert_matches_reference(recipe, run_ranks(2, train_with_state_made_for_placeholders, recipe))
+
+
+def fused_ops():
+    class Strangers(classes.Lion):
+        pass
+
+    @thin_subclass
+    class Ours(classes.Lion):
+        pass
+
+    kinds = optim.Adam, optim.AdamW, classes.Adam, optim.SGD, optim.Adagrad, Ours, Strangers
+    steps = [load_kernels(get_accelerator(), kind(Small().parameters())).step for kind in kinds]
+    return [step and step.rule for step in steps]
+
+
+def test_known_classes_and_marked_subclasses_are_fused():
+    assert run_ranks(1, fused_ops) == [["adam", "adam", "adam", "sgd", "adagrad", "lion", None]]
 
 
 def refusals(recipes):
@@ -118,15 +272,23 @@ def refusals(recipes):
 def test_what_cannot_run_on_shards_is_refused_by_name():
     cases = {
         "Normalised cannot step on flat shards": from_caller(Normalised, lr=0.0),
+        "GloballyNormalised cannot step on flat shards": from_caller(GloballyNormalised, lr=0.1),
         "Adafactor cannot step on flat shards": from_caller(optim.Adafactor),
-        "LBFGS cannot step on flat shards": from_caller(optim.LBFGS),
-        "'Lamb', which anyzero has not built": from_config("Lamb", {}, None, None),
-        "optimizer.type is ''": from_config(None, {"lr": 1}, None, None),
-        "'Adan', which is unknown": from_config("Adan", {}, None, None),
-        "optimizer.params.lr is -1": from_config("Adam", {"lr": -1}, None, None),
-        "optimizer.params.betas.1 is 1": from_config("Adam", {"betas": [0.9, 1]}, None, None),
-        'optimizer.params.lr is "auto"': from_config("Adam", {"lr": "auto"}, None, None),
-        "does not suit SGD": from_config("SGD", {"betas": [0, 0]}, None, None),
+        "EagerState cannot step on flat shards: it needs state": from_caller(EagerState),
+        "LBFGS cannot be stepped": from_caller(optim.LBFGS),
+        "SparseAdam cannot be stepped": from_caller(optim.SparseAdam),
+        "OwnList cannot be stepped": from_caller(OwnList),
+        "'OneBitAdam', which anyzero has not built": from_config("OneBitAdam", {}),
+        "optimizer.type is ''": from_config(None, {"lr": 1}),
+        "'Adan', which is unknown": from_config("Adan", {}),
+        "optimizer.params.lr is -1": from_config("Adam", {"lr": -1}),
+        "optimizer.params.betas.1 is 1": from_config("Lion", {"betas": [0.9, 1]}),
+        'optimizer.params.lr is "auto"': from_config("Adam", {"lr": "auto"}),
+        "optimizer.params.amsgrad is True": from_config("Lamb", {"amsgrad": True}),
+        "optimizer.params.ns_method is 'svd'": from_config("Muon", {"ns_method": "svd"}),
+        "per_head_muon": from_config("Muon", {"per_head_muon": True}),
+        "cannot be off with": from_config("Adam", {"bias_correction": False, "amsgrad": True}),
+        "does not suit SGD": from_config("SGD", {"betas": [0, 0]}),
     }
     (messages,) = run_ranks(1, refusals, list(cases.values()))
     for expected, message in zip(cases, messages, strict=True):

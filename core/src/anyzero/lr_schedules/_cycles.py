@@ -98,7 +98,7 @@ class OneCycle(Schedule):
         growth = 1 + self.decay_mom_rate * self._decay_intervals()
         return [(beta * growth, _SECOND_BETA) for beta in betas]
 
-    def step(self, batch_iteration: int | None = None) -> None:  # type: ignore[override]
+    def step(self, batch_iteration: int | None = None) -> None:
         super().step(batch_iteration)
         for group, betas in zip(self.optimizer.param_groups, self.get_mom() or (), strict=False):
             group["betas"] = betas

@@ -28,7 +28,7 @@ class Schedule(LRScheduler):
         """DeepSpeed's count, which starts at -1."""
         return self.last_epoch - 1
 
-    def step(self, last_batch_iteration: int | None = None) -> None:  # type: ignore[override]
+    def step(self, last_batch_iteration: int | None = None) -> None:
         """Move on by one step, or to the given one, and set each group's rate."""
         self.last_epoch = 1 + (
             self.last_epoch if last_batch_iteration is None else last_batch_iteration

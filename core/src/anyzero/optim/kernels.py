@@ -17,12 +17,10 @@ class Kernels(NamedTuple):
     """The op that stands in for the optimizer, if one can."""
 
 
-def load_kernels(accelerator: Accelerator, optimizer: Optimizer | None = None) -> Kernels:
+def load_kernels(accelerator: Accelerator, optimizer: Optimizer | None) -> Kernels:
     formula = formula_of(optimizer) if optimizer else None
-    builders: list[OpBuilder[Any]] = [
-        accelerator.create_op_builder(generic.__name__) or generic()
-        for generic in [NormBuilder, *([formula.builder] if formula else [])]
-    ]
+    kinds: list[type[OpBuilder[Any]]] = [NormBuilder, formula.builder] if formula else [NormBuilder]
+    builders = [accelerator.create_op_builder(kind.__name__) or kind() for kind in kinds]
     reasons = {b.name: reason for b in reversed(builders) if (reason := b.incompatibility())}
     if reasons and optimizer:
         _warn_once(

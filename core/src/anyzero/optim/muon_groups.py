@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from anyzero.errors import ConfigError
@@ -23,7 +22,7 @@ def muon_groups(
     names = {parameter: name.lower() for name, parameter in model.named_parameters()}
     given = params.given() | {"decoupled_weight_decay": params.adam_w_mode}
 
-    def takes_muon(parameter: torch.Tensor, group: dict[str, Any]) -> bool:
+    def takes_muon(parameter: nn.Parameter, group: dict[str, Any]) -> bool:
         is_hidden = not any(word in names.get(parameter, "") for word in _NOT_HIDDEN)
         is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) >= 2
         return is_matrix and bool(group.get("use_muon", is_hidden))

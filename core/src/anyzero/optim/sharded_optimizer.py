@@ -12,7 +12,7 @@ from anyzero.errors import AnyzeroError
 from anyzero.optim.classes import Lamb
 from anyzero.optim.formulas import formula_of
 from anyzero.optim.fused_rule import FusedRule
-from anyzero.optim.kernels import Kernels, load_kernels
+from anyzero.optim.kernels import Kernels
 from anyzero.optim.kinds import MUONS, kind_of
 from anyzero.optim.loss_scaler import LossScaler
 from anyzero.optim.rule import Rule
@@ -36,8 +36,6 @@ class ShardedOptimizer(StateMethods):
 
     def __init__(self, optimizer: Optimizer, model: ShardedModel, kernels: Kernels) -> None:
         super().__init__([{"params": []}], optimizer.defaults)
-        if kernels.step is None:
-            kernels = load_kernels(model.transport.accelerator, optimizer)
         self.optimizer = optimizer
         self.param_groups, self.state = optimizer.param_groups, optimizer.state
         self.last_outcome: Outcome | None = None
@@ -70,27 +68,12 @@ class ShardedOptimizer(StateMethods):
         if closure is not None or self._rule is None:
             raise AnyzeroError("This optimizer takes no closure, and needs its engine undestroyed.")
         self._refuse_changed_parameters()
-        model = self._model
-        model.gatherer.release_all()
-        model.reducer.at_boundary = True
-        model.reducer.finish_backward()
-        flats = [shard.gradient.flat for shard in self._shards]
-        for flat in flats:
-            flat.prepare_for_step()
-        max_norm = model.policy.config.gradient_clipping
-        try:
-            verdict = Verdict(
-                self._shards, self._norm_op, model.transport, max_norm, self.loss_scale
-            )
+        transport, max_norm = self._model.transport, self._model.policy.config.gradient_clipping
+        with self._model.stepping():
+            verdict = Verdict(self._shards, self._norm_op, transport, max_norm, self.loss_scale)
             self._rule.step(verdict)
             culprit = verdict.worst_parameter() if verdict.outcome.skipped else None
-        finally:
-            model.reducer.clear()
-        for flat in flats:
-            flat.publish()
-        for flat in flats:
-            flat.await_arrival()
-        model.transport.accelerator.mark_step()
+        transport.accelerator.mark_step()
         self.last_outcome = verdict.outcome
         if culprit is not None:
             self._note_overflow(culprit)

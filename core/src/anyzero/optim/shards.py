@@ -29,11 +29,11 @@ class Piece:
 
     @property
     def is_empty(self) -> bool:
-        return self.in_shard.start == self.in_shard.stop
+        return bool(self.in_shard.start == self.in_shard.stop)
 
     @property
     def is_whole(self) -> bool:
-        return self.in_shard.stop - self.in_shard.start == self.segment.shape.numel()
+        return self.in_parameter == slice(0, self.segment.shape.numel())
 
     def holding(self, values: torch.Tensor) -> Holding:
         """`values` has one element for each of this piece's."""

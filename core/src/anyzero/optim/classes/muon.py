@@ -51,7 +51,7 @@ class Muon(Adam):
 def _orthogonalise(matrices: torch.Tensor, method: str) -> torch.Tensor:
     """Five Newton-Schulz iterations, which bring every singular value near 1."""
     rows, columns = matrices.shape[-2:]
-    wide = matrices.mT if rows > columns else matrices
+    wide: torch.Tensor = matrices.mT if rows > columns else matrices
     wide = wide / (torch.linalg.vector_norm(wide, dim=(-2, -1), keepdim=True) + 1e-7)
     if not wide.is_cpu and get_accelerator().is_fp16_supported():
         wide = wide.half()
