@@ -87,7 +87,9 @@ def test_a_backend_gives_its_own_facts(crowded):
     assert acme["facts"] == {"driver": "7.1", "toolchain": "acmecc 3"}
     assert acme["collectives"]["library"] == "acmeccl"
     reference = {"implementation": "reference", "reason": "the backend has no kernel for it"}
-    assert acme["ops"] == {"adam": reference, "norm": reference}
+    on_device = {name: op for name, op in acme["ops"].items() if name != "async_io"}
+    assert on_device == dict.fromkeys(["adam", "lion", "adagrad", "sgd", "norm"], reference)
+    assert "the cpu backend has the native one" in acme["ops"]["async_io"]["reason"]
 
 
 def test_what_cannot_be_learnt_does_not_fail_a_backend(crowded):

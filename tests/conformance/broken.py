@@ -11,7 +11,14 @@ import torch.distributed as dist
 from anyzero import ops
 from anyzero.accelerator import StoragePool
 from anyzero.comm import DONE, Kind, Reduction, TorchCollectives
-from anyzero.ops.reference import ReferenceAdam, ReferenceNorm
+from anyzero.ops.files import ReferenceAsyncIO
+from anyzero.ops.reference import (
+    ReferenceAdagrad,
+    ReferenceAdam,
+    ReferenceLion,
+    ReferenceNorm,
+    ReferenceSgd,
+)
 from anyzero_cpu.accelerator import CpuAccelerator
 from anyzero_sim.accelerator import SimAccelerator
 from anyzero_sim.settings import count_devices
@@ -173,32 +180,24 @@ class UnknownLibrary(CpuAccelerator):
 
 
 class _WithKernel(CpuAccelerator):
-    """Its one native op is `Adam` or `Norm`."""
+    """Its one native op is the class within it that is named like a builder, such as `Adam`."""
 
     def op_builder_dir(self):
         return ops.builders.__name__
 
     def get_op_builder(self, class_name):
         generic = super().get_op_builder(class_name)
-        if generic is ops.AdamBuilder and hasattr(self, "Adam"):
-            return self.AdamBuilder
-        if generic is ops.NormBuilder and hasattr(self, "Norm"):
-            return self.NormBuilder
-        return generic
+        return self.builders.get(generic, generic)
 
     def __init_subclass__(cls):
-        class AdamBuilder(ops.AdamBuilder):
-            def load_native(self):
-                return cls.Adam()
-
-        class NormBuilder(ops.NormBuilder):
-            def load_native(self):
-                return cls.Norm()
-
-        cls.AdamBuilder, cls.NormBuilder = AdamBuilder, NormBuilder
+        (name,) = (name for name, value in vars(cls).items() if isinstance(value, type))
+        generic, op = getattr(ops, f"{name}Builder"), getattr(cls, name)
+        cls.builders = {
+            generic: type(generic.__name__, (generic,), {"load_native": lambda _: op()})
+        }
 
 
-@fault("AdamBuilder", "wrote 1 element past the end of the first moment")
+@fault("AdamBuilder", "wrote 1 element past the end of exp_avg")
 class KernelThatOverruns(_WithKernel):
     class Adam(ReferenceAdam):
         def run(self, chunk, control, groups):
@@ -227,6 +226,34 @@ class KernelThatTruncates(_WithKernel):
         def run(self, chunk, control, groups):
             super().run(chunk, control, groups)
             chunk.weights.copy_((chunk.master.view(torch.int32) & -65536).view(torch.float32))
+
+
+@fault("LionBuilder", "master has", "ops.lion.fp32")
+class LionWithOneBeta(_WithKernel):
+    class Lion(ReferenceLion):
+        def run(self, chunk, control, groups):
+            super().run(chunk, control, [g._replace(beta1=g.beta2) for g in groups])
+
+
+@fault("AdagradBuilder", "master has", "ops.adagrad.fp32")
+class AdagradThatNeverDecays(_WithKernel):
+    class Adagrad(ReferenceAdagrad):
+        def run(self, chunk, control, groups):
+            super().run(chunk, control, [g._replace(lr_decay=0) for g in groups])
+
+
+@fault("SgdBuilder", "master has", "ops.sgd.fp32")
+class SgdWithNoFirstStep(_WithKernel):
+    class Sgd(ReferenceSgd):
+        def run(self, chunk, control, groups):
+            super().run(chunk, replace(control, steps=control.steps * 2), groups)
+
+
+@fault("AsyncIOBuilder", "what was read", "ops.async_io")
+class FileOpThatAssumesAlignment(_WithKernel):
+    class AsyncIO(ReferenceAsyncIO):
+        def start(self, request):
+            return super().start(replace(request, offset=request.offset & -512))
 
 
 @fault("NormBuilder", "the non-finite count", "ops.norm")

@@ -83,8 +83,7 @@ def test_bench_times_each_op_and_each_collective():
     baselines = {result.name: result.timing.baseline for result in results if result.timing}
     collectives = ("all_gather", "reduce_scatter", "all_reduce", "broadcast", "all_to_all", "send")
     assert baselines == {
-        "bench.adam": "the reference",
-        "bench.norm": "the reference",
+        **{f"bench.{name}": "the reference" for name in ("adam", "lion", "adagrad", "sgd", "norm")},
         **{f"bench.{name}": "a plain copy" for name in collectives},
     }
     timing = results.to_dict()["checks"][-1]["timing"]

@@ -9,7 +9,7 @@ from anyzero.ops import CMakeBuild
 from tests.support.environments import REPOSITORY
 from tests.vendors import cuda_host_build, xpu_stand_in
 from tests.vendors.cuda_kernel_checks import CHECKS
-from tests.vendors.cuda_like import ops_in_use, skipped
+from tests.vendors.cuda_like import HOST_ONLY, ops_in_use, skipped
 from tests.vendors.stand_in import OnStandIn
 
 pytestmark = pytest.mark.sycl
@@ -26,7 +26,7 @@ def backend(tmp_path_factory):
 
 
 def test_they_give_the_references_results(backend):
-    assert skipped(backend.conform(ranks=1, only=("ops",))) == set()
+    assert skipped(backend.conform(ranks=1, only=("ops",))) == HOST_ONLY
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)

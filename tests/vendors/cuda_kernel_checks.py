@@ -8,8 +8,8 @@ import random
 
 import torch
 
+from anyzero.conformance.checks.optimizers import OPTIMIZERS
 from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
-from anyzero.ops.reference import ReferenceAdam
 
 
 def native(accelerator, name):
@@ -20,6 +20,11 @@ def native(accelerator, name):
 
 def many_groups_and_segments(accelerator):
     """More groups than one launch holds, in segments that share tiles, span them and are empty."""
+    for optimizer in OPTIMIZERS:
+        _many_groups_and_segments(accelerator, optimizer)
+
+
+def _many_groups_and_segments(accelerator, optimizer):
     choose, rows, end = random.Random(0), [], 0
     for _ in range(300):
         start = end + choose.choice([0, 0, 1, 6])
@@ -27,25 +32,26 @@ def many_groups_and_segments(accelerator):
         rows.append((start, end, choose.randrange(50)))
     steps = [choose.choice([0, 1, 2, 30, 10**6, 2**31 - 1]) for _ in rows]
     groups = [
-        AdamGroup(0.01 + i / 500, i / 55, 0.9 + i / 501, 1e-3, i / 90, i % 2 == 0, i % 3 > 0)
-        for i in range(50)
+        optimizer.groups[i % 3]._replace(lr=0.01 + i / 500, weight_decay=i / 90) for i in range(50)
     ]
     # Shards of billions of elements put a chunk's offset beyond 32 bits.
-    for base, offset, shifts in ((0, 0, (0,) * 5), (2**33, 4099, (1, 2, 3, 1, 0))):
+    for base, offset, shifts in ((0, 0, (0,) * 5), (2**33, 4099, (1, 1, 0, 2, 3))):
         table = [(start + base, stop + base, group) for start, stop, group in rows]
         torch.manual_seed(0)
         length = end - 2 * offset
-        inputs = [torch.randn(length + 3) for _ in range(5)]
-        inputs[2] = inputs[2].square() + 0.05
-        inputs[3], inputs[4] = inputs[3].bfloat16(), inputs[4].half()
+        inputs = [
+            draw(length + 3)
+            for draw in (torch.randn, optimizer.gradient, torch.randn, *optimizer.state)
+        ]
+        inputs[1], inputs[2] = inputs[1].bfloat16(), inputs[2].half()
         results = []
         for op, device in (
-            (ReferenceAdam(), "cpu"),
-            (native(accelerator, "AdamBuilder"), accelerator.current_device_name()),
+            (optimizer.reference(), "cpu"),
+            (native(accelerator, optimizer.member), accelerator.current_device_name()),
         ):
             whole = [tensor.to(device, copy=True) for tensor in inputs]
-            master, *state, gradient, weights = (
-                tensor[shift : shift + length] for tensor, shift in zip(whole, shifts, strict=True)
+            master, gradient, weights, *state = (
+                tensor[shift : shift + length] for tensor, shift in zip(whole, shifts, strict=False)
             )
             chunk = Chunk(
                 master=master, gradient=gradient, state=state, weights=weights, offset=base + offset

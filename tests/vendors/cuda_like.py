@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from anyzero.conformance.checks.op_checks import DTYPES
 from anyzero.errors import AnyzeroWarning
 from tests.support.parity import Recipe, adamw, train_each
 from tests.vendors.forwarding import ManyDevices
@@ -82,6 +83,10 @@ def train_twice_noting_warnings(accelerator):
 def ops_in_use(accelerator):
     builders = map(accelerator.create_op_builder, ("AdamBuilder", "NormBuilder"))
     return [type(builder.load()).__name__ for builder in builders]
+
+
+HOST_ONLY = {"ops.async_io.native"}
+BEYOND_ADAM = {f"ops.{op}.{dtype}" for op in ("lion", "adagrad", "sgd") for dtype in DTYPES}
 
 
 def skipped(results):

@@ -16,6 +16,8 @@ from tests.support.parity import assert_matches_reference
 from tests.support.ranks import run_alone
 from tests.vendors import cuda_host_build, cuda_kernel_checks, cuda_stand_in
 from tests.vendors.cuda_like import (
+    BEYOND_ADAM,
+    HOST_ONLY,
     RECIPE,
     declared_in_torch,
     numbered_handle,
@@ -53,7 +55,7 @@ def test_the_stand_ins_have_only_what_the_vendor_has():
 
 
 def test_it_conforms(built):
-    assert skipped(built.conform()) == {"pinning.registration", "tooling.triton"}
+    assert skipped(built.conform()) == {"pinning.registration", "tooling.triton", *HOST_ONLY}
 
 
 def test_it_trains_on_its_kernels(built):
@@ -107,7 +109,9 @@ def test_rocm_uses_torchs_operators(tmp_path):
     rocm = OnStandIn(tmp_path, cuda_stand_in.create, env=ROCM)
     assert rocm.run(ops_in_use) == ["TorchFusedAdam", "TorchNorm"]
     assert rocm.run(_facts) == {"ROCm": "7.1", "RCCL": "2.28.9", "architecture": "gfx942"}
-    assert skipped(rocm.conform(ranks=1, only=("ops", "devices.visibility"))) == {"ops.sources"}
+    results = rocm.conform(ranks=1, only=("ops", "devices.visibility"))
+    assert skipped(results) == {"ops.sources", *HOST_ONLY, *BEYOND_ADAM}
+    assert results["ops.lion.fp32"].detail.endswith("no kernel for it on ROCm")
     rocm.assert_trains(ranks=1)
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.install
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
 
-SHARED_HEADER = (REPOSITORY / "backends/cpu/csrc/shared/adam_math.h").read_bytes()
+SHARED_HEADER = (REPOSITORY / "backends/cpu/csrc/shared/step_math.h").read_bytes()
 
 # With no GPU visible the runtime refuses the launch, with or without a driver.
 LOAD = """
@@ -67,7 +67,7 @@ def test_a_broken_toolchain_leaves_a_wheel_that_carries_its_sources(tmp_path, ba
         assert not [member.name for member in archive if member.issym()]
     with zipfile.ZipFile(wheel) as archive:
         assert not [name for name in archive.namelist() if "_native" in name]
-        assert archive.read(f"anyzero_{backend}/sources/csrc/shared/adam_math.h") == SHARED_HEADER
+        assert archive.read(f"anyzero_{backend}/sources/csrc/shared/step_math.h") == SHARED_HEADER
 
 
 def test_the_top_level_project_says_what_it_leaves_out(tmp_path):

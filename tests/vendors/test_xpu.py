@@ -13,6 +13,7 @@ from tests.support.parity import assert_matches_reference
 from tests.support.ranks import run_alone
 from tests.vendors import cuda_host_build, xpu_stand_in
 from tests.vendors.cuda_like import (
+    HOST_ONLY,
     RECIPE,
     declared_in_torch,
     ops_in_use,
@@ -48,7 +49,8 @@ def test_the_stand_in_has_only_what_torch_has():
 
 def test_it_conforms_and_trains(tmp_path, built_by):
     backend = OnStandIn(tmp_path, xpu_stand_in.create, without="fp64", env=built_by("2025.3.2"))
-    assert skipped(backend.conform()) == {"dtypes.fp64", "pinning.registration", "tooling.triton"}
+    lacking = {"dtypes.fp64", "pinning.registration", "tooling.triton", *HOST_ONLY}
+    assert skipped(backend.conform()) == lacking
     backend.assert_trains()
 
 

@@ -17,7 +17,7 @@ class Descriptors:
         self.buffered = buffered
         self.direct = direct
         """The same file, opened for direct I/O, unless that was refused."""
-        for descriptor in {buffered, direct} - {None}:
+        for descriptor in (buffered,) if direct is None else (buffered, direct):
             weakref.finalize(self, os.close, descriptor).atexit = False
 
 

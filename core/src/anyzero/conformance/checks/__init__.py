@@ -1,27 +1,29 @@
 """Every check by name. One that another needs comes before it."""
 
 from anyzero.conformance.checks import (
-    adam,
     bench,
     builders,
     collectives,
     devices,
     dtypes,
     facts,
+    files,
     graphs,
     memory,
     norm,
     pinning,
     rng,
+    steps,
     streams,
     tooling,
     training,
 )
 
 _ACCELERATOR = (devices, dtypes, rng, memory, streams, pinning, graphs, tooling, facts)
+_IN_ORDER = (
+    *(module.checks for module in (*_ACCELERATOR, builders)),
+    *steps.checks,
+    *(module.checks for module in (norm, files, collectives, training, bench)),
+)
 
-CHECKS = {
-    check.entry.name: check
-    for module in (*_ACCELERATOR, builders, adam, norm, collectives, training, bench)
-    for check in module.checks.declared
-}
+CHECKS = {check.entry.name: check for checks in _IN_ORDER for check in checks.declared}

@@ -11,11 +11,12 @@ from anyzero.conformance.calls import Form, Trial
 from anyzero.conformance.check import Checks, skip_unless
 from anyzero.conformance.checks.builders import native_op
 from anyzero.conformance.checks.collectives import MEMBERS
+from anyzero.conformance.checks.optimizers import OPTIMIZERS, Optimizer
 from anyzero.conformance.plan import BENCH
 from anyzero.conformance.results import Timing
 from anyzero.conformance.subject import Subject
-from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
-from anyzero.ops.reference import ReferenceAdam, ReferenceNorm
+from anyzero.ops import Chunk, SegmentTable, StepControl
+from anyzero.ops.reference import ReferenceNorm
 
 checks = Checks(BENCH, needs="devices.placement devices.synchronize")
 
@@ -47,19 +48,23 @@ def _gradient(subject: Subject) -> torch.Tensor:
     return torch.full([_OP_ELEMENTS], 0.5, dtype=dtype, device=subject.device)
 
 
-@checks.add("adam", "AdamBuilder", "ops.builders ops.adam")
-def adam(subject: Subject) -> Timing:
-    op, gradient = native_op(subject, "AdamBuilder"), _gradient(subject)
-    master, *state = (torch.ones(_OP_ELEMENTS, device=subject.device) for _ in range(3))
+def step(optimizer: Optimizer, subject: Subject) -> Timing:
+    op, gradient = native_op(subject, optimizer.member), _gradient(subject)
+    master = torch.ones(_OP_ELEMENTS, device=subject.device)
+    state = [master.clone() for _ in op.state_names]
     chunk = Chunk(master=master, gradient=gradient, state=state, weights=gradient.clone())
     control = StepControl(
         segments=SegmentTable([(0, _OP_ELEMENTS, 0)], subject.device),
-        steps=subject.put(torch.ones(1, dtype=torch.int32)),
+        steps=subject.put(torch.tensor([2], dtype=torch.int32)),
         scale=subject.put(torch.ones(1)),
         skip=subject.put(torch.zeros(1, dtype=torch.bool)),
     )
-    groups = [AdamGroup(lr=1e-3, weight_decay=0.01)]
-    return _against_reference(subject, op, ReferenceAdam(), chunk, control, groups)
+    return _against_reference(subject, op, optimizer.reference(), chunk, control, optimizer.groups)
+
+
+for _optimizer in OPTIMIZERS:
+    _name = _optimizer.builder.name
+    checks.add(_name, _optimizer.member, f"ops.builders ops.{_name}")(partial(step, _optimizer))
 
 
 @checks.add("norm", "NormBuilder", "ops.builders ops.norm")

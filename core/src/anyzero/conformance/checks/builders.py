@@ -3,17 +3,24 @@
 from importlib import import_module
 from typing import Any
 
+from anyzero import ops
 from anyzero.conformance.check import Checks, Failure, Skip, expect, expect_equal
 from anyzero.conformance.subject import Subject
-from anyzero.ops import AdamBuilder, AdamOp, NormBuilder, NormOp, OpBuilder
 from anyzero.ops.builders import DEEPSPEED_NAMES
 
 checks = Checks("ops")
 
-_CONTRACTS = {AdamBuilder: AdamOp, NormBuilder: NormOp}
+_CONTRACTS = {
+    ops.AdamBuilder: ops.AdamOp,
+    ops.LionBuilder: ops.LionOp,
+    ops.AdagradBuilder: ops.AdagradOp,
+    ops.SgdBuilder: ops.SgdOp,
+    ops.NormBuilder: ops.NormOp,
+    ops.AsyncIOBuilder: ops.AsyncIOOp,
+}
 
 
-def _builder(subject: Subject, name: str) -> OpBuilder[Any]:
+def _builder(subject: Subject, name: str) -> ops.OpBuilder[Any]:
     if (builder := subject.accelerator.create_op_builder(name)) is None:
         raise Failure("create_op_builder", f"returned None for {name}")
     subject.focus(name, "while loading")

@@ -1,27 +1,21 @@
-"""The Adam op on the device against its reference on the host."""
+"""Each optimizer's step on the device against its reference on the host."""
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, pairwise
+from typing import Any
 
 import torch
 
 from anyzero.conformance.checks.op_checks import DTYPES, op_checks
+from anyzero.conformance.checks.optimizers import OPTIMIZERS, Optimizer
 from anyzero.conformance.subject import FLOATS, Subject
 from anyzero.conformance.tensors import Guarded, Tolerance, expect_close
-from anyzero.ops import AdamBuilder, AdamGroup, AdamOp, Chunk, SegmentTable, StepControl
-from anyzero.ops.reference import ReferenceAdam
+from anyzero.ops import Chunk, SegmentTable, StepControl, StepOp
 
-MEMBER = AdamBuilder.__name__
 TOLERANCE = Tolerance(relative=1e-5, absolute=1e-5)
-
-# Large rates, decays and epsilons, so that a mistake in any term outgrows the tolerance.
-_GROUPS = (
-    AdamGroup(lr=0.05, eps=0.1, weight_decay=0.1),
-    AdamGroup(lr=0.02, beta1=0.8, beta2=0.95, weight_decay=0.3, decoupled=False),
-    AdamGroup(lr=0.03, beta1=0.0, beta2=0.9, eps=1e-3, bias_correction=False),
-)
 _STEPS = (1, 7, 2, 0, 100_000)
 
 
@@ -37,6 +31,7 @@ class _Case:
     scale: float = 0.37
     skip: bool = False
     specials: tuple[float, ...] = ()
+    has_state: bool = True
 
     def __str__(self) -> str:
         return (
@@ -45,7 +40,9 @@ class _Case:
         )
 
 
-def _cases(dtype: str, usable: Iterable[str], lengths: Iterable[int]) -> Iterator[_Case]:
+def _cases(
+    optimizer: Optimizer, dtype: str, usable: Iterable[str], lengths: Iterable[int]
+) -> Iterator[_Case]:
     for length, shift in zip(lengths, cycle((0, 1, 3))):
         yield _Case("one segment", length, dtype, dtype, ((0, length, 0),), shift)
     edges = (2, 3, 20, 20, 87, 300, 333, 700, 1000)
@@ -60,15 +57,19 @@ def _cases(dtype: str, usable: Iterable[str], lengths: Iterable[int]) -> Iterato
     yield _Case("infinities and NaNs", 131, dtype, dtype, whole, specials=odd)
     yield _Case("skip set", 131, dtype, dtype, whole, skip=True, scale=math.nan, specials=odd)
     yield _Case("scaled loss", 131, dtype, dtype, whole, scale=2**-15, specials=(6e4, -6e4))
+    if not optimizer.reference().needs_state(optimizer.groups[-1:]):
+        yield _Case("no state", 131, dtype, dtype, whole, has_state=False)
 
 
-def _step(op: AdamOp, case: _Case, buffers: dict[str, torch.Tensor]) -> None:
+def _step(
+    optimizer: Optimizer, op: StepOp[Any], case: _Case, buffers: dict[str, torch.Tensor]
+) -> None:
     device = buffers["master"].device
     steps = [step for step, _ in zip(cycle(_STEPS), case.rows)]
     chunk = Chunk(
         master=buffers["master"],
         gradient=buffers["gradient"],
-        state=[buffers["the first moment"], buffers["the second moment"]],
+        state=[buffers[name] for name in op.state_names if case.has_state],
         weights=buffers.get("weights"),
         offset=case.offset,
     )
@@ -78,15 +79,15 @@ def _step(op: AdamOp, case: _Case, buffers: dict[str, torch.Tensor]) -> None:
         scale=torch.tensor([case.scale]).to(device),
         skip=torch.tensor([case.skip]).to(device),
     )
-    op(chunk, control, _GROUPS)
+    op(chunk, control, optimizer.groups if case.has_state else optimizer.groups[-1:])
 
 
-def _inputs(case: _Case) -> dict[str, torch.Tensor]:
+def _inputs(optimizer: Optimizer, case: _Case) -> dict[str, torch.Tensor]:
+    state = zip(optimizer.reference().state_names, optimizer.state, strict=True)
     inputs = {
         "master": torch.randn(case.length),
-        "the first moment": torch.randn(case.length),
-        "the second moment": torch.rand(case.length) + 0.05,
-        "gradient": torch.randn(case.length).to(FLOATS[case.gradient]),
+        **{name: draw(case.length) for name, draw in state},
+        "gradient": optimizer.gradient(case.length).to(FLOATS[case.gradient]),
     }
     for index, special in enumerate(case.specials):  # in the vector loop and in its tail
         inputs["gradient"][[5 * index, -1 - index]] = special
@@ -102,36 +103,39 @@ def _updated(case: _Case) -> torch.Tensor:
     return updated
 
 
-def _compare_one(subject: Subject, op: AdamOp, case: _Case) -> None:
-    subject.focus(MEMBER, str(case))
-    inputs, updated = _inputs(case), _updated(case)
+def _compare_one(optimizer: Optimizer, subject: Subject, op: StepOp[Any], case: _Case) -> None:
+    member = optimizer.member
+    subject.focus(member, str(case))
+    inputs, updated = _inputs(optimizer, case), _updated(case)
     wanted = {name: values.clone() for name, values in inputs.items()}
-    _step(ReferenceAdam(), case, wanted)
+    _step(optimizer, optimizer.reference(), case, wanted)
     # The gradient is off by a different amount, as a slice of another buffer would be.
     guarded = {
         name: Guarded(name, values, subject.device, case.shift * (1 + (name == "gradient")))
         for name, values in inputs.items()
     }
-    _step(op, case, {name: buffer.tensor for name, buffer in guarded.items()})
+    _step(optimizer, op, case, {name: buffer.tensor for name, buffer in guarded.items()})
 
-    guarded.pop("gradient").expect_unchanged(MEMBER)
-    found = {name: buffer.read(MEMBER) for name, buffer in guarded.items()}
+    guarded.pop("gradient").expect_unchanged(member)
+    found = {name: buffer.read(member) for name, buffer in guarded.items()}
     for name, values in found.items():
         outside = torch.where(updated, inputs[name], values)
-        expect_close(MEMBER, f"{name}, where it is to be left alone,", outside, inputs[name])
+        expect_close(member, f"{name}, where it is to be left alone,", outside, inputs[name])
         if name == "weights":
             rounded = torch.where(updated, found["master"].to(values.dtype), values)
-            expect_close(MEMBER, "weights, as master rounded to nearest,", values, rounded)
+            expect_close(member, "weights, as master rounded to nearest,", values, rounded)
         else:
-            expect_close(MEMBER, name, values, wanted[name], TOLERANCE)
-    subject.expect_no_faults(MEMBER)
+            expect_close(member, name, values, wanted[name], TOLERANCE)
+    subject.expect_no_faults(member)
 
 
-def _compare(subject: Subject, op: AdamOp, dtype: str, lengths: Iterable[int]) -> int:
-    cases = list(_cases(dtype, subject.floats(*DTYPES), lengths))
+def _compare(
+    optimizer: Optimizer, subject: Subject, op: StepOp[Any], dtype: str, lengths: Iterable[int]
+) -> int:
+    cases = list(_cases(optimizer, dtype, subject.floats(*DTYPES), lengths))
     for case in cases:
-        _compare_one(subject, op, case)
+        _compare_one(optimizer, subject, op, case)
     return len(cases)
 
 
-checks = op_checks(AdamBuilder, _compare)
+checks = [op_checks(each.builder, partial(_compare, each)) for each in OPTIMIZERS]
