@@ -1,7 +1,7 @@
-#What the CMake projects of the CUDA and SYCL kernels have in common.
+# What the CMake projects of the CUDA and SYCL kernels have in common.
 
-#A wheel carries its sources for `anyzero build`, and the kernels if they compile.They are built
-#in a tree of their own, so that no fault of the toolchain can fail the installation.
+# A wheel carries its sources for `anyzero build`, and the kernels if they compile. They are built
+# in a tree of their own, so that no fault of the toolchain can fail the installation.
 function(anyzero_fill_wheel)
   file(GLOB_RECURSE sources RELATIVE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/csrc/*")
   foreach(source CMakeLists.txt ${sources})
@@ -20,8 +20,7 @@ function(anyzero_fill_wheel)
   set(compile --build "${tree}" --parallel)
   set(collect --install "${tree}" --prefix "${tree}/installed")
   foreach(step configure compile collect)
-    execute_process(COMMAND "${CMAKE_COMMAND}" ${
-  $ { step }}
+    execute_process(COMMAND "${CMAKE_COMMAND}" ${${step}}
                     RESULT_VARIABLE failed OUTPUT_VARIABLE said ERROR_VARIABLE said)
     if(failed)
       message(WARNING "${PROJECT_NAME} is installed without its kernels:\n${said}")
@@ -31,7 +30,7 @@ function(anyzero_fill_wheel)
   install(DIRECTORY "${tree}/installed/" DESTINATION . USE_SOURCE_PERMISSIONS)
 endfunction()
 
-#The module `_native`, and beside it the compiler's version, which can be read without loading it.
+# The module `_native`, and beside it the compiler's version, which can be read without loading it.
 function(anyzero_add_kernels target source compiler_version)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m pybind11 --cmakedir
