@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from anyzero.zero.holding import Holding
-from tests.sim.support import on_sim_ranks
 from tests.support.models import LanguageModel
 from tests.support.parity import Recipe, train_reference
 from tests.support.ranks import GLOO, run_ranks
@@ -66,7 +65,7 @@ def own_state(engine):
 def run_on(where, function):
     """Each rank's value of `function(sim)`, where `sim` is `None` on the CPU."""
     if where == "sim":
-        results, faults = on_sim_ranks(2, function)
+        results, faults = pytest.importorskip("tests.sim.support").on_sim_ranks(2, function)
         assert faults == ([], [])
         return results
     ranks, env = (2, None) if where == "shm" else (3, GLOO)

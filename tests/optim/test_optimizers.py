@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import optim
 
-from anyzero import get_accelerator
+from anyzero import get_accelerator, zero
 from anyzero.errors import ConfigError
 from anyzero.optim import classes
 from anyzero.optim.kernels import load_kernels
@@ -28,10 +28,8 @@ from tests.support.parity import (
     Recipe,
     adamw,
     assert_matches_reference,
-    run_steps,
     train_each,
     train_reference,
-    weights_of,
 )
 from tests.support.ranks import run_ranks
 
@@ -226,21 +224,17 @@ def test_stage_0_runs_optimizers_that_need_whole_tensors():
         assert_matches_reference(recipe, [on_rank[name] for on_rank in results])
 
 
-def train_with_state_made_for_placeholders(recipe):
-    def build(model):
-        optimizer = recipe.optimizer(model)
-        for state in optimizer.state.values():
-            state["sum"] = torch.empty(0)
-        return optimizer
-
-    engine = replace(recipe, optimizer=build).new_engine(3)
-    norms = run_steps(engine, range(recipe.steps))
-    return [(weights_of(engine), norms)]
+def built_sharded(model_class):
+    with zero.Init():
+        return model_class()
 
 
-@pytest.mark.parametrize("recipe", [RULES["adagrad"], SETTINGS["unfused-adagrad"]])
-def test_adagrad_may_be_built_while_the_parameters_are_empty(recipe):
-    assert_matches_reference(recipe, run_ranks(2, train_with_state_made_for_placeholders, recipe))
+def test_an_optimizer_may_be_built_while_the_parameters_are_placeholders():
+    recipes = {name: (RULES | SETTINGS)[name] for name in ("adagrad", "unfused-adagrad", "muon")}
+    sharded = {n: replace(r, model=partial(built_sharded, r.model)) for n, r in recipes.items()}
+    results = run_ranks(2, train_all, sharded, [3])
+    for name, recipe in recipes.items():
+        assert_matches_reference(recipe, [on_rank[name] for on_rank in results])
 
 
 def fused_ops():

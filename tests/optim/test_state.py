@@ -11,8 +11,7 @@ from torch import optim
 from anyzero.errors import AnyzeroError, CheckpointError
 from anyzero.optim import classes
 from anyzero.optim.access import safe_get_full_optimizer_state, safe_set_full_optimizer_state
-from tests.optim.support import Exact, from_caller, from_config, own_state
-from tests.sim.support import on_sim_ranks, synchronisations_in
+from tests.optim.support import Exact, from_caller, from_config, own_state, run_on
 from tests.support.models import tokens_for
 from tests.support.parity import run_steps, weights_of
 from tests.support.ranks import GLOO, run_ranks
@@ -126,7 +125,7 @@ def test_another_optimizers_state_or_layout_is_refused_and_changes_nothing():
     run_ranks(2, refuse_other_state)
 
 
-def get_and_set(sim=None):
+def get_and_set(sim):
     ranks = torch.distributed.get_world_size()
     for recipe in FUSED_AND_NOT[0]:
         recipe = replace(recipe, clipping=0)
@@ -148,11 +147,13 @@ def get_and_set(sim=None):
             with pytest.raises(ValueError, match=r"shape \(10, 6\), not \(6, 10\)"):
                 safe_set_full_optimizer_state(engine.module.embed, torch.ones(6, 10), "exp_avg")
             if sim:
+                from tests.sim.support import synchronisations_in
+
                 state = map(engine.optimizer.state_of, engine.module.parameters())
                 assert synchronisations_in(lambda state=state: list(state)) == 0
     assert safe_get_full_optimizer_state(model.embed, "exp_avg") is None
 
 
-def test_whole_state_can_be_read_and_written():
-    run_ranks(3, get_and_set)
-    assert tuple(on_sim_ranks(2, get_and_set))[1] == ([], [])
+@pytest.mark.parametrize("where", ["gloo", "sim"])
+def test_whole_state_can_be_read_and_written(where):
+    run_on(where, get_and_set)

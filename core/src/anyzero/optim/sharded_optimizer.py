@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch.optim import Optimizer
 
-from anyzero.errors import AnyzeroError
+from anyzero.errors import AnyzeroError, ConfigError
 from anyzero.optim.classes import Lamb
 from anyzero.optim.formulas import formula_of
 from anyzero.optim.fused_rule import FusedRule
 from anyzero.optim.kernels import Kernels
-from anyzero.optim.kinds import MUONS, kind_of
+from anyzero.optim.kinds import MUONS, is_known, kind_of
 from anyzero.optim.loss_scaler import LossScaler
 from anyzero.optim.rule import Rule
 from anyzero.optim.shards import Shard, shards_of
@@ -21,6 +21,7 @@ from anyzero.optim.state_methods import StateMethods
 from anyzero.optim.torch_rule import TorchRule
 from anyzero.optim.verdict import Outcome, Verdict
 from anyzero.optim.whole_rules import LambRule, MuonRule
+from anyzero.zero.holding import Holding
 from anyzero.zero.redirects import redirect_zero_grad, refuse_direct_steps
 from anyzero.zero.sharded_model import ShardedModel
 
@@ -46,6 +47,8 @@ class ShardedOptimizer(StateMethods):
         self._rule = _choose_rule(optimizer, self._shards, model, kernels)
         for piece in self._pieces.values():
             self._rule.adopt_state(piece)
+        if not is_known(optimizer) and not model.policy.shards_optimizer:
+            self._take_rank_zeros_state()
         redirect_zero_grad(optimizer)
         refuse_direct_steps(optimizer)
         self._members = self._membership()
@@ -91,6 +94,17 @@ class ShardedOptimizer(StateMethods):
     def release(self) -> None:
         self._rule, self._shards, self._pieces = None, [], {}
         self.state.clear()
+
+    def _take_rank_zeros_state(self) -> None:
+        """It may have been made from this rank's weights, which rank 0's have since replaced."""
+        transport = self._model.transport
+        values = (value for p in self._pieces for value in self.state_of(p).values())
+        tensors = [value.read() for value in values if isinstance(value, Holding)]
+        sizes = [tensor.nbytes for tensor in tensors]
+        if any(theirs != sizes for theirs in transport.exchange(sizes)):
+            raise ConfigError("The ranks' optimizers have different state. Load it on every rank.")
+        for tensor in tensors:
+            transport.broadcast("optimizer state", tensor, source=0)
 
     def _note_overflow(self, culprit: str) -> None:
         cause, tried = f"The gradient of {culprit} was infinite or NaN", self.loss_scale
