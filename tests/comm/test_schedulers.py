@@ -12,7 +12,7 @@ import torch
 
 import anyzero
 from anyzero import comm
-from anyzero.comm import schedulers
+from anyzero.comm import process_group, schedulers
 from anyzero.errors import ConfigError
 from tests.support.ranks import run_alone
 
@@ -89,3 +89,13 @@ def test_mpi_on_several_hosts_needs_an_address_or_mpi4py():
         mock.patch.dict(sys.modules, {"mpi4py.MPI": stand_in}),
     ):
         assert adopted(env)[-1] == "host0"
+
+
+@pytest.mark.parametrize(("visible", "device"), [(1, 0), (4, 2)])
+def test_a_task_that_slurm_gave_one_device_uses_it(visible, device):
+    accelerator = mock.Mock(device_count=lambda: visible, ranks_can_share_device=lambda: False)
+    env = variables(SLURM, 2, 4, 2, 4) | {"SLURM_GPUS_PER_TASK": "1"}
+    with mock.patch.dict(os.environ, env, clear=True):
+        schedulers.adopt_scheduler_environment(needs_master=True)
+        process_group._select_device(accelerator)
+    accelerator.set_device.assert_called_once_with(device)

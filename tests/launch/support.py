@@ -77,7 +77,7 @@ def reports(folder, ranks):
 
 
 def survivors(folder):
-    """The commands of probes, of their children and of remote launchers that still run there."""
+    """The commands of all processes, on any host, that still run in that folder."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from functools import wraps
 from inspect import signature
 from typing import Any
@@ -13,10 +14,15 @@ from anyzero.comm.operation import Operation, Work
 
 
 def barrier(
-    group: Group = None, async_op: bool = False, device_ids: list[int] | None = None, **logging: Any
+    group: Group = None,
+    async_op: bool = False,
+    device_ids: list[int] | None = None,
+    timeout: timedelta | None = None,
+    **logging: Any,
 ) -> Work | None:
     call = Operation("barrier", group, async_op, **logging)
-    return call.run(lambda: dist.barrier(group, async_op=True, device_ids=device_ids))
+    limit = {"timeout": timeout} if timeout else {}  # older releases of torch take none
+    return call.run(lambda: dist.barrier(group, True, device_ids, **limit))
 
 
 def _logged(function: Callable[..., Any]) -> Callable[..., Any]:

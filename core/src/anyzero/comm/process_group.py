@@ -6,6 +6,7 @@ import atexit
 import os
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlparse
 
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from anyzero.accelerator import Accelerator
 
 DEFAULT_PORT = 29500
+LAUNCHER_PORT_VARIABLE = "ANYZERO_LAUNCHER_PORT"
 
 _timeout = timedelta(minutes=30)
 _has_no_launcher = False  # then LOCAL_RANK is our own, and the script chooses the device
@@ -90,6 +92,10 @@ def init_distributed(
 
 
 def _meet(init_method: str, rank: int, world_size: int) -> Any:
+    port = str(urlparse(init_method).port or os.environ.get("MASTER_PORT"))
+    if os.environ.get(LAUNCHER_PORT_VARIABLE, port) != port:
+        # The script chose a port of its own, so rank 0 must serve it, and not the launcher.
+        os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     # Before there is a group: two vendors' libraries would wait for each other until the timeout.
     store, _, _ = next(rendezvous(init_method, rank, world_size, timeout=_timeout))
     store.set_timeout(_timeout)
@@ -100,7 +106,7 @@ def _meet(init_method: str, rank: int, world_size: int) -> Any:
 def _select_device(accelerator: Accelerator) -> None:
     local_rank = integer("LOCAL_RANK", 0)
     local_ranks = integer("LOCAL_WORLD_SIZE", local_rank + 1)
-    if task_has_its_own_device():
+    if task_has_its_own_device() and accelerator.device_count() == 1:
         local_rank, local_ranks = 0, 1
     accelerator.set_device(device_for(accelerator, local_rank, local_ranks))
 

@@ -56,7 +56,7 @@ def refuse_ranks_that_would_train_apart() -> None:
 
 
 def task_has_its_own_device() -> bool:
-    """Under `srun --gpus-per-task=1` every rank sees one device, and each sees another."""
+    """Under `srun --gpus-per-task=1` every rank may see one device, and each another."""
     is_a_task = integer("SLURM_STEP_NUM_TASKS", 0) == integer("WORLD_SIZE", 1)
     return is_a_task and os.environ.get("SLURM_GPUS_PER_TASK", "").split(":")[-1] == "1"
 

@@ -22,13 +22,12 @@ def environment_files() -> list[Path]:
 def read_environment_file(path: Path) -> dict[str, str]:
     """A later line wins, because Accelerate appends its variables at every launch."""
     variables = {}
-    for place, line in meaningful_lines(path):
+    for place, line in meaningful_lines(path, max_megabytes=16):
         if not (assignment := _ASSIGNMENT.fullmatch(line)):
             raise LaunchError(f"{place}: expected NAME=VALUE.")  # the line may hold a secret
-        name, value = assignment.groups()
-        if re.fullmatch(r'"[^"]*"', value):
-            say(f"{place}: values are passed as typed, so the quotes are part of {name}.")
-        variables[name] = value
+        variables[assignment[1]] = assignment[2]
+    if quoted := [name for name, value in variables.items() if re.fullmatch('"[^"]*"', value)]:
+        say(f"{path}: values are passed as typed, so the quotes are part of {', '.join(quoted)}.")
     return variables
 
 

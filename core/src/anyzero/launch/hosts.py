@@ -17,7 +17,7 @@ _CHOICE = re.compile(r"([^:]+)(?::\s*([0-9]{1,4}(?:\s*,\s*[0-9]{1,4})*))?")
 def read_hostfile(path: Path) -> Hosts:
     hosts: Hosts = {}
     seen: set[str] = set()
-    for place, line in meaningful_lines(path):
+    for place, line in meaningful_lines(path, max_megabytes=1):
         if not (entry := _ENTRY.fullmatch(line.partition("#")[0].rstrip())):
             raise LaunchError(f"{place}: expected `HOST slots=COUNT`, and found {line[:80]!r}.")
         name, slots = entry[1], int(entry[2])

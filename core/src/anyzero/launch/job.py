@@ -9,7 +9,8 @@ from anyzero._text import printable
 from anyzero.errors import LaunchError
 
 LOOPBACK = "127.0.0.1"
-_MAX_FILE_BYTES = 1 << 20
+GRACE_SECONDS = 30  # between asking workers to stop and killing them
+STOP_SECONDS = GRACE_SECONDS + 15
 
 Hosts = dict[str, list[int]]
 """Each host's slots, with the hosts in the order of their ranks."""
@@ -42,12 +43,12 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
-def meaningful_lines(path: Path) -> list[tuple[str, str]]:
+def meaningful_lines(path: Path, max_megabytes: int) -> list[tuple[str, str]]:
     """The place and the text of each line that is neither blank nor a comment."""
     with path.open("rb") as file:
-        content = file.read(_MAX_FILE_BYTES + 1)
-    if len(content) > _MAX_FILE_BYTES:
-        raise LaunchError(f"{path} is over 1 MB. Is it the right file?")
+        content = file.read((max_megabytes << 20) + 1)
+    if len(content) > max_megabytes << 20:
+        raise LaunchError(f"{path} is over {max_megabytes} MB. Check that it is the right file.")
     try:
         lines = [line.decode("utf-8-sig").strip() for line in content.splitlines()]
     except UnicodeDecodeError:

@@ -9,12 +9,12 @@ from typing import Any
 import torch.distributed as dist
 
 from anyzero.errors import LaunchError
-from anyzero.launch.job import Job
+from anyzero.launch.job import STOP_SECONDS, Job
 from anyzero.launch.network import STORE_TIMEOUT, accepts_connections, serve_store
 
 POLL_SECONDS = 0.1
 ARRIVAL_SECONDS = 600
-_DEPARTURE_SECONDS = 45  # longer than workers are given to stop
+SILENCE_SECONDS = 120
 
 
 class Meeting:
@@ -23,6 +23,8 @@ class Meeting:
         self._where = f"{job.master_addr}, port {job.master_port}"
         self._attempt = 0
         self._workers_store: Any = None
+        self._pulses: list[int] = []
+        self._next_roll_call = 0.0
         store = serve_store(job.master_addr, job.master_port) if node == 0 else self._connect()
         self._store = dist.PrefixStore("anyzero/launch", store)  # type: ignore[attr-defined]
         with self._contact():
@@ -30,7 +32,7 @@ class Meeting:
 
     def begin(self, attempt: int) -> int:
         """Wait until no host has workers left, and return the port where the new ones meet."""
-        self._attempt = attempt
+        self._attempt, self._pulses, self._next_roll_call = attempt, [-1] * len(self._job.hosts), 0
         with self._contact():
             if self._node == 0:
                 # Workers that start again must not find the addresses of those before them.
@@ -57,6 +59,7 @@ class Meeting:
         """The host that failed first and its status, which is 0 if none did. `None` until then."""
         with self._contact():
             self._require_that_none_quit()
+            self._require_that_all_live()
             if self._store.check([key := f"{self._attempt}/failure"]):
                 node, status = map(int, self._store.get(key).split())
                 return node, status
@@ -74,7 +77,7 @@ class Meeting:
             self._store.add("departures", 1)
             if self._node == 0:
                 count, hosts = self._store.add, len(self._job.hosts)
-                _comes_true(lambda: count("departures", 0) == hosts, _DEPARTURE_SECONDS)
+                _comes_true(lambda: count("departures", 0) == hosts, STOP_SECONDS)
 
     def _connect(self) -> Any:
         master = self._job.master_addr, self._job.master_port
@@ -108,6 +111,17 @@ class Meeting:
     def _require_that_none_quit(self) -> None:
         if self._store.check(["quitter"]):
             raise LaunchError(f"The job was stopped on {self._store.get('quitter').decode()}.")
+
+    def _require_that_all_live(self) -> None:
+        """A host that lost power says nothing, and the others would wait for it for ever."""
+        self._store.add(f"pulse/{self._node}", 1)
+        if self._node != 0 or time.monotonic() < self._next_roll_call:
+            return
+        pulses = [self._store.add(f"pulse/{node}", 0) for node in range(len(self._pulses))]
+        for name, before, now in zip(self._job.hosts, self._pulses, pulses, strict=True):
+            if now == before:
+                raise LaunchError(f"{name} has been silent for {SILENCE_SECONDS} seconds.")
+        self._pulses, self._next_roll_call = pulses, time.monotonic() + SILENCE_SECONDS
 
     @contextmanager
     def _contact(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import psutil
 import torch.distributed as dist
 
 from anyzero.errors import LaunchError
+from anyzero.launch.job import LOOPBACK
 
 STORE_TIMEOUT = timedelta(minutes=2)
 
@@ -37,7 +38,7 @@ def serve_store(address: str, port: int) -> Any:
             "If another job has it, choose a different one with --master_port."
         ) from None
     return dist.TCPStore(  # type: ignore[attr-defined]
-        address if is_loopback(address) else "127.0.0.1",
+        address if is_loopback(address) else LOOPBACK,
         listener.getsockname()[1],
         is_master=True,
         timeout=STORE_TIMEOUT,

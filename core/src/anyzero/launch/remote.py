@@ -8,6 +8,7 @@ from threading import Thread
 
 from anyzero.errors import AnyzeroError
 from anyzero.launch.job import Job, say
+from anyzero.launch.node import run_node
 from anyzero.launch.signals import Interrupted
 from anyzero.launch.ssh import SSH_FAILED
 
@@ -17,8 +18,6 @@ def main() -> int:
     job, node = Job(**order["job"]), order["node"]
     Thread(target=_stop_at_the_end_of, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    from anyzero.launch.node import run_node
 
     # Only the host that is the cause fails, so that the launcher can name it.
     try:

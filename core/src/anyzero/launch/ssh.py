@@ -11,12 +11,12 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired, run
 
 from anyzero.errors import LaunchError
-from anyzero.launch.job import LOOPBACK, Hosts, Job, say
+from anyzero.launch.job import LOOPBACK, STOP_SECONDS, Hosts, Job, say
+from anyzero.launch.network import is_loopback
 from anyzero.launch.signals import interruptible
 
 SSH_FAILED = 255
 
-_STOP_SECONDS = 45  # longer than workers are given to stop
 _DEFAULTS = ["BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=20"]
 
 # Variables come through stdin, where no shell reads them and `ps` does not show them. They are
@@ -34,8 +34,6 @@ class Ssh:
 
     def find_master(self, hosts: Hosts) -> str:
         """The first host's address. Its name may be only an alias in ssh's configuration."""
-        from anyzero.launch.network import is_loopback
-
         first, *others = hosts
         if not is_loopback(address := self._ends_of_connection(first)[1]):
             return address
@@ -109,7 +107,7 @@ def _watch(sessions: dict[str, Popen[bytes]]) -> int:
 
 
 def _stop(sessions: dict[str, Popen[bytes]]) -> None:
-    deadline = time.monotonic() + _STOP_SECONDS
+    deadline = time.monotonic() + STOP_SECONDS
     try:
         for session in sessions.values():
             assert session.stdin

@@ -14,14 +14,13 @@ import torch
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, start_processes
 
 from anyzero.accelerator import get_accelerator
+from anyzero.comm.process_group import LAUNCHER_PORT_VARIABLE
 from anyzero.launch import become_worker
 from anyzero.launch.cores import divide_cores
 from anyzero.launch.devices import show_only
-from anyzero.launch.job import Job, say
+from anyzero.launch.job import GRACE_SECONDS, Job, say
 from anyzero.launch.network import interface_variables
 from anyzero.launch.signals import keeping_handlers
-
-_GRACE_SECONDS = 30
 
 
 class Workers:
@@ -73,7 +72,7 @@ class Workers:
         try:
             with keeping_handlers():  # only a second Ctrl-C cuts the grace short
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-                context.close(signal.SIGTERM, _GRACE_SECONDS)
+                context.close(signal.SIGTERM, GRACE_SECONDS)
         finally:  # even a worker that is dead may have left children
             for process in (process for process in self._processes if process.poll() != 0):
                 with suppress(ProcessLookupError, PermissionError):
@@ -93,9 +92,9 @@ class Workers:
             **dict.fromkeys(["LOCAL_WORLD_SIZE", "LOCAL_SIZE"], len(self._ranks)),
             **dict.fromkeys(["GROUP_RANK", "CROSS_RANK"], self._node),
             **dict.fromkeys(["GROUP_WORLD_SIZE", "CROSS_SIZE"], len(job.hosts)),
+            **dict.fromkeys(["MASTER_PORT", LAUNCHER_PORT_VARIABLE], port),
             "LOCAL_RANK": local,
             "MASTER_ADDR": job.master_addr,
-            "MASTER_PORT": port,
             "TORCHELASTIC_RUN_ID": "anyzero",
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": attempt,
