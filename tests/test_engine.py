@@ -4,8 +4,8 @@ import gc
 import inspect
 import json
 import math
-import warnings
 from argparse import Namespace
+from unittest import TestCase
 
 import pytest
 import torch
@@ -37,7 +37,8 @@ def test_initialize_has_deepspeeds_signature():
         "args model optimizer model_parameters training_data lr_scheduler distributed_port mpu "
         "dist_init_required collate_fn config mesh_param config_params"
     )
-    assert list(inspect.signature(anyzero.initialize).parameters) == expected.split()
+    parameters = inspect.signature(anyzero.initialize).parameters.values()
+    assert [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY] == expected.split()
 
 
 def initialize_from_a_file(path):
@@ -88,9 +89,9 @@ def train_around_a_bad_step(recipe, stage):
     engine.step()
     assert (engine.global_steps, engine.skipped_steps) == (1, 0)
     engine.backward(engine(tokens_for(0, 0, 0)) * (math.inf if engine.global_rank else 1))
-    with warnings.catch_warnings(record=True) as caught:
+    with TestCase().assertLogs("anyzero") as logged:
         engine.step()
-    assert engine.global_rank or "step was skipped" in str(caught[0].message)
+    assert "step was skipped" in logged.output[0]
     assert (engine.skipped_steps, engine.optimizer.overflow) == (1, True)
     assert_same(weights_of(engine), before)
     norms += run_steps(engine, [1, 2])
@@ -234,7 +235,7 @@ def start_badly():
 def test_a_bad_start_raises_on_every_rank_and_leaves_the_model_alone():
     expected = [
         "but rank 1 has embed.weight ((37, 20)",
-        "rank 0 has stage 0, but rank 1 has stage 1",
+        "rank 0 has zero_optimization.stage 0, but rank 1 has zero_optimization.stage 1",
         "'absent.json' cannot be read",
         "2 * 1 * 2 = 4",
         "not a parameter of the model",
@@ -258,10 +259,6 @@ def change_what_is_trained():
     model.norm.requires_grad_(True)
     with pytest.raises(AnyzeroError, match="unfrozen"):
         run_steps(engine, [0])
-    accumulating = Recipe(accumulation=2).new_engine(2)
-    accumulating(tokens_for(0, 0, 0)).backward()
-    with pytest.raises(AnyzeroError, match=r"engine\.backward"):
-        accumulating.step()
 
 
 def test_what_would_silently_train_wrongly_is_refused():

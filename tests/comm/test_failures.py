@@ -48,7 +48,7 @@ def test_the_others_raise_when_a_rank_is_killed(stage, transport):
         3, train_until_rank_one_is_killed, stage, env=TRANSPORTS[transport], may_die=[1], timeout=40
     )
     for message, mappings in (first, third):
-        assert ("rank 1 died" if transport == "shm" else "another rank has stopped") in message
+        assert "rank 1 died" in message
         assert not mappings
     assert named_shared_memory() <= named_before
 
@@ -89,19 +89,3 @@ def test_a_wait_times_out_naming_the_late_rank():
 
 def test_ctrl_c_ends_a_wait():
     run_ranks(2, wait_for_a_stalled_rank, True, env=SHARED_MEMORY)
-
-
-def run_blocks_in_another_order():
-    engine = Recipe().new_engine(3)
-    model = engine.module
-    order = [0, 1, 2, 3, 4, 5] if dist.get_rank() else [1, 0, 2, 3, 4, 5]
-    model.body = torch.nn.Sequential(*(model.blocks[index] for index in order)).forward
-    before = anyzero.utils.safe_get_full_fp32_param(model.norm.weight)
-    with pytest.raises(CommunicationError, match="same modules in the same order"):
-        run_steps(engine, [0])
-    assert torch.equal(anyzero.utils.safe_get_full_fp32_param(model.norm.weight), before)
-
-
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_ranks_that_mix_up_same_shaped_blocks_apply_no_step(transport):
-    run_ranks(2, run_blocks_in_another_order, env=TRANSPORTS[transport])

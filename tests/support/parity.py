@@ -35,6 +35,7 @@ class Recipe:
     accumulation: int = 1
     clipping: float = 0.0
     steps: int = 3
+    batch: Callable = tokens_for
     persistence: int = 0
     extra_config: dict = field(default_factory=dict)
     """If it has an optimizer, `optimizer` serves only the reference."""
@@ -65,11 +66,11 @@ class Recipe:
         )[0]
 
 
-def run_steps(engine, steps):
+def run_steps(engine, steps, batch=tokens_for):
     norms = []
     for step in steps:
         for micro_step in range(engine.gradient_accumulation_steps()):
-            tokens = tokens_for(step, micro_step, engine.global_rank).to(engine.device)
+            tokens = batch(step, micro_step, engine.global_rank).to(engine.device)
             engine.backward(engine(tokens))
             engine.step()
         norms.append(engine.get_global_grad_norm())
@@ -82,7 +83,7 @@ def weights_of(engine):
 
 def train(recipe, stage):
     engine = recipe.new_engine(stage)
-    norms = run_steps(engine, range(recipe.steps))
+    norms = run_steps(engine, range(recipe.steps), recipe.batch)
     assert engine.global_steps == recipe.steps
     weights = weights_of(engine)
     engine.destroy()
@@ -105,7 +106,8 @@ def train_reference(recipe, ranks):
             parameter.data = parameter.data.bfloat16()
         for micro_step in range(recipe.accumulation):
             for rank in range(ranks):
-                model(tokens_for(step, micro_step, rank)).backward()
+                if (loss := model(recipe.batch(step, micro_step, rank))).requires_grad:
+                    loss.backward()
                 for master, parameter in zip(masters.parameters(), model.parameters(), strict=True):
                     if parameter.grad is not None:
                         share = parameter.grad.to(master.dtype) / (ranks * recipe.accumulation)

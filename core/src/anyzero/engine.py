@@ -2,18 +2,19 @@
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from anyzero import footprint
+from anyzero import footprint, parked_states
 from anyzero.checkpoint.methods import CheckpointMethods
 from anyzero.config import BatchSizes
 from anyzero.errors import AnyzeroError
 from anyzero.monitor.watcher import StepReport, Watcher
+from anyzero.offload.parking import State
 from anyzero.optim.sharded_optimizer import ShardedOptimizer
 from anyzero.settings import SettingsMethods
 from anyzero.zero.backward import Scaling, run_backward, scaled_for_plain_backward
@@ -51,6 +52,7 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
             self._cadence.loss_scale = lambda: getattr(stepper(), "loss_scale", 1.0)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        self._sharded.parking.bring_back(State.lp_params)
         inputs, kwargs = cast_inputs((inputs, kwargs), self._settings)
         with self._phase("forward"), self._autocast():
             return self.module(*inputs, **kwargs)
@@ -61,7 +63,7 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         """Add the loss's gradients to those accumulated. Return its share of the accumulation."""
         loss_scale = self._training_optimizer().loss_scale
         divisor = self.gradient_accumulation_steps() if scale_wrt_gas else 1
-        self._watcher.note_loss(loss)
+        self._watcher.note_loss(loss, is_divided=not scale_wrt_gas)
         with self._phase("backward"):
             run_backward(
                 self._sharded, loss, Scaling(loss_scale, divisor, scale_wrt_gas), retain_graph
@@ -126,6 +128,21 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         state = self.optimizer.state_tensors() if self.optimizer else []
         return footprint.measure(self._sharded, state)
 
+    def offload_states(
+        self,
+        include: Iterable[State | str] | None = None,
+        device: Any = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Move state to host memory until it is next needed. Every rank must call it."""
+        parked_states.park(self._sharded, self.optimizer, include, device, pin_memory)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Bring it all back now. Every rank must call it."""
+        with self._sharded.transport.together("reload_states()"):
+            self._sharded.parking.bring_back()
+
     def destroy(self) -> None:
         """Free the gradients, master weights and optimizer state. The model keeps its weights."""
         self._finish_saving()
@@ -144,6 +161,7 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
     def _phase(self, name: str) -> Iterator[None]:
         with self._sharded.transport.agreement.reporting(name), self._watcher.phase(name):
             self._raise_failed_save()
+            self._sharded.refuse_if_damaged()
             yield
 
     def _training_optimizer(self) -> ShardedOptimizer:

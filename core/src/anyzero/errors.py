@@ -32,6 +32,10 @@ class LaunchError(AnyzeroError):
     """A job could not be started, or one of its workers failed."""
 
 
+class OffloadError(AnyzeroError):
+    """State that is kept in a file could not be read or written."""
+
+
 class AnyzeroWarning(UserWarning):
     """The category of every warning that anyzero gives."""
 

@@ -1,14 +1,17 @@
 """Count the bytes that an engine holds on one rank."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
+from anyzero.offload.places import Place
+from anyzero.offload.store import FileArray, Store
 from anyzero.zero.sharded_model import ShardedModel
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Footprint:
     """Bytes on this rank. Activations and the model's buffers are not counted."""
 
@@ -20,6 +23,10 @@ class Footprint:
     """Sharded weights that are whole at this moment."""
     scratch: int
     """Gradients waiting to be reduced, and memory kept for reuse."""
+    device: int
+    host: int
+    disk: int
+    """These three divide `model_state` by place. On the CPU backend, memory is the device."""
 
     @property
     def model_state(self) -> int:
@@ -27,18 +34,32 @@ class Footprint:
         return self.weights + self.gradients + self.optimizer
 
 
-def measure(model: ShardedModel, optimizer_state: Iterable[torch.Tensor]) -> Footprint:
-    gradients = model.reducer.gradients
+def measure(model: ShardedModel, optimizer_state: Iterable[Store]) -> Footprint:
+    gradients, device = model.reducer.gradients, model.transport.device
     masters = [flat.master for flat in model.flats if flat.master is not flat.shard]
+    weights = _bytes_behind((flat.shard for flat in model.flats), device)
+    shards = _bytes_behind((gradient.shard for gradient in gradients), device)
+    optimizer = _bytes_behind([*masters, *optimizer_state], device)
+    places = weights + shards + optimizer
     return Footprint(
-        weights=_bytes_behind(flat.shard for flat in model.flats),
-        gradients=_bytes_behind(gradient.shard for gradient in gradients),
-        optimizer=_bytes_behind([*masters, *optimizer_state]),
+        weights=weights.total(),
+        gradients=shards.total(),
+        optimizer=optimizer.total(),
         gathered=sum(flat.whole.nbytes for flat in model.flats if not flat.resident),
         scratch=model.pool.cached_bytes()
         + sum(gradient.whole.nbytes for gradient in gradients if not gradient.keeps_whole),
+        device=places[Place.DEVICE],
+        host=places[Place.HOST],
+        disk=places[Place.DISK],
     )
 
 
-def _bytes_behind(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+def _bytes_behind(stores: Iterable[Store], device: torch.device) -> Counter[Place]:
+    totals = Counter[Place]()
+    for store in stores:
+        if isinstance(store, FileArray):
+            totals[Place.DISK] += store.nbytes
+        else:
+            place = Place.DEVICE if store.device.type == device.type else Place.HOST
+            totals[place] += store.untyped_storage().nbytes()
+    return totals

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from anyzero.accelerator.devices import Devices
+from anyzero.errors import warn
 
 
 class Pinning(Devices):
+    _has_failed_to_pin = False
+
     def has_pinned_memory(self) -> bool:
         return True
 
@@ -23,8 +26,8 @@ class Pinning(Devices):
         self, tensor: torch.Tensor, make_copy: bool = True, match_shape: bool = True
     ) -> torch.Tensor:
         if not make_copy:
-            return self.allocate_pinned(
-                tensor.shape if match_shape else [tensor.numel()], tensor.dtype
+            return self.pin_empty(
+                tensor.shape if match_shape else tensor.numel(), dtype=tensor.dtype
             )
         if not self.has_pinned_memory() or self.is_pinned(tensor):
             return tensor
@@ -35,7 +38,15 @@ class Pinning(Devices):
     ) -> torch.Tensor:
         if torch.device(device).type != "cpu":
             raise ValueError(f"Only host memory can be pinned; pass device='cpu', not {device!r}.")
-        return self.allocate_pinned(torch.empty(*size, device="meta").shape, dtype)
+        shape = torch.empty(*size, device="meta").shape
+        try:
+            return self.allocate_pinned(shape, dtype)
+        except RuntimeError as error:
+            unpinned = torch.empty(shape, dtype=dtype, device="cpu")
+            if not self._has_failed_to_pin:
+                self._has_failed_to_pin = True
+                warn(f"Host memory could not be pinned, so copies will be slower: {error}")
+            return unpinned
 
     def pin_empty_like(
         self,

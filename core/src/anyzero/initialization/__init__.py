@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from anyzero import checkpointing, monitor
 from anyzero._torch_private import store_of
 from anyzero.accelerator import get_accelerator
 from anyzero.accelerator.current import selected_backend
@@ -20,11 +21,13 @@ from anyzero.engine import Engine
 from anyzero.errors import ConfigError
 from anyzero.initialization.arguments import choose_optimizer, data_loader, one_config
 from anyzero.initialization.checks import check_model, shared_facts, trainable_parameters
+from anyzero.initialization.offloading import check_folders, suited_to
 from anyzero.optim.elementwise import require_elementwise
 from anyzero.optim.factory import build_scheduler
 from anyzero.optim.kernels import load_kernels
 from anyzero.optim.sharded_optimizer import ShardedOptimizer
 from anyzero.plugins.selection import refuse_accidental_host
+from anyzero.zero.blueprint import Blueprint
 from anyzero.zero.consensus import failing_together, require_same
 from anyzero.zero.joining import meet_earlier_engines, settle_agreement
 from anyzero.zero.policy import Policy
@@ -74,7 +77,8 @@ def initialize(
         document = read_config(one_config(args, config, config_params))
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
         batch_sizes = BatchSizes.resolve(settings, transport.ranks)
-        policy = Policy(settings, batch_sizes.accumulation_steps)
+        policy = Policy(settings, batch_sizes.accumulation_steps, transport.device.type == "cpu")
+        monitor.check(settings, transport.rank)
         loader = data_loader(training_data, collate_fn, batch_sizes, settings, process_group)
     for parameter in model.parameters():
         if placement := placement_of(parameter):
@@ -85,14 +89,18 @@ def initialize(
         check_model(model, settings, transport.accelerator)
         if optimizer and policy.shards_optimizer:
             require_elementwise(optimizer, transport.device)
+        policy = suited_to(policy, optimizer)
         kernels = load_kernels(transport.accelerator, optimizer)
+        blueprint = Blueprint(model, trainable, policy, transport.ranks)
         if lr_scheduler is None:
             lr_scheduler = build_scheduler(settings, optimizer)
     require_same(transport, list(shared_facts(model, optimizer, trainable, settings, batch_sizes)))
+    check_folders(blueprint, kernels, transport)
 
+    checkpointing._apply_config(settings.activation_checkpointing)
     settle_agreement(transport, settings.ranks_may_diverge)
     with transport.together("initialize()"):
-        sharded = ShardedModel(model, trainable, policy, transport)
+        sharded = ShardedModel(model, blueprint, transport)
         stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None
     if callable(lr_scheduler) and not inspect.ismethod(getattr(lr_scheduler, "step", None)):
         lr_scheduler = lr_scheduler(optimizer)

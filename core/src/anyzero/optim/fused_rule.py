@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from anyzero.offload.places import Place
+from anyzero.offload.ring import Ring
+from anyzero.offload.store import Store
 from anyzero.ops import SegmentTable, StepControl, StepOp
-from anyzero.optim.chunks import ShardState
+from anyzero.optim.chunks import ShardState, chunks_on_host
 from anyzero.optim.formulas import Formula
+from anyzero.optim.kernels import load_host_op
 from anyzero.optim.kinds import initial_value
 from anyzero.optim.rule import Rule
 from anyzero.optim.shards import Piece, Shard, standing_in
@@ -23,7 +27,10 @@ class FusedRule(Rule):
         super().__init__(optimizer, shards)
         self._formula, self._op = formula, op
         self._states = {shard.gradient.flat: ShardState(shard) for shard in shards}
-        self._tables = [_table_of(shard) for shard in shards]
+        self._tables = {shard.gradient.flat: _table_of(shard) for shard in shards}
+        if any(state.is_offloaded for state in self._states.values()):
+            self._host_op = load_host_op(formula)
+            self._ring = Ring(shards[0].gradient.flat.tiers)
         self._pieces = [piece for shard in shards for piece in shard.pieces]
         self._counts: dict[int, int] = {}
         """The steps taken by each piece that has state. On the host, they can be read at once."""
@@ -33,16 +40,7 @@ class FusedRule(Rule):
         groups = self._read_groups()
         counts = [self._counts.get(piece.index, 0) + 1 for piece in self._pieces]
         steps = verdict.send(counts, torch.int32) * verdict.used
-        for shard, table in zip(self._shards, self._tables, strict=True):
-            if shard.gradient.is_reduced:
-                control = StepControl(
-                    segments=table,
-                    steps=steps[shard.indices],
-                    scale=verdict.scale,
-                    skip=verdict.skip,
-                )
-                for chunk in self._states[shard.gradient.flat].chunks():
-                    self._op(chunk, control, groups)
+        self._update([s for s in self._shards if s.gradient.is_reduced], groups, verdict, steps)
         if not verdict.outcome.applied:
             return
         keeps_state = [self._op.needs_state([group]) for group in groups]
@@ -52,6 +50,30 @@ class FusedRule(Rule):
         # An empty step, for the hooks and the scheduler that watch the caller's optimizer.
         with standing_in(self._optimizer, [[] for _ in groups]):
             self._optimizer.step()
+
+    def _update(
+        self, shards: list[Shard], groups: list[Any], verdict: Verdict, steps: torch.Tensor
+    ) -> None:
+        def control(shard: Shard, decisions: list[torch.Tensor]) -> StepControl:
+            steps, scale, skip = decisions
+            segments = self._tables[shard.gradient.flat]
+            return StepControl(
+                segments=segments, steps=steps[shard.indices], scale=scale, skip=skip
+            )
+
+        decisions, away = [steps, verdict.scale, verdict.skip], {}
+        for shard in shards:
+            flat = shard.gradient.flat
+            if (state := self._states[flat]).is_offloaded:
+                away[state] = shard
+                continue
+            self._op(state.chunk_on_device(), control(shard, decisions), groups)
+            if flat.is_offloaded:
+                flat.round_master()
+        if away and verdict.outcome.applied:
+            decisions = [tensor.cpu() for tensor in decisions]
+            for state, chunk in chunks_on_host(list(away), self._ring):
+                self._host_op(chunk, control(away[state], decisions), groups)
 
     def keys_of(self, piece: Piece) -> dict[str, bool]:
         return dict.fromkeys(self._op.state_names, True)
@@ -74,7 +96,7 @@ class FusedRule(Rule):
         self._counts[piece.index] = int(plain.get("step", 1)) if self._formula.has_step else 1
         return state.holdings(piece)
 
-    def state_tensors(self) -> list[torch.Tensor]:
+    def state_tensors(self) -> list[Store]:
         return [tensor for state in self._states.values() for tensor in state.tensors.values()]
 
     def _read_groups(self) -> list[Any]:
@@ -90,4 +112,6 @@ class FusedRule(Rule):
 
 def _table_of(shard: Shard) -> SegmentTable:
     rows = ((piece.in_shard.start, piece.in_shard.stop, piece.group) for piece in shard.pieces)
-    return SegmentTable(rows, shard.gradient.flat.master.device)
+    flat = shard.gradient.flat
+    on_device = flat.places.optimizer is Place.DEVICE
+    return SegmentTable(rows, flat.whole.tensor.device if on_device else "cpu")

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from anyzero.offload.store import Store
 from anyzero.optim.shards import Piece, Shard
 from anyzero.optim.verdict import Verdict
+from anyzero.zero.flat import Flat
 from anyzero.zero.holding import Holding
 
 
@@ -33,7 +35,11 @@ class Rule(ABC):
     ) -> dict[str, Holding]: ...
 
     @abstractmethod
-    def state_tensors(self) -> list[torch.Tensor]: ...
+    def state_tensors(self) -> list[Store]: ...
+
+    def views_of_master(self, flat: Flat) -> list[torch.Tensor]:
+        """Those that the rule keeps, which must move when the master does."""
+        return []
 
     def is_shaped(self, piece: Piece, key: str, value: Any, shape: torch.Size) -> bool:
         """Whether a value has one element for each of a tensor's. A count can look as if it had."""

@@ -7,11 +7,13 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero.errors import CheckpointError
+from anyzero.offload.store import Store
 from anyzero.optim import settings
 from anyzero.optim.kinds import is_known
 from anyzero.optim.loss_scaler import LossScaler
 from anyzero.optim.rule import Rule
 from anyzero.optim.shards import Piece
+from anyzero.zero.flat import Flat
 from anyzero.zero.holding import Holding
 
 
@@ -101,8 +103,11 @@ class StateMethods(Optimizer):
             for key, holding in self.prepare_state(parameter, dtypes, state["plain"]).items():
                 holding.write(holding.span.start, shaped[key])
 
-    def state_tensors(self) -> list[torch.Tensor]:
+    def state_tensors(self) -> list[Store]:
         return self._rule.state_tensors() if self._rule else []
+
+    def views_of_master(self, flat: Flat) -> list[torch.Tensor]:
+        return self._rule.views_of_master(flat) if self._rule else []
 
     def _layout(self) -> dict[str, str]:
         return {

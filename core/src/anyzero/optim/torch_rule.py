@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from anyzero.offload.store import Store
 from anyzero.optim.kinds import start_state
 from anyzero.optim.rule import Rule
 from anyzero.optim.shards import Piece, Shard, standing_in
 from anyzero.optim.trials import samples, small_shape, try_out
 from anyzero.optim.verdict import Verdict
+from anyzero.zero.flat import Flat
 from anyzero.zero.holding import Holding
 
 
@@ -21,6 +23,7 @@ class TorchRule(Rule):
     def __init__(self, optimizer: Optimizer, shards: Sequence[Shard]) -> None:
         super().__init__(optimizer, shards)
         self._masters = [_stand_in(piece) for shard in shards for piece in shard.pieces]
+        self._views = {shard.gradient.flat: self._masters[shard.indices] for shard in shards}
         self._examples: dict[tuple[int, int, torch.dtype], dict[str, Any]] = {}
         self._counts: dict[torch.Tensor, int] | None = None
 
@@ -30,7 +33,8 @@ class TorchRule(Rule):
         self._counts, used = None, []
         reduced = [shard for shard in self._shards if shard.gradient.is_reduced]
         for shard in reduced:
-            gradient = shard.gradient.shard.to(shard.gradient.flat.master.dtype).mul_(verdict.scale)
+            gradient = shard.gradient.shard[:].to(shard.gradient.flat.master[:])
+            gradient.mul_(verdict.scale.to(gradient.device))
             for piece in shard.pieces:
                 if verdict.outcome.used[piece.index]:
                     master = self._masters[piece.index]
@@ -41,9 +45,11 @@ class TorchRule(Rule):
         finally:
             for master in self._masters:
                 master.grad = None
-        for flat in (shard.gradient.flat for shard in reduced):
-            if flat.master is not flat.shard:
-                flat.shard.copy_(flat.master)
+        for shard in reduced:
+            shard.gradient.flat.round_master()
+
+    def views_of_master(self, flat: Flat) -> list[torch.Tensor]:
+        return self._views.get(flat, [])
 
     def _update(self, pieces: list[Piece]) -> None:
         """`pieces` are of the same parameters on every rank, and their masters have gradients."""
@@ -87,7 +93,7 @@ class TorchRule(Rule):
         self._optimizer.state[master], self._counts = state, None
         return holdings
 
-    def state_tensors(self) -> list[torch.Tensor]:
+    def state_tensors(self) -> list[Store]:
         values = (v for m in self._masters for v in self._optimizer.state.get(m, {}).values())
         return [value for value in values if isinstance(value, torch.Tensor)]
 

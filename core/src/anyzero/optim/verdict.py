@@ -39,11 +39,14 @@ class Verdict:
         fingerprints[transport.rank] = transport.take_fingerprint()
         used = [i in shard.gradient.used for shard in shards for i in range(len(shard.pieces))]
         self._shards, self._transport = shards, transport
-        shared = self.send([0, 0, *fingerprints, *used], torch.float32)
+        gradients = [shard.gradient for shard in shards if shard.gradient.is_reduced]
+        on_host = {g: totals for g in gradients if (totals := g.totals_on_host()) is not None}
+        away = sum(on_host.values(), torch.zeros(2, device="cpu")).tolist()
+        shared = self.send([*away, *fingerprints, *used], torch.float32)
         totals, all_fingerprints, users = shared.split([2, transport.ranks, len(used)])
-        for shard in shards:
-            if shard.gradient.is_reduced:
-                values = shard.gradient.own_part()
+        for gradient in gradients:
+            if gradient not in on_host:
+                values = gradient.own_part()
                 norm_op(values if values.dtype in FLOATS else values.float(), totals)
         transport.reduce("the norm", shared, shared).wait()
 
@@ -60,7 +63,7 @@ class Verdict:
         self.scale = clip / loss_scale
         """What the gradients are multiplied by."""
 
-    def send(self, values: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def send(self, values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
         """The values on the device, without waiting for it."""
         pinned = self._transport.accelerator.pin_memory(
             torch.tensor(values, dtype=dtype, device="cpu")

@@ -25,7 +25,9 @@ class LambRule(TorchRule):
         self._step_on(pieces, sum_over_ranks=self._sum)
 
     def _sum(self, squares: torch.Tensor) -> None:
-        self._transport.reduce("LAMB's norms", squares, squares).wait()
+        on_device = squares.to(self._transport.device)
+        self._transport.reduce("LAMB's norms", on_device, on_device).wait()
+        squares.copy_(on_device)
 
 
 class MuonRule(TorchRule):
@@ -60,7 +62,7 @@ class MuonRule(TorchRule):
     def _step_whole(self, piece: Piece, gradient: torch.Tensor, momentum: torch.Tensor) -> None:
         master, span = self._masters[piece.index], piece.in_parameter
         weights = torch.zeros_like(gradient)  # the direction does not depend on them
-        weights.view(-1)[span] = master
+        weights.view(-1)[span].copy_(master)
         twin = Twin(self._optimizer, self._optimizer.param_groups[piece.group], weights)
         twin.state[_MOMENTUM] = momentum
         twin.step(gradient)

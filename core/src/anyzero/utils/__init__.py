@@ -1,5 +1,6 @@
 """Helpers under DeepSpeed's names."""
 
+from anyzero.optim.access import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from anyzero.zero.whole_values import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
@@ -10,6 +11,8 @@ from anyzero.zero.whole_values import (
 __all__ = [
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
+    "safe_get_full_optimizer_state",
     "safe_set_full_fp32_param",
     "safe_set_full_grad",
+    "safe_set_full_optimizer_state",
 ]

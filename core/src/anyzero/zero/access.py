@@ -1,6 +1,5 @@
 """`GatheredParameters`: whole parameters, outside the model's forward."""
 
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import TracebackType
@@ -11,6 +10,7 @@ from torch import nn
 from anyzero._torch_private import version
 from anyzero.errors import warn
 from anyzero.zero.registry import Keeper, keeper_of
+from anyzero.zero.transport import summary
 
 
 class GatheredParameters:
@@ -78,13 +78,7 @@ class GatheredParameters:
     def _together(self, keepers: list[Keeper], call: str) -> Iterator[None]:
         with ExitStack() as stack:
             for transport in dict.fromkeys(keeper.transport for keeper in keepers):
-                names = _summary([k.name for k in keepers if k.transport is transport])
+                names = summary([k.name for k in keepers if k.transport is transport])
                 arguments = f"{names}, modifier_rank={self._modifier_rank}"
                 stack.enter_context(transport.together(f"{call}({arguments})"))
             yield
-
-
-def _summary(names: list[str]) -> str:
-    if len(names) <= 3:
-        return ", ".join(names)
-    return f"{names[0]} and {len(names) - 1} more, checksum {zlib.crc32(str(names).encode()):x}"

@@ -7,6 +7,7 @@ turns to another. So the constructor draws the same random numbers as it would w
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -15,18 +16,25 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from anyzero._torch_private import storage_users
+from anyzero.config.offload_schema import Offload
+from anyzero.offload.places import Place
+from anyzero.offload.tiers import Tier
 from anyzero.zero import placeholder
 from anyzero.zero.early import EarlyShard
 from anyzero.zero.registry import keeper_of
-from anyzero.zero.transport import Transport
+from anyzero.zero.transport import Transport, summary
 
 
 class Construction:
-    def __init__(self, transport: Transport, dtype: torch.dtype | None) -> None:
+    def __init__(self, transport: Transport, offload: Offload, dtype: torch.dtype | None) -> None:
         self._transport, self._dtype = transport, dtype
+        # Pinning would only slow it down: the shards move again in `initialize`.
+        offload = offload.model_copy(update={"pin_memory": False})
+        tier = Tier(offload, transport.accelerator, transport.device)
+        self.allocate = partial(tier.allocate, Place(offload.device))
         self._modules: list[weakref.ref[nn.Module]] = []
         self._shards = weakref.WeakKeyDictionary[EarlyShard, None]()
-        self._open = weakref.WeakKeyDictionary[EarlyShard, None]()
+        self._open: dict[EarlyShard, nn.Parameter] = {}
         self._patches = ExitStack()
         lone = torch.empty(1, device="cpu")
         self._lone_users = storage_users(lone.untyped_storage())
@@ -42,8 +50,7 @@ class Construction:
         if not failed:  # after an error the other ranks may not be coming
             for module in filter(None, (reference() for reference in self._modules)):
                 self.adopt_all(module)  # some parameters are put in place without registering
-            for shard in list(self._open):
-                self._close(shard)
+            self._close(dict.fromkeys(self._open, True))
         for shard in list(self._shards):
             shard.construction = None
             if placeholder.is_hidden(shard.parameter):
@@ -59,7 +66,7 @@ class Construction:
                 self._close_idle()
             self._transport.meet(f"zero.Init, which needs all of {shard.name}")
             shard.show()
-            self._open[shard] = None
+            self._open[shard] = shard.parameter
 
     def _noting_module(self, start: Callable[..., None]) -> Callable[..., None]:
         def start_and_note(module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -74,19 +81,26 @@ class Construction:
         if parameter is None or keeper_of(parameter) or not _has_dense_values(parameter):
             return
         shard = EarlyShard(parameter, f"{type(module).__name__}.{name}", self, self._transport)
-        self._shards[shard] = self._open[shard] = None
+        self._shards[shard], self._open[shard] = None, parameter
 
     def _close_idle(self) -> None:
-        for shard in list(self._open):
-            is_viewed = storage_users(shard.parameter.untyped_storage()) > self._lone_users
-            if not (is_viewed or shard.borrowers or placeholder.is_in_use(shard.parameter)):
-                self._close(shard)
+        self._close({shard: self._is_idle(shard) for shard in self._open})
 
-    def _close(self, shard: EarlyShard) -> None:
-        about = f"{shard.name} ({tuple(shard.shape)}, {shard.parameter.dtype})"
-        self._transport.meet(f"zero.Init, which shards {about}")
-        shard.shard()
-        del self._open[shard]
+    def _is_idle(self, shard: EarlyShard) -> bool:
+        is_viewed = storage_users(shard.parameter.untyped_storage()) > self._lone_users
+        return not (is_viewed or shard.borrowers or placeholder.is_in_use(shard.parameter))
+
+    def _close(self, votes: dict[EarlyShard, bool]) -> None:
+        """Those that every rank votes for. A library's thread may still view one on some rank."""
+        if not votes:
+            return
+        described = [f"{s.name} ({tuple(s.shape)}, {s.parameter.dtype})" for s in votes]
+        self._transport.meet(f"zero.Init, which has made {summary(described)}")
+        ballots = zip(*self._transport.exchange(list(votes.values())), strict=True)
+        for shard, ballot in zip(votes, ballots, strict=True):
+            if all(ballot):
+                shard.shard()
+                del self._open[shard]
 
 
 def _has_dense_values(parameter: nn.Parameter) -> bool:

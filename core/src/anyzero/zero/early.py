@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from anyzero.offload import store
+from anyzero.offload.store import Store
 from anyzero.zero import marks, placeholder, registry
 from anyzero.zero.transport import Transport
 
@@ -29,7 +31,8 @@ class EarlyShard:
         self.construction: Construction | None = construction
         self.borrowers = 0
         self._parameter = weakref.ref(parameter)
-        self._shard = torch.empty(0, device=transport.device)
+        self._allocate = construction.allocate
+        self._shard: Store = torch.empty(0, device="cpu")
         self._shape = parameter.shape
         registry.early_shards[parameter] = self
 
@@ -71,10 +74,11 @@ class EarlyShard:
     def exact_values(self) -> torch.Tensor:
         if not placeholder.is_hidden(self.parameter):
             return self.parameter.detach().clone()
-        whole = self._shard.new_empty(self.transport.ranks * len(self._shard))
-        self.transport.gather(self.name, whole, self._shard).wait()
+        transport, shard = self.transport, self._shard
+        whole = torch.empty(transport.ranks, len(shard), dtype=shard.dtype, device=transport.device)
+        transport.gather(self.name, whole, store.read_into(whole[transport.rank], shard)).wait()
         # `Module.to` changes only the placeholder's dtype.
-        return whole[: self._shape.numel()].view(self._shape).to(self.parameter.dtype)
+        return whole.view(-1)[: self._shape.numel()].view(self._shape).to(self.parameter.dtype)
 
     @torch.inference_mode(False)
     def show(self) -> None:
@@ -92,7 +96,9 @@ class EarlyShard:
     def hide(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         parameter = self.parameter
         if dtype and parameter.is_floating_point():
-            self._shard = self._shard.to(dtype)
+            if dtype != self._shard.dtype:
+                values, self._shard = self._shard[:], self._allocate(len(self._shard), dtype)
+                store.write(self._shard, 0, values)
         else:
             dtype = parameter.dtype
         placeholder.hide(parameter, torch.empty(0, dtype=dtype, device=device))
@@ -101,7 +107,7 @@ class EarlyShard:
         self._shape, rank, ranks = values.shape, self.transport.rank, self.transport.ranks
         length = -(-values.numel() // ranks)
         if (len(self._shard), self._shard.dtype) != (length, values.dtype):
-            self._shard = self._shard.new_zeros(length, dtype=values.dtype)
+            self._shard = self._allocate(length, values.dtype)
         part = values.reshape(-1)[rank * length : (rank + 1) * length]
-        self._shard[: len(part)] = part
+        store.write(self._shard, 0, part)
         marks.mark(self.parameter, self._shape, ranks)

@@ -5,6 +5,8 @@ import torch
 from anyzero.accelerator import StoragePool
 from anyzero.agreement.board import Kind
 from anyzero.comm import Handle
+from anyzero.offload.parking import State
+from anyzero.offload.store import Store
 from anyzero.zero.buffer import WholeBuffer
 from anyzero.zero.flat import Flat
 from anyzero.zero.holding import Holding
@@ -23,11 +25,13 @@ class FlatGradient:
         dtype = policy.reduction_dtype(flat.dtype)
         self.whole = WholeBuffer(flat.layout, dtype, transport.device, pool)
         self.keeps_whole = not policy.shards_gradients
+        self._tiers = flat.tiers
+        self.shard: Store
         if self.keeps_whole:
             self.whole.allocate()
             self.shard = self.whole.tensor if flat.owns_all else self.whole.tensor[flat.owned]
         else:
-            self.shard = torch.empty_like(flat.shard, dtype=dtype)
+            self.shard = self._new_shard(policy.gradient_shard_dtype(flat.dtype))
         self.used: set[int] = set()
         """The positions that have had a gradient on this rank since the last step."""
         self.is_reduced = False
@@ -60,6 +64,7 @@ class FlatGradient:
 
     def _open(self) -> None:
         """Make the whole buffer ready to be added to, or to be reduced."""
+        self.flat.model.parking.bring_back(State.lp_grads)
         self.finish_reducing()
         self.whole.allocate()
         if self.keeps_whole and self.is_reduced and not self._unreduced:
@@ -87,8 +92,8 @@ class FlatGradient:
                 view.zero_()
         if len(self._padding):
             self.whole.tensor.index_fill_(0, self._padding, 0)
-        direct = self.keeps_whole or (not self.is_reduced and self.shard.dtype == self.whole.dtype)
-        result = self.shard if direct else self.whole.tensor[self.flat.owned]
+        is_direct = self.keeps_whole or self._can_receive_reduction()
+        result = self._shard_in_memory if is_direct else self.whole.tensor[self.flat.owned]
         self._reduction = self._transport.reduce(self.flat.name, result, self.whole.tensor), result
         self._unreduced.clear()
 
@@ -97,14 +102,34 @@ class FlatGradient:
             return
         (handle, result), self._reduction = self._reduction, None
         handle.wait()
+        if not self.keeps_whole:
+            self._absorb(result)
+        self.is_reduced = True
+
+    def _can_receive_reduction(self) -> bool:
+        return not self.is_reduced and self.shard.dtype == self.whole.dtype
+
+    def _absorb(self, result: torch.Tensor) -> None:
+        """Add a reduction's result to the shard, and free the whole buffer."""
         if result is not self.shard and self.is_reduced:
             # Once something accumulates, the shard widens, and it stays wide.
-            self.shard = self.shard.to(self._accumulation_dtype).add_(result)
+            self.shard = self._shard_in_memory.to(self._accumulation_dtype).add_(result)
         elif result is not self.shard:
-            self.shard.copy_(result)
-        self.is_reduced = True
-        if not self.keeps_whole:
-            self.whole.free()
+            self._shard_in_memory.copy_(result)
+        self.whole.free()
+
+    def _new_shard(self, dtype: torch.dtype) -> Store:
+        flat = self.flat
+        return self._tiers.optimizer.allocate(flat.places.optimizer, len(flat.shard), dtype)
+
+    @property
+    def _shard_in_memory(self) -> torch.Tensor:
+        assert isinstance(self.shard, torch.Tensor)
+        return self.shard
+
+    def totals_on_host(self) -> torch.Tensor | None:
+        """What the norm op gives for a shard that is not on the device."""
+        return None
 
     def gradient_of(self, position: int) -> Holding:
         """This rank's share of what has been reduced. It is still scaled as the loss was."""

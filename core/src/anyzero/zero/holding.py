@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from anyzero.offload import store
+from anyzero.offload.store import Store
 from anyzero.zero.layout import Segment
 
 
@@ -15,7 +17,7 @@ class Holding:
     segment: Segment
     owned: slice
     """The part of the flat that this rank's shards cover."""
-    shards: Sequence[torch.Tensor]
+    shards: Sequence[Store]
     """Copies of the same values, the most exact first."""
 
     @property
@@ -35,8 +37,10 @@ class Holding:
     def write(self, start: int, values: torch.Tensor) -> None:
         """Write flat values of any dtype and device, which must lie within the span."""
         for shard in self.shards:
-            shard[self._in_shard(slice(start, start + len(values)))].copy_(values)
+            store.write(shard, self._in_shard(slice(start, start + len(values))).start, values)
 
     def _in_shard(self, span: slice) -> slice:
         shift = self.segment.start - self.owned.start
-        return slice(span.start + shift, span.stop + shift) if span.stop > span.start else slice(0)
+        return (
+            slice(span.start + shift, span.stop + shift) if span.stop > span.start else slice(0, 0)
+        )

@@ -1,6 +1,7 @@
 """`zero.Init`: build a model that is larger than one rank's memory."""
 
 from contextlib import ContextDecorator
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +10,9 @@ from torch import nn
 from anyzero.accelerator import get_accelerator
 from anyzero.comm import Group, init_distributed
 from anyzero.config import Config, ConfigSource, parse_config, read_config
+from anyzero.config.offload_schema import Offload
 from anyzero.errors import ConfigError
+from anyzero.offload.folders import check_folder
 from anyzero.zero.consensus import failing_together
 from anyzero.zero.construction import Construction
 from anyzero.zero.joining import meet_earlier_engines, settle_agreement
@@ -20,6 +23,7 @@ class Init(ContextDecorator):
     """Shard each parameter of the modules that are built inside it. Every rank must enter it.
 
     The weights are those that plain construction gives on rank 0. `dtype` casts them at the end.
+    The shards go where the config's `offload_param`, or `remote_device`, says.
     Given a `module` that is already built, it shards that at once.
     """
 
@@ -42,6 +46,7 @@ class Init(ContextDecorator):
             raise ConfigError("mpu= asks for model parallelism, which is not built.")
         self._group, self._enabled, self._dtype = data_parallel_group, enabled, dtype
         self._config = config if config_dict_or_path is None else config_dict_or_path
+        self._remote_device = str(remote_device)
         if module is not None and enabled:
             with self:
                 for inner in module.modules():
@@ -61,7 +66,20 @@ class Init(ContextDecorator):
         meet_earlier_engines(transport, "zero.Init()")
         with failing_together(transport):
             config = Config() if self._config is None else parse_config(read_config(self._config))
+            offload = self._offload(config)
         settle_agreement(transport, config.ranks_may_diverge)
-        construction = Construction(transport, self._dtype)
+        construction = Construction(transport, offload, self._dtype)
         construction.begin()
         return construction
+
+    def _offload(self, config: Config) -> Offload:
+        offload = config.parameter_offload
+        if self._remote_device == "cpu" and not offload.enabled:
+            return offload.model_copy(update={"device": "cpu"})
+        if "nvme" in (self._remote_device, offload.device):
+            if offload.nvme_path is None:
+                raise ConfigError(
+                    "remote_device='nvme' needs a config with offload_param.nvme_path."
+                )
+            check_folder("zero_optimization.offload_param", Path(offload.nvme_path), 0)
+        return offload

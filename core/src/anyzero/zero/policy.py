@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from anyzero.config import Config
+from anyzero.offload.places import Place
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -13,6 +14,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Policy:
     config: Config
     accumulation_steps: int
+    device_is_host: bool = False
+    can_stream_optimizer: bool = True
+    """Whether the optimizer can step on a chunk at a time, as state in a file needs."""
 
     @property
     def shards_optimizer(self) -> bool:
@@ -25,6 +29,23 @@ class Policy:
     @property
     def shards_weights(self) -> bool:
         return self.config.zero_optimization.stage >= 3
+
+    @property
+    def weights_place(self) -> Place:
+        return self._nearest(Place(self.config.parameter_offload.device))
+
+    @property
+    def optimizer_place(self) -> Place:
+        place = Place(self.config.optimizer_offload.device)
+        is_too_far = place is Place.DISK and not self.can_stream_optimizer
+        return self._nearest(Place.HOST if is_too_far else place)
+
+    def _nearest(self, place: Place) -> Place:
+        return Place.DEVICE if place is Place.HOST and self.device_is_host else place
+
+    def gradient_shard_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        sent = self.reduction_dtype(dtype)
+        return self.accumulation_dtype(sent) if self.accumulation_steps > 1 else sent
 
     def accumulation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What gradients of `dtype` are added up in."""

@@ -1,22 +1,25 @@
 """Put a model's parameters under ZeRO's care, and give them back."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 
+from anyzero.errors import OffloadError
+from anyzero.offload.parking import Parking, State
+from anyzero.offload.places import Place
+from anyzero.offload.tiers import Tiers
 from anyzero.zero import marks, registry
+from anyzero.zero.blueprint import Blueprint
 from anyzero.zero.cadence import Cadence
 from anyzero.zero.fetcher import Fetcher
 from anyzero.zero.flat import Flat
 from anyzero.zero.gatherer import Gatherer
 from anyzero.zero.gradient import FlatGradient
-from anyzero.zero.planning import Parameters, plan_units
-from anyzero.zero.policy import Policy
-from anyzero.zero.precision import compute_dtypes
+from anyzero.zero.offloaded_gradient import OffloadedGradient
+from anyzero.zero.planning import Parameters
 from anyzero.zero.redirects import redirect_zero_grad
 from anyzero.zero.reducer import Reducer
 from anyzero.zero.transport import Transport
@@ -26,62 +29,52 @@ _serial_numbers = itertools.count()
 
 
 class ShardedModel:
-    def __init__(
-        self,
-        model: nn.Module,
-        trainable: Collection[torch.Tensor],
-        policy: Policy,
-        transport: Transport,
-    ) -> None:
-        self.policy, self.transport = policy, transport
+    def __init__(self, model: nn.Module, blueprint: Blueprint, transport: Transport) -> None:
+        self.policy, self.transport = (policy := blueprint.policy), transport
         self.serial_number = next(_serial_numbers)
         self.is_training = True
+        self.damage: str | None = None
+        """Why the state cannot be trusted, until a checkpoint is loaded."""
         self.cadence = Cadence(policy.accumulation_steps)
+        accelerator, config = transport.accelerator, policy.config
+        self.pool, self.parking = accelerator.create_storage_pool(), Parking(accelerator)
+        self.tiers = Tiers(
+            config.parameter_offload, config.optimizer_offload, accelerator, transport.device
+        )
         self._module = model
-        self.pool = transport.accelerator.create_storage_pool()
-        plan, dtypes = plan_units(model, policy), compute_dtypes(model, policy.config)
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        orders = {parameter: order for order, parameter in enumerate(names)}
-
-        def flatten(parameters: Parameters, resident: bool) -> list[Flat]:
-            kinds = defaultdict[tuple[torch.dtype, bool], dict[str, nn.Parameter]](dict)
-            for parameter in parameters:
-                kinds[dtypes[parameter], parameter in trainable][names[parameter]] = parameter
-            return [
-                Flat(
-                    members,
-                    dtype,
-                    order=min(map(orders.__getitem__, members.values())),
-                    trainable=trains,
-                    resident=resident,
-                    owns_all=not policy.shards_optimizer,
-                    transport=transport,
-                    pool=self.pool,
-                )
-                for (dtype, trains), members in kinds.items()
-            ]
-
         for buffer in model.buffers():
-            buffer.data = buffer.to(transport.device, dtypes[buffer])
+            buffer.data = buffer.to(transport.device, blueprint.dtypes[buffer])
         self._broadcast_buffers()
-        self.flats = [flat for unit in plan.resident for flat in flatten(unit, resident=True)]
-        units = [Unit(flatten(unit, resident=False)) for unit in plan.sharded]
-        self.flats += [flat for unit in units for flat in unit.flats]
+        self.flats, units = [], [Unit([]) for _ in blueprint.plan.sharded]
+        for spec in blueprint.flats:
+            flat = Flat(
+                spec,
+                owns_all=not policy.shards_optimizer,
+                transport=transport,
+                pool=self.pool,
+                tiers=self.tiers,
+            )
+            self.flats.append(flat)
+            if spec.unit is not None:
+                units[spec.unit].flats.append(flat)
         self._units = {flat: unit for unit in units for flat in unit.flats}
         fetcher = Fetcher(transport, policy.config.zero_optimization.max_live_parameters)
-        self.gatherer = Gatherer(_units_by_module(plan.needs, units), fetcher)
-        gradients = [
-            FlatGradient(f, policy, transport, self.pool) for f in self.flats if f.trainable
-        ]
+        self.gatherer = Gatherer(_units_by_module(blueprint.plan.needs, units), fetcher)
+        gradients = [self._gradient_for(flat) for flat in self.flats if flat.trainable]
         untrained = [p for f in self._units if not f.trainable for p in f.parameters]
         untrained = [parameter for parameter in untrained if parameter.requires_grad]
         self.reducer = Reducer(gradients, untrained, self.cadence, transport)
         redirect_zero_grad(model)
         registry.register(self)
-        for parameter in names:
+        for parameter in model.parameters():
             marks.unmark(parameter)
             if policy.shards_weights:
                 marks.mark(parameter, registry.shape_of(parameter), transport.ranks)
+
+    def _gradient_for(self, flat: Flat) -> FlatGradient:
+        is_offloaded = self.policy.shards_gradients and flat.places.optimizer is not Place.DEVICE
+        kind = OffloadedGradient if is_offloaded else FlatGradient
+        return kind(flat, self.policy, self.transport, self.pool)
 
     @torch.no_grad()
     def _broadcast_buffers(self) -> None:
@@ -107,7 +100,11 @@ class ShardedModel:
         with self.transport.together("step()", every_step=True):
             with self.editing([gradient.flat for gradient in self.reducer.gradients]):
                 try:
-                    yield
+                    self.tiers.finish_departure()
+                    self._share_failure()
+                    with self.tiers.putting_off_failure():
+                        yield
+                    self._share_failure()
                 finally:
                     self.reducer.clear()
             if self.policy.config.broadcast_buffers:
@@ -117,7 +114,9 @@ class ShardedModel:
     def editing(self, flats: Sequence[Flat] | None = None) -> Iterator[None]:
         """The body may write this rank's weights, which are then shown. Use it `together`."""
         flats = self.flats if flats is None else flats
+        self.refuse_if_damaged()
         self.gatherer.release_all()
+        self.parking.bring_back()
         for flat in flats:
             flat.prepare_for_step()
         yield
@@ -126,11 +125,40 @@ class ShardedModel:
         for flat in flats:
             flat.await_arrival()
 
+    @contextmanager
+    def repairing(self) -> Iterator[None]:
+        """As `editing`, for a body that replaces all of the state, and so may undo any damage."""
+        self.reducer.clear()
+        self.damage = self.tiers.failure = None
+        try:
+            with self.editing():
+                yield
+        except Exception as error:
+            self.damage = str(error)
+            raise
+
+    def refuse_if_damaged(self) -> None:
+        if self.damage:
+            raise OffloadError(
+                f"{self.damage.rstrip('.')}. The state may be half updated, so it can be neither "
+                "trained on nor saved. Mend the cause, and load a checkpoint."
+            )
+
+    def _share_failure(self) -> None:
+        failures = self.transport.exchange(self.tiers.failure) if self.tiers.has_files else []
+        for rank, failure in enumerate(failures):
+            if failure:
+                self.damage = f"An offload file of rank {rank} failed: {failure}"
+                self.refuse_if_damaged()
+
     def stop_training(self) -> None:
         """Free all but the weights. Sharded ones can still be gathered, so the model still runs."""
         self.is_training = False
         self.gatherer.release_all()
         self.reducer.detach()
+        self.parking.bring_back(State.lp_params)
+        self.parking = Parking(self.transport.accelerator)
+        self.tiers.optimizer.let_go()
         self.pool.clear()
         for flat in self.flats:
             flat.master = flat.shard

@@ -7,6 +7,7 @@ import torch
 from anyzero._torch_private import in_backward
 from anyzero.agreement.board import Kind
 from anyzero.comm import DONE, Handle
+from anyzero.offload.store import read_into
 from anyzero.zero.transport import Transport, as_bytes
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class Sharing:
         order = _AFTER_FORWARD - flat.order if in_backward() else flat.order
         if transport.agree(Kind.GATHER, self._about, self._number, order, may_go_alone=True):
             flat.whole.allocate()
-            return transport.gather(flat.name, flat.whole.tensor, flat.shard)
+            return transport.gather(flat.name, flat.whole.tensor, self._own_part(flat.whole.tensor))
         if not needed:
             return None
         self._borrow()
@@ -38,7 +39,12 @@ class Sharing:
     def serve(self) -> None:
         flat = self._flat
         unwanted = torch.empty_like(flat.whole.tensor)
-        self._transport.gather(flat.name, unwanted, flat.shard).wait()
+        own = self._own_part(unwanted)
+        if flat.is_offloaded:
+            as_bytes(own).fill_(0xFF)  # NaN, so that the others cannot miss a failed read
+            with flat.tiers.putting_off_failure():
+                read_into(own, flat.shard)
+        self._transport.gather(flat.name, unwanted, own).wait()
 
     def shard_on_host(self) -> torch.Tensor:
         # Its own stream, because compute may be waiting for the borrower, in a user's collective.
@@ -46,7 +52,12 @@ class Sharing:
         accelerator.set_device(device.index or 0)
         with accelerator.stream(stream := accelerator.Stream()):
             stream.wait_event(self._transport.shards_written)
-            return self._flat.shard.cpu()
+            return self._flat.shard[:].cpu()
+
+    def _own_part(self, whole: torch.Tensor) -> torch.Tensor:
+        """Where a gather finds this rank's shard. An offloaded one is put in its place first."""
+        flat = self._flat
+        return whole[flat.owned] if flat.is_offloaded else flat.shard[:]
 
     def _borrow(self) -> None:
         flat, transport = self._flat, self._transport
@@ -59,4 +70,4 @@ class Sharing:
             flat.whole.free()
             raise
         whole.copy_(on_host)
-        flat.whole.tensor[flat.owned] = flat.shard
+        read_into(flat.whole.tensor[flat.owned], flat.shard)

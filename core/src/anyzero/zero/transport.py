@@ -132,3 +132,10 @@ class Transport:
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Copies go as bytes, so that they work for dtypes that the library does not know."""
     return tensor.view(-1).view(torch.uint8)
+
+
+def summary(names: list[str]) -> str:
+    """For the name of a call: short, yet different for different lists."""
+    if len(names) <= 3:
+        return ", ".join(names)
+    return f"{names[0]} and {len(names) - 1} more, checksum {zlib.crc32(str(names).encode()):x}"
