@@ -14,7 +14,8 @@ GPU_SITE := $(CURDIR)/build/gpu
 ON_GPU := DS_ACCELERATOR=$(GPU_BACKEND) PYTHONPATH="$(GPU_SITE)/anyzero:$(GPU_SITE)/tools" $(PYTHON)
 
 .PHONY: test-gpu test-sycl bench-gpu gpu-wheels gpu-install
-.PHONY: demo test test-install test-hub lint format bench dist clean
+.PHONY: demo test test-install test-hub test-clients test-peer test-hosts
+.PHONY: lint format docs bench dist clean
 
 demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
 	DS_ACCELERATOR=$${DS_ACCELERATOR:-cpu} OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} \
@@ -29,6 +30,15 @@ test-install: $(VENV)/.tools ## Install in every supported way, into new environ
 
 test-hub: $(VENV)/.tools ## Fine-tune a pretrained model, which it downloads
 	$(BIN)/pytest -m hub
+
+test-clients: $(VENV)/.tools $(PEER_VENV)/.ready ## Train through transformers, accelerate and Lightning
+	$(BIN)/pytest -m clients tests/clients
+
+test-peer: $(VENV)/.tools $(PEER_VENV)/.ready ## Import checkpoints that DeepSpeed itself writes
+	$(BIN)/pytest -m peer tests/checkpoint
+
+test-hosts: $(VENV)/.tools ## Launch across network namespaces; needs root, ip and sshd
+	$(BIN)/pytest -m hosts tests/launch
 
 test-sycl: $(VENV)/.tools $(SYCL)/.ready ## Build the SYCL kernels and run them on the CPU
 	micromamba run --prefix "$(SYCL)" env LD_LIBRARY_PATH="$(SYCL)/lib" $(BIN)/pytest -m sycl tests/sycl
@@ -53,6 +63,9 @@ format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
+
+docs: $(VENV)/.product ## Write the config reference and its JSON Schema again
+	$(BIN)/python -m anyzero.config.documents docs
 
 bench: $(VENV)/.product $(PEER_VENV)/.ready ## Compare with DeepSpeed, FSDP2 and DDP; takes ARGS=...
 	$(BIN)/python benchmarks/compare.py --deepspeed-python $(PEER_VENV)/bin/python $(ARGS)

@@ -190,9 +190,13 @@ def test_a_checkpoint_saved_with_any_offload_resumes_with_any_other(setup, tmp_p
     assert_matches_reference(Offloading(PartlyFrozen, adamw, steps=6), results)
 
 
+def wide_model():
+    return LanguageModel(width=63, depth=3)
+
+
 PARKED = [
-    Offloading(optimizer=adamw, bf16=True, accumulation=2, persistence=30),
-    Offloading(optimizer=rmsprop, accumulation=2),
+    Offloading(wide_model, adamw, bf16=True, accumulation=2, persistence=30),
+    Offloading(wide_model, rmsprop, accumulation=2),
 ]
 
 

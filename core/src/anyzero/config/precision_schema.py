@@ -9,6 +9,7 @@ from anyzero.config.section import Amount, AnyHint, DtypeName, NotBuilt, Section
 
 class Bf16(Section):
     enabled: bool = False
+    """Compute in bf16, with fp32 master weights."""
     bf16_master_weights_and_grads: Annotated[bool, NotBuilt("bf16 master weights")] = False
     bf16_optimizer_states: Annotated[bool, NotBuilt("bf16 optimizer state")] = False
     check_grad_overflow: SwitchHint = None
@@ -17,11 +18,13 @@ class Bf16(Section):
 
 class Fp16(Section):
     enabled: bool = False
+    """Compute in fp16, with fp32 master weights and a scaled loss."""
     auto_cast: bool = False
     """Cast the floating-point inputs of `engine(...)` to fp16."""
     loss_scale: Annotated[Amount, Field(allow_inf_nan=False)] = 0
     """A fixed scale, or 0 for one that adapts, as the keys below say."""
     initial_scale_power: Annotated[int, Field(ge=-126, le=127)] = 16
+    """The scale starts at 2 to this power."""
     loss_scale_window: Annotated[int, Field(ge=0)] = 1000
     """How many steps without an overflow double the scale."""
     hysteresis: Annotated[int, Field(ge=0)] = 2
@@ -29,6 +32,7 @@ class Fp16(Section):
     consecutive_hysteresis: bool = False
     """Start that count again after each good step, not only when the scale doubles."""
     min_loss_scale: Annotated[Amount, Field(allow_inf_nan=False)] = 1
+    """The scale's floor. An overflow there is an error."""
     fp16_master_weights_and_grads: Annotated[bool, NotBuilt("fp16 master weights")] = False
 
     @field_validator("loss_scale_window", "min_loss_scale")
@@ -41,6 +45,7 @@ class Fp16(Section):
 
 class TorchAutocast(Section):
     enabled: bool = False
+    """Run `engine(...)` under `torch.autocast`."""
     dtype: DtypeName | None = None
     """By default, the device's own choice."""
     lower_precision_safe_modules: AnyHint = None
@@ -48,7 +53,9 @@ class TorchAutocast(Section):
 
 class DataTypes(Section):
     grad_accum_dtype: DtypeName = "fp32"
+    """What gradients are added up in, if that is wider than their own dtype."""
     buffer_dtype: DtypeName | None = None
+    """What floating-point buffers are cast to. By default they keep their dtypes."""
     keep_in_fp32_modules: list[str] | None = None
     """Patterns of names, with `*` for any text. By default, those that the model itself lists."""
     param_dtype: Annotated[DtypeName | None, NotBuilt("a separate dtype for parameters")] = None

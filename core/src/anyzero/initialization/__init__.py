@@ -67,7 +67,7 @@ def initialize(
         raise ConfigError(f"Rank {dist.get_rank()} is not in process_group=, so it has no engine.")
     transport = Transport(get_accelerator(), process_group)
     meet_earlier_engines(transport, "initialize()")
-    store = store_of(process_group or dist.group.WORLD)
+    store = store_of(transport.process_group)
     require_one_backend(store, transport.rank, transport.ranks, selected_backend().name)
     with failing_together(transport):
         if not isinstance(model, nn.Module):

@@ -3,8 +3,6 @@
 import weakref
 from typing import Any
 
-import torch.distributed as dist
-
 from anyzero._torch_private import collectives_started
 from anyzero.agreement.address import INTERFACE_VARIABLE, address_among, network_identity
 from anyzero.agreement.lockstep import Lockstep
@@ -19,14 +17,14 @@ _members = weakref.WeakKeyDictionary[Any, Member]()
 
 def meet_earlier_engines(transport: Transport, call: str) -> None:
     """Before a new transport's first collective: other ranks may still be running a model."""
-    if member := _members.get(_group_of(transport)):
+    if member := _members.get(transport.process_group):
         transport.agreement = member
         transport.meet(call)
 
 
 def settle_agreement(transport: Transport, ranks_may_diverge: bool) -> None:
     """Collective."""
-    group = _group_of(transport)
+    group = transport.process_group
     _ = transport.overlaps
     if not ranks_may_diverge or transport.ranks == 1:
         transport.agreement = Lockstep()
@@ -53,7 +51,3 @@ def _new_member(transport: Transport, group: "weakref.ref[Any]") -> Member:
                 f"Set {INTERFACE_VARIABLE} to the network interface that joins the hosts."
             ) from error
     return member
-
-
-def _group_of(transport: Transport) -> Any:
-    return transport.group or dist.group.WORLD

@@ -33,6 +33,10 @@ class Transport:
         self._reductions = Lane(accelerator, self._waiting)
         self._history = 0
 
+    @property
+    def process_group(self) -> Any:
+        return self.group or dist.group.WORLD
+
     @cached_property
     def overlaps(self) -> bool:
         """The first time, it is collective."""
