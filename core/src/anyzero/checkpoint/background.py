@@ -1,11 +1,12 @@
 """Save from a copy of the state, on a thread, while training goes on."""
 
 import atexit
+import mmap
 import os
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +18,7 @@ from anyzero.checkpoint.store_channel import StoreChannel
 from anyzero.comm import Group
 from anyzero.errors import CheckpointError
 
-_ALIGNMENT = 64
+_ALIGNMENT, _COPY_BYTES = 64, 64 << 20
 _unreported: set["BackgroundSaver"] = set()
 
 
@@ -31,24 +32,19 @@ class BackgroundSaver:
         """The buffer is kept for the next save, since fresh pages cost more than the copy does."""
         sizes = [span.byte_count + -span.byte_count % _ALIGNMENT for span in spans]
         if sum(sizes) > len(self._buffer):
-            self._buffer = self._buffer.new_empty(0)
-            with torch.inference_mode(False):
-                # Pages are not used until they are written, so room to grow is free.
-                self._buffer = self._buffer.new_empty(sum(sizes) * 9 // 8)
+            self._buffer = _host_memory(sum(sizes) * 9 // 8)  # room to grow is free until written
         copies = []
         for span, room in zip(spans, self._buffer[: sum(sizes)].split(sizes), strict=True):
-            values, done = room[: span.byte_count].view(span.dtype), 0
-            for chunk in span.chunks():
-                values[done : done + len(chunk)].copy_(chunk)
-                done += len(chunk)
-            copies.append(replace(span, read=partial(_read, values, span.start)))
+            copy = span._replace(read=partial(_read, room.view(span.dtype), span.start))
+            for part in span.parts(_COPY_BYTES):
+                copy.read(part).copy_(span.read(part))
+            copies.append(copy)
         return copies
 
     def start(self, publication: Publication, group: Group) -> None:
         """Collective."""
         team, opened = publication.team, ExitStack()
-        spans: list[Span] = []
-        team.each(lambda: spans.extend(self._snapshot(publication.spans)))
+        spans = team.own(lambda: self._snapshot(publication.spans))
         channel = StoreChannel(publication.draft.generation, group)
         team = replace(team, exchange=opened.enter_context(channel).exchange)
         publication = replace(publication, spans=spans, team=team)
@@ -75,6 +71,15 @@ class BackgroundSaver:
             self._failure = None
             _unreported.discard(self)
             raise CheckpointError(f"A save in the background failed. {failure}") from failure
+
+
+@torch.inference_mode(False)
+def _host_memory(byte_count: int) -> torch.Tensor:
+    """In huge pages where there are any, which makes the first copy several times faster."""
+    memory = mmap.mmap(-1, byte_count, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _read(values: torch.Tensor, start: int, span: slice) -> torch.Tensor:

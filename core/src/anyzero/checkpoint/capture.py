@@ -1,6 +1,7 @@
 """What an engine saves: the draft of the manifest, and this rank's spans."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import anyzero
@@ -22,7 +23,7 @@ class Capture:
     def __init__(self, engine: "CheckpointMethods", sharded: ShardedModel, team: Team) -> None:
         self._engine, self._sharded, self._team = engine, sharded, team
         self._encoder = Encoder()
-        self._parameters: list[manifest.Parameter] = []
+        self._parameters: list[Any] = []
         self._shards: list[Span] = []
         self._replicas: list[Span] = []
 
@@ -39,7 +40,7 @@ class Capture:
             )
         states = {name: state for report in reports for name, state in report["states"].items()}
         for parameter in self._parameters:
-            parameter.optimizer = manifest.OptimizerState(**states.get(parameter.names[0], {}))
+            parameter["optimizer"] = states.get(parameter["names"][0], {})
         counters = {name: getattr(self._engine, name) for name in manifest.Counters.model_fields}
         draft = manifest.Manifest(
             generation=reports[0]["generation"],
@@ -64,32 +65,32 @@ class Capture:
             saved = None if frozen and exclude_frozen else weights_name(names[0])
             if saved:
                 self._add(saved, weights, placement)
-            self._parameters.append(manifest.Parameter(names=names, frozen=frozen, weights=saved))
+            self._parameters.append({"names": names, "frozen": frozen, "weights": saved})
             state = self._optimizer_state(names[0], placement)
             # The rank that has a parameter's first element speaks for it.
             if is_first if placement.flat.owns_all else weights.span.start == 0 < weights.span.stop:
-                states[names[0]] = state.model_dump()
+                states[names[0]] = state
         rank = self._documents(model, client_state)
         described = [*self._shards, *(self._replicas if is_first else ()), *self._values()]
         return {
             "generation": manifest.new_generation(),
             "rank": rank.model_dump(),
             "states": states,
-            "tensors": {span.tensor: span.description().model_dump() for span in described},
+            "tensors": {span.tensor: span.description() for span in described},
             "pickled": self._encoder.pickled,
             "has_gradients": any(gradient.used for gradient in self._sharded.reducer.gradients),
             "transformers_config": _transformers_config(self._engine.module) if is_first else None,
         }
 
-    def _optimizer_state(self, name: str, placement: Placement) -> manifest.OptimizerState:
-        state, optimizer = manifest.OptimizerState(), self._engine.optimizer
+    def _optimizer_state(self, name: str, placement: Placement) -> dict[str, Any]:
+        shaped, plain, optimizer = {}, {}, self._engine.optimizer
         for key, value in optimizer.state_of(placement.parameter).items() if optimizer else ():
             if isinstance(value, Holding):
-                state.shaped[key] = state_name(name, key)
-                self._add(state.shaped[key], value, placement)
+                shaped[key] = state_name(name, key)
+                self._add(shaped[key], value, placement)
             else:
-                state.plain[key] = self._encoder.encode(value, f"The optimizer's {key} for {name}")
-        return state
+                plain[key] = self._encoder.encode(value, f"The optimizer's {key} for {name}")
+        return {"shaped": shaped, "plain": plain}
 
     def _add(self, name: str, holding: Holding, placement: Placement) -> None:
         shape, held = placement.segment.shape, holding.span
@@ -131,5 +132,6 @@ class Capture:
 
 def _transformers_config(module: Any) -> str | None:
     """So that an export is all that `from_pretrained` needs."""
-    to_json = getattr(getattr(module, "config", None), "to_json_string", None)
-    return to_json() if to_json else None
+    with suppress(AttributeError, TypeError):  # there is none, or JSON cannot hold it
+        return str(module.config.to_json_string())
+    return None

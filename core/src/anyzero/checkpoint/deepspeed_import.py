@@ -68,13 +68,13 @@ def _rank_of(path: Path) -> int:
 
 def _require_ranks(paths: list[Path], ranks: int) -> None:
     found = list(map(_rank_of, paths))
-    if absent := next((rank for rank in range(ranks) if rank not in found), None):
+    if (absent := next((rank for rank in range(ranks) if rank not in found), None)) is not None:
         name = re.sub(r"pp_rank_\d+", f"pp_rank_{absent}", paths[0].name)
         raise CheckpointError(f"{paths[0].with_name(name)} is missing.")
-    if len(found) != ranks or found[0]:
+    if len(found) != ranks:
         raise CheckpointError(
             f"{paths[0].parent} was saved by {ranks} ranks, but has files like {paths[0].name} "
-            f"for ranks {found}. Some are missing, or are left from another save."
+            f"for ranks {found}. Some are left from another save."
         )
 
 
@@ -147,20 +147,18 @@ class _Conversion:
     def _rank(self, state: dict[str, Any]) -> manifest.Rank:
         module = {plain_name(n): v for n, v in state["module"].items() if not self._is_parameter(n)}
         client = {key: value for key, value in state.items() if key not in _OWN_KEYS}
-        groups = [
-            settings.of_group(
-                _rebuilt({k: v for k, v in group.items() if k != "step"}, "optimizer")
-            )
-            for group in self._partitions.groups
-        ]
+        schedule, encoder = _rebuilt(state.get("lr_scheduler") or {}, "lr_scheduler"), self._encoder
+        groups = [settings.of_group(_rebuilt(g, "optimizer")) for g in self._partitions.groups]
+        for group in groups:
+            group.pop("step", None)  # each parameter has its own
+        for group, rate in zip(groups, schedule.get("_last_lr", ()), strict=False):
+            group.setdefault("lr", rate)  # an elastic checkpoint has no rates but its scheduler's
         optimizer = {"param_groups": groups, "loss_scaler": _loss_scaler(self._scaler)}
-        schedule, encoder = state.get("lr_scheduler"), self._encoder
         return manifest.Rank(
             module=encoder.entries(_rebuilt(module, "module")),
             client=encoder.value(_rebuilt(client, "client_state"), "client_state"),
             optimizer=encoder.value(optimizer, "optimizer"),
-            scheduler=schedule
-            and encoder.value(_rebuilt(schedule, "lr_scheduler"), "lr_scheduler"),
+            scheduler=encoder.value(schedule, "lr_scheduler") if schedule else None,
         )
 
 

@@ -29,6 +29,9 @@ class Foreign:
         self.arguments = arguments
         return self
 
+    def __call__(self, *_: Any) -> "Foreign":
+        return self
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 

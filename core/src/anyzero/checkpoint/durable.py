@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -21,16 +21,24 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
         raise
 
 
-@contextmanager
-def replacing(path: Path, temporary: Path) -> Iterator[BinaryIO]:
-    """`path` is at every moment either all that it was or all that the block wrote."""
+def replace_files(
+    folder: Path,
+    writers: Mapping[str, Callable[[BinaryIO], object]],
+    temporary_prefix: str = "anyzero-export",
+) -> None:
+    """Each file is at every moment whole, and none is replaced until all are written."""
+    make_folder(folder)
+    temporaries = {name: folder / f"{temporary_prefix}-{name}.tmp" for name in writers}
     try:
-        with new_file(temporary) as file:
-            yield file
-        temporary.replace(path)
+        for name, write in writers.items():
+            with new_file(temporaries[name]) as file:
+                write(file)
+        for name, temporary in temporaries.items():
+            temporary.replace(folder / name)
     finally:
-        temporary.unlink(missing_ok=True)
-    sync_folder(path.parent)
+        for temporary in temporaries.values():
+            temporary.unlink(missing_ok=True)
+    sync_folder(folder)
 
 
 def make_folder(folder: Path) -> None:

@@ -7,9 +7,9 @@ start to its end, so a lock file that nobody holds marks a save that was cut off
 import fcntl
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from anyzero.checkpoint import durable, manifest
 from anyzero.checkpoint.folder import latest_tag, newest_first, subfolders
@@ -31,12 +31,17 @@ def file_prefix(generation: str, rank: int) -> str:
     return f"anyzero-{generation}-rank{rank}"
 
 
-def lock(folder: Path, generation: str) -> BinaryIO:
-    """Keep other jobs from taking this save's files for leftovers, until the result is closed."""
-    file = _lock_path(folder, generation).open("wb")
-    with suppress(OSError):  # not every file system has locks
-        fcntl.flock(file, fcntl.LOCK_EX)
-    return file
+@contextmanager
+def lock(folder: Path, generation: str) -> Iterator[None]:
+    """Keep other jobs from taking this save's files for leftovers."""
+    with _lock_path(folder, generation).open("wb") as file:
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # closing is not enough if a data loader has forked meanwhile
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def leftovers(root: Path) -> list[Garbage]:

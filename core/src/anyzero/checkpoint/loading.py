@@ -4,10 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from anyzero.checkpoint import export, folder, whole_weights
+from anyzero.checkpoint import folder, whole_weights
 from anyzero.checkpoint.manifest import DamageError, Manifest
 from anyzero.checkpoint.reader import Reader, intact_alternative
 from anyzero.checkpoint.restoration import Restoration, Wanted
+from anyzero.checkpoint.state_dict import lazy_state_dict, materialize
 from anyzero.checkpoint.team import Team
 from anyzero.checkpoint.values import Decoder
 from anyzero.errors import CheckpointError, warn
@@ -26,23 +27,22 @@ def load(
     wanted: Wanted,
     custom_load_fn: Callable[..., Any] | None,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-    prepared: list[Restoration] = []
     try:
-        if (found := team.first(lambda: _find(root, tag))) is None:
+        found = team.own(lambda: _find(root, tag) if team.rank == 0 else None)
+        if (found := sharded.transport.share(found, source=0)) is None:
             return None, None
         reader = Reader(root / found[0], Manifest.model_validate_json(found[1]))
-        team.each(lambda: prepared.append(Restoration(engine, sharded, reader, wanted)))
+        restoration = team.own(lambda: Restoration(engine, sharded, reader, wanted))
     except DamageError as error:
         other = team.first(lambda: intact_alternative(root, tag))
         raise CheckpointError(f"{error} Nothing was loaded.{other}") from None
-    (restoration,) = prepared
     try:
         if custom_load_fn:
             decoder = Decoder(reader, wanted.allow_pickle)
             whole_weights.load(
                 engine.module,
                 team,
-                lambda: export.materialize(export.lazy_state_dict(reader, decoder=decoder)),
+                lambda: materialize(lazy_state_dict(reader, decoder=decoder)),
                 wanted.strict,
                 custom_load_fn,
             )

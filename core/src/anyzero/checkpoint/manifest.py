@@ -81,8 +81,8 @@ class File(BaseModel):
 
 
 class OptimizerState(BaseModel):
-    shaped: dict[str, str] = {}
-    plain: dict[str, Any] = {}
+    shaped: dict[str, str] = Field(default_factory=dict)
+    plain: dict[str, Any] = Field(default_factory=dict)
 
 
 class Parameter(BaseModel):
@@ -90,7 +90,7 @@ class Parameter(BaseModel):
     frozen: bool
     weights: str | None
     """`None` if it was excluded."""
-    optimizer: OptimizerState = OptimizerState()
+    optimizer: OptimizerState = Field(default_factory=OptimizerState)
 
 
 class Rank(BaseModel):

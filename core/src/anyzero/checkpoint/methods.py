@@ -50,7 +50,7 @@ class CheckpointMethods:
             with self._sharded.editing():  # it takes in the user's own edits
                 pass
             capture = Capture(self, self._sharded, team)
-            draft, spans = capture.take(client_state or {}, exclude_frozen_parameters)
+            draft, spans = capture.take(dict(client_state or {}), exclude_frozen_parameters)
             publication = Publication(
                 root, tag, draft, spans, team, save_latest, settings.keep_last
             )
@@ -100,11 +100,8 @@ class CheckpointMethods:
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Write the whole state dict as one file, and say if it did. Every rank must call it."""
-        path = Path(save_dir, save_filename)
-        if (
-            self._sharded.policy.shards_weights
-            and not self.zero_gather_16bit_weights_on_model_save()
-        ):
+        path, is_sharded = Path(save_dir, save_filename), self._sharded.policy.shards_weights
+        if is_sharded and not self.zero_gather_16bit_weights_on_model_save():
             warn(f"{path} is not written, since stage3_gather_16bit_weights_on_model_save is off.")
             return False
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)

@@ -12,7 +12,7 @@ from anyzero.zero.registry import Placement, placement_of
 
 def plain_name(name: str) -> str:
     """The name without what `torch.compile` adds to it."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return f".{name}".replace("._orig_mod.", ".")[1:]
 
 
 class ModelState:
@@ -31,7 +31,8 @@ class ModelState:
             else:
                 self.others[plain_name(name)] = value
         for name, parameter in named.items():  # what a hook leaves out cannot be lost if it trains
-            if (placement := placement_of(parameter)) and placement.flat.trainable:
+            placement = None if name in self._state else placement_of(parameter)
+            if placement and placement.flat.trainable:
                 self.parameters.setdefault(placement, [plain_name(name)])
 
     def as_state_dict(self, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,9 @@ then is anything old removed.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -93,13 +94,13 @@ class Publication:
             self._replace(self.root / LATEST, self.tag.encode())
         script = self.root / SCRIPT
         if not script.is_file() or script.read_bytes() != _SCRIPT_TEXT:
-            self._replace(script, _SCRIPT_TEXT, mode=0o755)
+            self._replace(script, _SCRIPT_TEXT)
+            with suppress(OSError):  # not every file system has modes
+                script.chmod(script.stat().st_mode | 0o111)
 
-    def _replace(self, path: Path, content: bytes, mode: int = 0o666) -> None:
-        temporary = path.with_name(f"{self._prefix}-{path.name}.tmp")
-        temporary.touch(mode)
-        with durable.replacing(path, temporary) as file:
-            file.write(content)
+    def _replace(self, path: Path, content: bytes) -> None:
+        writers = {path.name: methodcaller("write", content)}
+        durable.replace_files(path.parent, writers, self._prefix)
 
     @property
     def _prefix(self) -> str:

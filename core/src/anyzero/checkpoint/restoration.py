@@ -43,11 +43,11 @@ class Restoration:
         own = saved[transport.rank if len(saved) == transport.ranks else 0]
         decoder = Decoder(reader, wanted.allow_pickle)
 
-        self.model = ModelState(engine.module)
+        self._model = ModelState(engine.module)
         self._others = {n: decoder.decode(v) for n, v in decoder.document(own.module).items()}
         if wanted.by_name:
-            matching.require_fit(self.model, reader.manifest, self._others, wanted.strict)
-        self._pairs = matching.match(self.model, reader.manifest)
+            matching.require_fit(self._model, reader.manifest, self._others, wanted.strict)
+        self._pairs = matching.match(self._model, reader.manifest)
         self.client_state: dict[str, Any] = decoder.value(own.client)
 
         def part(name: str, is_wanted: bool, document: str | None) -> Any:
@@ -80,10 +80,10 @@ class Restoration:
     def apply(self) -> None:
         """Call it within `ShardedModel.editing`."""
         if self._wanted.by_name:
-            self.model.load_others(self._others)
+            self._model.load_others(self._others)
         self._apply_schedule()
         progress = self._progress("Loading")
-        for placement in self.model.parameters:
+        for placement in self._model.parameters:
             for tensor, holding in self._prepare_state(placement):
                 for start, chunk in self._reader.chunks(tensor, holding.span):
                     holding.write(start, chunk)
@@ -139,8 +139,10 @@ class Restoration:
             optimizer.load_settings(self._settings)
         elif optimizer and self._schedule is not None and hasattr(scheduler, "get_last_lr"):
             # torch's schedulers leave the rate to the optimizer's state, which is not loaded.
-            groups = [{"lr": float(rate)} for rate in scheduler.get_last_lr()]
-            optimizer.load_settings(optimizer.settings() | {"param_groups": groups})
+            settings = optimizer.settings()
+            for group, rate in zip(settings["param_groups"], scheduler.get_last_lr(), strict=False):
+                group["lr"] = float(rate)
+            optimizer.load_settings(settings)
 
     def _apply_counters(self) -> None:
         engine, manifest = self._engine, self._reader.manifest

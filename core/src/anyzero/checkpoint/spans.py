@@ -1,12 +1,13 @@
 """The ranges of tensors that a rank saves, and the files that they go into."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from anyzero.checkpoint import durable, manifest, tensor_file
+from anyzero.checkpoint.manifest import CHUNK_BYTES
 from anyzero.checkpoint.progress import Progress
 
 MAX_FILE_BYTES = 2 << 30
@@ -20,8 +21,7 @@ def state_name(parameter: str, key: str) -> str:
     return f"optimizer/{parameter}/{key}"
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """Some elements of a flattened tensor."""
 
     tensor: str
@@ -41,17 +41,13 @@ class Span:
     def byte_count(self) -> int:
         return (self.stop - self.start) * self.dtype.itemsize
 
-    def description(self) -> manifest.Tensor:
-        return manifest.Tensor(dtype=tensor_file.dtype_name(self.dtype), shape=list(self.shape))
+    def description(self) -> Any:
+        """Its tensor's entry in the manifest."""
+        return {"dtype": tensor_file.dtype_name(self.dtype), "shape": list(self.shape)}
 
-    def split(self, max_bytes: int) -> Iterator["Span"]:
+    def parts(self, max_bytes: int) -> list[slice]:
         step = max_bytes // self.dtype.itemsize
-        for start in range(self.start, self.stop, step):
-            yield replace(self, start=start, stop=min(start + step, self.stop))
-
-    def chunks(self) -> Iterator[torch.Tensor]:
-        for part in self.split(manifest.CHUNK_BYTES):
-            yield self.read(slice(part.start, part.stop))
+        return [slice(i, min(i + step, self.stop)) for i in range(self.start, self.stop, step)]
 
 
 def write_files(
@@ -71,7 +67,8 @@ def write_files(
 def _fill_files(spans: Iterable[Span]) -> list[dict[str, Span]]:
     files: list[dict[str, Span]] = []
     room = 0
-    for part in (part for span in spans for part in span.split(MAX_FILE_BYTES)):
+    parts = (s._replace(start=p.start, stop=p.stop) for s in spans for p in s.parts(MAX_FILE_BYTES))
+    for part in parts:
         if part.byte_count > room:
             files.append({})
             room = MAX_FILE_BYTES
@@ -82,7 +79,9 @@ def _fill_files(spans: Iterable[Span]) -> list[dict[str, Span]]:
 
 def _write_file(path: Path, spans: dict[str, Span], progress: Progress) -> manifest.File:
     entries = {
-        key: tensor_file.Entry(span.dtype, [span.stop - span.start], span.chunks())
+        key: tensor_file.Entry(
+            span.dtype, [span.stop - span.start], map(span.read, span.parts(CHUNK_BYTES))
+        )
         for key, span in spans.items()
     }
     with durable.new_file(path) as file:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from anyzero.checkpoint.manifest import DamageError
 from anyzero.errors import AnyzeroError, CheckpointError
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Team:
                 kind = DamageError if are_damage[rank] else CheckpointError
                 raise kind(where + problem) from failure
         return list(results)
+
+    def own(self, action: Callable[[], _Result]) -> _Result:
+        """This rank's result, which is not sent, and so may be anything."""
+        results = []
+        self.each(lambda: results.append(action()))
+        return results[0]
 
     def first(self, action: Callable[[], Any]) -> Any:
         """Rank 0 acts, and every rank gets its result."""

@@ -89,5 +89,5 @@ def _header(entries: dict[str, Entry]) -> bytes:
         }
         offset += entry.byte_count
     text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % 16)
     return len(text).to_bytes(8, "little") + text

@@ -12,6 +12,7 @@ from anyzero._text import printable
 from anyzero.checkpoint import export
 from anyzero.checkpoint.model_state import ModelState
 from anyzero.checkpoint.reader import Reader
+from anyzero.checkpoint.state_dict import lazy_state_dict, materialize
 from anyzero.checkpoint.values import Decoder
 from anyzero.errors import AnyzeroError
 
@@ -36,8 +37,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
 ) -> dict[str, Any]:
     """With `lazy_mode`, a tensor is read only when its `contiguous()` is called."""
     reader = Reader.open(Path(checkpoint_dir), tag)
-    state = export.lazy_state_dict(reader, torch.float32, exclude_frozen_parameters)
-    return state if lazy_mode else export.materialize(state)
+    state = lazy_state_dict(reader, torch.float32, exclude_frozen_parameters)
+    return state if lazy_mode else materialize(state)
 
 
 def convert_zero_checkpoint_to_fp32_state_dict(
