@@ -11,10 +11,10 @@ import torch.distributed as dist
 import anyzero
 from anyzero import comm
 from anyzero.comm import ReduceOp
-from tests.sim.support import sim_env
 from tests.support.ranks import run_ranks
 
-BACKENDS = {"cpu": {}, "sim": sim_env(), "sim-staged": sim_env(without="collectives")}
+SIM = {"DS_ACCELERATOR": "sim"}
+BACKENDS = {"cpu": {}, "sim": SIM, "sim-staged": SIM | {"ANYZERO_SIM_WITHOUT": "collectives"}}
 ORACLES = [
     (ReduceOp.SUM, torch.sum),
     (ReduceOp.AVG, torch.mean),
@@ -206,6 +206,8 @@ def check_particulars():
     with torch.inference_mode():
         comm.allgather_fn(both := torch.zeros(2), torch.ones(1) * rank)
         comm.reduce_scatter_fn(output_tensor=(one := torch.zeros(1)), tensor=both, prof=True)
+        check_reductions(Case(None, True, False))
+        check_copies(Case(None, True, False))
     assert one.item() == 2 * rank
 
     with pytest.raises(ValueError, match="a part for each of 2 ranks"):

@@ -9,7 +9,6 @@ import torch
 
 import anyzero
 from anyzero import comm
-from tests.sim.support import sim_env
 from tests.support.parity import Recipe, run_steps
 from tests.support.ranks import run_ranks
 
@@ -70,7 +69,7 @@ def traffic_of_a_step():
     return reduced, anyzero.get_accelerator().take_faults()
 
 
-@pytest.mark.parametrize("env", [{}, sim_env()], ids=["cpu", "sim"])
+@pytest.mark.parametrize("env", [{}, {"DS_ACCELERATOR": "sim"}], ids=["cpu", "sim"])
 def test_the_engines_own_traffic_is_counted(env):
     gradients = sum(parameter.nbytes for parameter in Recipe().new_model().parameters())
     for reduced, faults in run_ranks(2, traffic_of_a_step, env=env):

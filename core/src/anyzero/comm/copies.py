@@ -43,6 +43,7 @@ def all_gather(
 
 
 @also_spelled(tensor="input_tensor")
+@torch.inference_mode(False)  # gloo makes views of the output, and its threads write to them
 def all_gather_into_tensor(
     output_tensor: torch.Tensor,
     input_tensor: torch.Tensor,

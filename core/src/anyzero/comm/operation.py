@@ -93,13 +93,15 @@ class Operation:
         self._bytes_read += tensor.nbytes
         return tensor.detach().to(self._place_for(tensor)).contiguous()
 
+    @torch.inference_mode(False)  # gloo's threads may not write to what inference mode made
     def writes(self, tensor: torch.Tensor, *, also_reads: bool = False) -> torch.Tensor:
         self._outputs.append(tensor)
         place, tensor = self._place_for(tensor), tensor.detach()
-        if place == tensor.device and tensor.is_contiguous():
+        is_barred = tensor.is_cpu and tensor.is_inference()
+        if place == tensor.device and tensor.is_contiguous() and not is_barred:
             return tensor
         staged = torch.empty(tensor.shape, dtype=tensor.dtype, device=place)
-        self._deliveries.append(lambda: tensor.copy_(staged))
+        self._deliveries.append(torch.inference_mode()(lambda: tensor.copy_(staged)))
         return staged.copy_(tensor) if also_reads else staged
 
     def then(self, step: Callable[[], object]) -> None:

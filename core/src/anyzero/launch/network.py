@@ -24,27 +24,23 @@ def is_loopback(address: str) -> bool:
 
 def serve_store(address: str, port: int) -> Any:
     """torch's store listens on every interface unless it is handed a socket."""
+    settings: dict[str, Any] = {"timeout": STORE_TIMEOUT, "wait_for_workers": False}
     try:
         if is_loopback(address):
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             listener = socket.create_server((address, port), family=family)
-        elif socket.has_dualstack_ipv6():
-            listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+            port = listener.getsockname()[1]
+            # In torch 2.5, only the older server takes a socket.
+            settings |= {"master_listen_fd": listener.detach(), "use_libuv": False}
         else:
-            listener = socket.create_server(("", port))
+            socket.create_server(("", port)).close()  # for a clearer error than torch's
+            address = LOOPBACK  # where this process reaches its own store
     except OSError as error:
         raise LaunchError(
             f"Cannot listen on port {port} of {socket.gethostname()}: {error.strerror}. "
             "If another job has it, choose a different one with --master_port."
         ) from None
-    return dist.TCPStore(  # type: ignore[attr-defined]
-        address if is_loopback(address) else LOOPBACK,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=STORE_TIMEOUT,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    return dist.TCPStore(address, port, is_master=True, **settings)  # type: ignore[attr-defined]
 
 
 def accepts_connections(address: str, port: int) -> bool:
