@@ -114,8 +114,9 @@ def check_messages(case):
     target = comm.get_global_rank(group, (case.rank + 1) % case.ranks)
     parts = list(case.put(case.mine))
     sends = [comm.isend(parts[tag], target, group, tag) for tag in (0, 1)]
-    assert comm.recv(second := case.blank(), group=group, tag=1) == source
-    assert comm.recv(first := case.blank(), group=group, group_src=before) == source
+    first, second = case.blank(), case.blank()
+    assert comm.recv(second, group=group, tag=1) == source
+    assert comm.recv(first, group=group, group_src=before) == source
     same([first, second], case.values[before, :2])
     assert all(work.wait() for work in sends)
     receiving = comm.irecv(first := case.blank(), source, group)
