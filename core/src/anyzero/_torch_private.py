@@ -1,20 +1,29 @@
 """Every private torch name that the core relies on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 from torch.autograd.graph import Node
 from torch.distributed.distributed_c10d import _get_process_group_store as store_of
+from torch.nn.modules import module as _modules
 from torch.nn.modules.batchnorm import _NormBase as NormWithRunningStatistics
 from torch.utils._pytree import tree_map_only
 
 __all__ = [
+    "CALL",
+    "COMPILED_CALL",
+    "COUNTS_STORAGE_USERS",
     "NormWithRunningStatistics",
     "after_backward",
     "collectives_started",
+    "compile_callees_only",
+    "forward_hooks",
     "in_backward",
+    "keeps_graph",
     "map_tensors",
+    "never_compiled",
     "next_node_number",
     "node_number",
     "running_node",
@@ -25,7 +34,39 @@ __all__ = [
     "without_subclass_dispatch",
 ]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
+"""The attributes through which calling a module runs its hooks and its forward."""
+COUNTS_STORAGE_USERS = hasattr(torch._C, "_storage_Use_Count")  # old CPU builds do not
+
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that run before and after its forward, the global ones included."""
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    all_before, all_after = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
+    if before or after or all_before or all_after:
+        return [*before.values(), *after.values(), *all_before.values(), *all_after.values()]
+    return []
+
+
+def never_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, but it imports the compiler only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def compile_callees_only(function: Callable[..., Any]) -> None:
+    """The compiler starts no graph at the function, but may still inline it into a caller's."""
+    from torch._dynamo import eval_frame
+
+    eval_frame.skip_code(function.__code__)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward that is running has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def in_backward() -> bool:
@@ -63,9 +104,8 @@ def node_number(node: Node) -> int:
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """It rises by one for each tensor that views the storage. Old CPU builds cannot tell."""
-    count = getattr(torch._C, "_storage_Use_Count", None)
-    return int(count(storage._cdata)) if count else 0
+    """It rises by one for each tensor that views the storage, if torch counts them."""
+    return torch._C._storage_Use_Count(storage._cdata) if COUNTS_STORAGE_USERS else 0
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -12,12 +12,13 @@ from torch import nn
 from anyzero import footprint, parked_states
 from anyzero.checkpoint.methods import CheckpointMethods
 from anyzero.config import BatchSizes
-from anyzero.errors import AnyzeroError
+from anyzero.errors import AnyzeroError, warn
 from anyzero.monitor.watcher import StepReport, Watcher
 from anyzero.offload.parking import State
 from anyzero.optim.sharded_optimizer import ShardedOptimizer
 from anyzero.settings import SettingsMethods
 from anyzero.zero.backward import Scaling, run_backward, scaled_for_plain_backward
+from anyzero.zero.compiling import compile_blocks
 from anyzero.zero.precision import autocast_of, cast_inputs
 from anyzero.zero.sharded_model import ShardedModel
 
@@ -46,13 +47,12 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         self._cadence, self._settings = sharded.cadence, sharded.policy.config
         self._autocast = autocast_of(self._settings, self.device.type)
         self._watcher = Watcher(module, sharded)
-        self._was_step_applied = False
+        self._was_step_applied = self.is_compiled = False
         if optimizer:
             stepper = weakref.ref(optimizer)  # the model, which keeps the cadence, may outlive it
             self._cadence.loss_scale = lambda: getattr(stepper(), "loss_scale", 1.0)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        self._sharded.parking.bring_back(State.lp_params)
         inputs, kwargs = cast_inputs((inputs, kwargs), self._settings)
         with self._phase("forward"), self._autocast():
             return self.module(*inputs, **kwargs)
@@ -65,6 +65,7 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         divisor = self.gradient_accumulation_steps() if scale_wrt_gas else 1
         self._watcher.note_loss(loss, is_divided=not scale_wrt_gas)
         with self._phase("backward"):
+            self._sharded.parking.bring_back(State.lp_params)
             run_backward(
                 self._sharded, loss, Scaling(loss_scale, divisor, scale_wrt_gas), retain_graph
             )
@@ -108,6 +109,24 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         """Say whether `step` updates the weights, from now on. `None` goes back to counting."""
         self._cadence.forced_boundary = is_boundary
 
+    def compile(
+        self,
+        backend: Any = None,
+        compile_kwargs: dict[str, Any] | None = None,
+        schedule: Any = None,
+        compiled_autograd_enabled: bool = False,
+    ) -> None:
+        """Compile the model's blocks with `torch.compile`. A second call does nothing."""
+        if schedule is not None or compiled_autograd_enabled:
+            warn(
+                "schedule and compiled_autograd_enabled have no effect: blocks compile one by one."
+            )
+        if not self.is_compiled:
+            backend = backend or self._sharded.transport.accelerator.get_compile_backend()
+            options = (compile_kwargs or {}) | {"backend": backend}
+            compile_blocks(self.module, self._sharded.policy, **options)
+            self.is_compiled = True
+
     def was_step_applied(self) -> bool:
         return self._was_step_applied
 
@@ -150,6 +169,8 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         if self.optimizer is not None:
             self.optimizer.release()
         self._sharded.stop_training()
+
+    _consolidated_16bit_state_dict = CheckpointMethods._zero3_consolidated_16bit_state_dict
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -11,7 +11,11 @@ from anyzero.agreement.board import Kind
 from anyzero.errors import AnyzeroError
 
 if TYPE_CHECKING:
+    from anyzero.zero.gatherer import Gatherer
     from anyzero.zero.sharded_model import ShardedModel
+
+gatherers: "weakref.WeakSet[Gatherer]" = weakref.WeakSet()
+"""A loss may have come through any of them."""
 
 
 class Scaling(NamedTuple):
@@ -30,7 +34,11 @@ def run_backward(
     try:
         backward.factor_for(model)
         if loss.requires_grad:  # if not, other ranks may still have gradients
+            backward.survey(loss)
             (loss if factor == 1 else _widened(loss) * factor).backward(retain_graph=retain_graph)
+    except BaseException:
+        backward.release()
+        raise
     finally:
         Backward.running = None
     backward.finish()
@@ -55,7 +63,8 @@ class Backward:
 
     def __init__(self, scaling: Scaling) -> None:
         self._scaling = scaling
-        self._entered: dict[ShardedModel, None] = {}
+        self.is_surveyed = False
+        self._entered: dict[Gatherer, None] = {}
         self._factors: dict[ShardedModel, float] = {}
         Backward.running = weakref.ref(self)
 
@@ -67,13 +76,21 @@ class Backward:
             after_backward(backward._finish_if_outermost)
         return backward
 
-    def enter(self, model: "ShardedModel") -> None:
-        self._entered[model] = None
+    def survey(self, loss: torch.Tensor) -> None:
+        """Given the loss, every way by which the pass enters a module can be found in advance."""
+        self.is_surveyed = True
+        for gatherer in list(gatherers) if loss.grad_fn else ():
+            gatherer.expect_backward_from(loss.grad_fn)
+
+    def enter(self, gatherer: "Gatherer") -> bool:
+        """Whether it is the first time."""
+        is_new = gatherer not in self._entered
+        self._entered[gatherer] = None
+        return is_new
 
     def factor_for(self, model: "ShardedModel") -> float:
         """What turns this pass's gradients into those that the model's engine expects."""
         if model not in self._factors:
-            self.enter(model)
             self._factors[model] = self._work_out_factor(model)
             if model.reducer.reduces_now:
                 model.transport.agreement.begin_backward()
@@ -104,9 +121,12 @@ class Backward:
 
         hooks = [later.register_prehook(resume) for later, _ in node.next_functions if later]
 
+    def release(self) -> None:
+        for gatherer in self._entered | {model.gatherer: None for model in self._factors}:
+            gatherer.finish_backward()
+
     def finish(self) -> None:
-        for model in self._entered:
-            model.gatherer.finish_backward()
+        self.release()
         trained = sorted(self._factors, key=lambda model: -model.serial_number)
         for model in trained:
             model.reducer.finish_backward()

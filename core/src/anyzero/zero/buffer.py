@@ -28,8 +28,12 @@ class WholeBuffer:
             self.is_allocated = True
 
     @property
+    def outside_views(self) -> int:
+        return storage_users(self.storage) - self._own_users
+
+    @property
     def has_outside_views(self) -> bool:
-        return storage_users(self.storage) > self._own_users
+        return self.outside_views > 0
 
     def free(self) -> None:
         if not self.is_allocated:

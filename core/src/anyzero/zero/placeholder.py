@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from anyzero._torch_private import without_subclass_dispatch
+from anyzero._torch_private import never_compiled, without_subclass_dispatch
 from anyzero.errors import AnyzeroError
 from anyzero.zero.marks import ZeroParamStatus
 from anyzero.zero.registry import keeper_of
@@ -68,6 +68,7 @@ class _Hidden:
         return ZeroParamStatus.NOT_AVAILABLE
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

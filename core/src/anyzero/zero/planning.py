@@ -37,7 +37,7 @@ class Plan:
 def plan_units(model: nn.Module, policy: Policy) -> Plan:
     total = _size(model.parameters())
     resident = _resident_parameters(model, policy)
-    needs = dict(_scopes(model, min(LARGEST_BLOCK, total // 2)))
+    needs = dict(_scopes(model, _block_limit(model)))
     taken, blocks = set(resident), []
     for parameters in needs.values():
         # A tied parameter belongs to the first block that has it.
@@ -53,6 +53,17 @@ def plan_units(model: nn.Module, policy: Policy) -> Plan:
         resident=_merge(([p] for p in resident), bucket_limit),
         needs={m: [*own, *external_parameters(m)] for m, own in (inner | needs).items()},
     )
+
+
+def blocks_of(model: nn.Module, policy: Policy) -> list[nn.Module]:
+    """The outermost modules that run from start to end with nothing to gather."""
+    limit = _block_limit(model) if policy.shards_weights else _size(model.parameters())
+    scopes = dict(_scopes(model, limit))
+    return [m for m in scopes if _has_forward(m) and scopes.keys().isdisjoint(m.children())]
+
+
+def _block_limit(model: nn.Module) -> int:
+    return min(LARGEST_BLOCK, _size(model.parameters()) // 2)
 
 
 def _asked_bucket_size(policy: Policy) -> int:

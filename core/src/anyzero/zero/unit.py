@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from anyzero.zero import placeholder
 from anyzero.zero.flat import Flat
 
 
@@ -11,8 +15,11 @@ class Unit:
     flats: list[Flat]
     nested_with: set["Unit"] = field(default_factory=set, repr=False)
     """The units whose modules have run inside or around this one's."""
-    backwards_due: set[int] = field(default_factory=set, repr=False)
-    """The forward calls, by their first node, that backward has yet to enter."""
+    backwards_due: set[object] = field(default_factory=set, repr=False)
+    """The forward calls that backward has yet to enter."""
+    is_in_forward: bool = False
+    may_be_written: bool = False
+    """Whether code that runs while it is shown may write through `.data`."""
 
     @cached_property
     def numel(self) -> int:
@@ -33,8 +40,31 @@ class Unit:
 
     def hide(self) -> None:
         for flat in self.flats:
+            if self.may_be_written and flat.is_shown:
+                flat.adopt_edits()
+                for position, parameter in enumerate(flat.parameters):
+                    if position not in flat.borrowers:
+                        flat.overwrite(position, parameter.detach().clone())
             flat.hide()
 
     def drop(self) -> None:
         for flat in self.flats:
             flat.drop(backward_is_due=bool(self.backwards_due))
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def gradient_nodes(flat: Flat) -> list[object]:
+    """Make the nodes that take the hidden parameters' gradients, while they have whole shapes.
+
+    A custom autograd function notes its inputs' shapes before we hear of it. It would expect a
+    hidden parameter's gradient to be empty, unless that parameter already has its node. Keep them.
+    """
+    nodes: list[object] = []
+    for parameter, segment in zip(flat.parameters, flat.layout.segments, strict=True):
+        if parameter.requires_grad:
+            empty = parameter.new_empty(0)
+            placeholder.show(parameter, parameter.new_empty(()).expand(segment.shape))
+            nodes.append(get_gradient_edge(parameter).node)
+            placeholder.hide(parameter, empty)
+    return nodes
