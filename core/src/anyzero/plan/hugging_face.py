@@ -1,0 +1,70 @@
+"""Build the model of a config.json, with no weights, no download and none of its own code."""
+
+import json
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+from anyzero.config import read_config
+from anyzero.errors import ConfigError
+
+_REPEATS = re.compile(r"(layers?|experts|depth)$")
+_MOST_REPEATS = 2048
+
+
+def model_of_config(file: Path) -> nn.Module:
+    document = read_config(file)
+    if not isinstance(kind := document.get("model_type"), str):
+        raise ConfigError(f"{file} has no model_type, so it is not a Hugging Face model's config.")
+    _refuse_endless_models(document, file)
+    try:
+        import transformers
+    except ImportError as error:
+        raise ConfigError(
+            f"Reading {file} needs transformers ({error}). Install it, or give a parameter count."
+        ) from error
+    if kind not in transformers.CONFIG_MAPPING:
+        raise ConfigError(
+            f"transformers {transformers.__version__} has no model of type {kind!r}, and a model's "
+            "own code is never run. Upgrade transformers, or give a parameter count."
+        )
+    # Some configs name others on the Hub, for a backbone.
+    with patch.object(import_module("huggingface_hub.constants"), "HF_HUB_OFFLINE", True):
+        try:
+            model: nn.Module = _build(transformers, document)
+        except Exception as error:
+            raise ConfigError(
+                f"transformers cannot build the model of {file}. {type(error).__name__}: {error}"
+            ) from error
+    return model.float()
+
+
+def _build(transformers: Any, document: Mapping[str, Any]) -> Any:
+    with TemporaryDirectory() as folder:  # transformers reads only plain UTF-8
+        Path(folder, "config.json").write_text(json.dumps(document))
+        config = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True, attn_implementation="eager"
+        )
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    with torch.device("meta"):
+        for kind in named:
+            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+                return kind(config)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        return auto.from_config(config, trust_remote_code=False)
+
+
+def _refuse_endless_models(section: Mapping[str, Any], file: Path) -> None:
+    for key, value in section.items():
+        if isinstance(value, Mapping):
+            _refuse_endless_models(value, file)
+        elif _REPEATS.search(key) and isinstance(value, int) and value > _MOST_REPEATS:
+            raise ConfigError(f"{key} is {value} in {file}. A plan is for up to {_MOST_REPEATS}.")
