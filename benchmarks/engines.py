@@ -18,8 +18,8 @@ ADAMW: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def zero_step(model: LanguageModel, args: Namespace, device: torch.device) -> Step:
-    config = {
+def zero_config(args: Namespace) -> dict[str, Any]:
+    return {
         "train_micro_batch_size_per_gpu": args.batch,
         "gradient_clipping": 1.0,
         "steps_per_print": 10**9,
@@ -27,10 +27,16 @@ def zero_step(model: LanguageModel, args: Namespace, device: torch.device) -> St
         "optimizer": {"type": "AdamW", "params": ADAMW},
         "zero_optimization": {"stage": args.stage, **json.loads(args.zero)},
     }
-    engine, *_ = import_module(args.engine).initialize(
-        model=model, model_parameters=model.parameters(), config=config
-    )
 
+
+def zero_step(model: LanguageModel, args: Namespace, device: torch.device) -> Step:
+    engine, *_ = import_module(args.engine).initialize(
+        model=model, model_parameters=model.parameters(), config=zero_config(args)
+    )
+    return step_of(engine)
+
+
+def step_of(engine: Any) -> Step:
     def step(tokens: torch.Tensor) -> torch.Tensor:
         loss: torch.Tensor = engine(tokens)
         engine.backward(loss)

@@ -13,6 +13,7 @@ import argparse
 import json
 import os
 import time
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from statistics import median
@@ -44,8 +45,8 @@ class PeakMemory:
     def mebibytes(self) -> int:
         if not self._from_proc:
             return int(self._accelerator.max_memory_allocated()) >> 20
-        private = _kibibytes("status", "VmHWM") - _kibibytes("status", "RssShmem")
-        return (private + _kibibytes("smaps_rollup", "Pss_Shmem")) >> 10
+        private = kibibytes("status", "VmHWM") - kibibytes("status", "RssShmem")
+        return (private + kibibytes("smaps_rollup", "Pss_Shmem")) >> 10
 
     def reset(self) -> None:
         if self._from_proc:
@@ -54,34 +55,45 @@ class PeakMemory:
             self._accelerator.reset_peak_memory_stats()
 
 
-def _kibibytes(file: str, field: str) -> int:
+def kibibytes(file: str, field: str) -> int:
     lines = Path("/proc/self", file).read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
-def measure(args: argparse.Namespace) -> dict[str, Any]:
-    library = import_module("deepspeed" if args.engine == "deepspeed" else "anyzero")
+def join_ranks(library_name: str = "anyzero") -> tuple[Any, torch.device]:
+    """The accelerator, and this rank's device. The ranks divide the cores among them."""
+    library = import_module(library_name)
     library.init_distributed()
     accelerator = library.get_accelerator()
     accelerator.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    device, peak = torch.device(accelerator.current_device_name()), PeakMemory(accelerator)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     torch.set_num_threads(max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    return accelerator, torch.device(accelerator.current_device_name())
 
+
+def random_tokens(args: argparse.Namespace, device: torch.device) -> torch.Tensor:
+    data = torch.Generator().manual_seed(dist.get_rank())
+    return torch.randint(VOCABULARY, (args.batch, args.length + 1), generator=data).to(device)
+
+
+def milliseconds(step: Step, tokens: torch.Tensor, accelerator: Any) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    step(tokens).item()
+    accelerator.synchronize()
+    dist.barrier()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    accelerator, device = join_ranks("deepspeed" if args.engine == "deepspeed" else "anyzero")
+    peak = PeakMemory(accelerator)
     torch.manual_seed(0)
     model = LanguageModel(args.width, args.layers)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     step = ENGINES[args.engine](model, args, device)
-    data = torch.Generator().manual_seed(dist.get_rank())
-    tokens = torch.randint(VOCABULARY, (args.batch, args.length + 1), generator=data).to(device)
-
-    def milliseconds(step: Step) -> float:
-        dist.barrier()
-        start = time.perf_counter()
-        step(tokens).item()
-        accelerator.synchronize()
-        dist.barrier()
-        return 1e3 * (time.perf_counter() - start)
+    tokens = random_tokens(args, device)
+    timed = partial(milliseconds, tokens=tokens, accelerator=accelerator)
 
     for _ in range(args.warmup):
         step(tokens)
@@ -94,7 +106,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
     floor = floor_step(LanguageModel(args.width, args.layers), args, device)
     floor(tokens)
-    pairs = [(milliseconds(step), milliseconds(floor)) for _ in range(args.steps)]
+    pairs = [(timed(step), timed(floor)) for _ in range(args.steps)]
     return {
         "engine": args.engine,
         "stage": args.stage,
@@ -111,16 +123,21 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def main() -> None:
+def workload_parser(description: str | None, **sizes: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("engine", choices=ENGINES)
     parser.add_argument("--stage", type=int, default=3, choices=range(4))
     parser.add_argument("--dtype", choices=["bf16", "fp32"], help="default: the device's best")
     parser.add_argument("--zero", default="{}", help="extra zero_optimization keys, as JSON")
-    for name, default in SIZES.items():
+    for name, default in (SIZES | sizes).items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    return parser
+
+
+def main() -> None:
+    parser = workload_parser(__doc__)
+    parser.add_argument("engine", choices=ENGINES)
     args = parser.parse_args()
     args.dtype = args.dtype or preferred_dtype()
     report = measure(args)
