@@ -80,10 +80,11 @@ class Gatherer:
         self._fetcher.show(units)
         return call
 
-    def expose(self, values: list[object]) -> None:
+    def expose(self, inputs: list[object], output: object) -> None:
         """A user's hook has seen them, so a loss may use them and not the enclosing output."""
         call = next((call for call in reversed(self.calls) if call.units), self.calls[0])
-        self._hook(call, entry_nodes(tensors_in(values), call.first_node))
+        seen = tensors_in([*inputs, output], but_not_in=inputs)
+        self._hook(call, entry_nodes(seen, call.first_node))
 
     def prepare_backward(self, module: nn.Module, inputs: list[object], output: object) -> None:
         """The innermost call has returned."""
@@ -112,7 +113,7 @@ class Gatherer:
         if is_outermost and call in self._pending and self._expects_backward(inputs):
             self._until_backward_ends |= call.kept  # autograd may be keeping their memory anyway
             if call.has_tail:  # a plain backward may come to it with no warning
-                self._until_step |= self._needed_by_tails()
+                self._hold_for_tails(self._until_step)
 
     def leave_forward(self, depth: int) -> None:
         """End all but that many calls, whether they returned or raised."""
@@ -196,18 +197,18 @@ class Gatherer:
         for unit in call.units:
             unit.backwards_due.discard(call)
 
-    def _needed_by_tails(self) -> set[Unit]:
-        return {unit for call in self._pending if call.has_tail for unit in call.held | call.kept}
+    def _hold_for_tails(self, until: set[Unit]) -> None:
+        until.update(*(call.held | call.kept for call in self._pending if call.has_tail))
+        self._fetcher.show(_in_order(until))
 
     def _enter_pass(self) -> None:
         self._is_in_pass = True
         if (backward := Backward.current()).enter(self) and not backward.is_surveyed:
             # Without the loss we see only what lies below this node. Other tails may come any time.
-            if node := running_node():
+            # A recompute's nodes may be numbered by another thread.
+            if (node := running_node()) and not self._recomputed:
                 self.expect_backward_from(node)
-            needed = self._needed_by_tails()
-            self._until_backward_ends |= needed
-            self._fetcher.show(_in_order(needed))
+            self._hold_for_tails(self._until_backward_ends)
 
     def _enter_backward(self, call: Call, gradients: object) -> None:
         self._enter_pass()

@@ -58,6 +58,13 @@ def guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: o
 
 
 @cache
+def keep_from_compiler() -> None:
+    """Using a placeholder then breaks the graph. `zero.Init` is spared importing the compiler."""
+    method = vars(_Hidden)["__torch_function__"].__func__
+    _Hidden.__torch_function__ = classmethod(never_compiled(method))  # type: ignore[method-assign,assignment]
+
+
+@cache
 def _hidden_class(original: type[nn.Parameter]) -> type[nn.Parameter]:
     return type(original.__name__, (_Hidden, original), {})
 
@@ -68,7 +75,6 @@ class _Hidden:
         return ZeroParamStatus.NOT_AVAILABLE
 
     @classmethod
-    @never_compiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -22,6 +22,7 @@ from anyzero._torch_private import (
 )
 from anyzero.zero.calls import Call
 from anyzero.zero.data_writes import mentions_data
+from anyzero.zero.placeholder import keep_from_compiler
 from anyzero.zero.unit import Unit
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Watch:
 
     def start(self, gatherer: "Gatherer", units: Sequence[Unit]) -> None:
         self._gatherer, self._units = gatherer, units
+        keep_from_compiler()
         for method in (Watch.call, _HookedForward.call):
             compile_callees_only(method)
         vars(self._module)[self._attribute] = self.call
@@ -91,7 +93,7 @@ class Watch:
     ) -> None:
         if hooked:
             hooked.protect_views()
-            gatherer.expose([inputs, output])
+            gatherer.expose(inputs, output)
         gatherer.prepare_backward(self._module, inputs, output)
 
     @never_compiled
