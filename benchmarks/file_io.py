@@ -63,6 +63,7 @@ def fio_bandwidth(direction: str, path: Path, engine: list[str]) -> float:
 def measure(path: Path, mib: int, rounds: int) -> dict[str, dict[str, float]]:
     """The median for each direction and contender. They take turns on one file."""
     builder = get_host_accelerator().create_op_builder("AsyncIOBuilder")
+    assert builder is not None
     if reason := builder.incompatibility():
         sys.exit(f"There is no native file I/O op: {reason}")
     op, pages = builder.load(), mmap.mmap(-1, IN_FLIGHT * REQUEST_MIB * MIB)

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import anyzero
-from anyzero.errors import ConfigError, OffloadError
+from anyzero.errors import CommunicationError, ConfigError, DamagedStateError
 from tests.offload.support import Offloading, tiers, use_small_chunks
 from tests.support.models import LanguageModel, tokens_for
 from tests.support.parity import adamw, assert_matches_reference, run_steps, train_each, weights_of
@@ -84,7 +84,7 @@ def train_through_a_failure(folder, break_disk):
     engine.save_checkpoint(saved)
     engine.backward(engine(tokens_for(1, 0, dist.get_rank())))
     mend = break_disk(swap) if dist.get_rank() == 1 else list
-    with pytest.raises(OffloadError) as caught:
+    with pytest.raises(DamagedStateError) as caught:
         engine.step()
     mend()
     for refused in (
@@ -92,7 +92,7 @@ def train_through_a_failure(folder, break_disk):
         engine.step,
         lambda: engine.save_checkpoint(saved),
     ):
-        with pytest.raises(OffloadError, match="load a checkpoint"):
+        with pytest.raises(DamagedStateError, match="load a checkpoint"):
             refused()
     engine.load_checkpoint(saved)
     norms += run_steps(engine, [1, 2])
@@ -155,3 +155,19 @@ def train_with_no_pinned_memory(folder):
 
 def test_training_goes_on_unpinned_and_with_tiny_buffer_settings(tmp_path):
     assert_matches_reference(Offloading(), run_on("sim", 1, train_with_no_pinned_memory, tmp_path))
+
+
+def lend_from_a_broken_file(folder):
+    model = LanguageModel()
+    config = Offloading(offload=tiers("none", "nvme", folder)).config(3)
+    engine, *_ = anyzero.initialize(model=model, config=config)
+    if dist.get_rank() == 1:
+        cut_short(folder)
+    with pytest.raises((CommunicationError, OSError), match="Short read"):
+        if dist.get_rank() == 0:
+            engine(tokens_for(0, 0, 0))
+        engine.reload_states()
+
+
+def test_an_engine_that_never_steps_still_reports_a_failed_read(tmp_path):
+    run_on("shm", 2, lend_from_a_broken_file, tmp_path)

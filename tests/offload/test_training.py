@@ -224,3 +224,22 @@ def train_with_states_parked(recipe):
 @pytest.mark.parametrize("recipe", PARKED, ids=["fused", "torch"])
 def test_offload_states_frees_the_device_and_training_goes_on(recipe):
     assert_matches_reference(recipe, run_on("sim", 2, train_with_states_parked, recipe))
+
+
+def use_a_model_while_it_is_parked():
+    results = []
+    for stage in (1, 3):
+        engine, norms = Offloading(persistence=30).new_engine(stage), []
+        for step in range(3):
+            engine.offload_states()
+            loss = engine.module(tokens_for(step, 0, 0).to(engine.device))
+            engine.offload_states(include=["lp_params"]) if stage == 1 else None
+            engine.backward(loss)
+            engine.step()
+            norms.append(engine.get_global_grad_norm())
+        results.append((weights_of(engine), norms))
+    return results
+
+
+def test_forward_and_backward_bring_back_the_weights_themselves():
+    assert_matches_reference(Offloading(), run_on("sim", 1, use_a_model_while_it_is_parked))

@@ -61,7 +61,7 @@ def resume(first, second, stage):
     source.optimizer.load_state_dict(source.optimizer.state_dict())
     assert own_state(source) == before
     target.optimizer.load_state_dict(copy.deepcopy(source.optimizer.state_dict()))
-    with target._sharded.editing():
+    with target._sharded.repairing():
         for theirs, ours in zip(source._sharded.flats, target._sharded.flats, strict=True):
             ours.shard.copy_(theirs.shard)
     for engine in source, target:

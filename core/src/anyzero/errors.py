@@ -32,8 +32,8 @@ class LaunchError(AnyzeroError):
     """A job could not be started, or one of its workers failed."""
 
 
-class OffloadError(AnyzeroError):
-    """State that is kept in a file could not be read or written."""
+class DamagedStateError(AnyzeroError):
+    """A step or a load was cut short, as by a disk's failure, so a checkpoint must be loaded."""
 
 
 class AnyzeroWarning(UserWarning):

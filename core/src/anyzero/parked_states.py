@@ -30,6 +30,9 @@ def park(
         for state in states if place == "cpu" else ():
             stores = _stores(state, model, optimizer)
             model.parking.park(state, (s for s in stores if isinstance(s, torch.Tensor)), pinned)
+        if State.lp_params in states and any(flat.resident for flat in model.flats):
+            for module in model.module.modules():
+                model.parking.bring_back_before(module, State.lp_params)
         model.pool.clear()
         model.transport.accelerator.empty_cache()
 

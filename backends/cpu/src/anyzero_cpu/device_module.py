@@ -1,7 +1,9 @@
 """The host, presented as a device module like `torch.cuda`."""
 
+import ctypes
 import resource
 import sys
+from contextlib import suppress
 
 import psutil
 import torch
@@ -26,7 +28,9 @@ class HostModule:
 
     def synchronize(self, device: object = None) -> None: ...
 
-    def empty_cache(self) -> None: ...
+    def empty_cache(self) -> None:
+        with suppress(AttributeError):  # only glibc has it, and only glibc needs it
+            ctypes.CDLL(None).malloc_trim(0)
 
     def manual_seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

@@ -5,6 +5,7 @@ enters only when a rank is missing, so equal runs reduce in the same order, and 
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import NamedTuple
@@ -36,10 +37,12 @@ class Reply(IntEnum):
     GO_ALONE = 2
     REFUSED = 3
     BROKEN = 4
+    SUSPECT = 5
+    """The rank that it names may be waiting for this one, or only be slow."""
 
 
-PATIENCE_SECONDS = {Kind.GATHER: 0.25, Kind.REDUCE: 2.0}
-"""How long missing ranks are waited for, before they are taken to be waiting for us elsewhere."""
+PATIENCE_SECONDS = 0.25
+"""How long missing ranks are waited for, before they may be waiting for us elsewhere."""
 RECOVERY_SECONDS = 5.0
 """How long a rank that raised has, to catch the error and go on."""
 
@@ -56,6 +59,8 @@ class Board:
         self._collectives_at_meeting = [0] * ranks
         self._in_backward: set[int] = set()
         self._raised: dict[int, tuple[str, float]] = {}
+        self._failures = Counter[int]()
+        """Since the last meeting. A rank that has failed as often as another is not waiting."""
         self._finished: set[int] = set()
         self._is_broken = False
 
@@ -85,6 +90,10 @@ class Board:
                 "backward and step. If they are only slow, give init_distributed a longer timeout",
             )
 
+    def withdraw(self, rank: int) -> None:
+        if rank in self._posts:
+            self._answer([rank], Reply.GO_ALONE)
+
     def begin_backward(self, rank: int) -> None:
         self.resume(rank)
         self._in_backward.add(rank)
@@ -92,8 +101,7 @@ class Board:
     def fail(self, rank: int, error: str) -> None:
         self._raised[rank] = error, time.monotonic()
         self._in_backward.discard(rank)
-        if len(self._raised) == len(self._ranks):  # so none waits for another
-            self._raised.clear()
+        self._failures[rank] += 1
 
     def resume(self, rank: int) -> None:
         self._heard[rank], self._silence[rank] = time.monotonic(), 0.0
@@ -139,6 +147,7 @@ class Board:
     def _meet(self, first: Post) -> None:
         posts = self._posts
         self._collectives_at_meeting = [posts[rank].collectives for rank in self._ranks]
+        self._failures.clear()
         others = [rank for rank in self._ranks if posts[rank].about != posts[0].about]
         if first.kind == Kind.CALL and others:
             mismatch = describe_mismatch(posts[0].about, others[0], posts[others[0]].about)
@@ -147,23 +156,26 @@ class Board:
             self._answer([r for r in self._ranks if posts[r].kind == first.kind], Reply.GRANTED)
 
     def _release_those_waiting_in_vain(self) -> None:
-        if not (self._finished or self._raised or any(self._silence)):
+        if not (self._raised or any(self._silence)):
             return
         missing = self._missing()
-        silence = min((self._silence[rank] for rank in missing), default=0.0)
+        are_silent = all(self._silence[rank] >= PATIENCE_SECONDS for rank in missing)
         # Only a rank that is in backward can be waiting for one that has a gradient to reduce.
-        stuck = {Kind.GATHER: True, Kind.REDUCE: self._in_backward.issuperset(missing)}
-        obstacle = next(filter(None, map(self._why_not_coming, missing)), None)
+        are_suspect = are_silent and self._in_backward.issuperset(missing)
         for rank, post in list(self._posts.items()):
-            kind = Kind(post.kind)
-            if post.may_go_alone and stuck[kind] and silence >= PATIENCE_SECONDS[kind]:
-                self._answer([rank], Reply.GO_ALONE)
-            elif obstacle and kind != Kind.GATHER:
-                self._refuse(rank, obstacle)
+            if post.kind == Kind.GATHER:
+                self._answer([rank] if are_silent else [], Reply.GO_ALONE)
+            elif post.may_go_alone and are_suspect:
+                self._answer([rank], Reply.SUSPECT, missing[0])
+                self._heard[missing[0]], self._silence[missing[0]] = time.monotonic(), 0.0
+            elif obstacles := [why for other in missing if (why := self._why_not(other, rank))]:
+                self._refuse(rank, obstacles[0])
 
-    def _why_not_coming(self, rank: int) -> str | None:
+    def _why_not(self, rank: int, waiting: int) -> str | None:
+        """Why a rank is not going to come."""
         error, since = self._raised.get(rank, ("", float("inf")))
-        if time.monotonic() - since > RECOVERY_SECONDS:
+        is_behind = self._failures[rank] > self._failures[waiting]
+        if is_behind and time.monotonic() - since > RECOVERY_SECONDS:
             return f"rank {rank} {error}"
         if rank in self._finished:
             return f"rank {rank} has reached the end of its program. Give all ranks as many batches"

@@ -2,11 +2,13 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import cast
 
 import torch
 
+from anyzero.agreement._torch_private import collectives_by_group
 from anyzero.agreement.subjects import Lendable, Subjects
 from anyzero.agreement.wire import Connection, Introduction
 from anyzero.errors import CommunicationError
@@ -21,7 +23,10 @@ class Lender:
 
     def serve(self, borrower: Connection) -> None:
         while True:
-            self._lend(borrower, borrower.receive())
+            if (number := borrower.receive()) is None:
+                borrower.send(collectives_by_group())
+            else:
+                self._lend(borrower, number)
 
     def _lend(self, borrower: Connection, number: int) -> None:
         try:
@@ -54,17 +59,34 @@ class Borrower:
                     f"{problem}"
                 )
 
+    def is_awaited_by(self, rank: int) -> bool:
+        """Whether that rank has started a collective that this one has not."""
+        with suppress(OSError), self._connection_to(rank) as connection:
+            connection.send(None)
+            theirs, ours = connection.receive(), collectives_by_group()
+            return any(count > ours.get(group, count) for group, count in theirs.items())
+        return False
+
+    def hang_up(self) -> None:
+        """Each connection costs the lender a thread, and both ends a descriptor."""
+        while self._connections:
+            self._connections.popitem()[1].close()
+
     def _borrow_from(self, lender: int, number: int, part: torch.Tensor) -> str | None:
-        # It is put back only when it is between loans, so that an interrupted one is not reused.
-        connection = self._connections.pop(lender, None) or Connection.to(
-            self._lenders[lender], GREETING, self._timeout
-        )
-        connection.send(number)
-        problem: str | None = connection.receive()
-        if not problem:
-            connection.receive_bytes(_memory_of(part))
-        self._connections[lender] = connection
+        with self._connection_to(lender) as connection:
+            connection.send(number)
+            problem: str | None = connection.receive()
+            if not problem:
+                connection.receive_bytes(_memory_of(part))
         return problem
+
+    @contextmanager
+    def _connection_to(self, rank: int) -> Iterator[Connection]:
+        connection = self._connections.pop(rank, None) or Connection.to(
+            self._lenders[rank], GREETING, self._timeout
+        )
+        yield connection
+        self._connections[rank] = connection  # not after an error, which leaves it in mid-message
 
 
 def _memory_of(tensor: torch.Tensor) -> memoryview:

@@ -5,11 +5,13 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
+from anyzero.agreement._torch_private import collectives_started
 from anyzero.agreement.board import PATIENCE_SECONDS, Kind, Post, Reply, describe_wait
 from anyzero.agreement.loans import Borrower
 from anyzero.agreement.lockstep import Lockstep
@@ -19,9 +21,10 @@ from anyzero.agreement.wire import Connection, Introduction
 from anyzero.comm import collective_timeout
 from anyzero.errors import CommunicationError
 
-_REMINDER_SECONDS = min(PATIENCE_SECONDS.values())
 _SILENT_BOARD_SECONDS = 10
-LINGER_SECONDS = 10
+BENEFIT_OF_DOUBT_SECONDS = 10
+"""How long a reduction waits for a rank in backward that shows no sign of waiting for us."""
+LINGER_SECONDS = 120
 """How long a rank whose program has ended stays, after the last time that it lent a shard."""
 _LONGEST_ERROR = 2000
 
@@ -29,10 +32,9 @@ _members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 
 
 class Member(Lockstep):
-    def __init__(self, rank: int, ranks: int, host: str, collectives: Callable[[], int]) -> None:
-        """`collectives` counts those that this rank has started on the process group."""
+    def __init__(self, rank: int, ranks: int, host: str, group: Any) -> None:
         self._subjects = Subjects(rank)
-        self._rank, self._collectives = rank, collectives
+        self._rank, self._ranks, self._group = rank, ranks, weakref.ref(group)
         self._office = Office(host, ranks, self._subjects)
         self._has_failed = False
         self.introduction = self._office.listener.introduction
@@ -53,22 +55,25 @@ class Member(Lockstep):
     def request(
         self, kind: Kind, about: str, subject: int = -1, order: int = 0, may_go_alone: bool = False
     ) -> bool:
-        self._has_failed = False
+        self._has_failed, start = False, time.monotonic()
         while self.broken_by is None:
-            post = Post(kind, order, subject, about, may_go_alone, self._collectives())
-            try:
-                reply, detail = self._post(post)
-                if reply == Reply.SERVE:
-                    self._subjects[detail].serve()  # type: ignore[index]
-                    continue
-            except BaseException as error:
-                self._leave(_describe(error, about))  # the ranks are out of step for good
-                raise
-            if reply == Reply.REFUSED:
+            collectives = collectives_started(group) if (group := self._group()) else 0
+            post = Post(kind, order, subject, about, may_go_alone, collectives)
+            reply, detail = self._post(post)
+            if reply == Reply.SERVE:
+                self._serve(detail, about)
+            elif reply == Reply.SUSPECT:
+                is_overdue = time.monotonic() - start > BENEFIT_OF_DOUBT_SECONDS
+                if is_overdue or self._borrower.is_awaited_by(detail):
+                    return False
+            elif reply == Reply.REFUSED:
                 raise CommunicationError(detail)
-            if reply != Reply.BROKEN:
+            elif reply == Reply.BROKEN:
+                self.broken_by = detail
+            else:
+                if kind == Kind.CALL:
+                    self._borrower.hang_up()
                 return reply == Reply.GRANTED
-            self.broken_by = str(detail)
         raise CommunicationError(describe_wait(self._rank, about, self.broken_by))
 
     def borrow(self, subject: int, about: str, parts: torch.Tensor) -> None:
@@ -98,25 +103,57 @@ class Member(Lockstep):
         elif self.has_shards and not self._has_failed and self.broken_by is None:
             self._tell("finish")
             lender, start = self._office.lender, time.monotonic()
-            while not self._board.has_message(_REMINDER_SECONDS):
-                if time.monotonic() > max(start, lender.last_loan) + LINGER_SECONDS:
+            others = [rank for rank in range(self._ranks) if rank != self._rank]
+            while not self._board.has_message(within_seconds=3):
+                is_idle = time.monotonic() > max(start, lender.last_loan) + LINGER_SECONDS
+                if is_idle or any(map(self._borrower.is_awaited_by, others)):
                     break
         else:
             self._leave(None)
 
-    def _post(self, post: Post) -> tuple[int, object]:
+    def _post(self, post: Post) -> tuple[int, Any]:
         self._tell("post", *post)
         start, timeout = time.monotonic(), collective_timeout().total_seconds()
-        while not self._board.has_message(_REMINDER_SECONDS):
-            waited = time.monotonic() - start
-            if waited > timeout + _SILENT_BOARD_SECONDS:
-                return Reply.BROKEN, f"rank 0 has not answered for {timeout:g} s"
-            self._tell("wait", waited, timeout)
         try:
-            reply, detail = self._board.receive()
-        except OSError:
-            return Reply.BROKEN, "rank 0 died or left. Its output has the cause"
+            while not self._board.has_message(PATIENCE_SECONDS):
+                waited = time.monotonic() - start
+                if waited > timeout + _SILENT_BOARD_SECONDS:
+                    return Reply.BROKEN, f"rank 0 has not answered for {timeout:g} s"
+                self._tell("wait", waited, timeout)
+        except BaseException as interruption:
+            self._withdraw(post, interruption)
+            raise
+        return self._reply(post.about)
+
+    def _withdraw(self, post: Post, interruption: BaseException) -> None:
+        """Stay in step after Ctrl-C, so that the program can still save."""
+        self._tell("withdraw")
+        has_answer = self._board.has_message(_SILENT_BOARD_SECONDS)
+        reply, detail = self._reply(post.about) if has_answer else (Reply.BROKEN, None)
+        if reply == Reply.SERVE or (reply == Reply.GRANTED and post.subject >= 0):
+            self._serve(detail, post.about)
+        elif reply == Reply.BROKEN or (reply == Reply.GRANTED and post.kind == Kind.CALL):
+            self._leave(_describe(interruption, post.about))
+
+    def _reply(self, about: str) -> tuple[int, Any]:
+        with self._leaving_on_error(about):
+            try:
+                reply, detail = self._board.receive()
+            except OSError:
+                return Reply.BROKEN, "rank 0 died or left. Its output has the cause"
         return reply, detail
+
+    def _serve(self, subject: int, about: str) -> None:
+        with self._leaving_on_error(about):
+            self._subjects[subject].serve()
+
+    @contextmanager
+    def _leaving_on_error(self, about: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._leave(_describe(error, about))  # the ranks are out of step for good
+            raise
 
     def _leave(self, cause: str | None) -> None:
         if self.broken_by is None:

@@ -7,6 +7,7 @@ import select
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -91,9 +92,11 @@ class Listener:
         _close(self._socket)
 
     def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
+        while self._socket.fileno() >= 0:
+            try:
                 _in_background(self._admit, self._socket.accept()[0])
+            except OSError:  # it was closed, a caller gave up, or descriptors ran short
+                time.sleep(0.1)
 
     def _admit(self, caller: socket.socket) -> None:
         # A caller that is no rank, such as a port scanner, may send anything.

@@ -46,7 +46,7 @@ def load(
                 wanted.strict,
                 custom_load_fn,
             )
-        with sharded.editing():
+        with sharded.repairing():
             team.each(restoration.apply)
     except CheckpointError as error:
         raise CheckpointError(

@@ -47,8 +47,7 @@ class CheckpointMethods:
         excluding = ", exclude_frozen_parameters=True" if exclude_frozen_parameters else ""
         with self._checkpoint_call(f"save_checkpoint(tag={tag!r}{excluding})", root) as team:
             tag = tag_to_save(tag, save_latest)
-            with self._sharded.editing():  # it takes in the user's own edits
-                pass
+            self._sharded.settle()
             capture = Capture(self, self._sharded, team)
             draft, spans = capture.take(dict(client_state or {}), exclude_frozen_parameters)
             publication = Publication(

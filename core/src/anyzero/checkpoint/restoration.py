@@ -43,6 +43,7 @@ class Restoration:
         own = saved[transport.rank if len(saved) == transport.ranks else 0]
         decoder = Decoder(reader, wanted.allow_pickle)
 
+        self._found_damage = bool(sharded.damage)
         self._model = ModelState(engine.module)
         self._others = {n: decoder.decode(v) for n, v in decoder.document(own.module).items()}
         if wanted.by_name:
@@ -78,7 +79,7 @@ class Restoration:
                 progress.advance(chunk.nbytes)
 
     def apply(self) -> None:
-        """Call it within `ShardedModel.editing`."""
+        """Call it within `ShardedModel.repairing`."""
         if self._wanted.by_name:
             self._model.load_others(self._others)
         self._apply_schedule()
@@ -119,7 +120,11 @@ class Restoration:
 
     def _prepare_state(self, placement: Placement) -> list[tuple[str, Holding]]:
         """A parameter that the checkpoint lacks starts its state afresh."""
-        if not (self._settings and self._engine.optimizer):
+        if not self._engine.optimizer:
+            return []
+        if not self._settings:
+            if self._found_damage:  # half-updated state is worse than none
+                self._engine.optimizer.prepare_state(placement.parameter, {}, {})
             return []
         shaped = self._pairs[placement].optimizer.shaped if placement in self._pairs else {}
         device = self._sharded.transport.device

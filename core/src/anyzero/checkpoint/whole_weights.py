@@ -16,8 +16,7 @@ def consolidate(
     module: nn.Module, sharded: ShardedModel, exclude_frozen: bool
 ) -> dict[str, Any] | None:
     """On rank 0's host, in the dtypes that the model computes in. Collective."""
-    with sharded.editing():
-        pass
+    sharded.settle()
     model, is_first = ModelState(module), sharded.transport.rank == 0
     state: dict[str, Any] = {}
     for placement, names in model.parameters.items():

@@ -25,7 +25,7 @@ from anyzero.initialization.offloading import check_folders, suited_to
 from anyzero.optim.elementwise import require_elementwise
 from anyzero.optim.factory import build_scheduler
 from anyzero.optim.kernels import load_kernels
-from anyzero.optim.sharded_optimizer import ShardedOptimizer
+from anyzero.optim.sharded_optimizer import ShardedOptimizer, optimizer_of
 from anyzero.plugins.selection import refuse_accidental_host
 from anyzero.zero.blueprint import Blueprint
 from anyzero.zero.consensus import failing_together, require_same
@@ -80,10 +80,6 @@ def initialize(
         policy = Policy(settings, batch_sizes.accumulation_steps, transport.device.type == "cpu")
         monitor.check(settings, transport.rank)
         loader = data_loader(training_data, collate_fn, batch_sizes, settings, process_group)
-    for parameter in model.parameters():
-        if placement := placement_of(parameter):
-            placement.model.dissolve()
-    with failing_together(transport):
         optimizer = choose_optimizer(optimizer, model, model_parameters, settings)
         trainable = trainable_parameters(model, optimizer)
         check_model(model, settings, transport.accelerator)
@@ -91,10 +87,11 @@ def initialize(
             require_elementwise(optimizer, transport.device)
         policy = suited_to(policy, optimizer)
         kernels = load_kernels(transport.accelerator, optimizer)
-        blueprint = Blueprint(model, trainable, policy, transport.ranks)
         if lr_scheduler is None:
             lr_scheduler = build_scheduler(settings, optimizer)
     require_same(transport, list(shared_facts(model, optimizer, trainable, settings, batch_sizes)))
+    _take_from_other_engines(model)
+    blueprint = Blueprint(model, trainable, policy, transport.ranks)
     check_folders(blueprint, kernels, transport)
 
     checkpointing._apply_config(settings.activation_checkpointing)
@@ -106,3 +103,12 @@ def initialize(
         lr_scheduler = lr_scheduler(optimizer)
     engine = Engine(model, sharded, stepper, lr_scheduler, batch_sizes, document)
     return engine, stepper, loader, lr_scheduler
+
+
+def _take_from_other_engines(model: nn.Module) -> None:
+    parameters = set(model.parameters())
+    for parameter in model.parameters():
+        if placement := placement_of(parameter):
+            if optimizer := optimizer_of(placement.model):
+                optimizer.release()
+            placement.model.dissolve(staying_sharded=parameters)

@@ -15,7 +15,7 @@ from anyzero.config import BatchSizes, Config, ConfigSource
 from anyzero.errors import ConfigError
 from anyzero.optim.elementwise import require_steppable
 from anyzero.optim.factory import build_optimizer
-from anyzero.optim.sharded_optimizer import ShardedOptimizer
+from anyzero.optim.sharded_optimizer import ShardedOptimizer, has_lost_its_state
 
 
 def one_config(args: Any, *given: ConfigSource | None) -> ConfigSource:
@@ -34,8 +34,11 @@ def choose_optimizer(
     parameters = model.parameters() if parameters is None else parameters
     if given is None and not config.optimizer.model_fields_set:
         return None
-    if isinstance(given, ShardedOptimizer):
-        raise ConfigError("optimizer= belongs to another engine. Pass a new torch optimizer.")
+    if isinstance(given, ShardedOptimizer) or has_lost_its_state(given):
+        raise ConfigError(
+            "optimizer= belongs to another engine, which has its state. Pass a new torch "
+            "optimizer, and carry the state over in a checkpoint."
+        )
     if given is None:
         optimizer = build_optimizer(config, list(parameters), model)
     else:

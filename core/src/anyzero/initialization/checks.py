@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 from anyzero.accelerator import Accelerator
 from anyzero.config import BatchSizes, Config
 from anyzero.errors import AcceleratorError, ConfigError
+from anyzero.zero.placeholder import is_hidden
 from anyzero.zero.policy import DTYPES
 from anyzero.zero.precision import check_autocast
-from anyzero.zero.registry import early_shard_of, shape_of
+from anyzero.zero.registry import early_shard_of, keeper_of, shape_of
 
 _SHARED_SECTIONS = set(
     "zero_optimization bf16 fp16 torch_autocast data_types communication_data_type "
@@ -54,6 +55,12 @@ def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> N
                 f"{name} is still inside zero.Init or GatheredParameters. "
                 "Call initialize after the `with` block."
             )
+        if is_hidden(parameter) and not keeper_of(parameter):
+            raise ConfigError(
+                f"{name} lost its values in an initialize that failed. Build the model again."
+            )
+        if not keeper_of(parameter) and parameter.is_inference():
+            raise ConfigError(f"{name} was made under inference_mode. Use no_grad to build it.")
         if parameter.is_complex() or parameter.layout != torch.strided:
             raise ConfigError(f"{name} is complex or sparse. Store it as a dense, real tensor.")
         address = (parameter.device, parameter.data_ptr())

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch.optim import Optimizer
 
 from anyzero.errors import warn
-from anyzero.offload.folders import check_folder
+from anyzero.offload.folders import check_folder, disk_of
 from anyzero.offload.places import Place
 from anyzero.optim.formulas import formula_of
 from anyzero.optim.kernels import Kernels
@@ -43,9 +43,9 @@ def check_folders(blueprint: Blueprint, kernels: Kernels, transport: Transport) 
     if not folders:
         return
     neighbours = transport.exchange(socket.gethostname()).count(socket.gethostname())
-    needed = Counter[Path]()
-    for key, folder in folders.items():
-        needed[folder] += neighbours * wanted[key][1][Place.DISK]
     with failing_together(transport):
+        needed = Counter[int]()
         for key, folder in folders.items():
-            check_folder(f"zero_optimization.{key}", folder, needed[folder])
+            needed[disk_of(folder)] += neighbours * wanted[key][1][Place.DISK]
+        for key, folder in folders.items():
+            check_folder(f"zero_optimization.{key}", folder, needed[disk_of(folder)])

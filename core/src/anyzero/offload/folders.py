@@ -7,12 +7,17 @@ from pathlib import Path
 from anyzero.errors import ConfigError
 
 
+def disk_of(folder: Path) -> int:
+    return _nearest(folder).stat().st_dev
+
+
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
 def check_folder(key: str, folder: Path, needed_bytes: int) -> None:
     """It is made if it is missing."""
-    nearest = next(
-        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
-    )
-    free_bytes = shutil.disk_usage(nearest).free
+    free_bytes = shutil.disk_usage(_nearest(folder)).free
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

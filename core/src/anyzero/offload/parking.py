@@ -6,7 +6,9 @@ from enum import Enum
 from typing import NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
+from anyzero._torch_private import storage_users
 from anyzero.accelerator import Accelerator
 from anyzero.offload.staging import host_memory
 
@@ -32,6 +34,7 @@ class Parking:
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._parked: dict[State, list[_Parked]] = {}
+        self._hooks = defaultdict[State, list[RemovableHandle]](list)
 
     @torch.no_grad()
     def park(self, state: State, tensors: Iterable[torch.Tensor], pinned: bool) -> None:
@@ -51,15 +54,25 @@ class Parking:
                     tensor.shape,
                     tensor.stride(),
                 )
-            storage.resize_(0)
+            # A graph or a state dict that still views the memory keeps it.
+            if storage_users(storage) <= len(viewers) + 1:
+                storage.resize_(0)
             self._parked.setdefault(state, []).append(parked)
+
+    def bring_back_before(self, module: torch.nn.Module, state: State) -> None:
+        """Have it brought back when the module is next called."""
+        self._hooks[state].append(
+            module.register_forward_pre_hook(lambda *_: self.bring_back(state))
+        )
 
     def bring_back(self, *states: State) -> None:
         """With no arguments, all of them."""
-        for state in states or list(self._parked):
+        for state in states or {*self._parked, *self._hooks}:
             while waiting := self._parked.get(state):
                 self._restore(waiting[-1])
                 waiting.pop()  # only now, in case the device had no room
+            for hook in self._hooks.pop(state, ()):
+                hook.remove()
 
     @torch.inference_mode(False)
     def _restore(self, parked: _Parked) -> None:

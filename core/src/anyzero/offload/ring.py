@@ -12,7 +12,7 @@ from anyzero.offload.staging import Staging
 from anyzero.offload.store import Store, in_host_memory, read_into, write
 from anyzero.offload.tiers import Tiers
 
-_SLOTS = 3
+SLOTS = 3
 
 
 class Operand(NamedTuple):
@@ -28,7 +28,7 @@ class Job(NamedTuple):
 
 class Ring:
     def __init__(self, tiers: Tiers) -> None:
-        self._slots = [_Slot(tiers) for _ in range(_SLOTS)]
+        self._slots = [_Slot(tiers) for _ in range(SLOTS)]
 
     @property
     def nbytes(self) -> int:
@@ -36,7 +36,7 @@ class Ring:
 
     def stream(self, jobs: Sequence[Job]) -> Iterator[list[torch.Tensor]]:
         """Each job's operands in host memory. They are written back once the next is asked for."""
-        slots = [self._slots[index % _SLOTS] for index in range(len(jobs))]
+        slots = [self._slots[index % SLOTS] for index in range(len(jobs))]
         with ExitStack() as at_the_end:
             for slot in self._slots:
                 at_the_end.callback(slot.wait)

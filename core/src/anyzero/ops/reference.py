@@ -19,7 +19,7 @@ from anyzero.ops.optimizers import (
     SgdOp,
 )
 
-_PIECE = 1 << 22  # elements at a time, which bounds the temporaries
+PIECE = 1 << 22  # elements at a time, which bounds the temporaries
 
 
 class _ReferenceStep(StepOp[GroupT]):
@@ -35,8 +35,8 @@ class _ReferenceStep(StepOp[GroupT]):
         steps, scale = control.steps.view(-1), control.scale.view(())
         live = (steps > 0) & ~control.skip.view(())
         for index, span, group in control.segments.within(chunk.offset, chunk.master.numel()):
-            for start in range(span.start, span.stop, _PIECE):
-                piece = slice(start, min(start + _PIECE, span.stop))
+            for start in range(span.start, span.stop, PIECE):
+                piece = slice(start, min(start + PIECE, span.stop))
                 master, *state = (tensor[piece] for tensor in tensors)
                 gradient = chunk.gradient.view(-1)[piece].float() * scale
                 updated = self.updated(master, state, gradient, steps[index], groups[group])
@@ -122,7 +122,7 @@ class ReferenceNorm(NormOp):
     def run(self, values: Tensor, totals: Tensor) -> None:
         squares, non_finite = totals.view(-1)
         finite = torch.ones((), dtype=torch.bool, device=values.device)
-        for piece in values.view(-1).split(_PIECE):
+        for piece in values.view(-1).split(PIECE):
             squares += piece.float().square().sum()
             finite &= piece.isfinite().all()
         non_finite += ~finite

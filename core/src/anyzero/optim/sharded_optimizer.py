@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch.optim import Optimizer
 
-from anyzero.errors import AnyzeroError, ConfigError
+from anyzero.errors import AnyzeroError, CommunicationError, ConfigError
 from anyzero.optim.classes import Lamb
 from anyzero.optim.formulas import formula_of
 from anyzero.optim.fused_rule import FusedRule
@@ -27,6 +27,7 @@ from anyzero.zero.sharded_model import ShardedModel
 
 _logger = logging.getLogger("anyzero")
 _by_model = WeakValueDictionary[int, "ShardedOptimizer"]()
+_spent = WeakSet[Optimizer]()
 
 
 class ShardedOptimizer(StateMethods):
@@ -77,11 +78,19 @@ class ShardedOptimizer(StateMethods):
             self._rule.step(verdict)
             culprit = verdict.worst_parameter() if verdict.outcome.skipped else None
         transport.accelerator.mark_step()
+        if verdict.outcome.diverged:
+            raise CommunicationError(
+                "The ranks' gradients do not belong together, so this step was not applied. Every "
+                "rank must call zero_grad at the same points and, with ranks_may_diverge off, "
+                "run the same modules in the same order."
+            )
         self.last_outcome = verdict.outcome
         if culprit is not None:
             self._note_overflow(culprit)
         elif verdict.outcome.applied:
             self._scaler.update(overflow=False)
+            if self.optimizer not in _spent and self.state_tensors():
+                _spent.add(self.optimizer)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._model.reducer.zero_grad()
@@ -126,6 +135,11 @@ class ShardedOptimizer(StateMethods):
         unfrozen = any(parameter.requires_grad for parameter in self._frozen)
         if unfrozen or self._membership() != self._members:
             _refuse_new_parameters()
+
+
+def has_lost_its_state(optimizer: Optimizer) -> bool:
+    """Whether an engine has stepped with it, and so has its state, in shards."""
+    return optimizer in _spent
 
 
 def optimizer_of(model: ShardedModel) -> ShardedOptimizer | None:

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import torch
 
-from anyzero.errors import CommunicationError
 from anyzero.ops import NormOp
 from anyzero.ops.checks import FLOATS
 from anyzero.optim.shards import Shard
@@ -18,6 +17,7 @@ class Outcome:
     norm: float
     skipped: bool
     used: list[bool]
+    diverged: bool
 
     @property
     def applied(self) -> bool:
@@ -36,12 +36,14 @@ class Verdict:
         loss_scale: float,
     ) -> None:
         fingerprints = [0] * transport.ranks
-        fingerprints[transport.rank] = transport.take_fingerprint()
+        fingerprints[transport.rank] = transport.take_fingerprint(
+            [s.gradient.history for s in shards]
+        )
         used = [i in shard.gradient.used for shard in shards for i in range(len(shard.pieces))]
         self._shards, self._transport = shards, transport
         gradients = [shard.gradient for shard in shards if shard.gradient.is_reduced]
         on_host = {g: totals for g in gradients if (totals := g.totals_on_host()) is not None}
-        away = sum(on_host.values(), torch.zeros(2, device="cpu")).tolist()
+        away = sum(on_host.values(), torch.zeros(2, dtype=torch.float32, device="cpu")).tolist()
         shared = self.send([*away, *fingerprints, *used], torch.float32)
         totals, all_fingerprints, users = shared.split([2, transport.ranks, len(used)])
         for gradient in gradients:
@@ -75,12 +77,7 @@ class Verdict:
         """Reading it is the step's one wait for the device."""
         flags = torch.cat([self._diverged, self.skip, self.used]).float()
         norm, diverged, skipped, *used = torch.cat([self._norm, flags]).tolist()
-        if diverged:
-            raise CommunicationError(
-                "The ranks gathered or reduced different parameters since the last step, so this "
-                "step was not applied. Every rank must run the same modules in the same order."
-            )
-        return Outcome(norm, bool(skipped), list(map(bool, used)))
+        return Outcome(norm, bool(skipped), list(map(bool, used)), bool(diverged))
 
     def worst_parameter(self) -> str:
         """The name of one whose gradient is not finite, or else is the largest. Collective."""
@@ -88,6 +85,7 @@ class Verdict:
         norms = torch.zeros(len(pieces), dtype=torch.float32, device=self._transport.device)
         for shard in self._shards:
             for piece in shard.pieces if shard.gradient.is_reduced else ():
-                norms[piece.index] = shard.gradient.shard[piece.in_shard].float().norm()
+                with piece.flat.tiers.putting_off_failure():
+                    norms[piece.index] = shard.gradient.shard[piece.in_shard].float().norm()
         self._transport.reduce("the gradients' norms", norms, norms).wait()
         return pieces[int(norms.cpu().nan_to_num(torch.inf).argmax())].segment.name

@@ -4,7 +4,7 @@ from collections import Counter
 
 from anyzero.offload import staging
 from anyzero.offload.places import Place
-from anyzero.offload.ring import _SLOTS
+from anyzero.offload.ring import SLOTS
 from anyzero.zero.blueprint import Blueprint, FlatSpec
 
 
@@ -23,10 +23,10 @@ def ring_bytes(blueprint: Blueprint, state_tensors: int) -> int:
             *[(weights, flat.dtype)] * (not flat.shares_master),
         ]
         part, chunk = flat.layout.part_size, staging.CHUNK
-        for job, start in enumerate(range(0, part, chunk)[:_SLOTS], start=jobs):
+        for job, start in enumerate(range(0, part, chunk)[:SLOTS], start=jobs):
             largest |= Counter(
                 {
-                    (job % _SLOTS, position): min(chunk, part - start) * dtype.itemsize
+                    (job % SLOTS, position): min(chunk, part - start) * dtype.itemsize
                     for position, (place, dtype) in enumerate(operands)
                     if place is not memory
                 }

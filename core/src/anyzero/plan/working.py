@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from anyzero.offload.places import Place
-from anyzero.ops.reference import _PIECE
+from anyzero.ops.reference import PIECE
 from anyzero.zero.blueprint import Blueprint, FlatSpec
 from anyzero.zero.policy import Policy
 from anyzero.zero.registry import shape_of
@@ -44,7 +44,7 @@ def peak_of_backward(blueprint: Blueprint, model: nn.Module, overlaps: bool) -> 
 def peak_of_reference_step(blueprint: Blueprint, state_tensors: int) -> int:
     """A kernel needs nothing. Torch's operators make about two copies of each of their results."""
     lengths = (
-        min(segment.stop - segment.start, _owned(flat, blueprint.policy), _PIECE)
+        min(segment.stop - segment.start, _owned(flat, blueprint.policy), PIECE)
         for flat in blueprint.flats
         if flat.trainable and flat.places.optimizer is Place.DEVICE
         for segment in flat.layout.segments

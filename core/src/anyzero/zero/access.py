@@ -42,10 +42,14 @@ class GatheredParameters:
 
     def __enter__(self) -> None:
         sharded = [k for k in self._parameters if k.is_sharded and not k.gather_if_running()]
-        with self._together(sharded, "GatheredParameters"):
-            for keeper in sharded:
-                keeper.lend()
-                self._borrowed[keeper] = version(self._parameters[keeper])
+        try:
+            with self._together(sharded, "GatheredParameters"):
+                for keeper in sharded:
+                    keeper.lend()
+                    self._borrowed[keeper] = version(self._parameters[keeper])
+        except BaseException:
+            self._give_back()
+            raise
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
@@ -55,16 +59,18 @@ class GatheredParameters:
             if kind is None and self._modifier_rank is not None:
                 self._spread_changes(self._modifier_rank)
         finally:
-            borrowed, self._borrowed = self._borrowed, {}
-            dropped = [
-                keeper.take_back() and version(self._parameters[keeper]) != at_entry
-                for keeper, at_entry in borrowed.items()
-            ]
-        if kind is None and self._modifier_rank is None and any(dropped):
+            has_dropped_changes = self._give_back()
+        if kind is None and self._modifier_rank is None and has_dropped_changes:
             warn(
                 "Changes made inside GatheredParameters were dropped. "
                 "To keep them, pass modifier_rank."
             )
+
+    def _give_back(self) -> bool:
+        """Whether any had been changed."""
+        borrowed, self._borrowed = self._borrowed, {}
+        returned = [keeper for keeper in borrowed if keeper.take_back()]
+        return any(version(self._parameters[keeper]) != borrowed[keeper] for keeper in returned)
 
     @torch.no_grad()
     def _spread_changes(self, source: int) -> None:

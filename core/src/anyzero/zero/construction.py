@@ -31,7 +31,7 @@ class Construction:
         # Pinning would only slow it down: the shards move again in `initialize`.
         offload = offload.model_copy(update={"pin_memory": False})
         tier = Tier(offload, transport.accelerator, transport.device)
-        self.allocate = partial(tier.allocate, Place(offload.device))
+        self._allocate = partial(tier.allocate, Place(offload.device))
         self._modules: list[weakref.ref[nn.Module]] = []
         self._shards = weakref.WeakKeyDictionary[EarlyShard, None]()
         self._open: dict[EarlyShard, nn.Parameter] = {}
@@ -80,7 +80,8 @@ class Construction:
     def _adopt(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if parameter is None or keeper_of(parameter) or not _has_dense_values(parameter):
             return
-        shard = EarlyShard(parameter, f"{type(module).__name__}.{name}", self, self._transport)
+        name = f"{type(module).__name__}.{name}"
+        shard = EarlyShard(parameter, name, self._transport, self._allocate, self)
         self._shards[shard], self._open[shard] = None, parameter
 
     def _close_idle(self) -> None:

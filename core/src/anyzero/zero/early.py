@@ -2,11 +2,13 @@
 
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
+from anyzero.accelerator import get_host_accelerator
 from anyzero.offload import store
 from anyzero.offload.store import Store
 from anyzero.zero import marks, placeholder, registry
@@ -15,6 +17,7 @@ from anyzero.zero.transport import Transport
 if TYPE_CHECKING:
     from anyzero.zero.construction import Construction
 
+_WORTH_RETURNING = 1 << 18  # bytes
 _serial_numbers = itertools.count()
 
 
@@ -24,14 +27,19 @@ class EarlyShard:
     is_sharded = True
 
     def __init__(
-        self, parameter: nn.Parameter, name: str, construction: "Construction", transport: Transport
+        self,
+        parameter: nn.Parameter,
+        name: str,
+        transport: Transport,
+        allocate: Callable[[int, torch.dtype], Store],
+        construction: "Construction | None" = None,
     ) -> None:
         self.name, self.transport = name, transport
         self.key = (-1, f"{next(_serial_numbers):012}")
-        self.construction: Construction | None = construction
+        self.construction = construction
         self.borrowers = 0
         self._parameter = weakref.ref(parameter)
-        self._allocate = construction.allocate
+        self._allocate = allocate
         self._shard: Store = torch.empty(0, device="cpu")
         self._shape = parameter.shape
         registry.early_shards[parameter] = self
@@ -88,10 +96,16 @@ class EarlyShard:
 
     def shard(self) -> None:
         """Keep a part of the values that the whole parameter has on rank 0. Collective."""
+        is_large = self.parameter.nbytes >= _WORTH_RETURNING
+        self._keep_part_of(self._rank_zeros_values())
+        self.hide(self.parameter.device)
+        if is_large and store.in_host_memory(self._shard):
+            get_host_accelerator().empty_cache()  # the hole among the shards would stay resident
+
+    def _rank_zeros_values(self) -> torch.Tensor:
         values = self.parameter.detach().to(self.transport.device).contiguous()
         self.transport.broadcast(self.name, values, source=0)
-        self._keep_part_of(values)
-        self.hide(self.parameter.device)
+        return values
 
     def hide(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         parameter = self.parameter

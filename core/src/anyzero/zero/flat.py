@@ -97,7 +97,7 @@ class Flat:
         return getattr(self.shard, "device", None) != self.whole.tensor.device
 
     def weights_of(self, position: int) -> Holding:
-        """It reads the master, and writes the shard too. Write within `ShardedModel.editing`."""
+        """It reads the master, and writes the shard too. Writing does not reach whole weights."""
         shards = [self.master] if self.master is self.shard else [self.master, self.shard]
         return Holding(self.layout.segments[position], self.owned, shards)
 

@@ -34,8 +34,8 @@ class FlatGradient:
             self.shard = self._new_shard(policy.gradient_shard_dtype(flat.dtype))
         self.used: set[int] = set()
         """The positions that have had a gradient on this rank since the last step."""
-        self.is_reduced = False
-        """Whether the shard has been given a value since the last step."""
+        self.history: list[tuple[int, ...]] = []
+        """What has changed the shard since it was cleared: a reduction, or positions discarded."""
         self._unreduced: set[int] = set()
         self._reduction: tuple[Handle, torch.Tensor] | None = None
         self._transport = transport
@@ -44,6 +44,11 @@ class FlatGradient:
         self._accumulation_dtype = policy.accumulation_dtype(dtype)
         padding = list(flat.layout.padding())
         self._padding = torch.tensor(padding, dtype=torch.int64, device=transport.device)
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether the shard has been given a value since the last step."""
+        return bool(self.history)
 
     @property
     def has_unreduced(self) -> bool:
@@ -104,7 +109,7 @@ class FlatGradient:
         handle.wait()
         if not self.keeps_whole:
             self._absorb(result)
-        self.is_reduced = True
+        self.history.append(())
 
     def _can_receive_reduction(self) -> bool:
         return not self.is_reduced and self.shard.dtype == self.whole.dtype
@@ -139,10 +144,26 @@ class FlatGradient:
         """The part of the reduced gradient that this rank, and no other, counts in the norm."""
         return self.shard[self.flat.layout.part(self._transport.rank if self.flat.owns_all else 0)]
 
+    @torch.no_grad()
+    def discard(self, positions: set[int]) -> None:
+        if len(positions) == len(self.whole.views):
+            return self.clear()
+        self.finish_reducing()
+        self.used -= positions
+        for position in positions:
+            if self.keeps_whole or position in self._unreduced:
+                self.whole.views[position].zero_()
+            if self.is_reduced:
+                share = self.gradient_of(position)
+                share.write(share.span.start, torch.zeros_like(share.read()))
+        if self.is_reduced:
+            self.history.append(tuple(sorted(positions)))
+        return None
+
     def clear(self) -> None:
         self.finish_reducing()
         self.used.clear()
         self._unreduced.clear()
-        self.is_reduced = False
+        self.history.clear()
         if not self.keeps_whole:
             self.whole.free()

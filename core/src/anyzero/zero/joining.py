@@ -3,7 +3,6 @@
 import weakref
 from typing import Any
 
-from anyzero._torch_private import collectives_started
 from anyzero.agreement.address import INTERFACE_VARIABLE, address_among, network_identity
 from anyzero.agreement.lockstep import Lockstep
 from anyzero.agreement.member import Member
@@ -30,17 +29,14 @@ def settle_agreement(transport: Transport, ranks_may_diverge: bool) -> None:
         transport.agreement = Lockstep()
         return
     if group not in _members:
-        _members[group] = _new_member(transport, weakref.ref(group))
+        _members[group] = _new_member(transport, group)
     transport.agreement = _members[group]
 
 
-def _new_member(transport: Transport, group: "weakref.ref[Any]") -> Member:
-    def collectives() -> int:
-        return collectives_started(alive) if (alive := group()) else 0
-
+def _new_member(transport: Transport, group: Any) -> Member:
     identities = transport.exchange(network_identity())
     with failing_together(transport):
-        member = Member(transport.rank, transport.ranks, address_among(identities), collectives)
+        member = Member(transport.rank, transport.ranks, address_among(identities), group)
     everyone = [Introduction(*fields) for fields in transport.exchange(member.introduction)]
     with failing_together(transport):
         try:

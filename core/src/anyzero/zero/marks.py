@@ -1,8 +1,9 @@
 """The attributes by which scripts and libraries know DeepSpeed's stage-3 parameters."""
 
 import itertools
+from dataclasses import dataclass
 from enum import Enum
-from functools import partial
+from typing import NoReturn
 
 import torch
 
@@ -13,18 +14,36 @@ class ZeroParamStatus(Enum):
     INFLIGHT = 3
 
 
-_MARKS = "ds_id ds_numel ds_shape ds_status ds_active_sub_modules partition_numel".split()
+@dataclass(frozen=True)
+class Share:
+    """`ds_tensor`, for its size only: units are split between the ranks, and parameters are not."""
+
+    ds_numel: int
+
+    def numel(self) -> int:
+        return self.ds_numel
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"ds_tensor has only a numel(), and no {name}. Read or write the parameter inside "
+            "zero.GatheredParameters, or with utils.safe_get_full_fp32_param."
+        )
+
+
+_MARKS = "ds_id ds_numel ds_shape ds_status ds_tensor ds_active_sub_modules partition_numel".split()
 _ids = itertools.count()
 
 
 def mark(parameter: torch.Tensor, shape: torch.Size, ranks: int) -> None:
+    share = Share(-(-shape.numel() // ranks))
     vars(parameter).setdefault("ds_id", next(_ids))
     vars(parameter).update(
         ds_numel=shape.numel(),
         ds_shape=shape,
         ds_status=ZeroParamStatus.AVAILABLE,  # a placeholder's class overrides it
         ds_active_sub_modules=set(),
-        partition_numel=partial(int, -(-shape.numel() // ranks)),
+        ds_tensor=share,
+        partition_numel=share.numel,
     )
 
 

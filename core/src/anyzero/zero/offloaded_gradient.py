@@ -20,7 +20,7 @@ class OffloadedGradient(FlatGradient):
     def totals_on_host(self) -> torch.Tensor:
         self._finish_leaving()
         if self._totals is None:
-            self._totals = torch.zeros(2, device="cpu")
+            self._totals = torch.zeros(2, dtype=torch.float32, device="cpu")
             with self._tiers.putting_off_failure():
                 for span in spans(len(self.shard)):
                     self._measure(self.shard[span], self._totals)
@@ -45,7 +45,7 @@ class OffloadedGradient(FlatGradient):
         return False
 
     def _absorb(self, result: torch.Tensor) -> None:
-        self._totals = torch.zeros(2, device="cpu")
+        self._totals = torch.zeros(2, dtype=torch.float32, device="cpu")
         self._tiers.depart(
             partial(self._add, result, self.is_reduced, self._totals), self._has_left
         )

@@ -25,8 +25,9 @@ def refuse_direct_steps(optimizer: Optimizer) -> None:
 
 def _zero_grad(owner: nn.Module | Optimizer, set_to_none: bool = True) -> None:
     type(owner).zero_grad(owner, set_to_none)  # type: ignore[arg-type]
-    for model in {place.model for place in map(placement_of, _parameters(owner)) if place}:
-        model.reducer.zero_grad()
+    parameters = set(_parameters(owner))
+    for model in {place.model for place in map(placement_of, parameters) if place}:
+        model.reducer.zero_grad(parameters)
 
 
 def _refuse_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

@@ -1,7 +1,7 @@
 """Take each gradient as autograd produces it, and decide when a flat is reduced."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import torch
@@ -58,10 +58,14 @@ class Reducer:
         self._reduce_due(may_put_off=False)
         self._finish_in_flight()
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, only: Collection[torch.Tensor] | None = None) -> None:
         """Discard the gradients, unless they are part of an accumulation that is under way."""
-        if not self._cadence.is_mid_accumulation:
-            self.clear()
+        for gradient in () if self._cadence.is_mid_accumulation else self.gradients:
+            if gradient.used or gradient.is_reduced:
+                members = enumerate(gradient.flat.parameters)
+                if positions := {i for i, p in members if only is None or p in only}:
+                    gradient.discard(positions)
+                    self._arrived[gradient] -= positions
 
     def clear(self) -> None:
         self._due.clear()

@@ -1,19 +1,22 @@
 """Put a model's parameters under ZeRO's care, and give them back."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import nn
 
-from anyzero.errors import OffloadError
+from anyzero.agreement.board import Kind
+from anyzero.errors import DamagedStateError
 from anyzero.offload.parking import Parking, State
 from anyzero.offload.places import Place
 from anyzero.offload.tiers import Tiers
 from anyzero.zero import marks, registry
 from anyzero.zero.blueprint import Blueprint
 from anyzero.zero.cadence import Cadence
+from anyzero.zero.early import EarlyShard
 from anyzero.zero.fetcher import Fetcher
 from anyzero.zero.flat import Flat
 from anyzero.zero.gatherer import Gatherer
@@ -41,7 +44,7 @@ class ShardedModel:
         self.tiers = Tiers(
             config.parameter_offload, config.optimizer_offload, accelerator, transport.device
         )
-        self._module = model
+        self.module = model
         for buffer in model.buffers():
             buffer.data = buffer.to(transport.device, blueprint.dtypes[buffer])
         self._broadcast_buffers()
@@ -64,7 +67,8 @@ class ShardedModel:
         untrained = [p for f in self._units if not f.trainable for p in f.parameters]
         untrained = [parameter for parameter in untrained if parameter.requires_grad]
         self.reducer = Reducer(gradients, untrained, self.cadence, transport)
-        redirect_zero_grad(model)
+        for module in model.modules():
+            redirect_zero_grad(module)
         registry.register(self)
         for parameter in model.parameters():
             marks.unmark(parameter)
@@ -78,7 +82,7 @@ class ShardedModel:
 
     @torch.no_grad()
     def _broadcast_buffers(self) -> None:
-        for name, buffer in self._module.named_buffers():
+        for name, buffer in self.module.named_buffers():
             if buffer.layout == torch.strided:
                 values = buffer.to(self.transport.device).contiguous()
                 self.transport.broadcast(name, values, source=0)
@@ -95,58 +99,64 @@ class ShardedModel:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """The body updates the trainable shards from their gradients, which are then cleared."""
-        self.gatherer.release_all()
+        flats = [gradient.flat for gradient in self.reducer.gradients]
+        self._prepare_to_write(flats)
         self.reducer.reduce_all()
         with self.transport.together("step()", every_step=True):
-            with self.editing([gradient.flat for gradient in self.reducer.gradients]):
-                try:
-                    self.tiers.finish_departure()
-                    self._share_failure()
-                    with self.tiers.putting_off_failure():
-                        yield
-                    self._share_failure()
-                finally:
-                    self.reducer.clear()
-            if self.policy.config.broadcast_buffers:
-                self._broadcast_buffers()
+            self.damage = "A step was cut short"
+            try:
+                self.tiers.finish_departure()
+                self._share_failure()
+                with self.tiers.putting_off_failure():
+                    yield
+                self._share_failure()
+            finally:
+                self.reducer.clear()
+        self._publish(flats)
+        self.damage = None
+        if self.policy.config.broadcast_buffers:
+            self._broadcast_buffers()
+
+    def settle(self) -> None:
+        """Make the shards fit to be read, by taking in the user's own edits."""
+        self._prepare_to_write(self.flats)
 
     @contextmanager
-    def editing(self, flats: Sequence[Flat] | None = None) -> Iterator[None]:
-        """The body may write this rank's weights, which are then shown. Use it `together`."""
-        flats = self.flats if flats is None else flats
+    def repairing(self) -> Iterator[None]:
+        """The body replaces this rank's state, and so undoes any damage. Use it `together`."""
+        self.reducer.clear()
+        self.damage = self.tiers.failure = None
+        self._prepare_to_write(self.flats)
+        self.damage = "A checkpoint was only partly loaded"
+        yield
+        self._publish(self.flats)
+        self.damage = None
+
+    def refuse_if_damaged(self) -> None:
+        if self.damage:
+            raise DamagedStateError(
+                f"{self.damage.rstrip('.')}. The state may be half updated, so it can be neither "
+                "trained on nor saved. Mend the cause, and load a checkpoint."
+            )
+
+    def _prepare_to_write(self, flats: Sequence[Flat]) -> None:
         self.refuse_if_damaged()
         self.gatherer.release_all()
         self.parking.bring_back()
         for flat in flats:
             flat.prepare_for_step()
-        yield
+
+    def _publish(self, flats: Sequence[Flat]) -> None:
         for flat in flats:
             flat.publish()
         for flat in flats:
             flat.await_arrival()
 
-    @contextmanager
-    def repairing(self) -> Iterator[None]:
-        """As `editing`, for a body that replaces all of the state, and so may undo any damage."""
-        self.reducer.clear()
-        self.damage = self.tiers.failure = None
-        try:
-            with self.editing():
-                yield
-        except Exception as error:
-            self.damage = str(error)
-            raise
-
-    def refuse_if_damaged(self) -> None:
-        if self.damage:
-            raise OffloadError(
-                f"{self.damage.rstrip('.')}. The state may be half updated, so it can be neither "
-                "trained on nor saved. Mend the cause, and load a checkpoint."
-            )
-
     def _share_failure(self) -> None:
-        failures = self.transport.exchange(self.tiers.failure) if self.tiers.has_files else []
-        for rank, failure in enumerate(failures):
+        if not self.tiers.has_files:
+            return
+        self.transport.agree(Kind.CALL, "step(), checking its files")
+        for rank, failure in enumerate(self.transport.exchange(self.tiers.failure)):
             if failure:
                 self.damage = f"An offload file of rank {rank} failed: {failure}"
                 self.refuse_if_damaged()
@@ -165,11 +175,16 @@ class ShardedModel:
         if not self._units:
             self._let_go()
 
-    def dissolve(self) -> None:
-        """Make the parameters whole and ordinary again. Collective."""
+    def dissolve(self, staying_sharded: Collection[torch.Tensor]) -> None:
+        """Make the parameters ordinary again, or as `zero.Init` leaves them. Collective."""
         self.gatherer.detach()
+        self.parking.bring_back(State.lp_params, State.hp_params)
         for flat in self.flats:
             flat.restore()
+            allocate = partial(self.tiers.weights.allocate, flat.places.weights)
+            for parameter, segment in zip(flat.parameters, flat.layout.segments, strict=True):
+                if parameter in staying_sharded and not flat.resident:
+                    EarlyShard(parameter, segment.name, self.transport, allocate).shard()
         self.stop_training()
         self._let_go()
 

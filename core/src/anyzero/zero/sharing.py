@@ -1,10 +1,12 @@
 """How a sharded flat becomes whole, whether or not the other ranks want it too."""
 
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from anyzero._torch_private import in_backward
+from anyzero.accelerator import Accelerator
 from anyzero.agreement.board import Kind
 from anyzero.comm import DONE, Handle
 from anyzero.offload.store import read_into
@@ -16,11 +18,19 @@ if TYPE_CHECKING:
 _AFTER_FORWARD = 1 << 40
 
 
+@cache
+def _lending_stream(accelerator: Accelerator, device: torch.device) -> Any:
+    """Compute may be waiting for the borrower, in a collective of the user's, and so may the
+    library's own stream. That comes from a small pool, which the priority keeps this one out of."""
+    return accelerator.Stream(priority=-1)
+
+
 class Sharing:
     def __init__(self, flat: "Flat", transport: Transport) -> None:
         self._flat, self._transport = flat, transport
         self._about = f"a gather of {flat.name}"
         self._number = transport.agreement.enrol(self)
+        self._stream = _lending_stream(transport.accelerator, transport.device)
         transport.agreement.has_shards = True
 
     def start_gather(self, *, needed: bool) -> Handle | None:
@@ -40,18 +50,18 @@ class Sharing:
         flat = self._flat
         unwanted = torch.empty_like(flat.whole.tensor)
         own = self._own_part(unwanted)
-        if flat.is_offloaded:
-            as_bytes(own).fill_(0xFF)  # NaN, so that the others cannot miss a failed read
-            with flat.tiers.putting_off_failure():
+        try:
+            if flat.is_offloaded:
+                as_bytes(own).fill_(0xFF)  # NaN, for the moment before the others hear of a failure
                 read_into(own, flat.shard)
-        self._transport.gather(flat.name, unwanted, own).wait()
+        finally:
+            self._transport.gather(flat.name, unwanted, own).wait()
 
     def shard_on_host(self) -> torch.Tensor:
-        # Its own stream, because compute may be waiting for the borrower, in a user's collective.
         accelerator, device = self._transport.accelerator, self._transport.device
         accelerator.set_device(device.index or 0)
-        with accelerator.stream(stream := accelerator.Stream()):
-            stream.wait_event(self._transport.shards_written)
+        with accelerator.stream(self._stream):
+            self._stream.wait_event(self._transport.shards_written)
             return self._flat.shard[:].cpu()
 
     def _own_part(self, whole: torch.Tensor) -> torch.Tensor:

@@ -113,8 +113,9 @@ class Transport:
         texts = self._stack("messages", self._on_device(encoded, int(lengths.max())))
         return [json.loads(text.tobytes()) for text in texts.numpy()]
 
-    def take_fingerprint(self) -> int:
-        """A digest of the calls since the last one. It is short enough to be exact in fp32."""
+    def take_fingerprint(self, more: object) -> int:
+        """A digest of `more`, and of the calls since the last one. It is exact in fp32."""
+        self._note("check", str(more))
         fingerprint, self._history = self._history % (1 << 24), 0
         return fingerprint
 
