@@ -11,6 +11,8 @@ from hatchling.build import *  # noqa: F403 - the PEP 517 hooks that are not ove
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 _BUILDING_SDIST = "ANYZERO_BUILDING_SDIST"
+_NAMES = {"core": "anyzero", "drop-in": "deepspeed"}
+_VERSIONS = {"drop-in": "0.20.3+anyzero"}
 _MONITOR_EXTRAS = {"tensorboard": ["tensorboard"], "wandb": ["wandb"]}
 
 
@@ -40,7 +42,8 @@ class SiblingRequirements(MetadataHookInterface):
 
 
 def _requirement(repository: Path, folder: str, version: str) -> str:
-    name = "anyzero" if folder == "core" else f"anyzero-{Path(folder).name}"
+    name = _NAMES.get(folder, f"anyzero-{Path(folder).name}")
+    version = _VERSIONS.get(folder, version)
     if _BUILDING_SDIST in os.environ or not (repository / folder / "pyproject.toml").is_file():
         return f"{name}=={version}"
     if _is_pips_clone(repository):

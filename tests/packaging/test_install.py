@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -103,3 +104,27 @@ def test_with_no_compiler_it_uses_the_reference_ops_and_says_so_once(environment
     done = train(environment)
     assert "native: False" in done.stdout
     assert done.stderr.count("reference ops") == 1
+
+
+def assert_stands_in_for_deepspeed(environment, *prefix):
+    program = "import deepspeed, importlib.metadata as m; print(m.version('deepspeed'))"
+    python = environment.folder / "bin" / "python"
+    assert environment.run(*prefix, python, "-c", program).stdout.strip() == "0.20.3+anyzero"
+    (environment.folder / "train.py").write_text(SCRIPT.replace("anyzero", "deepspeed"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = str(listener.getsockname()[1])
+    launch = ["deepspeed", "--num_gpus", "2", "--master_port", port, "train.py"]
+    assert "native:" in environment.run(*prefix, *launch, env={"DS_ACCELERATOR": "cpu"}).stdout
+    assert "anyzero" in environment.run(*prefix, "ds_report").stdout
+
+
+def test_it_stands_in_for_deepspeed_for_one_command_or_for_good(environment, checkout):
+    environment.pip_install("./core[cpu]", cwd=checkout, env={"CC": "false", "CXX": "false"})
+    assert_stands_in_for_deepspeed(environment, "anyzero", "as-deepspeed")
+    assert environment.run("python", "-c", "import deepspeed", check=False).returncode
+
+    environment.pip_install("./core[as-deepspeed]", cwd=checkout)
+    assert_stands_in_for_deepspeed(environment)
+    environment.run("pip", "uninstall", "--yes", "deepspeed")
+    assert environment.run("python", "-c", "import deepspeed", check=False).returncode
+    assert not (environment.folder / "bin" / "deepspeed").exists()

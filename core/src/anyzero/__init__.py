@@ -1,6 +1,9 @@
 """ZeRO training for unmodified PyTorch models, on any vendor's hardware."""
 
+import sys
+from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,6 +14,7 @@ if TYPE_CHECKING:
         errors,
         lr_schedules,
         ops,
+        plan,
         plugins,
         utils,
         zero,
@@ -33,6 +37,7 @@ __all__ = [
     "initialize",
     "lr_schedules",
     "ops",
+    "plan",
     "plugins",
     "utils",
     "zero",
@@ -52,8 +57,37 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(f"anyzero.{_HOMES[name]}"), name)
     if name in __all__:
         return import_module(f"anyzero.{name}")
-    raise AttributeError(f"module 'anyzero' has no attribute {name!r}")
+    return _deepspeed_name(__name__, name)
 
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+# The rest gives this package DeepSpeed's paths, such as `ops.adam`. They are listed in
+# compat/paths.py, which is not loaded until something is missing without it.
+
+
+def _deepspeed_name(module: str, name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return import_module("anyzero.compat.importer").look_up(module, name)
+
+
+class _LastFinder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name.startswith("anyzero."):
+            return import_module("anyzero.compat.importer").Importer(__name__).find_spec(name)
+        return None
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing a subpackage ends here. These are the ones that DeepSpeed has too."""
+        if name in ("accelerator", "checkpoint", "comm", "ops", "utils", "zero"):
+            vars(value).setdefault("__getattr__", partial(_deepspeed_name, f"anyzero.{name}"))
+        super().__setattr__(name, value)
+
+
+sys.meta_path.append(_LastFinder())
+sys.modules[__name__].__class__ = _Package

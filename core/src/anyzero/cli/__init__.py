@@ -1,6 +1,17 @@
 """The `anyzero` command. Commands import what is heavy inside their functions."""
 
-from anyzero.cli import build, checkpoint, config, conformance, export, launch, new_backend, report
+from anyzero.cli import (
+    as_deepspeed,
+    build,
+    checkpoint,
+    config,
+    conformance,
+    export,
+    launch,
+    new_backend,
+    plan,
+    report,
+)
 from anyzero.cli.terminal import new_app
 
 app = new_app("anyzero")
@@ -12,7 +23,9 @@ def _anyzero() -> None:
 
 
 app.command(context_settings=launch.CONTEXT_SETTINGS)(launch.launch)
+app.command(context_settings=as_deepspeed.CONTEXT_SETTINGS)(as_deepspeed.as_deepspeed)
 app.add_typer(config.app)
+app.command()(plan.plan)
 app.add_typer(checkpoint.app)
 app.command()(export.export)
 app.command()(report.report)

@@ -1,0 +1,103 @@
+"""What anyzero changes in Lightning's classes, which come in two packages."""
+
+from collections.abc import Callable
+from functools import partialmethod
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+from anyzero.accelerator import get_accelerator
+from anyzero.comm.sharing import device_for
+from anyzero.compat.standing_in import stand_in_here
+from anyzero.engine import Engine
+from anyzero.errors import AcceleratorError
+
+if TYPE_CHECKING:
+    _Stock = Any
+else:
+    _Stock = object
+
+
+class SelectedDevices:
+    """A Lightning accelerator for whichever backend anyzero selects."""
+
+    def setup_device(self, device: torch.device) -> None:
+        if device.index is not None:
+            get_accelerator().set_device(device.index)
+
+    def teardown(self) -> None:
+        get_accelerator().empty_cache()
+
+    def get_device_stats(self, device: Any) -> dict[str, Any]:
+        return get_accelerator().memory_stats(torch.device(device).index)
+
+    @staticmethod
+    def parse_devices(devices: Any) -> int:
+        if not str(devices).lstrip("-").isdigit() or int(devices) < -1 or not int(devices):
+            raise AcceleratorError(
+                f"devices={devices!r} must be a number of ranks, or -1 or 'auto' for all. "
+                "Choose among the devices with the backend's visible-devices variable."
+            )
+        return get_accelerator().device_count() if int(devices) == -1 else int(devices)
+
+    @staticmethod
+    def get_parallel_devices(devices: Any) -> list[torch.device]:
+        accelerator, ranks = get_accelerator(), SelectedDevices.parse_devices(devices)
+        return [accelerator.device(device_for(accelerator, rank, ranks)) for rank in range(ranks)]
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return get_accelerator().device_count()
+
+    @staticmethod
+    def is_available() -> bool:
+        return get_accelerator().is_available()
+
+    @staticmethod
+    def name() -> str:
+        return "anyzero"
+
+
+class OnAnyBackend(_Stock):  # type: ignore[misc]
+    """It goes in front of a `DeepSpeedStrategy`, whose arguments it takes."""
+
+    def __init__(self, *args: Any, allow_pickle: bool = True, **kwargs: Any) -> None:
+        """Lightning's checkpoints can hold any object, so by default they may be unpickled."""
+        stand_in_here()
+        super().__init__(*args, **kwargs)
+        self._allow_pickle = allow_pickle
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        allowed = self._allow_pickle and not kwargs.get("weights_only")
+        load = partialmethod(Engine.load_checkpoint, allow_pickle=allowed)
+        with patch.object(Engine, "load_checkpoint", load):  # the stock method finds the engine
+            return super().load_checkpoint(*args, **kwargs)
+
+    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return through_host_if_needed(super().reduce, tensor, *args, **kwargs)
+
+    def all_gather(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return through_host_if_needed(super().all_gather, tensor, *args, **kwargs)
+
+    def _get_process_group_backend(self) -> str:
+        return self._process_group_backend or get_accelerator().communication_backend_name()
+
+    def _join_ranks(self) -> None:
+        """In place of the stock checks, which pass only CUDA devices."""
+        self.accelerator.setup_device(self.root_device)
+        self._init_deepspeed_distributed()
+        if self.root_device != (ours := torch.device(get_accelerator().current_device_name())):
+            raise AcceleratorError(
+                f"Lightning chose the device {self.root_device} for this rank, and anyzero chose "
+                f"{ours}. Pass accelerator=AnyzeroAccelerator() and a number as devices=. Choose "
+                "a backend with DS_ACCELERATOR, and its devices with its visible-devices variable."
+            )
+
+
+def through_host_if_needed(call: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lightning calls `torch.distributed` itself, and a device with no library has only gloo."""
+    if isinstance(tensor, torch.Tensor) and dist.is_initialized() and dist.get_backend() == "gloo":
+        return call(tensor.cpu(), *args, **kwargs).to(tensor.device)
+    return call(tensor, *args, **kwargs)

@@ -1,0 +1,84 @@
+"""Each client's job is launched once for each environment, and many tests read what it left."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sysconfig
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.support.environments import REPOSITORY
+from tests.support.ranks import LOOPBACK
+
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    status: int
+    output: str
+
+    def result(self, case, rank=0):
+        file = self.folder / case / f"rank{rank}.json"
+        assert file.exists(), self.output[-8000:]
+        return json.loads(file.read_text())
+
+
+@pytest.fixture(scope="session", params=["absent", "installed"])
+def deepspeed_path(request, tmp_path_factory):
+    """The folders that make DeepSpeed itself importable, or none."""
+    assert find_spec("deepspeed") is None
+    if request.param == "absent":
+        return []
+    found = [*REPOSITORY.glob(".venv-deepspeed/lib/*/site-packages/deepspeed*")]
+    if not found:
+        pytest.skip("DeepSpeed is not installed in .venv-deepspeed")
+    site = tmp_path_factory.mktemp("deepspeed")
+    for entry in found:
+        (site / entry.name).symlink_to(entry)
+    return [site]
+
+
+@pytest.fixture(scope="module")
+def run_job(deepspeed_path, tmp_path_factory):
+    """Run a command under `anyzero as-deepspeed`, in a new folder. `{port}` is a free port."""
+
+    def run(*command, as_deepspeed=True, **variables):
+        folder = tmp_path_factory.mktemp("job")
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        environment = {
+            **os.environ,
+            **LOOPBACK,
+            "DS_ACCELERATOR": "cpu",
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+            "PATH": os.pathsep.join([str(SCRIPTS), os.environ["PATH"]]),
+            "PYTHONPATH": os.pathsep.join(map(str, [REPOSITORY, *deepspeed_path])),
+            **variables,
+        }
+        prefix = ["anyzero", "as-deepspeed"] if as_deepspeed else []
+        with (folder / "output").open("w") as output:
+            process = subprocess.Popen(
+                [*prefix, *(str(word).replace("{port}", str(port)) for word in command)],
+                cwd=folder,
+                env=environment,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        try:
+            process.wait(900)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)
+                process.wait()
+        return Run(folder, process.returncode, (folder / "output").read_text())
+
+    return run
