@@ -145,6 +145,29 @@ def test_a_script_in_the_style_of_the_tutorials(tmp_path):
     run_ranks(2, tutorial, str(file))
 
 
+def weight_norm_under_init():
+    def build():
+        torch.manual_seed(0)
+        return nn.utils.parametrizations.weight_norm(nn.Conv1d(12, 12, 3), dim=2)
+
+    plain, inputs = build(), torch.ones(1, 12, 3)
+    with deepspeed.zero.Init():
+        model = build()
+        for part in model.parametrizations.parameters():
+            deepspeed.zero.register_external_parameter(model, part)
+    assert model.bias.numel() == 0
+    if deepspeed.comm.get_rank() == 0:  # as transformers does when it initialises a speech model
+        assert model.weight.equal(plain.weight)
+    config = {"train_batch_size": 2, "zero_optimization": STAGE_3}
+    engine, *_ = deepspeed.initialize(model=model, config=config)
+    assert model.parametrizations.weight.original1.numel() == 0
+    torch.testing.assert_close(engine(inputs), plain(inputs))
+
+
+def test_a_declared_normalised_weight_can_be_read_before_initialize():
+    run_ranks(2, weight_norm_under_init)
+
+
 def logged():
     deepspeed.logger.addHandler(logging.StreamHandler(text := io.StringIO()))
     for message, ranks in {"nobody": None, "second": [1], "all": [-1]}.items():

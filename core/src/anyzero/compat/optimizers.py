@@ -69,6 +69,8 @@ class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
         weight_decay: float = 0.0,
         amsgrad: bool = False,
         fp32_optimizer_states: bool = True,
+        *,
+        adamw_mode: bool = False,  # Accelerate passes it to every class
     ) -> None:
         super().__init__(model_params, lr, weight_decay=weight_decay, eps=eps)
 
@@ -95,6 +97,8 @@ class DeepSpeedCPULion(classes.Lion):
         betas: _Betas = (0.9, 0.999),
         weight_decay: float = 0.0,
         fp32_optimizer_states: bool = True,
+        *,
+        adamw_mode: bool = False,  # Accelerate passes it to every class
     ) -> None:
         super().__init__(model_params, lr, betas, weight_decay)
 

@@ -14,14 +14,16 @@ from unittest.mock import patch
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.utils.parametrize import ParametrizationList
 
 from anyzero._torch_private import storage_users
 from anyzero.config.offload_schema import Offload
 from anyzero.offload.places import Place
 from anyzero.offload.tiers import Tier
-from anyzero.zero import placeholder
+from anyzero.zero import marks, placeholder
 from anyzero.zero.early import EarlyShard
-from anyzero.zero.registry import keeper_of
+from anyzero.zero.external import external_parameters
+from anyzero.zero.registry import early_shard_of, early_shards, keeper_of
 from anyzero.zero.transport import Transport, summary
 
 
@@ -48,9 +50,12 @@ class Construction:
     def end(self, *, failed: bool) -> None:
         self._patches.close()
         if not failed:  # after an error the other ranks may not be coming
-            for module in filter(None, (reference() for reference in self._modules)):
+            modules = list(filter(None, (reference() for reference in self._modules)))
+            for module in modules:
                 self.adopt_all(module)  # some parameters are put in place without registering
             self._close(dict.fromkeys(self._open, True))
+            for parameter in _computed_from_outside(modules):
+                self._give_back(parameter)
         for shard in list(self._shards):
             shard.construction = None
             if placeholder.is_hidden(shard.parameter):
@@ -102,6 +107,23 @@ class Construction:
             if all(ballot):
                 shard.shard()
                 del self._open[shard]
+
+    def _give_back(self, parameter: nn.Parameter) -> None:
+        if (shard := early_shard_of(parameter)) and shard in self._shards:
+            self.open(shard)
+            del self._open[shard], self._shards[shard], early_shards[parameter]
+            marks.unmark(parameter)
+            parameter.data = parameter.data.to(self._transport.device, self._dtype)
+
+
+def _computed_from_outside(modules: list[nn.Module]) -> list[nn.Parameter]:
+    """The declared external parts of a weight that is computed whenever it is looked at.
+
+    transformers looks at its speech models' before `initialize`, and on some ranks only.
+    """
+    declared = {parameter for module in modules for parameter in external_parameters(module)}
+    lists = (module for module in modules if isinstance(module, ParametrizationList))
+    return [p for module in lists for p in module.parameters(recurse=False) if p in declared]
 
 
 def _has_dense_values(parameter: nn.Parameter) -> bool:
