@@ -1,6 +1,7 @@
 """The engine on an asynchronous device: right results, every wait needed, and no others."""
 
 import pytest
+import torch
 
 import anyzero_sim
 from anyzero.zero.lane import Lane
@@ -50,7 +51,8 @@ def train_without_a_wait(sim, lane, wait, stages):
     Transport.__init__ = construct_and_note
     found = []
     for stage in stages:
-        engine = Recipe().new_engine(stage)
+        # It updates after the step's wait for the device, so only the lanes order what follows.
+        engine = Recipe(optimizer=lambda m: torch.optim.RMSprop(m.parameters())).new_engine(stage)
         run_steps(engine, [0])
         assert anyzero_sim.take_faults() == []
         setattr(lanes[lane], wait.__name__, lambda: None)

@@ -170,6 +170,7 @@ class Board:
                 self._heard[missing[0]], self._silence[missing[0]] = time.monotonic(), 0.0
             elif obstacles := [why for other in missing if (why := self._why_not(other, rank))]:
                 self._refuse(rank, obstacles[0])
+                self._failures[rank] = max(self._failures.values(), default=0)  # it is told once
 
     def _why_not(self, rank: int, waiting: int) -> str | None:
         """Why a rank is not going to come."""
