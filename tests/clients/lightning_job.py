@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import anyzero
 from anyzero.compat import pytorch_lightning as standalone
 from anyzero.compat.lightning import AnyzeroAccelerator, AnyzeroFabricStrategy, AnyzeroStrategy
-from anyzero.errors import CheckpointError
+from anyzero.errors import AcceleratorError, CheckpointError
 from tests.clients.support import (
     ACCUMULATION,
     ADAM,
@@ -70,7 +70,7 @@ class Steps:
 
     def loader(self, rows):
         sampler = DistributedSampler(rows, RANKS, self.global_rank, shuffle=False)
-        return DataLoader(rows, MICRO, sampler=sampler)
+        return DataLoader(rows, batch_size=MICRO, sampler=sampler)
 
     def training_step(self, batch):
         return self.net(batch)
@@ -168,6 +168,15 @@ def refusals():
     record("refusals", **errors)
 
 
+def wrong_devices():
+    """For a backend that is not the CPU."""
+    with pytest.raises(AcceleratorError, match="must be a number of ranks"):
+        L.Trainer(accelerator=AnyzeroAccelerator(), devices=[1], strategy=AnyzeroStrategy())
+    with pytest.raises(AcceleratorError) as refusal:
+        new_trainer("stage-2", "wrong-devices").fit(Module(0, False))
+    record("wrong-devices", error=str(refusal.value))
+
+
 def fabric_loop(seed, resumes):
     strategy = AnyzeroFabricStrategy(stage=3)
     strategy.config["gradient_clipping"] = CLIP
@@ -205,5 +214,7 @@ if __name__ == "__main__":
             record(case)
         elif case == "refusals":
             refusals()
+        elif case == "wrong-devices":
+            wrong_devices()
         else:
             fit(case)

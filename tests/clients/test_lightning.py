@@ -70,6 +70,8 @@ def test_it_ends_cleanly(run):
 
 
 def test_on_a_device_that_lightning_does_not_know_and_with_no_command_in_front(run_job):
-    run = run_job("python", SCRIPT, "stage-3", "fabric", as_deepspeed=False, DS_ACCELERATOR="sim")
+    cases = "stage-3", "fabric", "wrong-devices"
+    run = run_job("python", SCRIPT, *cases, as_deepspeed=False, DS_ACCELERATOR="sim")
     assert_fits_resumes_and_converts(run, "stage-3")
     assert_fabric_trains_resumes_and_exports(run)
+    assert "accelerator=AnyzeroAccelerator()" in run.result("wrong-devices")["error"]
