@@ -54,7 +54,7 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def never_compiled(function: _Function) -> _Function:
     """As `torch.compiler.disable`, but it imports the compiler only at the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined,no-any-return]
 
 
 def compile_callees_only(function: Callable[..., Any]) -> None:
@@ -80,7 +80,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def running_node() -> Node | None:
     """The node that backward is in. At the end of a nested backward, the one that started it."""
-    return torch._C._current_autograd_node()  # type: ignore[no-any-return]
+    return torch._C._current_autograd_node()
 
 
 def collectives_started(group: Any) -> int:

@@ -79,8 +79,9 @@ class Backward:
     def survey(self, loss: torch.Tensor) -> None:
         """Given the loss, every way by which the pass enters a module can be found in advance."""
         self.is_surveyed = True
-        for gatherer in list(gatherers) if loss.grad_fn else ():
-            gatherer.expect_backward_from(loss.grad_fn)
+        if root := loss.grad_fn:
+            for gatherer in list(gatherers):
+                gatherer.expect_backward_from(root)
 
     def enter(self, gatherer: "Gatherer") -> bool:
         """Whether it is the first time."""

@@ -1,7 +1,7 @@
 """Compile a model block by block, so that gathering and reducing happen between the graphs."""
 
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -24,7 +24,11 @@ class _CompiledForward:
 
     def __init__(self, block: nn.Module, options: dict[str, Any]) -> None:
         update_wrapper(self, block.forward, updated=())
-        self._block, self._compiled = block, torch.compile(block.forward, **options)
+        self._block = block
+        if "forward" in vars(block):
+            self._compiled = torch.compile(block.forward, **options)
+        else:  # unbound, or older torch would compile each of its own blocks apart
+            self._compiled = partial(torch.compile(type(block).forward, **options), block)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)

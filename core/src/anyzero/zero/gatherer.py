@@ -236,7 +236,7 @@ def _in_order(units: Iterable[Unit]) -> list[Unit]:
     return sorted(units, key=lambda unit: unit.flats[0].order)
 
 
-def _viewed_by(tensors: list[torch.Tensor], units: Iterable[Unit]) -> list[Unit]:
+def _viewed_by(tensors: Sequence[torch.Tensor], units: Iterable[Unit]) -> list[Unit]:
     plain = (t for t in tensors if t.layout == torch.strided and not is_hidden(t))
     storages = {id(tensor.untyped_storage()) for tensor in plain}
     return [u for u in units if any(id(flat.whole.storage) in storages for flat in u.flats)]
