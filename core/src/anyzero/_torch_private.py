@@ -54,7 +54,7 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def never_compiled(function: _Function) -> _Function:
     """As `torch.compiler.disable`, but it imports the compiler only at the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[attr-defined,no-any-return]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
 
 
 def compile_callees_only(function: Callable[..., Any]) -> None:
