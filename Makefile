@@ -5,7 +5,7 @@ PEER_VENV := .venv-deepspeed
 TORCH := torch==2.13.0
 NATIVE := $(shell find backends -type f \( -name '*.cpp' -o -name '*.cu' -o -name '*.h' \) | grep -v /build/)
 PROJECTS := core/pyproject.toml $(wildcard backends/*/pyproject.toml backends/*/CMakeLists.txt)
-RELEASED := core $(filter-out backends/sim,$(wildcard backends/*))
+RELEASED := core drop-in $(filter-out backends/sim,$(wildcard backends/*))
 SYCL := $(CURDIR)/.sycl/env
 GPU_BACKEND ?= cuda
 GPU_PYTHON_VERSION ?= 3.12
