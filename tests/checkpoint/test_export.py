@@ -97,6 +97,16 @@ def test_the_command_writes_shards_and_replaces_an_earlier_export(saved, tmp_pat
     assert_identical(read_shards(tmp_path), cast(saved.states[0], torch.bfloat16, [EXTRA]))
 
 
+@pytest.mark.parametrize("formats", [(True, False), (False, True)])
+def test_an_export_beside_one_in_the_other_format_says_which_counts(saved, tmp_path, formats):
+    convert = zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict
+    with pytest.warns(AnyzeroWarning) as caught:
+        for safe in formats:
+            convert(saved.folder, tmp_path, safe_serialization=safe)
+    expected = "model.safetensors takes precedence over pytorch_model.bin"
+    assert sum(expected in str(warning.message) for warning in caught) == 1
+
+
 def test_a_refused_export_leaves_the_earlier_one(saved, tmp_path):
     source, out = shutil.copytree(saved.folder / "3", tmp_path / "copy"), tmp_path / "out"
     invoke("export", source, out, "--max-shard-size=5kB")

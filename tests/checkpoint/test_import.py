@@ -51,6 +51,7 @@ def imitation(tmp_path):
     model = {
         "module": {"weight": torch.zeros(2, 3), "frozen": torch.ones(2), "count": torch.tensor(3)},
         "buffer_names": ["count"],
+        "lr_scheduler": {"gamma": 0.8, "base_lrs": [1.0], "last_epoch": 1, "_last_lr": [0.5]},
         "param_shapes": [{"weight": torch.Size([2, 3])}],
         **{"global_steps": 1, "skipped_steps": 0, "dp_world_size": 2},
     }
@@ -70,6 +71,20 @@ def test_objects_are_left_out_by_name_and_never_made(imitation, tmp_path):
     assert_identical(state, {"weight": weight, "frozen": torch.ones(2), "count": torch.tensor(3)})
     client = torch.load(zero_to_fp32.get_model_state_file(tmp_path / "ours", 2), weights_only=False)
     assert client == {"loss": 0.5, "seen": {1}, "id": b"\xff"}
+
+
+def load_with_an_empty_group(folder):
+    def groups(model):
+        return torch.optim.AdamW([{"params": [], "lr": 0.25}, {"params": [model.weight]}])
+
+    engine = new_engine(2, torch.nn.Linear(3, 2, bias=False), groups)
+    engine.load_checkpoint(folder, load_module_strict=False)
+    return engine.get_lr()
+
+
+def test_a_script_may_have_the_empty_group_that_deepspeed_dropped(imitation, tmp_path):
+    invoke("checkpoint", "import", imitation.parent, tmp_path / "ours")
+    assert run_ranks(1, load_with_an_empty_group, tmp_path / "ours") == [[0.25, 0.5]]
 
 
 def as_torchscript(folder):

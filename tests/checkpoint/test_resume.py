@@ -1,6 +1,7 @@
 """Training goes on as if it had never stopped."""
 
 import random
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -9,8 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from anyzero import zero
 from anyzero.checkpoint import reader, spans
-from tests.checkpoint.models import batch, new_model
+from anyzero.lr_schedules import WarmupDecayLR
+from anyzero.optim import classes
+from tests.checkpoint.models import batch, new_model, two_groups
 from tests.checkpoint.support import (
     adamw,
     assert_follows_reference,
@@ -36,6 +40,14 @@ FP16 = {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window":
 
 def adafactor(model):
     return torch.optim.Adafactor([p for p in model.parameters() if p.requires_grad], lr=0.01)
+
+
+def lion(model):
+    return classes.Lion(two_groups(model))
+
+
+def lamb(model):
+    return classes.Lamb(two_groups(model))
 
 
 def resume_with_dropout(folder, cases):
@@ -65,6 +77,8 @@ def test_the_same_layout_resumes_bit_for_bit(tmp_path, transport):
         cases += [
             (0, adafactor, {}),
             (1, adamw, FP16),
+            (1, lion, {"scheduler": partial(WarmupDecayLR, total_num_steps=6, warmup_num_steps=3)}),
+            (3, lamb, {}),
             (3, adamw, {"checkpoint": {"background": True}}),
         ]
     run_ranks(2, resume_with_dropout, tmp_path, cases, env=TRANSPORTS[transport])
@@ -132,6 +146,7 @@ def save_what_differs_by_rank(folder):
 def load_what_differs_by_rank(folder):
     engine = new_engine()
     torch.manual_seed(77)
+    random.seed(78)
     _, client = engine.load_checkpoint(folder)
     return client["rank"], engine.module.counter.mean.item(), torch.rand(()).item(), random.random()
 
@@ -146,6 +161,20 @@ def test_each_rank_gets_its_own_back_and_new_ranks_get_something_sensible(tmp_pa
     ]
 
 
+def draw_after_loading(folder):
+    engine = new_engine()
+    torch.manual_seed(70 + dist.get_rank())
+    random.seed(78)
+    engine.load_checkpoint(folder)
+    return torch.rand(()).item(), random.random()
+
+
+def test_ranks_that_are_seeded_apart_stay_apart_after_a_save_on_one(tmp_path):
+    [(_, *saved)] = run_ranks(1, save_what_differs_by_rank, tmp_path)
+    own_draw = torch.rand((), generator=torch.Generator().manual_seed(71)).item()
+    assert run_ranks(2, draw_after_loading, tmp_path) == [tuple(saved), (own_draw, saved[1])]
+
+
 def changes_of_precision_and_accumulation(folder):
     source = train(new_engine(**BF16), 1)
     source.save_checkpoint(folder)
@@ -157,6 +186,21 @@ def changes_of_precision_and_accumulation(folder):
     engine = new_engine(2, seed=1, gradient_accumulation_steps=3)
     engine.load_checkpoint(folder)
     assert_follows_reference(weights_of(train(engine, 2)), 4)
+
+
+def an_overflow_and_a_model_built_sharded(folder):
+    config = {"fp16": FP16["fp16"] | {"hysteresis": 1}}
+    source = train(new_engine(1, **config), 1)
+    source.backward(source(batch(0)) * float("inf"))
+    source.step()
+    source.save_checkpoint(folder)
+    with zero.Init():
+        model = new_model(seed=1)
+    engine = new_engine(3, model, **config)
+    engine.load_checkpoint(folder)
+    assert (engine.skipped_steps, engine.optimizer.loss_scale) == (1, 8)
+    torch.testing.assert_close(weights_of(train(engine, 1)), weights_of(train(source, 1)))
+    assert engine.optimizer.settings() == source.optimizer.settings()
 
 
 def the_middle_of_an_accumulation(folder):
@@ -271,6 +315,7 @@ def tensors_of_many_chunks_and_files(folder):
 
 SITUATIONS = [
     changes_of_precision_and_accumulation,
+    an_overflow_and_a_model_built_sharded,
     the_middle_of_an_accumulation,
     parts_of_a_checkpoint,
     engines_with_no_optimizer_or_no_step,

@@ -110,6 +110,7 @@ def refuse_other_state():
         lion.optimizer.load_state_dict(exact(classes.Lion).new_engine(0).optimizer.state_dict())
     for settings, message in [
         ({"param_groups": [{"lr": 1}] * 2}, "2 parameter groups, but this one has 1"),
+        ({"param_groups": [{"lr": 1, "momentum": 0}]}, "has momentum, so it is no kind of Lion"),
         ({"param_groups": [{"lr": 1, "maximize": True}]}, "maximize=True"),
         ({"param_groups": [{"lr": 1}], "loss_scaler": {"scale": 0}}, "damaged"),
     ]:

@@ -24,6 +24,7 @@ class Capture:
         self._engine, self._sharded, self._team = engine, sharded, team
         self._encoder = Encoder()
         self._parameters: list[Any] = []
+        self._names: dict[Any, str] = {}
         self._shards: list[Span] = []
         self._replicas: list[Span] = []
 
@@ -42,6 +43,7 @@ class Capture:
         for parameter in self._parameters:
             parameter["optimizer"] = states.get(parameter["names"][0], {})
         counters = {name: getattr(self._engine, name) for name in manifest.Counters.model_fields}
+        optimizer, scheduler = self._engine.optimizer, self._engine.lr_scheduler
         draft = manifest.Manifest(
             generation=reports[0]["generation"],
             saved_by=f"anyzero {anyzero.__version__}",
@@ -51,6 +53,8 @@ class Capture:
             counters=manifest.Counters(**counters),
             transformers_config=reports[0]["transformers_config"],
             parameters=self._parameters,
+            groups=optimizer.members(self._names) if optimizer else [],
+            scheduler_class=scheduler and type(scheduler).__name__,
             ranks=[report["rank"] for report in reports],
             tensors={name: t for report in reports for name, t in report["tensors"].items()},
         )
@@ -66,6 +70,7 @@ class Capture:
             if saved:
                 self._add(saved, weights, placement)
             self._parameters.append({"names": names, "frozen": frozen, "weights": saved})
+            self._names[placement.parameter] = names[0]
             state = self._optimizer_state(names[0], placement)
             # The rank that has a parameter's first element speaks for it.
             if is_first if placement.flat.owns_all else weights.span.start == 0 < weights.span.stop:
@@ -103,13 +108,12 @@ class Capture:
     def _documents(self, model: ModelState, client_state: Any) -> manifest.Rank:
         encoder, optimizer = self._encoder, self._engine.optimizer
         scheduler = self._engine.lr_scheduler
-        generators = randomness.generators(self._sharded.transport)
         return manifest.Rank(
             module=encoder.entries(model.others),
             client=encoder.value(client_state, "client_state"),
             optimizer=encoder.value(optimizer.settings(), "optimizer") if optimizer else None,
             scheduler=scheduler and encoder.value(scheduler.state_dict(), "lr_scheduler"),
-            random={name: encoder.value(each.get(), name) for name, each in generators.items()},
+            random=randomness.documents(encoder, self._sharded.transport),
         )
 
     def _values(self) -> list[Span]:

@@ -108,11 +108,13 @@ class _Conversion:
             micro_steps=first["global_steps"]
             * int(first.get("ds_config", {}).get("gradient_accumulation_steps", 1)),
         )
+        groups = self._partitions.members(first["param_shapes"])
         draft = manifest.Manifest(
             saved_by=f"DeepSpeed {first.get('ds_version')}, and imported",
             stage=self._partitions.stage,
             counters=counters,
             parameters=parameters,
+            groups=[list(map(plain_name, names)) for names in groups],
             ranks=ranks,
             tensors={span.tensor: span.description() for span in self._spans},
         )
@@ -153,7 +155,11 @@ class _Conversion:
             group.pop("step", None)  # each parameter has its own
         for group, rate in zip(groups, schedule.get("_last_lr", ()), strict=False):
             group.setdefault("lr", rate)  # an elastic checkpoint has no rates but its scheduler's
-        optimizer = {"param_groups": groups, "loss_scaler": _loss_scaler(self._scaler)}
+        optimizer = {
+            "param_groups": groups,
+            "shared_state": _rebuilt(self._partitions.shared_state, "optimizer"),
+            "loss_scaler": _loss_scaler(self._scaler),
+        }
         return manifest.Rank(
             module=encoder.entries(_rebuilt(module, "module")),
             client=encoder.value(_rebuilt(client, "client_state"), "client_state"),

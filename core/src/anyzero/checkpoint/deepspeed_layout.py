@@ -52,6 +52,7 @@ class Partitions:
         if isinstance(optimizers[0], list):  # `elastic_checkpoint` keeps no hyper-parameters
             optimizers = [{"state": dict(enumerate(state))} for state in optimizers]
         self._states = [optimizer["state"] for optimizer in optimizers]
+        self.shared_state = {k: v for k, v in self._states[0].items() if isinstance(k, str)}
         self.groups: list[dict[str, Any]] = optimizers[0].get("param_groups") or [
             {"params": [index]} for index in range(len(self._masters[0]))
         ]
@@ -71,6 +72,10 @@ class Partitions:
                 state = {k: self._place(shape, [s[k] for s in states], offset) for k in shaped}
                 yield Trained(name, self._place(shape, masters, offset), state, plain)
                 offset += self._share(shape) + (paddings[index][position] if paddings else 0)
+
+    def members(self, shapes_by_flat: Sequence[dict[str, Sequence[int]]]) -> list[list[str]]:
+        """The names in each group. Stage 3 may split a group into several flats."""
+        return [[n for i in group["params"] for n in shapes_by_flat[i]] for group in self.groups]
 
     def _share(self, shape: Sequence[int]) -> int:
         """Stage 3 splits each parameter among the ranks. The others split a whole group."""

@@ -13,7 +13,14 @@ from anyzero.checkpoint import durable, tensor_file
 from anyzero.checkpoint.progress import Progress
 from anyzero.checkpoint.reader import Reader
 from anyzero.checkpoint.state_dict import LazyTensor, byte_count, lazy_state_dict, materialize
-from anyzero.errors import CheckpointError
+from anyzero.errors import CheckpointError, warn
+
+_BY_PRECEDENCE = (  # in `from_pretrained`
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def export(
@@ -53,6 +60,7 @@ def export(
         is_export = re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?", path.name)
         if is_export and path.name not in files | texts:
             path.unlink()
+    _warn_of_other_weights(out)
 
 
 def write_file(path: Path, state: dict[str, Any]) -> None:
@@ -62,6 +70,16 @@ def write_file(path: Path, state: dict[str, Any]) -> None:
     durable.replace_files(
         path.parent, {path.name: partial(_write_state, state, safetensors, progress)}
     )
+    if path.name in _BY_PRECEDENCE:
+        _warn_of_other_weights(path.parent)
+
+
+def _warn_of_other_weights(folder: Path) -> None:
+    if len(found := [name for name in _BY_PRECEDENCE if (folder / name).exists()]) > 1:
+        warn(
+            f"{folder} also has weights from before. In from_pretrained, {found[0]} takes "
+            f"precedence over {' and '.join(found[1:])}. Remove the older weights."
+        )
 
 
 def _write_json(content: Any, file: BinaryIO) -> None:

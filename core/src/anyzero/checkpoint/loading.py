@@ -4,7 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from anyzero.checkpoint import folder, whole_weights
+import torch
+
+from anyzero.checkpoint import folder, randomness, whole_weights
 from anyzero.checkpoint.manifest import DamageError, Manifest
 from anyzero.checkpoint.reader import Reader, intact_alternative
 from anyzero.checkpoint.restoration import Restoration, Wanted
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from anyzero.checkpoint.methods import CheckpointMethods
 
 
+@torch.inference_mode(False)  # what it makes is trained on
+@torch.no_grad()
 def load(
     engine: "CheckpointMethods",
     sharded: ShardedModel,
@@ -32,7 +36,8 @@ def load(
         if (found := sharded.transport.share(found, source=0)) is None:
             return None, None
         reader = Reader(root / found[0], Manifest.model_validate_json(found[1]))
-        restoration = team.own(lambda: Restoration(engine, sharded, reader, wanted))
+        random = randomness.documents_to_load(reader.manifest.ranks, team, sharded.transport)
+        restoration = team.own(lambda: Restoration(engine, sharded, reader, wanted, random))
     except DamageError as error:
         other = team.first(lambda: intact_alternative(root, tag))
         raise CheckpointError(f"{error} Nothing was loaded.{other}") from None

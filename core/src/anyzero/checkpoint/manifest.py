@@ -120,6 +120,9 @@ class Manifest(BaseModel):
     counters: Counters
     transformers_config: str | None = None
     parameters: list[Parameter]
+    groups: list[list[str]] = []
+    """For each of the optimizer's groups, the first names of the parameters that it trains."""
+    scheduler_class: str | None = None
     ranks: Annotated[list[Rank], Field(min_length=1)]
     tensors: dict[str, Tensor]
     files: dict[Annotated[str, Field(pattern=r"^[\w-]{1,200}\.safetensors$")], File] = {}

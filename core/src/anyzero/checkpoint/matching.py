@@ -27,11 +27,11 @@ def match(model: ModelState, manifest: Manifest) -> dict[Placement, Parameter]:
 def require_fit(
     model: ModelState, manifest: Manifest, others: Mapping[str, Any], strict: bool
 ) -> None:
-    """`others` are the checkpoint's buffers and extra state. A wrong shape is always an error."""
+    """`others` are the checkpoint's buffers and extra state. `strict` is only about names."""
     saved = {name: parameter for parameter in manifest.parameters for name in parameter.names}
     theirs = manifest.shapes() | {name: _shape(name, value) for name, value in others.items()}
     ours = {name: _shape(name, value) for name, value in model.others.items()}
-    untied = []
+    untied, self_loading = [], model.self_loading()
     for placement, names in model.parameters.items():
         sources = {saved[name].weights for name in names if name in saved}
         if sources != {None} or not is_frozen(placement):  # it was left out on purpose
@@ -42,7 +42,7 @@ def require_fit(
         "Of another shape": [
             f"{name} is {theirs[name]} there and {shape} here"
             for name, shape in ours.items()
-            if theirs.get(name, shape) != shape
+            if theirs.get(name, shape) != shape and name not in self_loading
         ]
     }
     if strict:

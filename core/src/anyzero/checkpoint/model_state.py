@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyzero.checkpoint._torch_private import has_own_loading
 from anyzero.zero.registry import Placement, placement_of
 
 
@@ -42,7 +43,22 @@ class ModelState:
         vars(state).update(getattr(self._state, "__dict__", {}))
         return state  # type: ignore[no-any-return]
 
+    def self_loading(self) -> set[str]:
+        """Those of `others` that a module above them may resize as it loads."""
+        modules = self._module.named_modules(remove_duplicate=False)
+        prefixes = tuple(plain_name(n and f"{n}.") for n, m in modules if has_own_loading(m))
+        return {name for name in self.others if name.startswith(prefixes)}
+
+    def make_buffers_writable(self) -> None:
+        """Replace those that were made under `inference_mode`. Call it outside that mode."""
+        copies = {b: b.clone() for b in self._module.buffers() if b.is_inference()}
+        for module in self._module.modules():
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                if buffer in copies:
+                    setattr(module, name, copies[buffer])
+
     def load_others(self, values: Mapping[str, Any]) -> None:
+        self.make_buffers_writable()
         known = {name: value for name, value in values.items() if name in self.others}
         self._module.load_state_dict(self.as_state_dict(known), strict=False)
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from anyzero.checkpoint.manifest import Rank
+from anyzero.checkpoint.team import Team
+from anyzero.checkpoint.values import Encoder
 from anyzero.zero.transport import Transport
 
 
@@ -28,9 +30,23 @@ def generators(transport: Transport) -> dict[str, Generator]:
     }
 
 
-def document_for(rank: int, generator: str, saved: Sequence[Rank]) -> str | None:
-    """A new rank joins a sequence that all the others shared, and otherwise keeps its own."""
-    if rank < len(saved):
-        return saved[rank].random.get(generator)
-    documents = {other.random.get(generator) for other in saved}
-    return documents.pop() if len(documents) == 1 else None
+def documents(encoder: Encoder, transport: Transport) -> dict[str, str]:
+    """The generators' present states. Equal ones get the same name."""
+    return {name: encoder.value(each.get(), name) for name, each in generators(transport).items()}
+
+
+def documents_to_load(saved: Sequence[Rank], team: Team, transport: Transport) -> dict[str, str]:
+    """A new rank joins a sequence that all the old ones shared, if it is in step with rank 0 now.
+
+    One old rank shares every sequence with itself, so the past alone cannot tell. Collective.
+    """
+    is_growing = transport.ranks > len(saved)
+    present = team.each(lambda: documents(Encoder(), transport)) if is_growing else []
+    if team.rank < len(saved):
+        return saved[team.rank].random
+    return {
+        name: document
+        for name, document in saved[0].random.items()
+        if all(other.random.get(name) == document for other in saved)
+        and present[team.rank].get(name) == present[0].get(name)
+    }

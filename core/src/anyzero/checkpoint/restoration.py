@@ -1,17 +1,18 @@
 """Load a checkpoint into an engine: first check all that this rank needs, and then write."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anyzero.checkpoint import matching, randomness
+from anyzero.checkpoint import matching, randomness, schedules
 from anyzero.checkpoint.model_state import ModelState
 from anyzero.checkpoint.progress import Progress
 from anyzero.checkpoint.reader import Reader
 from anyzero.checkpoint.values import Decoder
 from anyzero.errors import warn
+from anyzero.optim.groups import Pairing
 from anyzero.zero.holding import Holding
 from anyzero.zero.registry import Placement
 from anyzero.zero.sharded_model import ShardedModel
@@ -36,7 +37,12 @@ class Restoration:
     """Making one reads and verifies, but changes nothing. It makes no collective call."""
 
     def __init__(
-        self, engine: "CheckpointMethods", sharded: ShardedModel, reader: Reader, wanted: Wanted
+        self,
+        engine: "CheckpointMethods",
+        sharded: ShardedModel,
+        reader: Reader,
+        wanted: Wanted,
+        random: Mapping[str, str],
     ) -> None:
         self._engine, self._sharded, self._reader, self._wanted = engine, sharded, reader, wanted
         saved, transport = reader.manifest.ranks, sharded.transport
@@ -60,17 +66,22 @@ class Restoration:
         self._settings = part("optimizer", wanted.optimizer and bool(optimizer), own.optimizer)
         self._schedule = part("scheduler", wanted.scheduler and has_scheduler, own.scheduler)
         self._plain: dict[Placement, dict[str, Any]] = {}
+        names: dict[torch.Tensor, str] = {p.parameter: x.names[0] for p, x in self._pairs.items()}
+        pairing = Pairing(reader.manifest.groups, optimizer.members(names) if optimizer else [])
+        if self._schedule is not None:
+            scheduler = engine.lr_scheduler
+            schedules.require_same_kind(self._schedule, reader.manifest.scheduler_class, scheduler)
+            self._schedule = schedules.arranged(self._schedule, scheduler.state_dict(), pairing)
         if optimizer and self._settings:
-            optimizer.check_settings(self._settings)
+            self._settings = optimizer.fit_settings(self._settings, pairing)
             for placement, parameter in self._pairs.items():
                 state = parameter.optimizer
                 optimizer.check_state(placement.parameter, [*state.shaped, *state.plain])
                 self._plain[placement] = {k: decoder.decode(v) for k, v in state.plain.items()}
         self._random = [
-            (generator, decoder.value(document))
+            (generator, decoder.value(random[name]))
             for name, generator in randomness.generators(transport).items()
-            if wanted.position
-            and (document := randomness.document_for(transport.rank, name, saved))
+            if wanted.position and name in random
         ]
 
         progress = self._progress("Verifying")
@@ -127,11 +138,7 @@ class Restoration:
                 self._engine.optimizer.prepare_state(placement.parameter, {}, {})
             return []
         shaped = self._pairs[placement].optimizer.shaped if placement in self._pairs else {}
-        device = self._sharded.transport.device
-        plain = {
-            key: value.to(device) if isinstance(value, torch.Tensor) and value.dim() else value
-            for key, value in self._plain.get(placement, {}).items()
-        }
+        plain = self._plain.get(placement, {})
         dtypes = {key: self._reader.dtype(tensor) for key, tensor in shaped.items()}
         holdings = self._engine.optimizer.prepare_state(placement.parameter, dtypes, plain)
         return [(shaped[key], holding) for key, holding in holdings.items()]

@@ -31,6 +31,8 @@ def consolidate(
     return state if is_first else None
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def load(
     module: nn.Module,
     team: Team,
@@ -41,6 +43,7 @@ def load(
     """Every rank loads into whole parameters, and rank 0's are kept. Collective."""
 
     def load_here() -> None:
+        model.make_buffers_writable()
         values = model.as_state_dict(state())
         if custom_load_fn:
             custom_load_fn(src=values, dst=module)

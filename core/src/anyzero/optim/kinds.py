@@ -12,6 +12,7 @@ ClassT = TypeVar("ClassT", bound=type[Optimizer])
 _TORCH = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD".split()
 ELEMENTWISE = {getattr(torch.optim, name) for name in _TORCH} | {classes.Adam, classes.Lion}
 MUONS = {classes.Muon, getattr(torch.optim, "Muon", classes.Muon)}  # older torch has none
+_KNOWN = {*ELEMENTWISE, *MUONS, classes.Lamb}
 _thin_subclasses: set[type] = set()
 
 
@@ -27,7 +28,13 @@ def kind_of(optimizer: Optimizer) -> type:
 
 def is_known(optimizer: Optimizer) -> bool:
     """Whether a rule is known to step it properly on shards."""
-    return kind_of(optimizer) in {*ELEMENTWISE, *MUONS, classes.Lamb}
+    return kind_of(optimizer) in _KNOWN
+
+
+def family_of(optimizer: Optimizer) -> str:
+    """A name that the optimizers which can take each other's state have in common."""
+    kind = next((kind for kind in type(optimizer).__mro__ if kind in _KNOWN), type(optimizer))
+    return kind.__name__.removeprefix("Fused").replace("AdamW", "Adam")
 
 
 def initial_value(optimizer: Optimizer) -> float:

@@ -13,6 +13,8 @@ ADVICE = "Use the optimizer that it was saved from, or pass load_optimizer_state
 # These say what a group holds and which of torch's kernels steps it, so they belong to this run.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 _CHOOSE_THE_RULE = ("amsgrad", "maximize", "use_muon")
+# They tell families apart where the saved one has no name, as in an imported checkpoint.
+_TELLING = {"betas", "momentum", "lr_decay", "rho", "etas", "lambd"}
 
 
 class _Scaler(BaseModel, strict=True):
@@ -24,23 +26,34 @@ class _Scaler(BaseModel, strict=True):
 class _Settings(BaseModel):
     param_groups: list[dict[str, Any]]
     loss_scaler: _Scaler | None = None
+    family: str | None = None
+    shared_state: dict[Any, Any] = {}
 
 
 def of_group(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _plain(value) for key, value in group.items() if key not in _NOT_SAVED}
 
 
-def check(saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> None:
+def check(saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], family: str) -> None:
     try:
-        saved_groups = _Settings.model_validate(saved).param_groups
+        settings = _Settings.model_validate(saved)
     except ValidationError as error:
         raise CheckpointError(f"The saved optimizer's settings are damaged: {error}") from None
-    if len(saved_groups) != len(groups):
+    if settings.family not in (None, family):
+        raise CheckpointError(
+            f"The saved optimizer is a kind of {settings.family}, not of {family}. {ADVICE}"
+        )
+    if len(saved_groups := settings.param_groups) != len(groups):
         raise CheckpointError(
             f"The saved optimizer has {len(saved_groups)} parameter groups, but this one has "
             f"{len(groups)}. {ADVICE}"
         )
     for index, (theirs, ours) in enumerate(zip(saved_groups, groups, strict=True)):
+        had, has = _TELLING & theirs.keys(), _TELLING & ours.keys()
+        if had and has and not had & has:
+            raise CheckpointError(
+                f"The saved optimizer has {min(had)}, so it is no kind of {family}. {ADVICE}"
+            )
         for key in _CHOOSE_THE_RULE:
             if bool(theirs.get(key)) != bool(ours.get(key)):
                 raise CheckpointError(

@@ -1,5 +1,6 @@
 """The sharded optimizer's state and settings, in a form that does not depend on its rule."""
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,18 +10,21 @@ from torch.optim import Optimizer
 from anyzero.errors import CheckpointError
 from anyzero.offload.store import Store
 from anyzero.optim import settings
-from anyzero.optim.kinds import is_known
+from anyzero.optim.groups import Pairing
+from anyzero.optim.kinds import family_of, is_known
 from anyzero.optim.loss_scaler import LossScaler
 from anyzero.optim.rule import Rule
 from anyzero.optim.shards import Piece
 from anyzero.zero.flat import Flat
 from anyzero.zero.holding import Holding
+from anyzero.zero.sharded_model import ShardedModel
 
 
 class StateMethods(Optimizer):
     """None of these is collective."""
 
     optimizer: Optimizer
+    _model: ShardedModel
     _rule: Rule | None
     _pieces: dict[torch.Tensor, Piece]
     _scaler: LossScaler
@@ -55,21 +59,39 @@ class StateMethods(Optimizer):
         Empty arguments reset it. A parameter that is not trained has no state, and gets none.
         """
         self.check_state(parameter, [*shaped, *plain])
-        piece = self._pieces.get(parameter)
+        piece, plain = self._pieces.get(parameter), {k: self._placed(v) for k, v in plain.items()}
         return self._rule.replace_state(piece, shaped, plain) if piece and self._rule else {}
 
     def settings(self) -> dict[str, Any]:
-        """The groups' hyper-parameters and the loss scaler's state, as plain data."""
-        groups = [settings.of_group(group) for group in self.param_groups]
-        return {"param_groups": groups, "loss_scaler": self._scaler.state()}
+        """A copy of all that belongs to no one parameter."""
+        return {
+            "family": family_of(self.optimizer),
+            "param_groups": [settings.of_group(group) for group in self.param_groups],
+            "shared_state": copy.deepcopy(self._shared_state()),
+            "loss_scaler": self._scaler.state(),
+        }
 
-    def check_settings(self, saved: Mapping[str, Any]) -> None:
-        settings.check(saved, self.param_groups)
+    def members(self, names: Mapping[torch.Tensor, str]) -> list[list[str]]:
+        """For each group, the names of those of its parameters that train and have one."""
+        named = self._pieces.keys() & names.keys()
+        return [[names[p] for p in group["params"] if p in named] for group in self.param_groups]
+
+    def fit_settings(self, saved: Mapping[str, Any], pairing: Pairing) -> dict[str, Any]:
+        """The saved settings in the order of our groups. It raises if they are another's."""
+        pairing.require_same_groups()
+        own = [settings.of_group(group) for group in self.param_groups]
+        fitted = {**saved, "param_groups": pairing.arrange(saved["param_groups"], own)}
+        self._check_settings(fitted)
+        return fitted
 
     def load_settings(self, saved: Mapping[str, Any]) -> None:
-        self.check_settings(saved)
+        self._check_settings(saved)
         for group, values in zip(self.param_groups, saved["param_groups"], strict=True):
             settings.load_group(group, values)
+        for key in self._shared_state():
+            del self.state[key]
+        for key, value in copy.deepcopy(saved.get("shared_state", {})).items():
+            self.state[key] = self._placed(value)
         self._scaler.load(saved.get("loss_scaler"))
 
     def state_dict(self) -> dict[str, Any]:
@@ -80,8 +102,10 @@ class StateMethods(Optimizer):
                 shaped = {k: v.read() for k, v in values.items() if isinstance(v, Holding)}
                 plain = {key: value for key, value in values.items() if key not in shaped}
                 state[piece.segment.name] = {"shaped": shaped, "plain": plain}
-        return {"layout": self._layout(), "state": state, **self.settings()}
+        about = {"layout": self._layout(), "members": self._own_members()}
+        return {**about, "state": state, **self.settings()}
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("layout") != self._layout():
             raise CheckpointError(
@@ -95,7 +119,8 @@ class StateMethods(Optimizer):
         }
         for parameter, state in saved.items():
             self.check_state(parameter, [*state["shaped"], *state["plain"]])
-        self.load_settings(state_dict)
+        pairing = Pairing(state_dict["members"], self._own_members())
+        self.load_settings(self.fit_settings(state_dict, pairing))
         for parameter, state in saved.items():
             # They may be views of the very state that is being replaced.
             shaped = {key: values.clone() for key, values in state["shaped"].items()}
@@ -108,6 +133,20 @@ class StateMethods(Optimizer):
 
     def views_of_master(self, flat: Flat) -> list[torch.Tensor]:
         return self._rule.views_of_master(flat) if self._rule else []
+
+    def _check_settings(self, saved: Mapping[str, Any]) -> None:
+        settings.check(saved, self.param_groups, family_of(self.optimizer))
+
+    def _shared_state(self) -> dict[Any, Any]:
+        """What the optimizer keeps under other keys than parameters, such as a count of steps."""
+        return {k: v for k, v in self.state.items() if not isinstance(k, torch.Tensor)}
+
+    def _placed(self, value: Any) -> Any:
+        is_array = isinstance(value, torch.Tensor) and value.dim()
+        return value.to(self._model.transport.device) if is_array else value
+
+    def _own_members(self) -> list[list[str]]:
+        return self.members({p: piece.segment.name for p, piece in self._pieces.items()})
 
     def _layout(self) -> dict[str, str]:
         return {

@@ -1,0 +1,38 @@
+"""Pair an optimizer's parameter groups with saved ones, by their members' names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from anyzero.errors import CheckpointError
+from anyzero.optim.settings import ADVICE
+
+Members = Sequence[Sequence[str]]
+
+
+class Pairing:
+    def __init__(self, saved: Members, ours: Members) -> None:
+        self.saved_count = len(saved)
+        self._saved = {name: index for index, names in enumerate(saved) for name in names}
+        self._ours = [[name for name in names if name in self._saved] for names in ours]
+        self._sources = {i: self._saved[names[0]] for i, names in enumerate(self._ours) if names}
+        # Empty groups, and those whose members all have new names, have only their order to go by.
+        spare = [index for index in range(len(saved)) if index not in self._sources.values()]
+        unpaired = [index for index in range(len(ours)) if index not in self._sources]
+        if len(spare) == len(unpaired):
+            self._sources.update(zip(unpaired, spare, strict=True))
+
+    def require_same_groups(self) -> None:
+        first: dict[int, str] = {}
+        for names in self._ours:
+            for name in names:
+                other = first.setdefault(self._saved[name], name)
+                if other != names[0]:
+                    here, there = (names[0], "apart") if other == name else (other, "together")
+                    raise CheckpointError(
+                        f"The saved optimizer's parameter groups have {name} and {here} {there}, "
+                        f"unlike this one's. {ADVICE}"
+                    )
+
+    def arrange(self, saved: Sequence[Any], own: Sequence[Any]) -> list[Any]:
+        """A saved value for each of our groups. One that was not saved keeps its own."""
+        return [saved[self._sources[i]] if i in self._sources else v for i, v in enumerate(own)]
