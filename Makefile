@@ -6,6 +6,8 @@ TORCH := torch==2.13.0
 NATIVE := $(shell find backends -type f \( -name '*.cpp' -o -name '*.cu' -o -name '*.h' \) | grep -v /build/)
 PROJECTS := core/pyproject.toml $(wildcard backends/*/pyproject.toml backends/*/CMakeLists.txt)
 RELEASED := core drop-in $(filter-out backends/sim,$(wildcard backends/*))
+SLOW := tests/cli tests/conformance tests/vendors tests/test_examples.py tests/zero/test_compile.py \
+  tests/checkpoint/test_crashes.py
 SYCL := $(CURDIR)/.sycl/env
 GPU_BACKEND ?= cuda
 GPU_PYTHON_VERSION ?= 3.12
@@ -14,7 +16,7 @@ GPU_SITE := $(CURDIR)/build/gpu
 ON_GPU := DS_ACCELERATOR=$(GPU_BACKEND) PYTHONPATH="$(GPU_SITE)/anyzero:$(GPU_SITE)/tools" $(PYTHON)
 
 .PHONY: test-gpu test-sycl bench-gpu gpu-wheels gpu-install
-.PHONY: demo test test-install test-hub test-clients test-peer test-hosts
+.PHONY: demo test test-slow test-install test-hub test-clients test-peer test-hosts
 .PHONY: lint format docs bench dist clean
 
 demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
@@ -22,8 +24,11 @@ demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
 	  $(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
 	  --local-addr 127.0.0.1 examples/demo.py
 
-test: $(VENV)/.tools ## The tests that need no download
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: $(VENV)/.tools ## The tests that need no download, but for the slowest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SLOW:%=--ignore %)
+
+test-slow: $(VENV)/.tools ## Backends, commands, examples, torch.compile and the crash sweep
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SLOW)
 
 test-install: $(VENV)/.tools ## Install in every supported way, into new environments
 	$(BIN)/pytest --numprocesses 2 -m install

@@ -243,6 +243,5 @@ def load_a_whole_state_dict():
     assert_identical(weights_of(engine), before)
 
 
-@pytest.mark.xfail(reason="torch reports a size mismatch, having loaded the unsharded tensors")
 def test_load_state_dict_on_a_sharded_model_names_the_cure_and_changes_nothing():
     run_ranks(2, load_a_whole_state_dict)

@@ -168,6 +168,8 @@ def misuse():
             anyzero.initialize(model=model, config=Recipe().config(3))
     with pytest.raises(AnyzeroError, match=r"Linear\.weight is sharded, so a write would be lost"):
         nn.init.zeros_(model.weight)
+    with pytest.raises(AnyzeroError, match="nothing was loaded"):
+        model.load_state_dict(nn.Linear(4, 4).state_dict())
     with pytest.raises(AnyzeroError, match="before initialize"):
         model(torch.ones(4))
     with pytest.raises(CommunicationError, match=r"\(3, 3\).*rank 1.*\(4, 3\)"), zero.Init():

@@ -12,7 +12,9 @@ from tests.support.models import Block, LanguageModel
 
 def units_of(model, **zero):
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0, **zero}
-    plan = plan_units(model, Policy(parse_config({"zero_optimization": zero}), accumulates=False))
+    plan = plan_units(
+        model, Policy(parse_config({"zero_optimization": zero}), accumulation_steps=1)
+    )
     names = {parameter: name for name, parameter in model.named_parameters()}
     units = [[names[parameter] for parameter in unit] for unit in plan.sharded]
     resident = [names[parameter] for unit in plan.resident for parameter in unit]

@@ -20,6 +20,7 @@ from anyzero.settings import SettingsMethods
 from anyzero.zero.backward import Scaling, run_backward, scaled_for_plain_backward
 from anyzero.zero.compiling import compile_blocks
 from anyzero.zero.precision import autocast_of, cast_inputs
+from anyzero.zero.redirects import guard_load_state_dict
 from anyzero.zero.sharded_model import ShardedModel
 
 
@@ -48,6 +49,7 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         self._autocast = autocast_of(self._settings, self.device.type)
         self._watcher = Watcher(module, sharded)
         self._was_step_applied = self.is_compiled = False
+        guard_load_state_dict(self)
         if optimizer:
             stepper = weakref.ref(optimizer)  # the model, which keeps the cadence, may outlive it
             self._cadence.loss_scale = lambda: getattr(stepper(), "loss_scale", 1.0)

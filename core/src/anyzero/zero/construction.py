@@ -23,6 +23,7 @@ from anyzero.offload.tiers import Tier
 from anyzero.zero import marks, placeholder
 from anyzero.zero.early import EarlyShard
 from anyzero.zero.external import external_parameters
+from anyzero.zero.redirects import guard_load_state_dict
 from anyzero.zero.registry import early_shard_of, early_shards, keeper_of
 from anyzero.zero.transport import Transport, summary
 
@@ -53,6 +54,7 @@ class Construction:
             modules = list(filter(None, (reference() for reference in self._modules)))
             for module in modules:
                 self.adopt_all(module)  # some parameters are put in place without registering
+                guard_load_state_dict(module)
             self._close(dict.fromkeys(self._open, True))
             for parameter in _computed_from_outside(modules):
                 self._give_back(parameter)

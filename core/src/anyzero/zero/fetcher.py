@@ -53,7 +53,8 @@ class Fetcher:
 
     def _may_prefetch(self, unit: Unit) -> bool:
         live = sum(other.numel for other in {*self._shown, unit})
-        return live <= self._max_live and self._transport.overlaps
+        is_offloaded = any(flat.is_offloaded for flat in unit.flats)
+        return live <= self._max_live and (self._transport.overlaps or is_offloaded)
 
     def _drop_all_but(self, wanted: set[Unit]) -> None:
         for unit in self._fetched - wanted:

@@ -23,7 +23,7 @@ from anyzero.zero.gatherer import Gatherer
 from anyzero.zero.gradient import FlatGradient
 from anyzero.zero.offloaded_gradient import OffloadedGradient
 from anyzero.zero.planning import Parameters
-from anyzero.zero.redirects import redirect_zero_grad
+from anyzero.zero.redirects import guard_load_state_dict, redirect_zero_grad
 from anyzero.zero.reducer import Reducer
 from anyzero.zero.transport import Transport
 from anyzero.zero.unit import Unit
@@ -69,6 +69,8 @@ class ShardedModel:
         self.reducer = Reducer(gradients, untrained, self.cadence, transport)
         for module in model.modules():
             redirect_zero_grad(module)
+            if units:
+                guard_load_state_dict(module)
         registry.register(self)
         for parameter in model.parameters():
             marks.unmark(parameter)
