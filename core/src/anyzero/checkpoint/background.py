@@ -1,12 +1,11 @@
 """Save from a copy of the state, on a thread, while training goes on."""
 
 import atexit
-import mmap
 import os
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +16,7 @@ from anyzero.checkpoint.spans import Span
 from anyzero.checkpoint.store_channel import StoreChannel
 from anyzero.comm import Group
 from anyzero.errors import CheckpointError
+from anyzero.offload.staging import fresh_pages
 
 _ALIGNMENT, _COPY_BYTES = 64, 64 << 20
 _unreported: set["BackgroundSaver"] = set()
@@ -32,7 +32,7 @@ class BackgroundSaver:
         """The buffer is kept for the next save, since fresh pages cost more than the copy does."""
         sizes = [span.byte_count + -span.byte_count % _ALIGNMENT for span in spans]
         if sum(sizes) > len(self._buffer):
-            self._buffer = _host_memory(sum(sizes) * 9 // 8)  # room to grow is free until written
+            self._buffer = fresh_pages(sum(sizes) * 9 // 8)  # room to grow is free until written
         copies = []
         for span, room in zip(spans, self._buffer[: sum(sizes)].split(sizes), strict=True):
             copy = span._replace(read=partial(_read, room.view(span.dtype), span.start))
@@ -71,15 +71,6 @@ class BackgroundSaver:
             self._failure = None
             _unreported.discard(self)
             raise CheckpointError(f"A save in the background failed. {failure}") from failure
-
-
-@torch.inference_mode(False)
-def _host_memory(byte_count: int) -> torch.Tensor:
-    """In huge pages where there are any, which makes the first copy several times faster."""
-    memory = mmap.mmap(-1, byte_count, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _read(values: torch.Tensor, start: int, span: slice) -> torch.Tensor:

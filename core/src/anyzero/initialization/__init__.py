@@ -99,6 +99,7 @@ def initialize(
     with transport.together("initialize()"):
         sharded = ShardedModel(model, blueprint, transport)
         stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None
+    transport.accelerator.empty_cache()  # of the memory that the weights came in
     if callable(lr_scheduler) and not inspect.ismethod(getattr(lr_scheduler, "step", None)):
         lr_scheduler = lr_scheduler(optimizer)
     engine = Engine(model, sharded, stepper, lr_scheduler, batch_sizes, document)

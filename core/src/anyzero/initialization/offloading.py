@@ -23,8 +23,8 @@ def suited_to(policy: Policy, optimizer: Optimizer | None) -> Policy:
         return policy
     if policy.optimizer_place is Place.DISK:
         warn(
-            f"This {type(optimizer).__name__} has no fused op, so its state cannot go in files, and "
-            "stays in host memory. Adam, AdamW, Lion, Adagrad and SGD have one."
+            f"This {type(optimizer).__name__} has no fused op, so its state cannot go in files, "
+            "and stays in host memory. Adam, AdamW, Lion, Adagrad and SGD have one."
         )
     return replace(policy, can_stream_optimizer=False)
 

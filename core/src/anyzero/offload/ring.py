@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from anyzero.comm import DONE, Handle
+from anyzero.comm import Handle
 from anyzero.offload.staging import Staging
-from anyzero.offload.store import Store, in_host_memory, read_into, write
+from anyzero.offload.store import FileArray, Store, in_host_memory, read_into, write
 from anyzero.offload.tiers import Tiers
 
 SLOTS = 3
@@ -55,37 +55,42 @@ class _Slot:
         self.buffers: list[Staging] = []
         self.tensors: list[torch.Tensor] = []
         self._tiers = tiers
-        self._transfer: Handle = DONE
+        self._transfers: list[Handle] = []
 
     def wait(self) -> None:
-        transfer, self._transfer = self._transfer, DONE
-        transfer.wait()
+        """For all of them, even if one fails."""
+        with ExitStack() as waits:
+            while self._transfers:
+                waits.callback(self._transfers.pop().wait)
 
     def load(self, job: Job) -> None:
         self.wait()
-        tier, span = self._tiers.optimizer, job.span
+        tier, span, length = self._tiers.optimizer, job.span, job.span.stop - job.span.start
         while len(self.buffers) < len(job.operands):
             self.buffers.append(Staging(tier.accelerator, tier.is_pinned))
-        self.tensors, self._start, self._staged = [], span.start, []
-        for operand, buffer in zip(job.operands, self.buffers, strict=False):
-            if in_host_memory(operand.store):
-                self.tensors.append(operand.store[span])
-            else:
-                self.tensors.append(buffer.take(span.stop - span.start, operand.store.dtype))
-                self._staged.append((operand, self.tensors[-1]))
-        if wanted := [(o.store, values) for o, values in self._staged if o.is_read]:
-            self._transfer = self._tiers.inbound.start(partial(_read_all, wanted, self._start))
+        self.tensors, self._start, self._changed = [], span.start, []
+        for (store, is_read, is_written), buffer in zip(job.operands, self.buffers, strict=False):
+            if in_host_memory(store):
+                self.tensors.append(store[span])
+                continue
+            padding = store.padding_after(span) if isinstance(store, FileArray) else 0
+            values = buffer.take(length + padding, store.dtype)
+            self.tensors.append(values[:length])
+            if is_read:
+                self._transfers.append(self._start_read(values, store))
+            if is_written:
+                self._changed.append((values, store))
 
     def store(self) -> None:
-        if changed := [(o.store, values) for o, values in self._staged if o.is_written]:
-            self._transfer = self._tiers.outbound.start(partial(_write_all, changed, self._start))
+        for values, store in self._changed:
+            self._transfers.append(self._start_write(values, store))
 
+    def _start_read(self, values: torch.Tensor, store: Store) -> Handle:
+        if isinstance(store, FileArray):
+            return store.start_read(values, self._start)
+        return self._tiers.inbound.start(partial(read_into, values, store, self._start))
 
-def _read_all(pairs: list[tuple[Store, torch.Tensor]], start: int) -> None:
-    for store, values in pairs:
-        read_into(values, store, start)
-
-
-def _write_all(pairs: list[tuple[Store, torch.Tensor]], start: int) -> None:
-    for store, values in pairs:
-        write(store, start, values)
+    def _start_write(self, values: torch.Tensor, store: Store) -> Handle:
+        if isinstance(store, FileArray):
+            return store.start_write(values, self._start)
+        return self._tiers.outbound.start(partial(write, store, self._start, values))

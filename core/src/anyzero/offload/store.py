@@ -7,6 +7,7 @@ from typing import TypeAlias
 import torch
 
 from anyzero.accelerator import get_host_accelerator
+from anyzero.comm import Handle
 from anyzero.offload.staging import PerThread, spans
 from anyzero.ops import AsyncIOBuilder
 
@@ -50,7 +51,7 @@ class FileArray:
             ready = values[part]
             if not self._suits_direct_io(ready):
                 ready = swap.staging.first.take(len(ready), self.dtype).copy_(ready)
-            swap.io.write(ready, swap.file, self._position(start + part.start)).wait()
+            self.start_write(ready, start + part.start).wait()
 
     def read_into(self, values: torch.Tensor, start: int) -> None:
         swap = self._swap
@@ -58,9 +59,21 @@ class FileArray:
             target = staged = values[part]
             if not self._suits_direct_io(target):
                 staged = swap.staging.first.take(len(target), self.dtype)
-            swap.io.read(staged, swap.file, self._position(start + part.start)).wait()
+            self.start_read(staged, start + part.start).wait()
             if staged is not target:
                 target.copy_(staged)
+
+    def start_read(self, values: torch.Tensor, start: int) -> Handle:
+        """The values must be in host memory, and of this dtype."""
+        return self._swap.io.read(values, self._swap.file, self._position(start))
+
+    def start_write(self, values: torch.Tensor, start: int) -> Handle:
+        return self._swap.io.write(values, self._swap.file, self._position(start))
+
+    def padding_after(self, span: slice) -> int:
+        """The spare elements that complete the last page. Part of a page would stall direct I/O."""
+        is_last = span.stop == self._length
+        return -self.nbytes % mmap.PAGESIZE // self.dtype.itemsize if is_last else 0
 
     def _suits_direct_io(self, values: torch.Tensor) -> bool:
         is_plain = values.is_cpu and values.dtype == self.dtype and values.is_contiguous()

@@ -10,8 +10,8 @@ _declared = weakref.WeakKeyDictionary[nn.Module, list[nn.Parameter]]()
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
     """Say, before `initialize`, that the module reads the parameter.
 
-    Such a parameter is found and gathered anyway, but then stays whole until backward ends. One that
-    is declared is whole only while the module runs, also for code that torch cannot see into.
+    Such a parameter is found and gathered anyway, but then stays whole until backward ends. One
+    that is declared is whole only while the module runs, also for code that torch cannot see into.
     """
     if not isinstance(parameter, nn.Parameter):
         raise TypeError(f"parameter must be a torch.nn.Parameter, not {type(parameter).__name__}.")
