@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import mmap
 import shutil
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from anyzero.accelerator import get_host_accelerator
+from anyzero.offload.staging import fresh_pages
 from anyzero.ops import IOHandle, OpenFile
 
 MIB = 1 << 20
@@ -60,14 +60,18 @@ def fio_bandwidth(direction: str, path: Path, engine: list[str]) -> float:
     return float(json.loads(output)["jobs"][0][direction]["bw_bytes"]) / MIB
 
 
+def new_ring() -> torch.Tensor:
+    """A row for each request in flight, in the kind of memory that offload uses."""
+    return fresh_pages(IN_FLIGHT * REQUEST_MIB * MIB).random_().view(IN_FLIGHT, -1)
+
+
 def measure(path: Path, mib: int, rounds: int) -> dict[str, dict[str, float]]:
     """The median for each direction and contender. They take turns on one file."""
     builder = get_host_accelerator().create_op_builder("AsyncIOBuilder")
     assert builder is not None
     if reason := builder.incompatibility():
         sys.exit(f"There is no native file I/O op: {reason}")
-    op, pages = builder.load(), mmap.mmap(-1, IN_FLIGHT * REQUEST_MIB * MIB)
-    ring = torch.frombuffer(pages, dtype=torch.uint8).random_().view(IN_FLIGHT, -1)
+    op, ring = builder.load(), new_ring()
     with op.open(path, writable=True) as file:
         if not file.is_direct:
             sys.exit(

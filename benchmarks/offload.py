@@ -8,7 +8,6 @@ step      An NVMe step, against the longer of its I/O alone and its arithmetic a
 """
 
 import json
-import mmap
 import multiprocessing
 import sys
 import tempfile
@@ -22,14 +21,12 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-import torch
-
 import anyzero
 from anyzero.accelerator import get_host_accelerator
 from anyzero.ops import AsyncIOBuilder, AsyncIOOp
 from compare import Report, run
 from engines import step_of, zero_config
-from file_io import IN_FLIGHT, MIB, REQUEST_MIB, op_bandwidth
+from file_io import MIB, REQUEST_MIB, new_ring, op_bandwidth
 from train_step import SIZES, join_ranks, kibibytes, preferred_dtype, random_tokens, workload_parser
 from workload import LanguageModel
 
@@ -151,8 +148,7 @@ def plain_io(folder: Path, traffic: dict[str, int]) -> Callable[[], object]:
     builder = get_host_accelerator().create_op_builder(AsyncIOBuilder.__name__) or AsyncIOBuilder()
     op, transfers = builder.load(), []
     for direction, mib in traffic.items():
-        file, pages = op.open_temporary(folder), mmap.mmap(-1, IN_FLIGHT * REQUEST_MIB * MIB)
-        ring = torch.frombuffer(pages, dtype=torch.uint8).random_().view(IN_FLIGHT, -1)
+        file, ring = op.open_temporary(folder), new_ring()
         op_bandwidth(op.write, file, ring, mib)  # the first write to a block costs more
         transfers.append(partial(op_bandwidth, getattr(op, direction), file, ring, mib))
     threads = ThreadPoolExecutor(len(transfers))

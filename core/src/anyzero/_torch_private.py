@@ -17,7 +17,6 @@ __all__ = [
     "COUNTS_STORAGE_USERS",
     "NormWithRunningStatistics",
     "after_backward",
-    "collectives_started",
     "compile_callees_only",
     "forward_hooks",
     "in_backward",
@@ -81,13 +80,6 @@ def after_backward(callback: Callable[[], None]) -> None:
 def running_node() -> Node | None:
     """The node that backward is in. At the end of a nested backward, the one that started it."""
     return torch._C._current_autograd_node()
-
-
-def collectives_started(group: Any) -> int:
-    try:
-        return int(group._get_sequence_number_for_group())
-    except RuntimeError:  # some vendors' libraries keep no count
-        return 0
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:

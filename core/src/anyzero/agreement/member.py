@@ -129,7 +129,7 @@ class Member(Lockstep):
         """Stay in step after Ctrl-C, so that the program can still save."""
         self._tell("withdraw")
         has_answer = self._board.has_message(_SILENT_BOARD_SECONDS)
-        reply, detail = self._reply(post.about) if has_answer else (Reply.BROKEN, None)
+        reply, detail = self._reply(post.about) if has_answer else (Reply.BROKEN, -1)
         if reply == Reply.SERVE or (reply == Reply.GRANTED and post.subject >= 0):
             self._serve(detail, post.about)
         elif reply == Reply.BROKEN or (reply == Reply.GRANTED and post.kind == Kind.CALL):

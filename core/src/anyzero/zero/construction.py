@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.utils.parametrize import ParametrizationList
 
-from anyzero._torch_private import storage_users
+from anyzero._torch_private import COUNTS_STORAGE_USERS, storage_users
 from anyzero.config.offload_schema import Offload
 from anyzero.offload.places import Place
 from anyzero.offload.tiers import Tier
@@ -69,7 +69,7 @@ class Construction:
 
     def open(self, shard: EarlyShard) -> None:
         if placeholder.is_hidden(shard.parameter):
-            if self._lone_users:  # without a count of views, closing here could lose a write
+            if COUNTS_STORAGE_USERS:  # without a count of views, closing here could lose a write
                 self._close_idle()
             self._transport.meet(f"zero.Init, which needs all of {shard.name}")
             shard.show()
