@@ -112,7 +112,7 @@ $(SYCL)/.ready:
 	  dpcpp_linux-64=2025.3.2 intel-opencl-rt
 	touch $@
 
-$(GPU_WHEELS)/.ready:
+$(GPU_WHEELS)/.ready: tests/gpu/requirements.txt
 	$(PYTHON) -m pip download --quiet --dest $(GPU_WHEELS) --only-binary :all: \
 	  --python-version $(GPU_PYTHON_VERSION) --requirement tests/gpu/requirements.txt
 	touch $@

@@ -24,6 +24,7 @@ from tests.support.parity import (
     weights_of,
 )
 from tests.support.ranks import GLOO, run_ranks
+from tests.support.setups import SETUPS, run_on
 
 SGD = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
 
@@ -198,14 +199,15 @@ def train_with_buffers_in_bf16():
     config = SGD | {"bf16": {"enabled": True}, "data_types": {"keep_in_fp32_modules": ["spare"]}}
     model.spare = nn.Parameter(torch.ones(1))
     engine, *_ = anyzero.initialize(model=model, config=config)
-    engine.backward(engine(torch.randn(5, 4).bfloat16()).square().mean())
+    engine.backward(engine(torch.randn(5, 4).to(engine.device, torch.bfloat16)).square().mean())
     engine.step()
-    assert_same(model.table, torch.full([3], math.pi))
+    assert_same(model.table.cpu(), torch.full([3], math.pi))
     assert (model[0].weight.dtype, model.spare.dtype) == (torch.bfloat16, torch.float32)
 
 
-def test_buffers_start_as_rank_zeros_and_keep_their_precision():
-    run_ranks(2, train_with_buffers_in_bf16)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_buffers_start_as_rank_zeros_and_keep_their_precision(setup):
+    run_on(setup, 2, train_with_buffers_in_bf16)
 
 
 def start_badly():

@@ -13,7 +13,8 @@ import torch.distributed as dist
 import anyzero
 from anyzero.errors import CommunicationError
 from tests.support.parity import Recipe, run_steps
-from tests.support.ranks import SHARED_MEMORY, TRANSPORTS, run_ranks
+from tests.support.ranks import SHARED_MEMORY, run_ranks
+from tests.support.setups import SETUPS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
@@ -39,13 +40,13 @@ def train_until_rank_one_is_killed(stage):
     return str(caught.value), our_mappings()
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("stage", [1, 3])
-def test_the_others_raise_when_a_rank_is_killed(stage, transport):
+def test_the_others_raise_when_a_rank_is_killed(stage, setup):
     named_before = named_shared_memory()
     # The collectives would wait for half an hour, so returning at all shows that they noticed.
     first, _, third = run_ranks(
-        3, train_until_rank_one_is_killed, stage, env=TRANSPORTS[transport], may_die=[1], timeout=40
+        3, train_until_rank_one_is_killed, stage, env=SETUPS[setup], may_die=[1], timeout=40
     )
     for message, mappings in (first, third):
         assert "rank 1 died" in message

@@ -13,10 +13,12 @@ from anyzero import conformance
 from anyzero.comm.sharing import VARIABLE as SHARING
 from anyzero.errors import AcceleratorError
 from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
+from tests.offload import test_training as offload
 from tests.support.parity import Recipe, adamw, assert_matches_reference, sgd, train_each
 from tests.support.ranks import run_alone, run_ranks
 from tests.vendors.cuda_kernel_checks import CHECKS, native
 from tests.vendors.cuda_like import HOST_ONLY, skipped
+from tests.zero.test_divergence import evaluate_on_rank_zero
 
 pytestmark = pytest.mark.gpu
 
@@ -105,9 +107,36 @@ def _one_gpu():
     return ENV | {"CUDA_VISIBLE_DEVICES": first, "LOCAL_WORLD_SIZE": "2"}
 
 
+def _shared_gpu():
+    return _one_gpu() | {SHARING: "1"}
+
+
 def test_parity_on_two_ranks_that_share_the_gpu():
-    outcomes = run_ranks(2, _train, env=_one_gpu() | {SHARING: "1"}, timeout=240)
+    outcomes = run_ranks(2, _train, env=_shared_gpu(), timeout=240)
     _assert_parity(outcomes, ("gloo", "HostStagedCollectives"))
+
+
+@pytest.mark.parametrize("recipe", offload.RECIPES, ids=["accumulating", "bf16"])
+def test_each_combination_of_offload_tiers(recipe, tmp_path):
+    results = run_ranks(
+        2, _joined, offload.train_in_every_combination, recipe, tmp_path, env=_shared_gpu()
+    )
+    assert_matches_reference(recipe, results)
+
+
+def test_resuming_under_each_offload(tmp_path):
+    results = run_ranks(2, _joined, offload.resume_under_each_offload, tmp_path, env=_shared_gpu())
+    assert_matches_reference(Recipe(offload.PartlyFrozen, adamw, steps=6), results)
+
+
+def test_borrowing_shards_from_a_rank_at_a_barrier():
+    results = run_ranks(2, _joined, evaluate_on_rank_zero, env=_shared_gpu())
+    assert_matches_reference(Recipe(), [trained for _, trained in results])
+
+
+def _joined(function, *args):
+    anyzero.init_distributed()
+    return function(*args)
 
 
 def _expect_refusal():

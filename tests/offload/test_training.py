@@ -11,7 +11,7 @@ import anyzero
 from anyzero.errors import AnyzeroWarning
 from tests.offload.support import Offloading, tiers, use_small_chunks
 from tests.support.models import LanguageModel, tokens_for
-from tests.support.parity import adamw, assert_matches_reference, run_steps, sgd, weights_of
+from tests.support.parity import adamw, assert_matches_reference, run_steps, sgd, train, weights_of
 from tests.support.setups import run_on
 from tests.zero.test_divergence import RoutesToExperts, tagged
 
@@ -93,6 +93,23 @@ def test_other_optimizers_and_ranks_that_diverge(setup, tmp_path):
     results = run_on(setup, 2, train_each, recipes, 3)
     for recipe, on_each_rank in zip(recipes, zip(*results, strict=True), strict=True):
         assert_matches_reference(recipe, on_each_rank)
+
+
+def train_with_whole_tensor_steps():
+    for name in ("Lamb", "Muon"):
+        config = {"optimizer": {"type": name, "params": {"lr": 0.01, "eps": 0.01}}}
+        on_device, on_host = (
+            train(Offloading(PartlyFrozen, steps=2, extra_config=config, offload=offload), 3)[0]
+            for offload in ({}, {"offload_optimizer": {"device": "cpu"}})
+        )
+        # Muon orthogonalises in fp16 on a device, and in fp32 on the host.
+        torch.testing.assert_close(
+            on_host, on_device, rtol=0, atol=1e-6 if name == "Lamb" else 2e-4
+        )
+
+
+def test_lamb_and_muon_step_on_the_host_as_on_the_device():
+    run_on("sim", 2, train_with_whole_tensor_steps)
 
 
 def reach_state_in_files(folder):
