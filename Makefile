@@ -6,8 +6,8 @@ TORCH := torch==2.13.0
 NATIVE := $(shell find backends -type f \( -name '*.cpp' -o -name '*.cu' -o -name '*.h' \) | grep -v /build/)
 PROJECTS := core/pyproject.toml $(wildcard backends/*/pyproject.toml backends/*/CMakeLists.txt)
 RELEASED := core drop-in $(filter-out backends/sim,$(wildcard backends/*))
-SLOW := tests/cli tests/conformance tests/vendors tests/test_examples.py tests/zero/test_compile.py \
-  tests/checkpoint/test_crashes.py
+SLOW := tests/cli tests/conformance tests/launch tests/plan tests/vendors tests/test_examples.py \
+  tests/zero/test_compile.py tests/checkpoint/test_crashes.py
 SYCL := $(CURDIR)/.sycl/env
 GPU_BACKEND ?= cuda
 GPU_PYTHON_VERSION ?= 3.12

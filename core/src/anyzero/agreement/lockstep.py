@@ -30,6 +30,9 @@ class Lockstep:
         """Fill each other rank's row of `parts`, which is in host memory, with its shard."""
         raise NotImplementedError("A rank in lockstep never goes alone.")
 
+    def raise_if_broken(self, about: str) -> None:
+        """After a library has failed, which seldom knows whose fault that is."""
+
     def begin_backward(self) -> None:
         """From here on, this rank may be waiting for others in a collective of the user's."""
 

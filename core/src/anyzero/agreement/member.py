@@ -79,6 +79,13 @@ class Member(Lockstep):
     def borrow(self, subject: int, about: str, parts: torch.Tensor) -> None:
         self._borrower.borrow(subject, about, parts)
 
+    def raise_if_broken(self, about: str) -> None:
+        # Unasked, the board says nothing else.
+        if self.broken_by is None and self._board.has_message(within_seconds=2):
+            self.broken_by = self._reply(about)[1]
+        if self.broken_by:
+            raise CommunicationError(describe_wait(self._rank, about, self.broken_by))
+
     def begin_backward(self) -> None:
         self._has_failed = False
         self._tell("begin_backward")

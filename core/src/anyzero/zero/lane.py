@@ -1,11 +1,11 @@
 """A side stream for collectives, so that they overlap with compute."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from anyzero.accelerator import Accelerator
 from anyzero.comm import Handle
-from anyzero.zero.stopwatch import Stopwatch
 
 
 class Lane:
@@ -15,17 +15,20 @@ class Lane:
     the allocator needs no `record_stream`, which would make it hold on to memory.
     """
 
-    def __init__(self, accelerator: Accelerator, stopwatch: Stopwatch) -> None:
-        self._accelerator, self._stopwatch = accelerator, stopwatch
+    def __init__(
+        self, accelerator: Accelerator, around: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Each start and each wait happens within `around()`."""
+        self._accelerator, self._around = accelerator, around
         self._stream = accelerator.Stream()
 
     def start(self, call: Callable[[], Handle]) -> Handle:
         self.follow_compute()
-        with self._stopwatch, self._accelerator.stream(self._stream):
+        with self._around(), self._accelerator.stream(self._stream):
             return _Pending(self, call())
 
     def finish(self, handle: Handle) -> None:
-        with self._stopwatch, self._accelerator.stream(self._stream):
+        with self._around(), self._accelerator.stream(self._stream):
             handle.wait()
         self.lead_compute()
 

@@ -29,8 +29,8 @@ class Transport:
         self.agreement = Lockstep()
         self._collectives = accelerator.create_collectives()
         self._waiting = Stopwatch()
-        self._gathers = Lane(accelerator, self._waiting)
-        self._reductions = Lane(accelerator, self._waiting)
+        self._gathers = Lane(accelerator, self._in_collective)
+        self._reductions = Lane(accelerator, self._in_collective)
         self._history = 0
 
     @property
@@ -94,7 +94,7 @@ class Transport:
 
     def broadcast(self, subject: str, tensor: torch.Tensor, source: int) -> None:
         self._note("broadcast", subject)
-        with self._waiting:
+        with self._in_collective():
             self._collectives.broadcast(as_bytes(tensor), source, self.group).wait()
 
     def share(self, value: Any, source: int) -> Any:
@@ -121,6 +121,15 @@ class Transport:
 
     def close(self) -> None:
         self._collectives.close()
+
+    @contextmanager
+    def _in_collective(self) -> Iterator[None]:
+        try:
+            with self._waiting:
+                yield
+        except CommunicationError:
+            self.agreement.raise_if_broken("a collective")
+            raise
 
     def _on_device(self, text: bytes, length: int) -> torch.Tensor:
         return torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8).to(self.device)
