@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 from torch.distributed.distributed_c10d import _get_process_group_store as store_of
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as _modules
 from torch.nn.modules.batchnorm import _NormBase as NormWithRunningStatistics
 from torch.utils._pytree import tree_map_only
@@ -20,6 +21,7 @@ __all__ = [
     "compile_callees_only",
     "forward_hooks",
     "in_backward",
+    "is_viewed",
     "keeps_graph",
     "map_tensors",
     "never_compiled",
@@ -98,6 +100,19 @@ def node_number(node: Node) -> int:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """It rises by one for each tensor that views the storage, if torch counts them."""
     return torch._C._storage_Use_Count(storage._cdata) if COUNTS_STORAGE_USERS else 0
+
+
+def is_viewed(parameter: torch.Tensor) -> bool:
+    """Whether any other tensor shares its memory."""
+    if COUNTS_STORAGE_USERS:
+        return storage_users(parameter.untyped_storage()) > 2  # itself, and the storage object
+    # Without a count, let go of the memory and see whether it lives on.
+    place = parameter.storage_offset(), parameter.shape, parameter.stride()
+    memory = StorageWeakRef(parameter.untyped_storage())
+    parameter.data = parameter.detach().clone()
+    if (storage := torch.UntypedStorage._new_with_weak_ptr(memory.cdata)) is not None:
+        parameter.data = parameter.new_empty(0).set_(storage, *place)
+    return storage is not None
 
 
 def version(tensor: torch.Tensor) -> int:

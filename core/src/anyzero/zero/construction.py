@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.utils.parametrize import ParametrizationList
 
-from anyzero._torch_private import COUNTS_STORAGE_USERS, storage_users
+from anyzero._torch_private import is_viewed
 from anyzero.config.offload_schema import Offload
 from anyzero.offload.places import Place
 from anyzero.offload.tiers import Tier
@@ -39,8 +39,6 @@ class Construction:
         self._shards = weakref.WeakKeyDictionary[EarlyShard, None]()
         self._open: dict[EarlyShard, nn.Parameter] = {}
         self._patches = ExitStack()
-        lone = torch.empty(1, device="cpu")
-        self._lone_users = storage_users(lone.untyped_storage())
 
     def begin(self) -> None:
         self._patches.enter_context(register_module_parameter_registration_hook(self._adopt))
@@ -69,8 +67,7 @@ class Construction:
 
     def open(self, shard: EarlyShard) -> None:
         if placeholder.is_hidden(shard.parameter):
-            if COUNTS_STORAGE_USERS:  # without a count of views, closing here could lose a write
-                self._close_idle()
+            self._close_idle()
             self._transport.meet(f"zero.Init, which needs all of {shard.name}")
             shard.show()
             self._open[shard] = shard.parameter
@@ -95,8 +92,8 @@ class Construction:
         self._close({shard: self._is_idle(shard) for shard in self._open})
 
     def _is_idle(self, shard: EarlyShard) -> bool:
-        is_viewed = storage_users(shard.parameter.untyped_storage()) > self._lone_users
-        return not (is_viewed or shard.borrowers or placeholder.is_in_use(shard.parameter))
+        parameter = shard.parameter
+        return not (shard.borrowers or placeholder.is_in_use(parameter) or is_viewed(parameter))
 
     def _close(self, votes: dict[EarlyShard, bool]) -> None:
         """Those that every rank votes for. A library's thread may still view one on some rank."""
