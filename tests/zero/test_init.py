@@ -15,6 +15,7 @@ from anyzero.utils import safe_get_full_fp32_param
 from tests.support.models import Block, LanguageModel
 from tests.support.parity import Recipe, adamw, assert_matches_reference, run_steps, weights_of
 from tests.support.setups import SETUPS, run_on
+from tests.zero.test_memory import live_bytes
 
 
 class BuiltAwkwardly(LanguageModel):
@@ -107,13 +108,6 @@ def train_a_mix():
 @pytest.mark.parametrize("setup", SETUPS)
 def test_initialize_takes_a_mix_of_sharded_and_ordinary_parameters(setup):
     assert_matches_reference(Recipe(model=built_then_changed), run_on(setup, 2, train_a_mix))
-
-
-def live_bytes():
-    tensors = (item for item in gc.get_objects() if issubclass(type(item), torch.Tensor))
-    with torch._C.DisableTorchFunctionSubclass():  # looking at a placeholder would gather it
-        storages = [tensor.untyped_storage() for tensor in tensors]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def watch_construction():

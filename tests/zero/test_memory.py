@@ -23,7 +23,8 @@ RECIPE = Recipe(model=deep_model, optimizer=adamw, bf16=True)
 def live_bytes():
     gc.collect()
     tensors = (item for item in gc.get_objects() if issubclass(type(item), torch.Tensor))
-    storages = [tensor.untyped_storage() for tensor in tensors]
+    with torch._C.DisableTorchFunctionSubclass():  # looking at a placeholder may gather it
+        storages = [tensor.untyped_storage() for tensor in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

@@ -29,7 +29,7 @@ def safe_set_full_optimizer_state(
     call = f"safe_set_full_optimizer_state with {value.numel()} values"
     with _state(placement, optim_state_key, call) as holding:
         if fits := value.shape in (shape, (shape.numel(),)):
-            holding.write(holding.span.start, value.detach().reshape(-1)[holding.span])
+            holding.write_share_of(value)
     if not fits:
         raise ValueError(
             f"{placement.segment.name} has the shape {tuple(shape)}, not {tuple(value.shape)}."

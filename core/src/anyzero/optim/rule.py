@@ -57,7 +57,7 @@ class Rule(ABC):
         plain = {key: value for key, value in state.items() if key not in shaped}
         dtypes = {key: value.dtype for key, value in shaped.items()}
         for key, holding in self.replace_state(piece, dtypes, plain).items():
-            holding.write(holding.span.start, shaped[key].reshape(-1)[holding.span])
+            holding.write_share_of(shaped[key])
 
 
 def is_made_for_placeholder(state: Mapping[str, Any]) -> bool:

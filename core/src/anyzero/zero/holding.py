@@ -39,6 +39,9 @@ class Holding:
         for shard in self.shards:
             store.write(shard, self._in_shard(slice(start, start + len(values))).start, values)
 
+    def write_share_of(self, whole: torch.Tensor) -> None:
+        self.write(self.span.start, whole.detach().reshape(-1)[self.span])
+
     def _in_shard(self, span: slice) -> slice:
         shift = self.segment.start - self.owned.start
         return (

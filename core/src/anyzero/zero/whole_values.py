@@ -7,7 +7,6 @@ import torch
 
 from anyzero.errors import AnyzeroError
 from anyzero.zero.gradient import FlatGradient
-from anyzero.zero.holding import Holding
 from anyzero.zero.registry import Keeper, Placement, keeper_of, placement_of
 
 
@@ -26,10 +25,10 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
             param.copy_(value)
         return
     with keeper.transport.together(f"safe_set_full_fp32_param({keeper.name})"):
-        value = rank_zeros(value, keeper)
+        value = _rank_zeros(value, keeper)
         keeper.overwrite(value.to(param.dtype))
         if isinstance(keeper, Placement):
-            write_share(keeper.flat.weights_of(keeper.position), value)
+            keeper.flat.weights_of(keeper.position).write_share_of(value)
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
@@ -51,14 +50,14 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     with _reduced(place, "safe_set_full_grad") as gradient:
         if not gradient:
             raise AnyzeroError(f"{place.name} is not trained, so it cannot be given a gradient.")
-        value = rank_zeros(value, place) * place.model.cadence.loss_scale()
+        value = _rank_zeros(value, place) * place.model.cadence.loss_scale()
         if not gradient.is_reduced:
             gradient.serve()
-        write_share(gradient.gradient_of(place.position), value)
+        gradient.gradient_of(place.position).write_share_of(value)
         gradient.used.add(place.position)
 
 
-def rank_zeros(value: torch.Tensor, keeper: Keeper) -> torch.Tensor:
+def _rank_zeros(value: torch.Tensor, keeper: Keeper) -> torch.Tensor:
     """Rank 0's value for a parameter, on the device. Collective."""
     for rank, given in enumerate(keeper.transport.exchange(value.shape)):
         if tuple(given) != keeper.shape:
@@ -70,10 +69,6 @@ def rank_zeros(value: torch.Tensor, keeper: Keeper) -> torch.Tensor:
     value = value.detach().to(keeper.transport.device, dtype, copy=True).contiguous()
     keeper.transport.broadcast(keeper.name, value, source=0)
     return value
-
-
-def write_share(holding: Holding, whole: torch.Tensor) -> None:
-    holding.write(holding.span.start, whole.reshape(-1)[holding.span])
 
 
 @contextmanager
