@@ -8,6 +8,7 @@ PROJECTS := core/pyproject.toml $(wildcard backends/*/pyproject.toml backends/*/
 RELEASED := core drop-in $(filter-out backends/sim,$(wildcard backends/*))
 SLOW := tests/cli tests/conformance tests/launch tests/plan tests/vendors tests/test_examples.py \
   tests/zero/test_compile.py tests/checkpoint/test_crashes.py
+CLIENTS ?= tests/clients
 SYCL := $(CURDIR)/.sycl/env
 GPU_BACKEND ?= cuda
 GPU_PYTHON_VERSION ?= 3.12
@@ -37,7 +38,7 @@ test-hub: $(VENV)/.tools ## Fine-tune a pretrained model, which it downloads
 	$(BIN)/pytest -m hub
 
 test-clients: $(VENV)/.tools $(PEER_VENV)/.ready ## Train through transformers, accelerate and Lightning
-	$(BIN)/pytest -m clients tests/clients
+	$(BIN)/pytest -m clients $(CLIENTS)
 
 test-peer: $(VENV)/.tools $(PEER_VENV)/.ready ## Import checkpoints that DeepSpeed itself writes
 	$(BIN)/pytest -m peer tests/checkpoint
