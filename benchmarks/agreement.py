@@ -9,10 +9,8 @@ loses by waiting for a slower one, and all of the noise.
 """
 
 import argparse
-import json
 import time
 from statistics import median
-from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
@@ -21,7 +19,7 @@ import anyzero
 from anyzero.agreement.board import Kind
 from anyzero.zero.transport import Transport
 from engines import step_of, zero_config
-from train_step import join_ranks, milliseconds, preferred_dtype, random_tokens, workload_parser
+from harness import Report, join_ranks, milliseconds, random_tokens, report_from, workload_parser
 from workload import LanguageModel
 
 BURSTS, AGREEMENTS_IN_A_BURST = 9, 100
@@ -36,7 +34,7 @@ def agreement_ms(transport: Transport) -> float:
     return 1e3 * (time.perf_counter() - start) / AGREEMENTS_IN_A_BURST
 
 
-def measure(args: argparse.Namespace) -> dict[str, Any]:
+def measure(args: argparse.Namespace) -> Report:
     accelerator, device = join_ranks()
     if dist.get_world_size() < 2:
         raise SystemExit("A lone rank makes no agreements. Run this under torchrun, on two ranks.")
@@ -69,14 +67,5 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    args = workload_parser(__doc__, steps=8).parse_args()
-    args.dtype = args.dtype or preferred_dtype()
-    report = measure(args)
-    if dist.get_rank() == 0:
-        print(json.dumps(report))
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main()
+    report_from(measure, workload_parser(__doc__, steps=8))

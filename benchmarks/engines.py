@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -29,8 +30,10 @@ def zero_config(args: Namespace) -> dict[str, Any]:
     }
 
 
-def zero_step(model: LanguageModel, args: Namespace, device: torch.device) -> Step:
-    engine, *_ = import_module(args.engine).initialize(
+def zero_step(
+    model: LanguageModel, args: Namespace, device: torch.device, library: str = "anyzero"
+) -> Step:
+    engine, *_ = import_module(library).initialize(
         model=model, model_parameters=model.parameters(), config=zero_config(args)
     )
     return step_of(engine)
@@ -92,9 +95,9 @@ def floor_step(model: LanguageModel, args: Namespace, device: torch.device) -> S
     return step
 
 
-ENGINES = {
+ENGINES: dict[str, Callable[[LanguageModel, Namespace, torch.device], Step]] = {
     "anyzero": zero_step,
-    "deepspeed": zero_step,
+    "deepspeed": partial(zero_step, library="deepspeed"),
     "fsdp2": fsdp2_step,
     "ddp": ddp_step,
     "floor": floor_step,

@@ -95,7 +95,7 @@ def time_training(args: argparse.Namespace, device: torch.device, *, plain: bool
     if plain:
         step = engines.torch_step(model, device, autocast=True)
     else:
-        settings = {"engine": "anyzero", "dtype": "bf16", "stage": 3, "zero": "{}"}
+        settings = {"dtype": "bf16", "stage": 3, "zero": "{}"}
         step = engines.zero_step(model, argparse.Namespace(batch=args.batch, **settings), device)
     return seconds(partial(step, tokens), args.repeats)
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import anyzero
 from anyzero.zero.registry import shape_of
-from train_step import SIZES, PeakMemory, join_ranks, kibibytes
+from harness import SIZES, PeakMemory, join_ranks, kibibytes
 from workload import LanguageModel
 
 

@@ -24,10 +24,18 @@ from unittest.mock import patch
 import anyzero
 from anyzero.accelerator import get_host_accelerator
 from anyzero.ops import AsyncIOBuilder, AsyncIOOp
-from compare import Report, run
 from engines import step_of, zero_config
 from file_io import MIB, REQUEST_MIB, new_ring, op_bandwidth
-from train_step import SIZES, join_ranks, kibibytes, preferred_dtype, random_tokens, workload_parser
+from harness import (
+    SIZES,
+    Report,
+    join_ranks,
+    kibibytes,
+    preferred_dtype,
+    random_tokens,
+    workload_parser,
+)
+from launching import run_on_ranks
 from workload import LanguageModel
 
 VERY_SHORT = {"batch": 1, "length": 4}
@@ -50,9 +58,10 @@ def offloading(args: Namespace, device: str, *keys: str) -> Namespace:
 
 def train(args: Namespace, engine: str, device: str) -> Report:
     settings = vars(offloading(args, device))
-    options = [f"--{name}={settings[name]}" for name in [*SIZES, "dtype", "zero"]]
+    options = [f"--{name}={settings[name]}" for name in [*SIZES, "stage", "dtype", "zero"]]
     python = args.deepspeed_python if engine == "deepspeed" else Path(sys.executable)
-    return say({"offload": device} | run(python, (engine, args.stage), args.ranks, options))
+    report = run_on_ranks("train_step.py", [engine, *options], args.ranks, python)
+    return say({"offload": device} | report)
 
 
 def memory(args: Namespace) -> Report:

@@ -10,88 +10,37 @@ It runs on the selected accelerator. DeepSpeed's environment needs no anyzero, g
 """
 
 import argparse
-import json
-import os
 import time
 from functools import partial
-from importlib import import_module
-from pathlib import Path
+from importlib.metadata import version
 from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from engines import ENGINES, Step, floor_step
-from workload import VOCABULARY, LanguageModel
-
-SIZES = {"width": 768, "layers": 12, "batch": 2, "length": 128, "steps": 7, "warmup": 2}
-
-
-def preferred_dtype() -> str:
-    """Emulated bf16 is about a hundred times slower than fp32, and would hide everything else."""
-    from anyzero import get_accelerator
-
-    return "bf16" if get_accelerator().preferred_dtype() == torch.bfloat16 else "fp32"
-
-
-class PeakMemory:
-    """The device's peak. On the host it is resident memory, with shared pages split among ranks."""
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-        self._from_proc = accelerator.device_name() == "cpu" and Path("/proc/self/status").exists()
-
-    def mebibytes(self) -> int:
-        if not self._from_proc:
-            return int(self._accelerator.max_memory_allocated()) >> 20
-        private = kibibytes("status", "VmHWM") - kibibytes("status", "RssShmem")
-        return (private + kibibytes("smaps_rollup", "Pss_Shmem")) >> 10
-
-    def reset(self) -> None:
-        if self._from_proc:
-            Path("/proc/self/clear_refs").write_text("5")
-        else:
-            self._accelerator.reset_peak_memory_stats()
+from engines import ENGINES, floor_step
+from harness import (
+    PeakMemory,
+    Report,
+    join_ranks,
+    milliseconds,
+    random_tokens,
+    report_from,
+    workload_parser,
+)
+from workload import LanguageModel
 
 
-def kibibytes(file: str, field: str) -> int:
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
-
-
-def join_ranks(library_name: str = "anyzero") -> tuple[Any, torch.device]:
-    """The accelerator, and this rank's device. The ranks divide the cores among them."""
-    library = import_module(library_name)
-    library.init_distributed()
-    accelerator = library.get_accelerator()
-    accelerator.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    torch.set_num_threads(max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    return accelerator, torch.device(accelerator.current_device_name())
-
-
-def random_tokens(args: argparse.Namespace, device: torch.device) -> torch.Tensor:
-    data = torch.Generator().manual_seed(dist.get_rank())
-    return torch.randint(VOCABULARY, (args.batch, args.length + 1), generator=data).to(device)
-
-
-def milliseconds(step: Step, tokens: torch.Tensor, accelerator: Any) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    step(tokens).item()
-    accelerator.synchronize()
-    dist.barrier()
-    return 1e3 * (time.perf_counter() - start)
-
-
-def measure(args: argparse.Namespace) -> dict[str, Any]:
+def measure(args: argparse.Namespace) -> Report:
     accelerator, device = join_ranks("deepspeed" if args.engine == "deepspeed" else "anyzero")
     peak = PeakMemory(accelerator)
     torch.manual_seed(0)
     model = LanguageModel(args.width, args.layers)
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    start = time.perf_counter()
     step = ENGINES[args.engine](model, args, device)
+    setup_ms = 1e3 * (time.perf_counter() - start)
     tokens = random_tokens(args, device)
     timed = partial(milliseconds, tokens=tokens, accelerator=accelerator)
 
@@ -110,10 +59,13 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "engine": args.engine,
         "stage": args.stage,
+        "version": version("torch" if args.engine not in ("anyzero", "deepspeed") else args.engine),
+        "torch": torch.__version__,
         "dtype": args.dtype,
         "device": device.type,
         "simd": torch.backends.cpu.get_cpu_capability(),
         "parameters": parameters,
+        "setup_ms": round(setup_ms),
         "step_ms": round(median(whole for whole, _ in pairs)),
         "floor_ms": round(median(bare for _, bare in pairs)),
         "overhead_ms": round(median(whole - bare for whole, bare in pairs)),
@@ -123,28 +75,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def workload_parser(description: str | None, **sizes: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--stage", type=int, default=3, choices=range(4))
-    parser.add_argument("--dtype", choices=["bf16", "fp32"], help="default: the device's best")
-    parser.add_argument("--zero", default="{}", help="extra zero_optimization keys, as JSON")
-    for name, default in (SIZES | sizes).items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    return parser
-
-
-def main() -> None:
+if __name__ == "__main__":
     parser = workload_parser(__doc__)
     parser.add_argument("engine", choices=ENGINES)
-    args = parser.parse_args()
-    args.dtype = args.dtype or preferred_dtype()
-    report = measure(args)
-    if dist.get_rank() == 0:
-        print(json.dumps(report))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+    report_from(measure, parser)

@@ -1,0 +1,97 @@
+"""Record where a rank's time goes, by timing the engine's own methods as they nest."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from anyzero.engine import Engine
+from anyzero.ops import NormOp, StepOp
+from anyzero.zero.backward import Backward
+from anyzero.zero.flat import Flat
+from anyzero.zero.gatherer import Gatherer
+from anyzero.zero.gradient import FlatGradient
+from anyzero.zero.reducer import Reducer
+from anyzero.zero.transport import Transport
+from anyzero.zero.watching import Watch
+
+METHODS: dict[str, list[tuple[type, str]]] = {
+    "compute": [(Engine, "forward backward")],
+    "gather": [(Flat, "fetch publish await_arrival")],
+    "reduce": [(FlatGradient, "add start_reducing finish_reducing")],
+    "optimizer": [(NormOp, "__call__"), (StepOp, "__call__")],
+    "agreement": [(Transport, "agree")],
+    "python": [
+        (Engine, "step"),
+        (Watch, "_enter _leave _unwind"),
+        (Gatherer, "_enter_backward"),
+        (Backward, "survey finish"),
+        (Reducer, "take"),
+    ],
+}
+"""A method's time counts for its category, less that of the others that it calls."""
+
+
+class Span(NamedTuple):
+    name: str
+    category: str
+    start: float
+    seconds: float
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self._open: list[str] = []
+        self._totals = Counter[str]()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Build the engine inside it, since the engine keeps some of its bound methods."""
+        with ExitStack() as patches:
+            for category, owners in METHODS.items():
+                for owner, names in owners:
+                    for name in names.split():
+                        timed = self._timed(getattr(owner, name), category)
+                        patches.enter_context(patch.object(owner, name, timed))
+            yield
+
+    def take_milliseconds(self) -> dict[str, float]:
+        """For each category, since the last call."""
+        totals, self._totals = self._totals, Counter[str]()
+        return {category: 1e3 * totals[category] for category in METHODS}
+
+    def _timed(self, method: Callable[..., Any], category: str) -> Callable[..., Any]:
+        @wraps(method)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            self._open.append(category)
+            start = perf_counter()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                seconds: Any = perf_counter() - start
+                self.spans.append(Span(method.__qualname__, category, start, seconds))
+                self._totals[self._open.pop()] += seconds
+                if self._open:
+                    self._totals[self._open[-1]] -= seconds
+
+        return timed
+
+
+def write_trace(ranks: Sequence[Sequence[Span]], path: Path) -> None:
+    """In the Trace Event Format, which Perfetto opens. Ranks on one host share a clock."""
+    events: list[dict[str, Any]] = []
+    for rank, spans in enumerate(ranks):
+        track = {"pid": rank + 1, "tid": rank + 1}
+        events.append({"ph": "M", "name": "process_name", "args": {"name": f"rank {rank}"}} | track)
+        events += (
+            {"ph": "X", "name": name, "cat": category, "ts": 1e6 * start, "dur": 1e6 * seconds}
+            | track
+            for name, category, start, seconds in spans
+        )
+    path.write_text(json.dumps({"traceEvents": events}))
