@@ -25,6 +25,7 @@ from tests.checkpoint.support import (
     on_rank_zero,
     refusal,
     train,
+    warns_on_rank_zero,
 )
 from tests.cli.commands import invoke
 from tests.support.parity import weights_of
@@ -65,6 +66,36 @@ def prune(folder):
 
 def test_pruning_removes_only_this_models_older_checkpoints(tmp_path):
     run_alone(prune, tmp_path)
+
+
+def prune_past_damage(root):
+    engine = new_engine(checkpoint={"keep_last": 2})
+    engine.save_checkpoint(root, "good")
+    for tag, damage in ("short", lambda path: os.truncate(path, 100)), ("lacking", Path.unlink):
+        engine.save_checkpoint(root, tag)
+        damage(next((root / tag).glob("*.safetensors")))
+    with warns_on_rank_zero(f"keep_last does not count {root / 'lacking'}"):
+        engine.save_checkpoint(root, "new")
+    assert engine.load_checkpoint(root, "good")[0]
+    engine.save_checkpoint(root, "newer")
+    assert {path.name for path in root.iterdir() if path.is_dir()} == {"new", "newer"}
+
+
+def test_a_damaged_checkpoint_does_not_push_out_a_whole_one(tmp_path):
+    run_alone(prune_past_damage, tmp_path)
+
+
+def prune_beside_a_link(root):
+    engine = new_engine(checkpoint={"keep_last": 1})
+    engine.save_checkpoint(root, "old")
+    (root / "best").symlink_to("old")
+    (root / "latest").write_text("best")
+    engine.save_checkpoint(root, "new", save_latest=False)
+    assert engine.load_checkpoint(root)[0]
+
+
+def test_pruning_spares_the_checkpoint_that_latest_names_through_a_link(tmp_path):
+    run_alone(prune_beside_a_link, tmp_path)
 
 
 def save_beside_another_job(folder):

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from anyzero.checkpoint import durable, manifest
 from anyzero.checkpoint.folder import latest_tag, newest_first, subfolders
-from anyzero.errors import CheckpointError
+from anyzero.checkpoint.reader import Reader
+from anyzero.errors import CheckpointError, warn
 
 _OURS = re.compile(r"anyzero-([0-9a-f]{16})-(?:lock|rank\d+-[\w.-]+\.(?:tmp|safetensors))")
 
@@ -65,14 +66,17 @@ def leftovers_in(folder: Path) -> list[Garbage]:
 
 
 def surplus(root: Path, newest: manifest.Manifest, keep: int) -> list[Garbage]:
-    """The same model's checkpoints beyond the newest `keep`, but never the one in `latest`."""
+    """The same model's checkpoints older than `keep` whole ones, but never that in `latest`."""
     shapes, latest = newest.shapes(), latest_tag(root)
-    others = [
-        Garbage(folder.name, found.generation, is_pruned=True)
-        for folder, found in newest_first(root)
-        if found.generation != newest.generation and found.shapes() == shapes
-    ]
-    return [garbage for garbage in others[keep - 1 :] if garbage.tag != latest]
+    kept, unwanted = 1, []
+    for folder, found in newest_first(root):
+        if found.generation == newest.generation or found.shapes() != shapes:
+            continue
+        if kept < keep:
+            kept += _looks_whole(folder, found)
+        elif not (latest and folder.resolve() == (root / latest).resolve()):  # it may be a link
+            unwanted.append(Garbage(folder.name, found.generation, is_pruned=True))
+    return unwanted
 
 
 def remove(root: Path, garbage: Garbage) -> None:
@@ -89,6 +93,15 @@ def remove(root: Path, garbage: Garbage) -> None:
     mark.unlink(missing_ok=True)
     with suppress(OSError):  # it stays if anything is left in it
         folder.rmdir()
+
+
+def _looks_whole(folder: Path, found: manifest.Manifest) -> bool:
+    try:
+        Reader(folder, found).check_files()
+    except (CheckpointError, OSError) as error:
+        warn(f"keep_last does not count {folder}, so that an older checkpoint stays. {error}")
+        return False
+    return True
 
 
 def _our_files(folder: Path) -> Iterator[tuple[str, Path]]:

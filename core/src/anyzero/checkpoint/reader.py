@@ -34,6 +34,8 @@ class Reader:
             name for name in manifest.files if manifest.node_local and not (folder / name).exists()
         }
         """The files that are presumably on other hosts."""
+        here = [name for name in manifest.files if name not in self.elsewhere]
+        self._expected = here or list(manifest.files)
         for name in sorted(manifest.files, key=self.elsewhere.__contains__):
             for place in self._places_in(name):
                 self._places[place.piece.tensor].append(place)
@@ -62,11 +64,16 @@ class Reader:
             values.view(-1)[start : start + len(chunk)] = chunk
         return values
 
+    def check_files(self) -> None:
+        """Raise if one is missing or cut short. It reads only their headers."""
+        for name in self._expected:
+            self._check_file(name)
+
     def problems(self) -> Iterator[str]:
         """Read everything, and tell of each file that is not as it was saved."""
-        names = [name for name in self.manifest.files if name not in self.elsewhere]
-        progress = Progress(f"Verifying {self.folder}", sum(map(self.manifest.file_size, names)))
-        for name in names or self.manifest.files:
+        total = sum(map(self.manifest.file_size, self._expected))
+        progress = Progress(f"Verifying {self.folder}", total)
+        for name in self._expected:
             try:
                 self._check_file(name)
                 for place in self._places_in(name):
