@@ -33,6 +33,7 @@ def start_with_bad_folders(folder):
         refusal({"offload_optimizer": {"device": "nvme"}}),
         refusal(tiers("nvme", "none", folder / "a file" / "swap" if dist.get_rank() else folder)),
         refusal(tiers("none", "nvme", "/proc")),  # which even root cannot write to
+        refusal(tiers("nvme", "none", folder / ("x" * 300))),  # which cannot even be looked for
     ]
     usage = shutil.disk_usage(folder)
     shutil.disk_usage = lambda path: usage._replace(free=1000)
@@ -41,7 +42,7 @@ def start_with_bad_folders(folder):
 
 def test_a_folder_that_will_not_do_is_refused_on_every_rank(tmp_path):
     state_bytes = 16 * sum(parameter.numel() for parameter in LanguageModel().parameters())
-    for missing, not_a_folder, read_only, small in run_on(
+    for missing, not_a_folder, read_only, too_long, small in run_on(
         "shm", 2, start_with_bad_folders, tmp_path
     ):
         assert "nvme_path" in missing
@@ -49,6 +50,7 @@ def test_a_folder_that_will_not_do_is_refused_on_every_rank(tmp_path):
         assert "cannot be written to" in not_a_folder
         assert "cannot be written to" in read_only
         assert "bytes, and 0 are free" in read_only
+        assert "cannot be written to (File name too long)" in too_long
         assert "is too small" in small
         assert "1,000 are free" in small
         needed = int(small.split("need ")[1].split()[0].replace(",", ""))

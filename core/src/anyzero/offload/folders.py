@@ -1,5 +1,6 @@
 """Refuse an `nvme_path` that cannot hold what it would be given."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,7 +13,8 @@ def disk_of(folder: Path) -> int:
 
 
 def _nearest(folder: Path) -> Path:
-    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    """`Path.exists` would raise inside a folder that may not be entered."""
+    return next(filter(os.path.exists, (folder.absolute(), *folder.absolute().parents)))
 
 
 def check_folder(key: str, folder: Path, needed_bytes: int) -> None:
