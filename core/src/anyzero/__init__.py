@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         accelerator,
         checkpointing,
         comm,
+        conformance,
         errors,
         lr_schedules,
         ops,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     )
     from anyzero.accelerator import get_accelerator
     from anyzero.comm import init_distributed
+    from anyzero.compat.scripts import add_config_arguments
     from anyzero.engine import Engine
     from anyzero.initialization import initialize
 
@@ -29,8 +31,10 @@ __version__ = "0.1.0+src"
 __all__ = [
     "Engine",
     "accelerator",
+    "add_config_arguments",
     "checkpointing",
     "comm",
+    "conformance",
     "errors",
     "get_accelerator",
     "init_distributed",
@@ -45,6 +49,7 @@ __all__ = [
 
 _HOMES = {
     "Engine": "engine",
+    "add_config_arguments": "compat.scripts",
     "get_accelerator": "accelerator",
     "init_distributed": "comm",
     "initialize": "initialization",

@@ -1,4 +1,4 @@
-"""`anyzero launch`: start a job's workers, on this host or on several."""
+"""`anyzero launch`: start a job's workers, on this host or on several. This package is private."""
 
 from anyzero.launch.environment import DEEPSPEED_ENVIRONMENT_NAME
 

@@ -1,4 +1,4 @@
-"""What is installed, what would be used and why. This process imports no torch and no plugin."""
+"""What is installed, what would be used and why. It is private, and imports no torch or plugin."""
 
 from anyzero.report.assembly import make_report
 from anyzero.report.schema import Report

@@ -1,4 +1,4 @@
-"""Write a new backend's distribution, which works as it is."""
+"""Write a new backend's distribution, which works as it is. This package is private."""
 
 from anyzero.scaffold.writer import write_backend
 
