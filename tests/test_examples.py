@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pydoc_data.topics import topics
@@ -9,13 +10,33 @@ from pydoc_data.topics import topics
 import pytest
 
 from tests.support.environments import REPOSITORY, launch_arguments
+from tests.support.markdown import code_blocks
 from tests.support.ranks import LOOPBACK
 
+README = REPOSITORY / "README.md"
+TORCHRUN = "torchrun --nproc-per-node 2"
+SCRIPT_COMMANDS = [
+    "python train.py",
+    f"{TORCHRUN} train.py",
+    f"anyzero as-deepspeed {TORCHRUN} deepspeed_job.py",
+]
+REPORT = "anyzero report"
+FINE_TUNING = f"{TORCHRUN} examples/finetune.py --model distilbert/distilgpt2 --text FILE"
+RUN_BY_MAKE = ['pip install "./core[cpu]"', "make demo", "make test"]
+"""`make test-install` runs the first, and a test below runs the demo's script."""
 
-def run(*arguments, check=True):
+
+def as_arguments(command):
+    """What follows `python` to run it with this interpreter, and on a free loopback port."""
+    command = command.replace(TORCHRUN, shlex.join([sys.executable, *launch_arguments(2)]))
+    program, *arguments = shlex.split(command)
+    return ["-m", program, *arguments] if program == "anyzero" else arguments
+
+
+def run(*arguments, check=True, cwd=REPOSITORY):
     env = os.environ | LOOPBACK | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, *arguments], cwd=REPOSITORY, env=env, capture_output=True, text=True
+        [sys.executable, *arguments], cwd=cwd, env=env, capture_output=True, text=True
     )
     assert bool(done.returncode) != check, done.stdout + done.stderr
     return done.stdout if check else done.stderr
@@ -33,10 +54,25 @@ def test_the_demos_loss_falls():
         assert output.count(shown) == 1
 
 
-def test_the_readmes_example_runs_under_plain_python(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.S)[1]
-    (tmp_path / "train.py").write_text(f"{code}\nprint(engine.global_steps)")
-    assert int(run(tmp_path / "train.py")) > 1
+@pytest.mark.parametrize("command", SCRIPT_COMMANDS)
+def test_the_readmes_script_learns(command, tmp_path):
+    (script,) = code_blocks(README, "python")
+    (tmp_path / "train.py").write_text(script)
+    (tmp_path / "deepspeed_job.py").write_text(script.replace("anyzero", "deepspeed"))
+    output = run(*as_arguments(command), cwd=tmp_path)
+    losses = [float(loss) for loss in re.findall(r"^step \d+: loss (.*)$", output, re.M)]
+    assert len(losses) == 5
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_the_readmes_report_runs():
+    assert "cpu" in run(*as_arguments(REPORT))
+
+
+def test_no_command_in_the_readme_is_left_out():
+    lines = "".join(code_blocks(README, "sh")).splitlines()
+    shown = {line.partition("#")[0].strip() for line in lines}
+    assert shown == {*SCRIPT_COMMANDS, REPORT, FINE_TUNING, *RUN_BY_MAKE}
 
 
 def test_the_benchmarks_engines_reach_the_same_loss():
@@ -54,8 +90,8 @@ def test_fine_tuning_distilgpt2_lowers_its_loss_and_saves_it_whole(tmp_path):
 
     text = tmp_path / "my notes.txt"
     text.write_text(topics["assignment"], encoding="utf-8-sig", newline="\r\n")
-    options = ["--model=distilbert/distilgpt2", f"--text={text}", f"--output={tmp_path}/tuned"]
-    first, last = first_and_last_loss(run(*launch_arguments(2), "examples/finetune.py", *options))
+    arguments = as_arguments(FINE_TUNING.replace("FILE", shlex.quote(str(text))))
+    first, last = first_and_last_loss(run(*arguments, f"--output={tmp_path}/tuned"))
     assert last < first - 0.5
     _, problems = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned", output_loading_info=True)
     assert not any(problems.values())
