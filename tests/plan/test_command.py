@@ -123,6 +123,36 @@ def test_a_hugging_face_config_gives_its_own_model():
 
 
 @pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "t5", "num_layers": 1, "initializer_factor": 1.0},
+        {"model_type": "mamba2", "num_hidden_layers": 1, "time_step_limit": [0.0, float("inf")]},
+    ],
+    ids=["whole float", "infinity"],
+)
+def test_a_configs_numbers_keep_their_types(config):
+    pytest.importorskip("transformers")
+    Path("config.json").write_text(json.dumps(config, indent=2))
+    built = model_from(".").config.to_dict()
+    assert {key: repr(built[key]) for key in config} == {k: repr(v) for k, v in config.items()}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"a": 1,\n}', "line"),
+        (b"\x80", "as JSON"),
+        (b"[]", "no model_type"),
+        pytest.param(b"[" * 10**6, "as JSON", id="deep"),
+        pytest.param(bytes(17 << 20), "over 16 MB", id="huge"),
+    ],
+)
+def test_a_file_that_is_no_config_is_refused(content, message):
+    Path("config.json").write_bytes(content)
+    assert message in invoke("plan .").output
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "never run"),

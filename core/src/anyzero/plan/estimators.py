@@ -7,12 +7,10 @@ from torch import nn
 
 from anyzero.errors import ConfigError
 from anyzero.plan.machine import show_size
-from anyzero.plan.models import count_parameters, transformer_of
+from anyzero.plan.models import MOST_PARAMETERS, count_parameters, transformer_of
 from anyzero.plan.needs import needs_of
 from anyzero.plan.report import table
 from anyzero.plan.setups import Training, fastest_first
-
-_LARGEST = 10**14
 
 
 def estimate_zero2_model_states_mem_needs_all_live(
@@ -76,7 +74,7 @@ def _print_stage(stage: int, model: nn.Module, per_host: int, hosts: int, margin
     print(table(needs, f"Whole host x {margin:g}", totals))
 
 
-def _count(name: str, value: object, most: int = _LARGEST) -> int:
+def _count(name: str, value: object, most: int = MOST_PARAMETERS) -> int:
     if not isinstance(value, Real) or not 1 <= float(value) <= most:
         raise ConfigError(f"{name} must be a number from 1 to {most:,}, not {value!r}.")
     return round(float(value))

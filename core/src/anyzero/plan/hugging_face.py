@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,18 +13,17 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from anyzero.config import read_config
 from anyzero.errors import ConfigError
 
 _REPEATS = re.compile(r"(layers?|experts|depth)$")
 _MOST_REPEATS = 2048
+_MOST_MEGABYTES = 16
 
 
 def model_of_config(file: Path) -> nn.Module:
-    document = read_config(file)
-    if not isinstance(kind := document.get("model_type"), str):
+    document = _read(file)
+    if not (isinstance(document, dict) and isinstance(kind := document.get("model_type"), str)):
         raise ConfigError(f"{file} has no model_type, so it is not a Hugging Face model's config.")
-    _refuse_endless_models(document, file)
     try:
         import transformers
     except ImportError as error:
@@ -46,6 +46,23 @@ def model_of_config(file: Path) -> nn.Module:
     return model.float()
 
 
+def _read(file: Path) -> Any:
+    """Not as Hjson, which makes 1.0 an integer and Infinity text: transformers checks types."""
+    if file.stat().st_size > _MOST_MEGABYTES << 20:
+        raise ConfigError(f"{file} is over {_MOST_MEGABYTES} MB. Give the model's config.json.")
+    try:
+        return json.loads(file.read_bytes(), object_hook=partial(_unless_endless, file))
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ConfigError(f"{file} cannot be read as JSON: {error}.") from None
+
+
+def _unless_endless(file: Path, section: dict[str, Any]) -> dict[str, Any]:
+    for key, value in section.items():
+        if _REPEATS.search(key) and isinstance(value, int) and value > _MOST_REPEATS:
+            raise ConfigError(f"{key} is {value} in {file}. A plan is for up to {_MOST_REPEATS}.")
+    return section
+
+
 def _build(transformers: Any, document: Mapping[str, Any]) -> Any:
     with TemporaryDirectory() as folder:  # transformers reads only plain UTF-8
         Path(folder, "config.json").write_text(json.dumps(document))
@@ -60,11 +77,3 @@ def _build(transformers: Any, document: Mapping[str, Any]) -> Any:
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
         return auto.from_config(config, trust_remote_code=False)
-
-
-def _refuse_endless_models(section: Mapping[str, Any], file: Path) -> None:
-    for key, value in section.items():
-        if isinstance(value, Mapping):
-            _refuse_endless_models(value, file)
-        elif _REPEATS.search(key) and isinstance(value, int) and value > _MOST_REPEATS:
-            raise ConfigError(f"{key} is {value} in {file}. A plan is for up to {_MOST_REPEATS}.")

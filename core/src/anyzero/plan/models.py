@@ -10,7 +10,7 @@ from anyzero.errors import ConfigError
 from anyzero.plan.hugging_face import model_of_config
 from anyzero.zero.registry import shape_of
 
-_FEWEST, _MOST = 10**3, 10**14
+_FEWEST_PARAMETERS, MOST_PARAMETERS = 10**3, 10**14
 _MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _COUNT = re.compile(r"([-+]?(?:\d{1,3}(?:[,_]\d{3})+|\d*\.?\d+)(?:e[-+]?\d+)?) ?([kmbt]?)", re.I)
 _ASPECT = 128  # a transformer's width for each layer of depth
@@ -39,7 +39,7 @@ def count_parameters(model: nn.Module) -> int:
 
 
 def _check_count(count: float, source: str) -> None:
-    if not _FEWEST <= count <= _MOST:
+    if not _FEWEST_PARAMETERS <= count <= MOST_PARAMETERS:
         raise ConfigError(
             f"{source} gives {count:g} parameters. A plan is for 1K to 100T, as in 7B or 7e9."
         )
