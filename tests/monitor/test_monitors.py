@@ -178,6 +178,27 @@ def test_a_scripts_own_logging_gets_each_line_once_and_can_silence_it():
     run_ranks(1, log_with_a_set_up)
 
 
+class FixedRate(torch.optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.sub_(parameter.grad, alpha=0.1)
+
+
+def log_without_a_rate():
+    engine = Recipe(optimizer=FixedRate, extra_config={"steps_per_print": 1}).new_engine(0)
+    return printed_by(run_steps, engine, [0])
+
+
+def test_an_optimizer_with_no_learning_rate_is_logged_without_one():
+    ((line,),) = run_ranks(1, log_without_a_rate)
+    assert re.search(r"train_loss [\d.]+ \| grad_norm", line)
+
+
 def waits_in_a_step(sim):
     tokens, waits = tokens_for(0, 0, 0).to("sim"), []
     for config in ({}, {"steps_per_print": float("inf")}, {"steps_per_print": 100}):

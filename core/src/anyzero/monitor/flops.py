@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from anyzero.config.monitor_schema import FlopsProfiler
 from anyzero.monitor._torch_private import uncounted_attention
 from anyzero.monitor.log import logger
-from anyzero.zero.registry import placement_of
+from anyzero.zero.registry import shape_of
 
 
 class _Row(NamedTuple):
@@ -81,8 +81,8 @@ class Profiler:
         ]
         # A container such as a ModuleList is never called, so torch has no count for it.
         flops = self._forward_by_module[name] or sum(rows[0].flops for rows in inner)
-        own = _Row(name, depth, sum(map(_whole_size, module.parameters())), flops)
-        return [own, *(row for rows in inner for row in rows)]
+        parameters = sum(shape_of(parameter).numel() for parameter in module.parameters())
+        return [_Row(name, depth, parameters, flops), *(row for rows in inner for row in rows)]
 
     def _emit(self, text: str, mode: str) -> None:
         if path := self._settings.output_file:
@@ -93,11 +93,6 @@ class Profiler:
             except OSError as error:
                 logger.warning("flops_profiler.output_file cannot be written: %s", error)
         logger.info("%s", text)
-
-
-def _whole_size(parameter: nn.Parameter) -> int:
-    placement = placement_of(parameter)
-    return math.prod(placement.segment.shape) if placement else parameter.numel()
 
 
 def _with_unit(flops: float) -> str:

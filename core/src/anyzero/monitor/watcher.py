@@ -100,10 +100,13 @@ class Watcher:
             yield
 
     def _figures(self, report: StepReport) -> dict[str, float]:
-        figures = {"lr": report.learning_rates[0], "grad_norm": report.norm}
+        figures = {}
         if self._losses:  # a plain loss.backward() tells us of none
             total = torch.stack(self._losses).sum().item()
-            figures = {"train_loss": total / (self._whole_losses or 1), **figures}
+            figures["train_loss"] = total / (self._whole_losses or 1)
+        if report.learning_rates:  # some optimizers have none
+            figures["lr"] = report.learning_rates[0]
+        figures["grad_norm"] = report.norm
         if self._scales_loss:
             figures["loss_scale"] = report.loss_scale
         return figures
