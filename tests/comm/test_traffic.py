@@ -9,6 +9,7 @@ import torch
 
 import anyzero
 from anyzero import comm
+from anyzero.comm import traffic
 from tests.support.parity import Recipe, run_steps
 from tests.support.ranks import run_ranks
 
@@ -58,6 +59,12 @@ def test_settings_choose_what_is_counted_and_rank_0_prints_it():
     assert nothing == ""
     lead = first["total_latency_ms"] - second["total_latency_ms"]
     assert first["total_straggler_ms"] == second["total_straggler_ms"] == pytest.approx(lead)
+
+
+def test_a_config_gives_the_settings_that_no_argument_does(monkeypatch):
+    monkeypatch.setattr(traffic, "comms_logger", logger := traffic.CommsLogger())
+    comm.configure({"comms_logger": {"enabled": True, "verbose": True}}, verbose=False)
+    assert logger == traffic.CommsLogger(enabled=True)
 
 
 def traffic_of_a_step():

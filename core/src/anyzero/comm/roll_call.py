@@ -8,7 +8,10 @@ from anyzero.plugins.selection import VARIABLE
 
 
 def require_one_backend(store: Any, rank: int, ranks: int, backend: str) -> None:
-    """Raise on every rank, naming each backend in use. Only the rendezvous store is needed."""
+    """Raise on every rank, naming each backend in use.
+
+    It needs only a store, so it serves both before a group is made and for a script's own group.
+    """
     chosen = [f"anyzero/backend/{peer}" for peer in range(ranks)]
     store.set(chosen[rank], backend)
     store.wait(chosen)

@@ -5,18 +5,33 @@ import re
 import socket
 from importlib import import_module
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from anyzero.errors import ConfigError
 
-# The variables for the rank, the world's size, the local rank and the number of local ranks.
+
+class _Variables(NamedTuple):
+    """What one scheduler calls them."""
+
+    rank: str
+    ranks: str
+    local_rank: str
+    local_ranks: str
+
+    def are_set(self) -> bool:
+        return os.environ.keys() >= {self.rank, self.ranks, self.local_rank}
+
+
+_OPEN_MPI, _MVAPICH = (
+    _Variables(f"{prefix}_RANK", f"{prefix}_SIZE", f"{prefix}_LOCAL_RANK", f"{prefix}_LOCAL_SIZE")
+    for prefix in ("OMPI_COMM_WORLD", "MV2_COMM_WORLD")
+)
+_HYDRA = _Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+_SLURM = _Variables(
+    "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"
+)
 # MPI comes first, because under `mpirun` SLURM's variables describe MPI's own daemons.
-_FAMILIES = [
-    "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK "
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MV2_COMM_WORLD_RANK MV2_COMM_WORLD_SIZE MV2_COMM_WORLD_LOCAL_RANK MV2_COMM_WORLD_LOCAL_SIZE",
-    "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS",
-    "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID SLURM_STEP_TASKS_PER_NODE",
-]
+_SCHEDULERS = [_OPEN_MPI, _MVAPICH, _HYDRA, _SLURM]
 
 
 def integer(variable: str, default: int) -> int:
@@ -30,13 +45,14 @@ def integer(variable: str, default: int) -> int:
 
 def adopt_scheduler_environment(needs_master: bool) -> None:
     """Set RANK and the rest, unless a launcher such as torchrun has."""
-    families = (family.split() for family in _FAMILIES)
-    names = next((names for names in families if os.environ.keys() >= {*names[:3]}), None)
+    names = next((names for names in _SCHEDULERS if names.are_set()), None)
     if names is None or os.environ.keys() >= {"RANK", "WORLD_SIZE"}:
         return
-    rank, ranks, local_rank = (integer(name, 0) for name in names[:3])
-    is_slurm = names[0] == "SLURM_PROCID"
-    local_ranks = _tasks_on_this_node() if is_slurm else integer(names[3], 0)
+    rank, ranks, local_rank = (
+        integer(name, 0) for name in (names.rank, names.ranks, names.local_rank)
+    )
+    is_slurm = names is _SLURM
+    local_ranks = _tasks_on_this_node() if is_slurm else integer(names.local_ranks, 0)
     found: dict[str, object] = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": local_rank}
     if local_ranks:
         found |= {"LOCAL_WORLD_SIZE": local_ranks, "LOCAL_SIZE": local_ranks}
@@ -47,7 +63,7 @@ def adopt_scheduler_environment(needs_master: bool) -> None:
 
 
 def refuse_ranks_that_would_train_apart() -> None:
-    for variable in (family.split()[1] for family in _FAMILIES):
+    for variable in (names.ranks for names in _SCHEDULERS):
         if "WORLD_SIZE" not in os.environ and integer(variable, 1) > 1:
             raise ConfigError(
                 f"{variable} says that this is one of several ranks, but WORLD_SIZE is not set. "
@@ -57,13 +73,13 @@ def refuse_ranks_that_would_train_apart() -> None:
 
 def task_has_its_own_device() -> bool:
     """Under `srun --gpus-per-task=1` every rank may see one device, and each another."""
-    is_a_task = integer("SLURM_STEP_NUM_TASKS", 0) == integer("WORLD_SIZE", 1)
+    is_a_task = integer(_SLURM.ranks, 0) == integer("WORLD_SIZE", 1)
     return is_a_task and os.environ.get("SLURM_GPUS_PER_TASK", "").split(":")[-1] == "1"
 
 
 def _tasks_on_this_node() -> int:
     """SLURM writes 4, 4, 4 and 2 as `4(x3),2`."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(_SLURM.local_ranks, ""))
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     node = integer("SLURM_NODEID", 0)
     return counts[node] if node < len(counts) else 0

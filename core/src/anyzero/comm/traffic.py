@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +38,7 @@ class CommsLogger:
     enabled: bool = False
     verbose: bool = False
     prof_all: bool = True
-    prof_ops: Iterable[str] = ()
+    prof_ops: Collection[str] = ()
     debug: bool = False
     tallies: dict[tuple[str, int], Tally] = field(default_factory=dict)
     """By the call's name and its size in bytes."""
@@ -68,15 +68,15 @@ _thread = threading.local()
 
 
 def configure(
-    deepspeed_config: Any = None,
+    deepspeed_config: Mapping[str, Any] | None = None,
     enabled: bool | None = None,
     prof_all: bool | None = None,
-    prof_ops: Iterable[str] | None = None,
+    prof_ops: Collection[str] | None = None,
     verbose: bool | None = None,
     debug: bool | None = None,
 ) -> None:
-    """Change the settings that are given. `deepspeed_config` is a config, as `engine.config` is."""
-    section = getattr(deepspeed_config, "comms_logger", None)
+    """Change the settings that are given. `deepspeed_config` is a dict, as `engine.config` is."""
+    section = (deepspeed_config or {}).get("comms_logger") or {}
     given = {
         "enabled": enabled,
         "prof_all": prof_all,
@@ -85,7 +85,7 @@ def configure(
         "debug": debug,
     }
     for name, value in given.items():
-        if (value := getattr(section, name, None) if value is None else value) is not None:
+        if (value := section.get(name) if value is None else value) is not None:
             setattr(comms_logger, name, value)
 
 
