@@ -1,6 +1,9 @@
 """Hostfiles, filters, devices, cores and variables: all that is settled before a worker starts."""
 
 import os
+import pwd
+import socket
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -114,6 +117,30 @@ def test_one_host_meets_on_loopback_whatever_the_address(plan):
     assert plan("-i", "b").master_addr == "127.0.0.1"
 
 
+@pytest.mark.parametrize(
+    ("host", "is_here"), [("gpu-1", False), ("gpu-10", True), ("me@GPU-10.lab", True)]
+)
+def test_a_job_for_one_other_host_says_that_it_runs_here(plan, host, is_here):
+    with (
+        mock.patch.object(socket, "gethostname", return_value="gpu-10"),
+        mock.patch.object(request, "say") as say,
+    ):
+        plan(hostfile=f"{host} slots=1")
+    assert say.called != is_here
+
+
+def test_a_user_with_no_home_can_launch(plan, monkeypatch):
+    monkeypatch.delenv("HOME")
+    with mock.patch.object(pwd, "getpwuid", side_effect=KeyError):
+        assert plan("--hostfile=").hosts == {"localhost": [0]}
+
+
+def test_a_pid_file_that_a_killed_launcher_left_is_no_obstacle(plan):
+    (stale := Path(f"/tmp/{os.getpid()}.deepspeed")).touch()
+    assert plan("--save_pid") == plan()
+    assert not stale.exists()
+
+
 class Gpus(Accelerator):
     """The cuda backend's variables, over devices that are only counted."""
 
@@ -190,6 +217,12 @@ def test_which_variables_travel(tmp_path, monkeypatch):
             "PYTHONPATH": f"/ours:{tmp_path}:/old",
             "VENDOR_X": "1",
         }
+
+
+def test_quotes_that_a_shell_would_remove_are_pointed_out(tmp_path, capsys):
+    (path := tmp_path / "env").write_text("A='a b'\nB=\"b\"\nC=it's\n")
+    assert read_environment_file(path)["A"] == "'a b'"
+    assert "the quotes are part of A, B." in capsys.readouterr().err
 
 
 def test_a_line_that_sets_nothing_is_named_but_not_shown(tmp_path):

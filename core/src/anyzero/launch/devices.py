@@ -6,6 +6,7 @@ from collections.abc import MutableMapping
 from anyzero.accelerator import Accelerator
 from anyzero.comm.sharing import sharing_was_asked_for
 from anyzero.errors import LaunchError
+from anyzero.launch.job import Hosts
 
 
 def granted_devices(accelerator: Accelerator) -> list[str]:
@@ -18,6 +19,17 @@ def granted_devices(accelerator: Accelerator) -> list[str]:
         if (listing := os.environ.get(variable)) and listing != rewritten.get(variable):
             return [name.strip() for name in listing.split(",") if name.strip()]
     return [str(index) for index in range(accelerator.device_count())]
+
+
+def local_slots(accelerator: Accelerator, choice: Hosts) -> tuple[Hosts, Hosts]:
+    """This host's slots, and the choice among them."""
+    granted, chosen = granted_devices(accelerator), choice.get("localhost", [])
+    if accelerator.ranks_can_share_device():
+        return {"localhost": list(range(max([len(granted) - 1, *chosen]) + 1))}, choice
+    if chosen and all(str(slot) in granted for slot in chosen):
+        # As in `--include localhost:$VISIBLE_DEVICES`, these are names and not positions.
+        choice = choice | {"localhost": [granted.index(str(slot)) for slot in chosen]}
+    return {"localhost": list(range(len(granted)))}, choice
 
 
 def show_only(

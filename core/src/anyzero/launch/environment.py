@@ -6,17 +6,21 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from anyzero.errors import LaunchError
-from anyzero.launch.job import meaningful_lines, say
+from anyzero.launch.lines import meaningful_lines
+from anyzero.launch.notices import say
 
 DEEPSPEED_ENVIRONMENT_NAME = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
 
 _PREFIXES = "ANYZERO_ DS_ACCELERATOR GLOO_ MLFLOW MV2 NCCL PYTHON UCX".split()
 _ASSIGNMENT = re.compile(r"(?:export\s+)?([^\s=\0]+)\s*=\s*([^\0]*)")
+_QUOTED = re.compile("\"[^\"]*\"|'[^']*'")
 
 
 def environment_files() -> list[Path]:
-    paths = (folder / DEEPSPEED_ENVIRONMENT_NAME for folder in (Path.home(), Path.cwd()))
-    return [path for path in dict.fromkeys(paths) if path.is_file()]
+    # pathlib raises for a user with no home, or with another's, as containers often have.
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111
+    paths = (folder / DEEPSPEED_ENVIRONMENT_NAME for folder in (home, Path.cwd()))
+    return list(filter(os.path.isfile, dict.fromkeys(paths)))
 
 
 def read_environment_file(path: Path) -> dict[str, str]:
@@ -26,7 +30,7 @@ def read_environment_file(path: Path) -> dict[str, str]:
         if not (assignment := _ASSIGNMENT.fullmatch(line)):
             raise LaunchError(f"{place}: expected NAME=VALUE.")  # the line may hold a secret
         variables[assignment[1]] = assignment[2]
-    if quoted := [name for name, value in variables.items() if re.fullmatch('"[^"]*"', value)]:
+    if quoted := [name for name, value in variables.items() if _QUOTED.fullmatch(value)]:
         say(f"{path}: values are passed as typed, so the quotes are part of {', '.join(quoted)}.")
     return variables
 

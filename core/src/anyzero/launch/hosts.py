@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from anyzero.errors import LaunchError
-from anyzero.launch.job import Hosts, meaningful_lines
+from anyzero.launch.job import Hosts
+from anyzero.launch.lines import meaningful_lines
 
 MAX_SLOTS = 1024
 

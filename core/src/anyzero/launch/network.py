@@ -22,6 +22,13 @@ def is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
+def is_this_host(host: str) -> bool:
+    """By its name, with or without a user and a domain."""
+    name = host.rpartition("@")[2].lower()
+    own = socket.gethostname().lower()
+    return is_loopback(name) or name.partition(".")[0] == own.partition(".")[0]
+
+
 def serve_store(address: str, port: int) -> Any:
     """torch's store listens on every interface unless it is handed a socket."""
     settings: dict[str, Any] = {"timeout": STORE_TIMEOUT, "wait_for_workers": False}

@@ -2,8 +2,9 @@
 
 import time
 
-from anyzero.launch.job import Job, say
+from anyzero.launch.job import Job
 from anyzero.launch.meeting import POLL_SECONDS, Meeting
+from anyzero.launch.notices import say
 from anyzero.launch.signals import interruptible
 from anyzero.launch.workers import Workers
 

@@ -7,8 +7,9 @@ import sys
 from threading import Thread
 
 from anyzero.errors import AnyzeroError
-from anyzero.launch.job import Job, say
+from anyzero.launch.job import Job
 from anyzero.launch.node import run_node
+from anyzero.launch.notices import say
 from anyzero.launch.signals import Interrupted
 from anyzero.launch.ssh import SSH_FAILED
 

@@ -1,7 +1,6 @@
 """Turn the command line into a job, and run it here or through ssh."""
 
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -10,12 +9,13 @@ from pathlib import Path
 
 from anyzero.accelerator import get_accelerator
 from anyzero.errors import AcceleratorError, LaunchError
-from anyzero.launch.devices import granted_devices
+from anyzero.launch.devices import local_slots
 from anyzero.launch.environment import environment_files, travelling_variables
 from anyzero.launch.hosts import narrow, parse_choice, read_hostfile
-from anyzero.launch.job import LOOPBACK, Hosts, Job, say
-from anyzero.launch.network import is_loopback
+from anyzero.launch.job import LOOPBACK, Hosts, Job
+from anyzero.launch.network import is_this_host
 from anyzero.launch.node import run_node
+from anyzero.launch.notices import say
 from anyzero.launch.signals import Interrupted
 from anyzero.launch.ssh import Ssh, ssh_options
 
@@ -70,7 +70,7 @@ class Request:
         choice = parse_choice(self.include or self.exclude)
         hostfile = DEFAULT_HOSTFILE if self.hostfile is None else Path(self.hostfile or os.devnull)
         if hostfile.is_char_device() or (self.hostfile is None and not hostfile.exists()):
-            pool, choice = _this_host(choice)
+            pool, choice = local_slots(get_accelerator(), choice)
         else:
             pool = read_hostfile(hostfile)
         narrowed = narrow(pool, choice, keeps=bool(self.include))
@@ -99,7 +99,7 @@ class Request:
         node, first = self.node_rank if self.no_ssh else 0, next(iter(hosts))
         if not 0 <= node < len(hosts):
             raise LaunchError(f"--no_ssh needs a --node_rank from 0 to {len(hosts) - 1}.")
-        if not (self.no_ssh or is_loopback(first) or socket.gethostname().startswith(first)):
+        if not (self.no_ssh or is_this_host(first)):
             self._note(f"A job on one host runs here. To run it on {first}, add --force_multi.")
         if not self.no_ssh and (files := environment_files()):
             self._note(f"{files[-1]} is not read, because it is for hosts that ssh reaches.")
@@ -118,7 +118,7 @@ class Request:
             prefixes = get_accelerator().export_envs()
         variables = travelling_variables(prefixes)
         master = LOOPBACK if len(hosts) == 1 else self.master_addr or ssh.find_master(hosts)
-        # Scripts that were written for MPI or SLURM are not used to being given --local_rank.
+        # MPI and SLURM pass no --local_rank, so a script for them may not take one.
         return ssh.run(self._job(hosts, master, is_ssh and not self.no_local_rank), variables)
 
     def _job(self, hosts: Hosts, master_addr: str, passes_local_rank: bool) -> Job:
@@ -144,21 +144,10 @@ class Request:
 @contextmanager
 def _pid_file() -> Iterator[None]:
     path = Path(f"/tmp/{os.getpid()}.deepspeed")
+    path.unlink(missing_ok=True)  # a launcher that was killed may have had the same id
     with path.open("x") as file:
         file.write(str(os.getpid()))
     try:
         yield
     finally:
         path.unlink(missing_ok=True)
-
-
-def _this_host(choice: Hosts) -> tuple[Hosts, Hosts]:
-    """This host's slots, and the choice among them."""
-    accelerator = get_accelerator()
-    granted, chosen = granted_devices(accelerator), choice.get("localhost", [])
-    if accelerator.ranks_can_share_device():
-        return {"localhost": list(range(max([len(granted) - 1, *chosen]) + 1))}, choice
-    if chosen and all(str(slot) in granted for slot in chosen):
-        # As in `--include localhost:$VISIBLE_DEVICES`, these are names and not positions.
-        choice = choice | {"localhost": [granted.index(str(slot)) for slot in chosen]}
-    return {"localhost": list(range(len(granted)))}, choice

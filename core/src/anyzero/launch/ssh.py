@@ -11,8 +11,9 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired, run
 
 from anyzero.errors import LaunchError
-from anyzero.launch.job import LOOPBACK, STOP_SECONDS, Hosts, Job, say
+from anyzero.launch.job import LOOPBACK, STOP_SECONDS, Hosts, Job
 from anyzero.launch.network import is_loopback
+from anyzero.launch.notices import say
 from anyzero.launch.signals import interruptible
 
 SSH_FAILED = 255

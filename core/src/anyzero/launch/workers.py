@@ -18,8 +18,9 @@ from anyzero.comm.process_group import LAUNCHER_PORT_VARIABLE
 from anyzero.launch import become_worker
 from anyzero.launch.cores import divide_cores
 from anyzero.launch.devices import show_only
-from anyzero.launch.job import GRACE_SECONDS, Job, say
+from anyzero.launch.job import GRACE_SECONDS, Job
 from anyzero.launch.network import interface_variables
+from anyzero.launch.notices import say
 from anyzero.launch.signals import keeping_handlers
 
 
