@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from anyzero.cli.terminal import printable
+from anyzero._text import printable
 from anyzero.plugins.hints import KNOWN_BACKENDS
 from anyzero.report import as_text
 from anyzero.report.environment import variables_that_matter, without_secrets

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from anyzero.cli.terminal import plain_console, printable
+from anyzero.cli.terminal import show
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
@@ -25,7 +25,5 @@ def as_deepspeed(
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         hint = " Put `python` in front of a script." if command[0].endswith(".py") else ""
-        plain_console(stderr=True).print(
-            printable(f"Error: cannot run {command[0]!r}: {cause}.{hint}")
-        )
+        show(f"Error: cannot run {command[0]!r}: {cause}.{hint}", stderr=True)
         raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from anyzero.cli.terminal import errors_as_messages, plain_console, printable
+from anyzero.cli.terminal import errors_as_messages, show
 from anyzero.errors import BuildError
 
 if TYPE_CHECKING:
@@ -77,4 +77,4 @@ def _project_of(name: str) -> CMakeBuild | None:
 
 
 def _say(name: str, text: str) -> None:
-    plain_console().print(printable(f"{name}: {text}"))
+    show(f"{name}: {text}")

@@ -1,15 +1,12 @@
 """`anyzero checkpoint`."""
 
 import json
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from anyzero.cli.terminal import errors_as_messages, new_app, plain_console, printable
+from anyzero.cli.terminal import errors_as_messages, new_app, show, warnings_as_messages
 from anyzero.errors import CheckpointError
 
 app = new_app("checkpoint")
@@ -18,16 +15,6 @@ Checkpoint = Annotated[
     Path, typer.Argument(help="A folder that save_checkpoint was given, or a tag's folder in it.")
 ]
 Tag = Annotated[str | None, typer.Option(help="By default, the one that `latest` names.")]
-
-
-@contextmanager
-def problems_as_messages() -> Iterator[None]:
-    def show(message: object, *_: object, **__: object) -> None:
-        plain_console(stderr=True).print(f"Warning: {printable(message)}")
-
-    with errors_as_messages(), warnings.catch_warnings():
-        warnings.showwarning = show
-        yield
 
 
 @app.callback()
@@ -46,8 +33,7 @@ def inspect(
 
     with errors_as_messages():
         found = summary.summarize(path, tag)
-    text = json.dumps(found, indent=2) if as_json else printable(summary.as_text(found))
-    plain_console().print(text)
+    show(json.dumps(found, indent=2) if as_json else summary.as_text(found))
 
 
 @app.command()
@@ -67,7 +53,7 @@ def verify(path: Checkpoint, tag: Tag = None) -> None:
     verdict = f"{reader.folder} is intact"
     if elsewhere:
         verdict += f" on this host, which has {files - elsewhere} of its {files} files"
-    plain_console().print(printable(f"{verdict}."))
+    show(f"{verdict}.")
 
 
 @app.command("import")
@@ -79,6 +65,6 @@ def import_(
     """Convert a checkpoint of DeepSpeed's stage 1, 2 or 3. No code from its pickles is run."""
     from anyzero.checkpoint.deepspeed_import import import_checkpoint
 
-    with problems_as_messages():
+    with errors_as_messages(), warnings_as_messages():
         written = import_checkpoint(source, out, tag)
-    plain_console().print(printable(f"Wrote {written}."))
+    show(f"Wrote {written}.")

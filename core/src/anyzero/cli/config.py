@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from anyzero.cli.terminal import errors_as_messages, new_app, plain_console, printable
+from anyzero.cli.terminal import errors_as_messages, new_app, show
 from anyzero.errors import AnyzeroWarning, ConfigError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def check(file: Annotated[Path, typer.Argument(help="A config, in JSON or Hjson.
 
     with errors_as_messages():
         found = review(read_config(file), client_fills_auto=True)
-    settings = [(path, _show(value)) for path, value in effective_settings(found)]
+    settings = [(path, _as_json(value)) for path, value in effective_settings(found)]
     errors = list(found.errors)
     try:
         settings.append(("ranks", describe_ranks(found.config)))
@@ -49,7 +49,7 @@ def check(file: Annotated[Path, typer.Argument(help="A config, in JSON or Hjson.
     lines += [f"Warning: {text}" for text in notes]
     lines += [f"Error: {text}" for text in errors]
     lines.append("This config cannot train." if errors else "This config can train.")
-    plain_console().print(printable("\n".join(lines)))
+    show("\n".join(lines))
     raise typer.Exit(1 if errors else 0)
 
 
@@ -63,7 +63,7 @@ def _describe(key: "Key") -> str:
     return f"{key.kind.value}: no effect"
 
 
-def _show(value: Any) -> str:
+def _as_json(value: Any) -> str:
     is_whole = isinstance(value, float) and value.is_integer()
     return json.dumps(int(value) if is_whole else value, ensure_ascii=False, default=str)
 

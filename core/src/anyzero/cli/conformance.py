@@ -7,7 +7,7 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from anyzero.cli.terminal import errors_as_messages, plain_console, printable
+from anyzero.cli.terminal import errors_as_messages, plain_console, show
 from anyzero.conformance import Result, Results, Status, run
 from anyzero.conformance.runner import DEFAULT_TIMEOUT
 
@@ -54,7 +54,7 @@ def conformance(
             on_result=show_progress,
         )
     if as_json:
-        plain_console().print(json.dumps(results.to_dict(), indent=2))
+        show(json.dumps(results.to_dict(), indent=2))
     else:
         _print_table(results)
     if not results.passed:
@@ -62,13 +62,13 @@ def conformance(
 
 
 def _print_table(results: Results) -> None:
-    console, table = plain_console(), Table(box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False)
     table.add_column("Check", no_wrap=True)
     table.add_column("Result", no_wrap=True)
     table.add_column("Detail", overflow="fold")
     for result in results:
         table.add_row(result.name, Text(*_LABELS[result.status]), Text(result.message))
-    console.print(table, soft_wrap=False)
+    plain_console().print(table, soft_wrap=False)
     for failure in results.failures:
-        console.print(printable(f"\n{failure}\n{failure.trace}".rstrip()))
-    console.print(f"\n{results.summary()}")
+        show(f"\n{failure}\n{failure.trace}".rstrip())
+    show(f"\n{results.summary()}")

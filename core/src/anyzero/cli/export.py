@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from anyzero.cli.checkpoint import Checkpoint, Tag, problems_as_messages
-from anyzero.cli.terminal import plain_console, printable
+from anyzero.cli.checkpoint import Checkpoint, Tag
+from anyzero.cli.terminal import errors_as_messages, show, warnings_as_messages
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -30,7 +30,7 @@ def export(
     from anyzero.checkpoint.export import export as write
     from anyzero.checkpoint.reader import Reader
 
-    with problems_as_messages():
+    with errors_as_messages(), warnings_as_messages():
         cast = getattr(torch, name) if name else None
         write(Reader.open(checkpoint, tag), out, cast, max_shard_size)
-    plain_console().print(printable(f"Wrote {out}."))
+    show(f"Wrote {out}.")

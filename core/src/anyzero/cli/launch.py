@@ -7,10 +7,7 @@ import typer
 
 from anyzero.cli.terminal import errors_as_messages, new_app
 from anyzero.errors import LaunchError
-from anyzero.launch import DEEPSPEED_ENVIRONMENT_NAME
 from anyzero.launch.hosts import MAX_SLOTS
-
-__all__ = ["CONTEXT_SETTINGS", "DEEPSPEED_ENVIRONMENT_NAME", "launch", "main"]
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 

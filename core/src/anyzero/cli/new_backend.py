@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from anyzero.cli.terminal import errors_as_messages, plain_console, printable
+from anyzero.cli.terminal import errors_as_messages, show
 
 
 def new_backend(
@@ -20,10 +20,8 @@ def new_backend(
         name = write_backend(name, folder)
     # In full, because pip takes a bare folder name for a package on an index.
     path = shlex.quote(str(folder.resolve()))
-    plain_console().print(
-        printable(
-            f"Wrote anyzero-{name}. Its README.md says what to change. To try it as it is:\n"
-            f"  pip install {path}\n"
-            f"  anyzero conformance --backend {name}"
-        )
+    show(
+        f"Wrote anyzero-{name}. Its README.md says what to change. To try it as it is:\n"
+        f"  pip install {path}\n"
+        f"  anyzero conformance --backend {name}"
     )

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from anyzero.cli.terminal import errors_as_messages, plain_console, printable
+from anyzero.cli.terminal import errors_as_messages, show
 from anyzero.errors import ConfigError
 
 _MOST = 1 << 20
@@ -53,14 +53,13 @@ def plan(
     from anyzero.plan.report import Survey
     from anyzero.plan.setups import Training
 
-    console = plain_console()
     with errors_as_messages():
         machine = describe_machine(
             ranks, ranks_per_host, device_memory, host_memory, nvme_path, nvme_space
         )
         training = Training.named(dtype or machine.best_dtype, optimizer, accumulation)
         survey = Survey(model_from(model), training, machine)
-        console.print(printable(survey))
+        show(survey)
         if survey.fastest is None:
             raise typer.Exit(1)
         config = training.config(survey.fastest, machine.nvme_path)
@@ -71,4 +70,4 @@ def plan(
             raise ConfigError(
                 f"{output} exists, so no config was written. Give --overwrite, or another --output."
             ) from None
-    console.print(printable(f"Wrote {output}. Set its micro-batch size and learning rate."))
+    show(f"Wrote {output}. Set its micro-batch size and learning rate.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from anyzero.cli.terminal import errors_as_messages, new_app, plain_console, printable
+from anyzero.cli.terminal import errors_as_messages, new_app, show
 
 
 def report(
@@ -27,7 +27,7 @@ def report(
 
     with errors_as_messages():
         found = make_report(timeout)
-    plain_console().print(json.dumps(found, indent=2) if as_json else printable(as_text(found)))
+    show(json.dumps(found, indent=2) if as_json else as_text(found))
     if check and found["problems"]:
         raise typer.Exit(1)
 

@@ -1,13 +1,14 @@
 """Printing that shows text as it is, whoever wrote it."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import typer
 from rich.console import Console
 
-from anyzero._text import printable as printable
+from anyzero._text import printable
 from anyzero.errors import AnyzeroError
 
 
@@ -30,11 +31,22 @@ def plain_console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+def show(text: object, *, stderr: bool = False) -> None:
+    plain_console(stderr=stderr).print(printable(text))
+
+
 @contextmanager
 def errors_as_messages() -> Iterator[None]:
     """End the command with the error's message and status 1, instead of a traceback."""
     try:
         yield
     except (AnyzeroError, OSError) as error:
-        plain_console(stderr=True).print(f"Error: {printable(error)}")
+        show(f"Error: {error}", stderr=True)
         raise typer.Exit(1) from None
+
+
+@contextmanager
+def warnings_as_messages() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: show(f"Warning: {message}", stderr=True)
+        yield
