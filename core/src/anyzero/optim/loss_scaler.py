@@ -1,11 +1,15 @@
 """The factor that keeps small gradients from vanishing in fp16."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from anyzero.config import Config
+from anyzero.errors import AnyzeroError
+
+_logger = logging.getLogger("anyzero")
 
 
 class LossScaler:
@@ -42,6 +46,18 @@ class LossScaler:
         if window_has_passed or settings.consecutive_hysteresis:
             self._hysteresis = settings.hysteresis
         self._good_steps += 1
+
+    def note_overflow(self, culprit: str) -> None:
+        """Update the scale and say why the step was skipped, or raise if it can go no lower."""
+        cause, tried = f"The gradient of {culprit} was infinite or NaN", self.scale
+        if self.is_exhausted:
+            raise AnyzeroError(
+                f"{cause} with the loss scale at its floor, {tried:g}, so the step was skipped. "
+                "Look for a diverging loss or an activation that overflows fp16, or train in bf16."
+            )
+        self.update(overflow=True)
+        change = f" The loss scale was {tried:g}, and is now {self.scale:g}."
+        _logger.warning("%s, so the step was skipped.%s", cause, change if self.is_dynamic else "")
 
     def state(self) -> dict[str, Any] | None:
         """`None` if the scale never changes, since it then follows from the config."""

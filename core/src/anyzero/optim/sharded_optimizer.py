@@ -1,7 +1,6 @@
 """The optimizer that `initialize` returns."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 from weakref import WeakSet, WeakValueDictionary
 
@@ -9,23 +8,17 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero.errors import AnyzeroError, CommunicationError, ConfigError
-from anyzero.optim.classes import Lamb
-from anyzero.optim.formulas import formula_of
-from anyzero.optim.fused_rule import FusedRule
 from anyzero.optim.kernels import Kernels
-from anyzero.optim.kinds import MUONS, is_known, kind_of
+from anyzero.optim.kinds import is_known
 from anyzero.optim.loss_scaler import LossScaler
-from anyzero.optim.rule import Rule
-from anyzero.optim.shards import Shard, shards_of
+from anyzero.optim.rule_choice import choose_rule
+from anyzero.optim.shards import shards_of
 from anyzero.optim.state_methods import StateMethods
-from anyzero.optim.torch_rule import TorchRule
 from anyzero.optim.verdict import Outcome, Verdict
-from anyzero.optim.whole_rules import LambRule, MuonRule
 from anyzero.zero.holding import Holding
 from anyzero.zero.redirects import redirect_zero_grad, refuse_direct_steps
 from anyzero.zero.sharded_model import ShardedModel
 
-_logger = logging.getLogger("anyzero")
 _by_model = WeakValueDictionary[int, "ShardedOptimizer"]()
 _spent = WeakSet[Optimizer]()
 
@@ -45,7 +38,7 @@ class ShardedOptimizer(StateMethods):
         self._scaler = LossScaler(model.policy.config, model.transport.device)
         self._shards = shards_of(model.reducer.gradients, optimizer)
         self._pieces = {piece.parameter: piece for shard in self._shards for piece in shard.pieces}
-        self._rule = _choose_rule(optimizer, self._shards, model, kernels)
+        self._rule = choose_rule(optimizer, self._shards, model, kernels)
         for piece in self._pieces.values():
             self._rule.adopt_state(piece)
         if not is_known(optimizer) and not model.policy.shards_optimizer:
@@ -86,7 +79,7 @@ class ShardedOptimizer(StateMethods):
             )
         self.last_outcome = verdict.outcome
         if culprit is not None:
-            self._note_overflow(culprit)
+            self._scaler.note_overflow(culprit)
         elif verdict.outcome.applied:
             self._scaler.update(overflow=False)
             if self.optimizer not in _spent and self.state_tensors():
@@ -115,19 +108,6 @@ class ShardedOptimizer(StateMethods):
         for tensor in tensors:
             transport.broadcast("optimizer state", tensor, source=0)
 
-    def _note_overflow(self, culprit: str) -> None:
-        cause, tried = f"The gradient of {culprit} was infinite or NaN", self.loss_scale
-        if self._scaler.is_exhausted:
-            raise AnyzeroError(
-                f"{cause} with the loss scale at its floor, {tried:g}, so the step was skipped. "
-                "Look for a diverging loss or an activation that overflows fp16, or train in bf16."
-            )
-        self._scaler.update(overflow=True)
-        change = f" The loss scale was {tried:g}, and is now {self.loss_scale:g}."
-        _logger.warning(
-            "%s, so the step was skipped.%s", cause, change if self._scaler.is_dynamic else ""
-        )
-
     def _membership(self) -> list[int]:
         return [len(group["params"]) for group in self.optimizer.param_groups]
 
@@ -144,18 +124,6 @@ def has_lost_its_state(optimizer: Optimizer) -> bool:
 
 def optimizer_of(model: ShardedModel) -> ShardedOptimizer | None:
     return _by_model.get(model.serial_number)
-
-
-def _choose_rule(
-    optimizer: Optimizer, shards: Sequence[Shard], model: ShardedModel, kernels: Kernels
-) -> Rule:
-    if kernels.step and (formula := formula_of(optimizer)):
-        return FusedRule(optimizer, shards, formula, kernels.step)
-    if model.policy.shards_optimizer and kind_of(optimizer) is Lamb:
-        return LambRule(optimizer, shards, model.transport)
-    if model.policy.shards_optimizer and kind_of(optimizer) in MUONS:
-        return MuonRule(optimizer, shards)
-    return TorchRule(optimizer, shards)
 
 
 def _refuse_new_parameters() -> NoReturn:
