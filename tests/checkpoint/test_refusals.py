@@ -182,8 +182,10 @@ def a_folder_that_cannot_be_written(folder):
     on_rank_zero(os.chmod, folder / "run/a", 0o555)
     if os.geteuid() == 0:  # root may write anywhere
         os.seteuid(65534)
-    assert "Permission denied" in refusal(train(engine, 1).save_checkpoint, folder / "run", "a")
-    os.seteuid(os.getuid())
+    try:
+        assert "Permission denied" in refusal(train(engine, 1).save_checkpoint, folder / "run", "a")
+    finally:
+        os.seteuid(os.getuid())
     assert {path: path.read_bytes() for path in folder.glob("run/a/*")} == kept
 
 

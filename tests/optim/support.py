@@ -9,10 +9,9 @@ from torch import nn
 from anyzero.zero.holding import Holding
 from tests.support.models import LanguageModel
 from tests.support.parity import Recipe, train_reference
-from tests.support.ranks import GLOO, run_ranks
 
-STAGES = [0, 1, 2, 3]
-PLACES = ["shm", "gloo", "sim"]
+RANKS = {"shm": 2, "gloo": 3, "sim": 2}
+"""How many each setup runs with."""
 
 
 class Small(LanguageModel):
@@ -60,16 +59,6 @@ def own_state(engine):
         for name, parameter in engine.module.named_parameters()
         for key, value in engine.optimizer.state_of(parameter).items()
     }
-
-
-def run_on(where, function):
-    """Each rank's value of `function(sim)`, where `sim` is `None` on the CPU."""
-    if where == "sim":
-        results, faults = pytest.importorskip("tests.sim.support").on_sim_ranks(2, function)
-        assert faults == ([], [])
-        return results
-    ranks, env = (2, None) if where == "shm" else (3, GLOO)
-    return run_ranks(ranks, function, None, env=env, timeout=300)
 
 
 def assert_within_fp16_rounding(recipe, runs, ranks):

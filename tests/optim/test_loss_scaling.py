@@ -13,18 +13,17 @@ from anyzero.config import parse_config
 from anyzero.errors import AnyzeroError, ConfigError
 from anyzero.optim.loss_scaler import LossScaler
 from tests.optim.support import (
-    PLACES,
-    STAGES,
+    RANKS,
     Small,
     assert_within_fp16_rounding,
     from_caller,
     from_config,
     own_state,
-    run_on,
 )
 from tests.support.models import tokens_for
 from tests.support.parity import Recipe, adamw, run_steps, train_each, weights_of
 from tests.support.ranks import run_ranks
+from tests.support.setups import STAGES, run_on
 
 FAINT = 2.0**-24  # the smallest number in fp16
 
@@ -56,16 +55,16 @@ SCALED = {
 }
 
 
-def train_scaled(sim):
-    recipes = {name: r for name, r in SCALED.items() if not (sim and name == "autocast")}
+def train_scaled(is_sim):
+    recipes = {name: r for name, r in SCALED.items() if not (is_sim and name == "autocast")}
     return {
         name: train_each(r, STAGES if name == "growing" else [3]) for name, r in recipes.items()
     }
 
 
-@pytest.mark.parametrize("where", PLACES)
-def test_fp16_follows_the_reference_and_reports_unscaled_norms(where):
-    results = run_on(where, train_scaled)
+@pytest.mark.parametrize("setup", RANKS)
+def test_fp16_follows_the_reference_and_reports_unscaled_norms(setup):
+    results = run_on(setup, RANKS[setup], train_scaled, setup == "sim", timeout=300)
     for name, runs in results[0].items():
         assert_within_fp16_rounding(SCALED[name], runs, len(results))
 
@@ -86,7 +85,7 @@ def everything_of(engine):
     return weights, own_state(engine), engine.lr_scheduler.state_dict(), engine.get_lr()
 
 
-def skip_bad_steps(sim):
+def skip_bad_steps():
     logging.getLogger("anyzero").addHandler(log := BufferingHandler(100))
     schedule = {"type": "LRRangeTest", "params": {"lr_range_test_step_size": 1}}
     fused, lamb, muon = (
@@ -116,9 +115,9 @@ def skip_bad_steps(sim):
             assert everything_of(engine) == everything_of(undisturbed)
 
 
-@pytest.mark.parametrize("where", PLACES)
-def test_one_ranks_bad_gradient_skips_the_step_on_all_and_leaves_no_trace(where):
-    run_on(where, skip_bad_steps)
+@pytest.mark.parametrize("setup", RANKS)
+def test_one_ranks_bad_gradient_skips_the_step_on_all_and_leaves_no_trace(setup):
+    run_on(setup, RANKS[setup], skip_bad_steps, timeout=300)
 
 
 def reach_the_floor():

@@ -14,14 +14,12 @@ from anyzero.optim.kernels import load_kernels
 from anyzero.optim.kinds import thin_subclass
 from tests.optim import oracles
 from tests.optim.support import (
-    PLACES,
-    STAGES,
+    RANKS,
     Exact,
     Small,
     assert_within_fp16_rounding,
     from_caller,
     from_config,
-    run_on,
 )
 from tests.support.models import tokens_for
 from tests.support.parity import (
@@ -32,6 +30,7 @@ from tests.support.parity import (
     train_reference,
 )
 from tests.support.ranks import run_ranks
+from tests.support.setups import STAGES, run_on
 
 ADAM = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.3}
 # With round betas, integer gradients can cancel exactly, which leaves the sign to rounding.
@@ -149,20 +148,17 @@ def train_all(recipes, stages):
     return {name: train_each(recipe, stages) for name, recipe in recipes.items()}
 
 
-def train_rules(sim):
-    return train_all(RULES, STAGES)
-
-
-@pytest.fixture(scope="module", params=PLACES)
+@pytest.fixture(scope="module", params=RANKS)
 def trained(request):
-    return request.param, run_on(request.param, train_rules)
+    setup = request.param
+    return setup, run_on(setup, RANKS[setup], train_all, RULES, STAGES, timeout=300)
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_each_rule_matches_the_reference_at_every_stage(trained, name):
-    where, on_each_rank = trained
+    setup, on_each_rank = trained
     recipe, results = RULES[name], [on_rank[name] for on_rank in on_each_rank]
-    if (where, name) == ("sim", "muon"):  # on a device, it orthogonalises in fp16
+    if (setup, name) == ("sim", "muon"):  # on a device, it orthogonalises in fp16
         assert_within_fp16_rounding(recipe, results[0], len(results))
     else:
         assert_matches_reference(recipe, results)

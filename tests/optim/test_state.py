@@ -11,10 +11,12 @@ from torch import optim
 from anyzero.errors import AnyzeroError, CheckpointError
 from anyzero.optim import classes
 from anyzero.optim.access import safe_get_full_optimizer_state, safe_set_full_optimizer_state
-from tests.optim.support import Exact, from_caller, from_config, own_state, run_on
+from tests.optim.support import RANKS, Exact, from_caller, from_config, own_state
+from tests.sim.support import synchronisations_in
 from tests.support.models import tokens_for
 from tests.support.parity import run_steps, weights_of
 from tests.support.ranks import GLOO, run_ranks
+from tests.support.setups import run_on
 
 
 class UnfusedAdamW(optim.AdamW):
@@ -126,7 +128,7 @@ def test_another_optimizers_state_or_layout_is_refused_and_changes_nothing():
     run_ranks(2, refuse_other_state)
 
 
-def get_and_set(sim):
+def get_and_set(is_sim):
     ranks = torch.distributed.get_world_size()
     for recipe in FUSED_AND_NOT[0]:
         recipe = replace(recipe, clipping=0)
@@ -147,14 +149,12 @@ def get_and_set(sim):
                 safe_get_full_optimizer_state(engine.module.embed, "sum")
             with pytest.raises(ValueError, match=r"shape \(10, 6\), not \(6, 10\)"):
                 safe_set_full_optimizer_state(engine.module.embed, torch.ones(6, 10), "exp_avg")
-            if sim:
-                from tests.sim.support import synchronisations_in
-
+            if is_sim:
                 state = map(engine.optimizer.state_of, engine.module.parameters())
                 assert synchronisations_in(lambda state=state: list(state)) == 0
     assert safe_get_full_optimizer_state(model.embed, "exp_avg") is None
 
 
-@pytest.mark.parametrize("where", ["gloo", "sim"])
-def test_whole_state_can_be_read_and_written(where):
-    run_on(where, get_and_set)
+@pytest.mark.parametrize("setup", ["gloo", "sim"])
+def test_whole_state_can_be_read_and_written(setup):
+    run_on(setup, RANKS[setup], get_and_set, setup == "sim", timeout=300)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from anyzero_sim.graphs import SimGraph
 from tests.vendors.cuda_host_build import use_only_given_kernels
-from tests.vendors.cuda_like import CudaLike, numbered_handle, stream_class
+from tests.vendors.forwarding import CudaLike, numbered_handle, stream_class
 from tests.vendors.stand_in import offer_library, simulator
 
 # What CUDA calls devices 0 to 3, as under CUDA_VISIBLE_DEVICES. The last is a MIG instance of "a".

@@ -20,11 +20,11 @@ from tests.vendors.cuda_like import (
     HOST_ONLY,
     RECIPE,
     declared_in_torch,
-    numbered_handle,
     ops_in_use,
     skipped,
     train_twice_noting_warnings,
 )
+from tests.vendors.forwarding import numbered_handle
 from tests.vendors.stand_in import OnStandIn, departures, simulator
 
 ROCM = {"STAND_IN_BUILD": "hip"}

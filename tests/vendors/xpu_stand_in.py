@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from anyzero_sim.graphs import SimGraph
 from tests.vendors.cuda_host_build import use_only_given_kernels
-from tests.vendors.cuda_like import CudaLike, numbered_handle, stream_class
+from tests.vendors.forwarding import CudaLike, numbered_handle, stream_class
 from tests.vendors.stand_in import install_modules, offer_library, simulator
 
 QUEUE_VARIABLE = "STAND_IN_SYCL_QUEUE"
