@@ -80,9 +80,8 @@ class Unpickler(pickle.Unpickler):
         if module == "torch" and name in ITEM_SIZES:
             return getattr(torch, name)
         if make := _MAKERS.get(origin):
-            return lambda *arguments: make(
-                *arguments
-            )  # a pickle can set attributes on what it gets
+            # A wrapper, because a pickle can set attributes on what it gets.
+            return lambda *arguments: make(*arguments)
         return type("Foreign", (Foreign,), {"origin": origin})
 
 
