@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from anyzero import get_accelerator
-from anyzero.comm import Reduction
+from anyzero.comm import Reduction, Term
+from tests.support.hosts import pretend_hosts_have
 from tests.support.ranks import SHARED_MEMORY, TRANSPORTS, run_ranks
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
@@ -81,6 +82,22 @@ def test_a_subgroup_has_its_own_shared_memory():
     assert run_ranks(3, check_a_subgroup, env=SHARED_MEMORY) == [None, "shm", "shm"]
 
 
+def check_two_hosts():
+    pretend_hosts_have(2)
+    check_everything()
+    whole = torch.ones(4000)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        get_accelerator().create_collectives().reduce_scatter(whole[:1000].clone(), whole).wait()
+    _, sent, _, sizes, _ = exchange.call_args.args
+    return sent.shape, sizes
+
+
+@linux_only
+def test_a_host_sends_each_other_host_one_sum():
+    results = run_ranks(4, check_two_hosts, env=SHARED_MEMORY, timeout=300)
+    assert results == [((2, 1000), [1, 0, 1, 0]), ((2, 1000), [0, 1, 0, 1])] * 2
+
+
 def sum_that_bf16_would_lose():
     tensor = torch.tensor([256.0 if dist.get_rank() == 0 else 1.0], dtype=torch.bfloat16)
     get_accelerator().create_collectives().all_reduce(tensor).wait()
@@ -121,6 +138,10 @@ def make_bad_calls():
         collectives.reduce_scatter(torch.zeros(2).half(), torch.zeros(4))
     with pytest.raises(ValueError, match="contiguous"):
         collectives.all_reduce(torch.zeros(4)[::2])
+    for starts in ([2, 0], [0, 1], [7]) if collectives.shared_memory() else ():
+        with pytest.raises(ValueError, match="out of order, or ends past"):
+            terms = [Term(start, torch.zeros(2)) for start in starts]
+            collectives.shared_memory().reduce_scatter(torch.zeros(4), terms)
     with pytest.raises(ValueError, match="no rank 2"):
         collectives.broadcast(torch.zeros(4), 2)
 

@@ -2,17 +2,25 @@
 
 import weakref
 from dataclasses import dataclass
+from functools import partial
 
+from anyzero.zero.mapped_flat import MappedFlat
 from tests.support.parity import assert_matches_reference, weights_of
 
 
 class Gauge:
-    """It looks at every allocation, and counts a storage for as long as anything keeps it alive."""
+    """It looks at every allocation, and counts a storage for as long as anything keeps it alive.
+
+    Weights in shared memory take none of their own, and count for as long as they are fetched.
+    """
 
     def __init__(self, engine):
         self.peak = 0
         self._model, self._units = engine.module, engine._sharded._units
         self._storages = weakref.WeakKeyDictionary()
+        self._mapped = [flat.whole for flat in self._units if isinstance(flat, MappedFlat)]
+        for whole in self._mapped:
+            whole.allocate = partial(self._map_and_look, whole)
         allocate = engine._sharded.pool.allocate
 
         def allocate_and_look(storage, nbytes):
@@ -23,9 +31,14 @@ class Gauge:
 
         engine._sharded.pool.allocate = allocate_and_look
 
+    def _map_and_look(self, whole):
+        type(whole).allocate(whole)
+        self.peak = max(self.peak, self.now)
+
     @property
     def now(self):
-        return sum(nbytes for storage, nbytes in self._storages.items() if storage.nbytes())
+        copied = sum(nbytes for storage, nbytes in self._storages.items() if storage.nbytes())
+        return copied + sum(whole.nbytes for whole in self._mapped)
 
     @property
     def total(self):

@@ -65,7 +65,7 @@ def train_together(models, stages, trained, loss_of, backward):
             reference.zero_grad()
         torch.distributed.barrier()  # until then, gloo's threads may hold the last call's tensors
         held.append((sum(gauge.now for gauge in gauges), live_bytes()))
-    assert held == [(0, held[0][1])] * STEPS
+    assert held == [(0, held[0][1])] * STEPS, held
     for engine, reference, gauge in zip(engines, references, gauges, strict=True):
         torch.testing.assert_close(weights_of(engine), dict(reference.named_parameters()))
         assert all(parameter.grad is None for parameter in engine.parameters())

@@ -84,6 +84,11 @@ void raise_pending_signal() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+[[noreturn]] void raise_errno() {
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw py::error_already_set();
+}
+
 void bind_linux(py::module_& module) {
   module.def("advise_huge_pages", [](Address start, size_t bytes) {
     const Address page = getpagesize(), first = (start + page - 1) / page * page;
@@ -91,21 +96,24 @@ void bind_linux(py::module_& module) {
       madvise(at(first), (start + bytes - first) / page * page, MADV_HUGEPAGE);
   });
 
+  module.def("drop_private_pages", [](Address start, size_t bytes) {
+    if (madvise(at(start), bytes, MADV_DONTNEED) != 0) raise_errno();
+  });
+
   // Pythons built against an old C library, as conda's are, have no os.memfd_create.
   module.def("memfd_create", [](const char* name) {
     const long fd = syscall(SYS_memfd_create, name, MFD_CLOEXEC);
-    if (fd >= 0) return fd;
-    PyErr_SetFromErrno(PyExc_OSError);
-    throw py::error_already_set();
+    if (fd < 0) raise_errno();
+    return fd;
   });
 
   py::register_exception<PeerError>(module, "PeerError", PyExc_RuntimeError);
   py::class_<Channel>(module, "Channel")
       .def_static("file_bytes", &Mailboxes::file_bytes)
-      .def(py::init([](const Kernels& kernels, int fd, int rank, int ranks, double spin_seconds,
-                       double timeout_seconds) {
+      .def(py::init([](const Kernels& kernels, int fd, int rank, int ranks, int first_rank,
+                       double spin_seconds, double timeout_seconds) {
         const Patience patience = {spin_seconds, timeout_seconds, raise_pending_signal};
-        return new Channel(kernels, fd, rank, ranks, patience);
+        return new Channel(kernels, fd, {rank, ranks, first_rank}, patience);
       }))
       .def(
           "all_gather",
@@ -117,6 +125,19 @@ void bind_linux(py::module_& module) {
           "reduce_scatter",
           [](Channel& channel, Address shard, Address whole, size_t shard_length, Dtype dtype) {
             channel.reduce_scatter(at(shard), at(whole), shard_length, dtype);
+          },
+          ReleaseGil())
+      .def(
+          "reduce_terms",
+          [](Channel& channel, Address shard,
+             const std::vector<std::tuple<size_t, size_t, Address, float>>& given,
+             size_t shard_length, Dtype dtype) {
+            std::vector<Term> terms;
+            for (const auto& [start, count, values, factor] : given) {
+              terms.push_back({start, count, at(values), factor});
+            }
+            const Norm norm = channel.reduce_terms(at(shard), terms, shard_length, dtype);
+            return std::pair(norm.squares, double(!norm.finite));
           },
           ReleaseGil())
       .def(

@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "copying.h"
+
 namespace anyzero {
 namespace {
 
@@ -15,18 +17,14 @@ const char* name_of(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? "fp32" : dtype == Dtype::kBFloat16 ? "bf16" : "fp16";
 }
 
-void copy(char* to, const char* from, size_t bytes) {
-  if (to != from && bytes) std::memmove(to, from, bytes);
-}
-
 }  // namespace
 
-Channel::Channel(const Kernels& kernels, int fd, int rank, int ranks, Patience patience)
+Channel::Channel(const Kernels& kernels, int fd, Seat seat, Patience patience)
     : kernels_(kernels),
-      rank_(rank),
-      ranks_(ranks),
-      terms_(ranks),
-      mailboxes_(std::make_unique<Mailboxes>(fd, rank, ranks, std::move(patience))) {}
+      rank_(seat.rank),
+      ranks_(seat.ranks),
+      sources_(seat.ranks),
+      mailboxes_(std::make_unique<Mailboxes>(fd, seat, std::move(patience))) {}
 
 void Channel::close() {
   const std::lock_guard lock(mutex_);
@@ -51,20 +49,21 @@ void Channel::in_pieces(size_t length, size_t piece, Body body) {
 
 void Channel::sum_posted(const Mailboxes& mail, char* output, const char* own, size_t offset,
                          size_t count, Dtype dtype) {
-  for (size_t peer = 0; peer < ranks_; ++peer) terms_[peer] = mail.inbox(peer) + offset;
-  terms_[rank_] = own;
-  kernels_.sum(output, terms_.data(), ranks_, dtype, count);
+  for (size_t peer = 0; peer < ranks_; ++peer) sources_[peer] = mail.inbox(peer) + offset;
+  sources_[rank_] = own;
+  kernels_.sum(output, sources_.data(), ranks_, dtype, count);
 }
 
 void Channel::all_gather(char* whole, const char* shard, size_t shard_bytes) {
   Mailboxes::Subject subject = {};
   std::snprintf(subject, sizeof subject, "an all-gather of %zu bytes", shard_bytes * ranks_);
+  const auto deliver = copier_for(shard_bytes * ranks_);
   in_pieces(shard_bytes, kBoxBytes, [&](Mailboxes& mail, size_t start, size_t bytes) {
     copy(mail.outbox(), shard + start, bytes);
-    copy(whole + rank_ * shard_bytes + start, shard + start, bytes);
+    deliver(whole + rank_ * shard_bytes + start, shard + start, bytes);
     mail.exchange(subject);
     for (size_t peer = 0; peer < ranks_; ++peer) {
-      if (peer != rank_) copy(whole + peer * shard_bytes + start, mail.inbox(peer), bytes);
+      if (peer != rank_) deliver(whole + peer * shard_bytes + start, mail.inbox(peer), bytes);
     }
   });
 }
@@ -84,6 +83,46 @@ void Channel::reduce_scatter(char* shard, const char* whole, size_t shard_length
     mail.exchange(subject);
     sum_posted(mail, shard + start * size, meant_for(rank_), rank_ * lot_bytes, count, dtype);
   });
+}
+
+void Channel::spell_out(char* output, const std::vector<Term>& terms, size_t start, size_t count,
+                        Dtype dtype) const {
+  const size_t size = size_of(dtype), stop = start + count;
+  const auto is_before = [=](const Term& term) { return term.start + term.count <= start; };
+  size_t done = start;
+  for (auto term = std::partition_point(terms.begin(), terms.end(), is_before);
+       term != terms.end() && term->start < stop; ++term) {
+    const size_t first = std::max(term->start, start);
+    const size_t last = std::min(term->start + term->count, stop);
+    std::memset(output + (done - start) * size, 0, (first - done) * size);
+    kernels_.multiply(output + (first - start) * size, term->values + (first - term->start) * size,
+                      term->factor, dtype, last - first);
+    done = last;
+  }
+  std::memset(output + (done - start) * size, 0, (stop - done) * size);
+}
+
+Norm Channel::reduce_terms(char* shard, const std::vector<Term>& terms, size_t shard_length,
+                           Dtype dtype) {
+  Mailboxes::Subject subject = {};
+  std::snprintf(subject, sizeof subject, "a reduction of %zu %s", shard_length * ranks_,
+                name_of(dtype));
+  const size_t size = size_of(dtype), lot_bytes = kBoxBytes / ranks_ / 64 * 64;
+  const auto deliver = copier_for(shard_length * size * ranks_);
+  Norm norm;
+  in_pieces(shard_length, lot_bytes / size, [&](Mailboxes& mail, size_t start, size_t count) {
+    char* const lots = mail.outbox();
+    for (size_t peer = 0; peer < ranks_; ++peer) {
+      spell_out(lots + peer * lot_bytes, terms, peer * shard_length + start, count, dtype);
+    }
+    mail.exchange(subject);
+    // No other rank reads this lot, and the sum stays in the cache there for its norm.
+    char* const own = lots + rank_ * lot_bytes;
+    sum_posted(mail, own, own, rank_ * lot_bytes, count, dtype);
+    norm += kernels_.norm(own, dtype, 0, count);
+    deliver(shard + start * size, own, count * size);
+  });
+  return norm;
 }
 
 void Channel::all_reduce(char* values, size_t length, Dtype dtype) {

@@ -10,14 +10,24 @@
 
 namespace anyzero {
 
+// A range of a vector: `count` elements from `start` on, which are `factor` times `values`.
+struct Term {
+  size_t start, count;
+  const char* values;
+  float factor;
+};
+
 // Sums are taken in fp32 and in rank order, so every rank and every run gets the same bits.
 // In all_gather and reduce_scatter, `shard` may be this rank's slice of `whole`.
 class Channel {
  public:
-  Channel(const Kernels& kernels, int fd, int rank, int ranks, Patience patience);
+  Channel(const Kernels& kernels, int fd, Seat seat, Patience patience);
 
   void all_gather(char* whole, const char* shard, size_t shard_bytes);
   void reduce_scatter(char* shard, const char* whole, size_t shard_length, Dtype dtype);
+  // The same, for a whole that is `terms`, in order, and zeros between. It returns the shard's
+  // norm.
+  Norm reduce_terms(char* shard, const std::vector<Term>& terms, size_t shard_length, Dtype dtype);
   void all_reduce(char* values, size_t length, Dtype dtype);
   void broadcast(char* values, size_t bytes, int source);
   void close();
@@ -27,13 +37,17 @@ class Channel {
   template <class Body>
   void in_pieces(size_t length, size_t piece, Body body);
 
+  // Writes out `count` elements, from `start` on, of the vector that `terms` describe.
+  void spell_out(char* output, const std::vector<Term>& terms, size_t start, size_t count,
+                 Dtype dtype) const;
+
   // Sums what every rank posted at `offset`. This rank's own term is read from `own`.
   void sum_posted(const Mailboxes& mail, char* output, const char* own, size_t offset, size_t count,
                   Dtype dtype);
 
   const Kernels& kernels_;
   const size_t rank_, ranks_;
-  std::vector<const void*> terms_;
+  std::vector<const void*> sources_;
   std::mutex mutex_;
   std::unique_ptr<Mailboxes> mailboxes_;
 };

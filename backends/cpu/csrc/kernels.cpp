@@ -110,8 +110,18 @@ void sum(void* output, const void* const* sources, int source_count, Dtype dtype
   });
 }
 
+void multiply(void* output, const void* values, float factor, Dtype dtype, size_t length) {
+  with_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    for_each_vector(0, length, [=](size_t at, size_t count) {
+      const Floats product = load(static_cast<const T*>(values) + at, count) * factor;
+      store(static_cast<T*>(output) + at, product, count);
+    });
+  });
+}
+
 }  // namespace
 
-const Kernels ANYZERO_PATH = {ANYZERO_PATH_NAME, step, norm, sum};
+const Kernels ANYZERO_PATH = {ANYZERO_PATH_NAME, step, norm, sum, multiply};
 
 }  // namespace anyzero

@@ -13,6 +13,11 @@ static inline size_t size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 
 struct Norm {
   double squares = 0;
   bool finite = true;
+
+  void operator+=(const Norm& other) {
+    squares += other.squares;
+    finite &= other.finite;
+  }
 };
 
 // Each works on the elements [begin, end), and gives an element the same result in any range.
@@ -22,6 +27,7 @@ struct Kernels {
   Norm (*norm)(const void* values, Dtype, size_t begin, size_t end);
   // Adds in fp32, in the order of `sources`. `output` may be one of them.
   void (*sum)(void* output, const void* const* sources, int source_count, Dtype, size_t count);
+  void (*multiply)(void* output, const void* values, float factor, Dtype, size_t count);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

@@ -10,7 +10,6 @@
 #include <chrono>
 #include <climits>
 #include <cstring>
-#include <string>
 #include <system_error>
 
 namespace anyzero {
@@ -52,8 +51,12 @@ size_t Mailboxes::file_bytes(int ranks) {
   return headers + 2 * ranks * kBoxBytes;
 }
 
-Mailboxes::Mailboxes(int fd, int rank, int ranks, Patience patience)
-    : rank(rank), ranks(ranks), fd_(fd), patience_(std::move(patience)) {
+Mailboxes::Mailboxes(int fd, Seat seat, Patience patience)
+    : rank(seat.rank),
+      ranks(seat.ranks),
+      first_rank_(seat.first_rank),
+      fd_(fd),
+      patience_(std::move(patience)) {
   flock lock = presence_lock(rank);
   void* mapped = fcntl(fd, F_SETLK, &lock) != 0
                      ? MAP_FAILED
@@ -88,8 +91,8 @@ void Mailboxes::exchange(const Subject& subject) {
   for (int peer = 0; peer < ranks; ++peer) {
     const Subject& theirs = header(peer).subjects[round_ % 2];
     if (std::strncmp(theirs, subject, sizeof(Subject)) != 0) {
-      throw PeerError("Rank " + std::to_string(rank) + " is in " + subject + ", but rank " +
-                      std::to_string(peer) + " is in " + theirs +
+      throw PeerError("Rank " + number_of(rank) + " is in " + subject + ", but rank " +
+                      number_of(peer) + " is in " + theirs +
                       ". All ranks must make the same calls in the same order.");
     }
   }
@@ -131,9 +134,9 @@ void Mailboxes::throw_if_hopeless(const Subject& subject, double waited_seconds)
     const bool present = is_present(peer);
     if (has_posted(peer)) continue;
     std::string& list = present ? late : gone;
-    list += (list.empty() ? "rank " : " and rank ") + std::to_string(peer);
+    list += (list.empty() ? "rank " : " and rank ") + number_of(peer);
   }
-  const std::string waiter = "Rank " + std::to_string(rank) + " is in " + subject + ", but ";
+  const std::string waiter = "Rank " + number_of(rank) + " is in " + subject + ", but ";
   if (!gone.empty()) {
     throw PeerError(waiter + gone +
                     " died or left. Its output has the cause; a rank that printed nothing may have "

@@ -9,11 +9,17 @@
 #include <cstdint>
 #include <functional>
 #include <stdexcept>
+#include <string>
 
 namespace anyzero {
 
 struct PeerError : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+struct Seat {
+  int rank, ranks;
+  int first_rank;  // what the whole group calls this host's rank 0, for messages
 };
 
 struct Patience {
@@ -30,7 +36,7 @@ class Mailboxes {
   static size_t file_bytes(int ranks);
 
   // Owns `fd` from here on. The file starts zeroed.
-  Mailboxes(int fd, int rank, int ranks, Patience patience);
+  Mailboxes(int fd, Seat seat, Patience patience);
   Mailboxes(const Mailboxes&) = delete;
   ~Mailboxes();
 
@@ -45,12 +51,13 @@ class Mailboxes {
 
   Header& header(int owner) const;
   char* box(int owner, uint32_t round) const;
+  std::string number_of(int peer) const { return std::to_string(first_rank_ + peer); }
   bool has_posted(int peer) const;
   bool is_present(int peer) const;
   void wait_for(int peer, const Subject& subject) const;
   void throw_if_hopeless(const Subject& subject, double waited_seconds) const;
 
-  const int fd_;
+  const int first_rank_, fd_;
   const Patience patience_;
   char* memory_;
   uint32_t round_ = 0;

@@ -56,10 +56,7 @@ Norm norm(const Kernels& kernels, int threads, const void* values, Dtype dtype, 
     parts[index] = kernels.norm(values, dtype, begin, std::min(begin + kTaskLength, length));
   });
   Norm total;
-  for (const Norm& part : parts) {
-    total.squares += part.squares;
-    total.finite &= part.finite;
-  }
+  for (const Norm& part : parts) total += part;
   return total;
 }
 

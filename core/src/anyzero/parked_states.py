@@ -26,7 +26,8 @@ def park(
     model.reducer.reduce_all()
     with model.transport.together(f"offload_states({', '.join(states)})"):
         for flat in model.flats:
-            flat.prepare_for_step()
+            flat.refuse_if_lent()
+            flat.settle()
         for state in states if place == "cpu" else ():
             stores = _stores(state, model, optimizer)
             model.parking.park(state, (s for s in stores if isinstance(s, torch.Tensor)), pinned)
@@ -48,7 +49,8 @@ def _stores(
         if (state is State.lp_params) == (flat.master is flat.shard):
             yield from (flat.master, *(optimizer.views_of_master(flat) if optimizer else ()))
         if state is State.lp_params:
-            yield from (flat.shard, *_tensors_of(flat.whole), *flat.parameters * flat.resident)
+            yield from (flat.shard, flat.piece, *_tensors_of(flat.whole))
+            yield from flat.parameters if flat.resident else ()
 
 
 def _tensors_of(buffer: WholeBuffer) -> list[torch.Tensor]:

@@ -1,67 +1,66 @@
-"""Put a group's ranks on one piece of shared memory, if every one of them can get to it."""
+"""Find which ranks of a group are on one host, and open a channel between them."""
 
 import os
-import secrets
+import zlib
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from anyzero.comm import Collectives, Group, Reduction, collective_timeout
-from anyzero_cpu import host, native
+from anyzero.comm import Collectives, Group, collective_timeout
+from anyzero_cpu import host, memory_file, native
+from anyzero_cpu.memory_file import UNAVAILABLE, Invitation
+from anyzero_cpu.shared_memory import Neighbours
 
 _SPIN_SECONDS = 300e-6  # about as long as a peer takes over one piece of a message
-_UNAVAILABLE = (OSError, ImportError, AttributeError, RuntimeError)
 
 
-def open_channel(group: Group, network: Collectives, wanted: bool) -> Any:
-    """A native channel on every rank of the group, or `None` on every rank.
+def find_neighbours(group: Group, network: Collectives, wanted: bool) -> Neighbours | None:
+    """`None` on every rank, unless each host has as many consecutive ranks, and all can share."""
 
-    The memory is a memfd: it has no name to leave behind, and `/dev/shm`'s size does not bind it.
-    """
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    channel = None
-    invitation = torch.zeros(3, dtype=torch.int64, device="cpu")
-    if wanted and rank == 0:
-        with suppress(*_UNAVAILABLE):
-            token = secrets.randbits(63)
-            fd = _create(native.load().Channel.file_bytes(ranks), token)
-            channel = _join(fd, rank, ranks)
-            invitation = invitation.new_tensor([os.getpid(), fd, token])
-    network.broadcast(invitation, 0, group).wait()
-    if wanted and rank > 0:
-        with suppress(*_UNAVAILABLE):
-            channel = _join(_open(*invitation.tolist()), rank, ranks)
-    everyone_joined = invitation.new_tensor([channel is not None])
-    network.all_reduce(everyone_joined, group, Reduction.MIN).wait()
-    return channel if everyone_joined else None
+    def exchange(*numbers: int) -> list[list[int]]:
+        rows = torch.empty(
+            dist.get_world_size(group), len(numbers), dtype=torch.int64, device="cpu"
+        )
+        network.all_gather(rows, rows.new_tensor(numbers), group).wait()
+        return rows.tolist()
+
+    hosts = exchange(host_identity())
+    size, *other_sizes = {len(list(ranks)) for _, ranks in groupby(hosts)}
+    if other_sizes or size == 1 < len(hosts):
+        return None
+    seat = dist.get_rank(group) % size
+    first, channel, invitation = dist.get_rank(group) - seat, None, Invitation()
+    with suppress(*UNAVAILABLE):
+        if wanted and seat == 0:
+            invitation = memory_file.create("anyzero", native.load().Channel.file_bytes(size))
+            channel = _join(invitation.fd, seat, size, first)
+    invitation = Invitation(*exchange(*invitation)[first])
+    with suppress(*UNAVAILABLE):
+        if wanted and seat > 0:
+            channel = _join(memory_file.accept(invitation), seat, size, first)
+    have_all_joined = [False] not in exchange(channel is not None)
+    return Neighbours(channel, seat, size) if have_all_joined else None
 
 
-def _name(token: int) -> str:
-    return f"anyzero-{token:x}"
+def host_identity() -> int:
+    """The same for processes that can see each other's files. It is only a first guess."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+        return zlib.crc32(boot, Path("/proc/self/ns/pid").stat().st_ino)
+    return 0
 
 
-def _create(nbytes: int, token: int) -> int:
-    fd: int = native.load().memfd_create(_name(token))
+def _join(fd: int, seat: int, size: int, first: int) -> Any:
+    """The channel takes `fd` over."""
     try:
-        os.posix_fallocate(fd, 0, nbytes)  # a shortage shows here, not later as a SIGBUS
+        os.posix_fallocate(fd, 0, os.fstat(fd).st_size)
     except OSError:
         os.close(fd)
         raise
-    return fd
-
-
-def _open(pid: int, fd: int, token: int) -> int:
-    # On another host, or in another container, this path is absent or is some other process's.
-    path = Path(f"/proc/{pid}/fd/{fd}")
-    if _name(token) not in str(path.readlink()):
-        raise FileNotFoundError(path)
-    return os.open(path, os.O_RDWR)
-
-
-def _join(fd: int, rank: int, ranks: int) -> Any:
-    spin = _SPIN_SECONDS if ranks <= host.allowed_cores() else 0.0
+    spin = _SPIN_SECONDS if max(size, host.local_ranks()) <= host.allowed_cores() else 0.0
     timeout = collective_timeout().total_seconds()
-    return native.load().Channel(native.kernels(), fd, rank, ranks, spin, timeout)
+    return native.load().Channel(native.kernels(), fd, seat, size, first, spin, timeout)

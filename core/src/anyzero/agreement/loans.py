@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import cast
 
@@ -44,13 +44,10 @@ class Borrower:
         self._rank, self._lenders, self._timeout = rank, lenders, timeout
         self._connections: dict[int, Connection] = {}
 
-    def borrow(self, number: int, about: str, parts: torch.Tensor) -> None:
-        """Fill each other rank's row of `parts`, which is in host memory."""
-        ranks = len(self._lenders)
-        # Starting from the next rank spreads several borrowers over the lenders.
-        for lender in ((self._rank + offset) % ranks for offset in range(1, ranks)):
+    def borrow(self, number: int, about: str, parts: Mapping[int, torch.Tensor]) -> None:
+        for lender, part in parts.items():
             try:
-                problem = self._borrow_from(lender, number, parts[lender])
+                problem = self._borrow_from(lender, number, part)
             except OSError as error:
                 problem = f"It may have died or ended: {error}."
             if problem:

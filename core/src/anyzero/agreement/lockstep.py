@@ -1,6 +1,6 @@
 """The interface of an agreement, and the one for ranks that cannot differ."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -26,8 +26,8 @@ class Lockstep:
         """Serve the others until all are ready for this. False if it must go on without them."""
         return True
 
-    def borrow(self, subject: int, about: str, parts: torch.Tensor) -> None:
-        """Fill each other rank's row of `parts`, which is in host memory, with its shard."""
+    def borrow(self, subject: int, about: str, parts: Mapping[int, torch.Tensor]) -> None:
+        """Fill each of `parts`, which are in host memory, with the shard of its rank."""
         raise NotImplementedError("A rank in lockstep never goes alone.")
 
     def raise_if_broken(self, about: str) -> None:

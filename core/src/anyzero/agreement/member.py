@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -76,7 +76,7 @@ class Member(Lockstep):
                 return reply == Reply.GRANTED
         raise CommunicationError(describe_wait(self._rank, about, self.broken_by))
 
-    def borrow(self, subject: int, about: str, parts: torch.Tensor) -> None:
+    def borrow(self, subject: int, about: str, parts: Mapping[int, torch.Tensor]) -> None:
         self._borrower.borrow(subject, about, parts)
 
     def raise_if_broken(self, about: str) -> None:

@@ -47,6 +47,7 @@ from anyzero.comm.messages import P2POp, batch_isend_irecv, irecv, isend, recv, 
 from anyzero.comm.operation import Work
 from anyzero.comm.process_group import collective_timeout, init_distributed
 from anyzero.comm.reductions import all_reduce, reduce, reduce_scatter, reduce_scatter_tensor
+from anyzero.comm.shared_memory import SharedBuffer, SharedMemory, Term
 from anyzero.comm.summary import log_summary, reset_log
 from anyzero.comm.torch_collectives import TorchCollectives
 from anyzero.comm.traffic import comms_logger, configure
@@ -68,6 +69,9 @@ __all__ = [
     "ProcessGroup",
     "ReduceOp",
     "Reduction",
+    "SharedBuffer",
+    "SharedMemory",
+    "Term",
     "TorchCollectives",
     "Work",
     "all_gather",

@@ -8,6 +8,7 @@ from typing import Protocol, TypeAlias
 import torch
 import torch.distributed as dist
 
+from anyzero.comm.shared_memory import SharedMemory
 from anyzero.comm.traffic import logged
 from anyzero.ops.checks import check_tensor
 
@@ -73,6 +74,10 @@ class Collectives(ABC):
     def overlaps(self, group: Group = None) -> bool:
         """Whether calls make progress while the caller computes, so that starting early pays."""
         return True
+
+    def shared_memory(self, group: Group = None) -> SharedMemory | None:
+        """If all of the group's devices address the same memory. It may be collective."""
+        return None
 
     def close(self) -> None:  # noqa: B027 - most implementations hold nothing
         """Let go of buffers and connections. A later call, made by all ranks, opens them again."""

@@ -15,9 +15,13 @@ reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduc
 class TorchCollectives(Collectives):
     def start(self, call: Call) -> Handle:
         try:
-            return _Work(call.kind, _launch(call))
+            return _Work(call.kind, self.launch(call))
         except RuntimeError as error:
             raise _failure(call.kind, error) from error
+
+    def launch(self, call: Call) -> Handle | None:
+        """The library's work, or `None` if it is done. A subclass may make a call another way."""
+        return _launch(call)  # type: ignore[no-any-return]
 
 
 class _Work:

@@ -8,7 +8,7 @@ from anyzero.config.offload_schema import OptimizerOffload, ParameterOffload
 from anyzero.config.section import (
     Amount,
     AmountHint,
-    AnyHint,
+    Index,
     NotBuilt,
     Section,
     SectionHint,
@@ -44,6 +44,10 @@ class Zero(Section):
         ),
     )
     """Tells clients that they may save a stage-3 model's whole weights."""
+    zero_hpz_partition_size: Index = 1
+    """At stage 3, each group of this many ranks has a copy of the weights to gather. 1 is off."""
+    mics_shard_size: int = -1
+    """The same, and it wins if both are given. Here 1 is a group of one, and less is off."""
 
     offload_optimizer: OptimizerOffload = OptimizerOffload()
     offload_param: ParameterOffload = ParameterOffload()
@@ -79,7 +83,6 @@ class Zero(Section):
     log_trace_cache_warnings: SwitchHint = None
     memory_efficient_linear: SwitchHint = None
     mics_hierarchical_params_gather: SwitchHint = None
-    mics_shard_size: AnyHint = None
     overlap_comm: SwitchHint = None
     override_module_apply: SwitchHint = None
     parameter_alignment: SwitchHint = None
@@ -91,8 +94,14 @@ class Zero(Section):
     save_muon_momentum_buffer_in_memory: SwitchHint = None
     sub_group_size: AmountHint = None
     use_multi_rank_bucket_allreduce: SwitchHint = None
-    zero_hpz_partition_size: AmountHint = None
     zeropp_loco_param: SectionHint = None
+
+    @property
+    def group_size(self) -> int | None:
+        if self.stage == 3 and self.mics_shard_size > 0:
+            return self.mics_shard_size
+        is_on = self.stage == 3 and self.zero_hpz_partition_size > 1
+        return self.zero_hpz_partition_size if is_on else None
 
     @model_validator(mode="before")
     @classmethod

@@ -21,6 +21,7 @@ from anyzero.engine import Engine
 from anyzero.errors import ConfigError
 from anyzero.initialization.arguments import choose_optimizer, data_loader, one_config
 from anyzero.initialization.checks import check_model, shared_facts, trainable_parameters
+from anyzero.initialization.groups import with_groups
 from anyzero.initialization.offloading import check_folders, suited_to
 from anyzero.optim.elementwise import require_elementwise
 from anyzero.optim.factory import build_scheduler
@@ -29,6 +30,7 @@ from anyzero.optim.sharded_optimizer import ShardedOptimizer, optimizer_of
 from anyzero.plugins.selection import refuse_accidental_host
 from anyzero.zero.blueprint import Blueprint
 from anyzero.zero.consensus import failing_together, require_same
+from anyzero.zero.grid import Grid
 from anyzero.zero.joining import meet_earlier_engines, settle_agreement
 from anyzero.zero.policy import Policy
 from anyzero.zero.registry import placement_of
@@ -85,7 +87,7 @@ def initialize(
         check_model(model, settings, transport.accelerator)
         if optimizer and policy.shards_optimizer:
             require_elementwise(optimizer, transport.device)
-        policy = suited_to(policy, optimizer)
+        policy = with_groups(suited_to(policy, optimizer), transport.ranks)
         kernels = load_kernels(transport.accelerator, optimizer)
         if lr_scheduler is None:
             lr_scheduler = build_scheduler(settings, optimizer)
@@ -96,6 +98,8 @@ def initialize(
 
     checkpointing._apply_config(settings.activation_checkpointing)
     settle_agreement(transport, settings.ranks_may_diverge)
+    if policy.group_size:
+        transport.grid = Grid.of_all_ranks(policy.group_size)
     with transport.together("initialize()"):
         sharded = ShardedModel(model, blueprint, transport)
         stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None

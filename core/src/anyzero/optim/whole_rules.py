@@ -46,7 +46,7 @@ class MuonRule(TorchRule):
 
     def _is_split_matrix(self, piece: Piece) -> bool:
         is_matrix = self._optimizer.param_groups[piece.group].get("use_muon", True)
-        return is_matrix and len(piece.flat.layout.owners(piece.segment)) > 1
+        return is_matrix and len(piece.flat.layout.parts_of(piece.segment)) > 1
 
     def _assemble(self, piece: Piece) -> tuple[Piece, torch.Tensor, torch.Tensor] | None:
         """The whole gradient and momentum, on the ranks that need them. Collective."""

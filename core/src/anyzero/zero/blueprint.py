@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from anyzero.offload.places import Place, Places
+from anyzero.zero.data_writes import may_write_data
 from anyzero.zero.layout import Layout
 from anyzero.zero.planning import Parameters, plan_units
 from anyzero.zero.policy import Policy
@@ -26,6 +27,8 @@ class FlatSpec:
     unit: int | None
     """The index of its unit. A resident flat has none."""
     places: Places
+    may_be_written: bool
+    """Whether a module that uses it may write through `.data`."""
     shares_master: bool = True
 
     @property
@@ -37,10 +40,13 @@ class Blueprint:
     def __init__(
         self, model: nn.Module, trainable: Collection[torch.Tensor], policy: Policy, ranks: int
     ) -> None:
+        self.group_size = policy.group_size or ranks
         self.policy, self._ranks, self._trainable = policy, ranks, trainable
         self.plan, self.dtypes = plan_units(model, policy), compute_dtypes(model, policy.config)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._orders = {parameter: order for order, parameter in enumerate(self._names)}
+        needs = self.plan.needs if self.plan.sharded else {}
+        self._written = {p for m, own in needs.items() if own and may_write_data(m) for p in own}
         flats = [flat for bucket in self.plan.resident for flat in self._flatten(bucket, None)]
         for index, unit in enumerate(self.plan.sharded):
             flats += self._flatten(unit, index)
@@ -53,7 +59,7 @@ class Blueprint:
     def weight_bytes(self) -> Counter[Place]:
         totals = Counter[Place]()
         for flat in self.flats:
-            length = flat.layout.size if flat.unit is None else flat.layout.part_size
+            length = flat.layout.size // (1 if flat.unit is None else self.group_size)
             totals[flat.places.weights] += length * flat.dtype.itemsize
         return totals
 
@@ -84,6 +90,7 @@ class Blueprint:
                 trainable,
                 unit,
                 Places(Place.DEVICE if unit is None else self.policy.weights_place),
+                not self._written.isdisjoint(parameters),
             )
             for (dtype, trainable), members in kinds.items()
         ]

@@ -4,6 +4,7 @@ import torch
 
 from anyzero._torch_private import storage_users
 from anyzero.accelerator import StoragePool
+from anyzero.comm import SharedBuffer
 from anyzero.zero.layout import Layout
 
 
@@ -31,10 +32,6 @@ class WholeBuffer:
     def outside_views(self) -> int:
         return storage_users(self.storage) - self._own_users
 
-    @property
-    def has_outside_views(self) -> bool:
-        return self.outside_views > 0
-
     def free(self) -> None:
         if not self.is_allocated:
             return
@@ -51,11 +48,33 @@ class WholeBuffer:
     @torch.inference_mode(False)
     def _start_afresh(self) -> None:
         """Take a new storage. The old one lives on, unchanged, for as long as anything views it."""
-        self.tensor = torch.empty(self._layout.size, dtype=self.dtype, device=self._device)
-        self.views = [segment.view(self.tensor) for segment in self._layout.segments]
-        self.storage = self.tensor.untyped_storage()
+        self._view(torch.empty(self._layout.size, dtype=self.dtype, device=self._device))
         self._pool.discard(self.storage)
-        self._own_users = storage_users(self.storage)
         self.is_allocated = False
         self.has_escaped = False
         """Set once views may be held where we cannot refill them before they are read."""
+
+    def _view(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.storage = tensor, tensor.untyped_storage()
+        self.views = [segment.view(tensor) for segment in self._layout.segments]
+        self._own_users = storage_users(self.storage)
+
+
+class MappedBuffer(WholeBuffer):
+    """Its memory is always there, so views that autograd or the user keeps need no refilling."""
+
+    def __init__(
+        self, layout: Layout, dtype: torch.dtype, device: torch.device, shared: SharedBuffer
+    ) -> None:
+        super().__init__(layout, dtype, device, StoragePool())
+        self._shared, self._unbacked = shared, (self.tensor, self.storage, self.views)
+
+    @torch.inference_mode(False)
+    def allocate(self) -> None:
+        if not self.is_allocated:
+            self._view(self._shared.whole().view(self.dtype))
+            self.is_allocated = True
+
+    def free(self) -> None:
+        self.tensor, self.storage, self.views = self._unbacked
+        self.is_allocated = False

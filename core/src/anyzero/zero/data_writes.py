@@ -15,7 +15,12 @@ def mentions_data(function: object) -> bool:
     return "data" in _names_in(function)
 
 
-def forward_mentions_data(kind: type[nn.Module]) -> bool:
+def may_write_data(module: nn.Module) -> bool:
+    """Whether its forward may, or that of a module inside it."""
+    return any(map(_forward_mentions_data, {type(inner) for inner in module.modules()}))
+
+
+def _forward_mentions_data(kind: type[nn.Module]) -> bool:
     """Whether its forward does, or one of its own methods that forward calls."""
     names = ["forward"]
     for name in names:

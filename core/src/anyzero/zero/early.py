@@ -84,7 +84,8 @@ class EarlyShard:
             return self.parameter.detach().clone()
         transport, shard = self.transport, self._shard
         whole = torch.empty(transport.ranks, len(shard), dtype=shard.dtype, device=transport.device)
-        transport.gather(self.name, whole, store.read_into(whole[transport.rank], shard)).wait()
+        own = store.read_into(whole[transport.rank], shard)
+        transport.gather(self.name, whole, own, transport.group).wait()
         # `Module.to` changes only the placeholder's dtype.
         return whole.view(-1)[: self._shape.numel()].view(self._shape).to(self.parameter.dtype)
 

@@ -17,7 +17,6 @@ from anyzero._torch_private import (
 )
 from anyzero.zero.backward import Backward, gatherers
 from anyzero.zero.calls import Call, ways_in
-from anyzero.zero.data_writes import forward_mentions_data
 from anyzero.zero.fetcher import Fetcher
 from anyzero.zero.outputs import entry_nodes, stashed_on, tensors_in
 from anyzero.zero.placeholder import guard_state_dict, is_hidden
@@ -168,8 +167,6 @@ class Gatherer:
     def _watch(self, module: nn.Module, units: Sequence[Unit]) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             return
-        for unit in units:
-            unit.may_be_written |= any(forward_mentions_data(type(m)) for m in module.modules())
         for watch in Watch.of(module):
             watch.start(self, units)
             self._watches.append(watch)

@@ -2,30 +2,29 @@
 
 import torch
 
-from anyzero.accelerator import StoragePool
 from anyzero.agreement.board import Kind
-from anyzero.comm import Handle
+from anyzero.comm import DONE, Handle
 from anyzero.offload.parking import State
 from anyzero.offload.store import Store
+from anyzero.ops.checks import FLOATS
 from anyzero.zero.buffer import WholeBuffer
 from anyzero.zero.flat import Flat
 from anyzero.zero.holding import Holding
-from anyzero.zero.policy import Policy
-from anyzero.zero.transport import Transport
+from anyzero.zero.local_gradient import LocalGradient
 
 
 class FlatGradient:
-    """Gradients are added to a whole buffer, and reducing that adds it to the shard.
+    """Gradients are added to the local one, and reducing that adds it to the shard.
 
     Either may happen any number of times, in any order, so nothing needs to count uses.
     """
 
-    def __init__(self, flat: Flat, policy: Policy, transport: Transport, pool: StoragePool) -> None:
-        self.flat = flat
+    def __init__(self, flat: Flat) -> None:
+        policy, transport = flat.model.policy, flat.model.transport
+        self.flat, self._tiers, self._transport = flat, flat.tiers, transport
         dtype = policy.reduction_dtype(flat.dtype)
-        self.whole = WholeBuffer(flat.layout, dtype, transport.device, pool)
+        self.whole = WholeBuffer(flat.layout, dtype, transport.device, flat.model.pool)
         self.keeps_whole = not policy.shards_gradients
-        self._tiers = flat.tiers
         self.shard: Store
         if self.keeps_whole:
             self.whole.allocate()
@@ -36,14 +35,13 @@ class FlatGradient:
         """The positions that have had a gradient on this rank since the last step."""
         self.history: list[tuple[int, ...]] = []
         """What has changed the shard since it was cleared: a reduction, or positions discarded."""
-        self._unreduced: set[int] = set()
+        self._local = LocalGradient(flat.layout, self.whole)
+        self._reduces_terms = transport.reduces_terms and dtype in FLOATS and not flat.owns_all
         self._reduction: tuple[Handle, torch.Tensor] | None = None
-        self._transport = transport
+        self._totals: torch.Tensor | None = None
         self._about = f"a reduction of the gradients of {flat.name}"
         self._number = transport.agreement.enrol(self)
         self._accumulation_dtype = policy.accumulation_dtype(dtype)
-        padding = list(flat.layout.padding())
-        self._padding = torch.tensor(padding, dtype=torch.int64, device=transport.device)
 
     @property
     def is_reduced(self) -> bool:
@@ -52,32 +50,24 @@ class FlatGradient:
 
     @property
     def has_unreduced(self) -> bool:
-        return bool(self._unreduced)
+        return bool(self._local)
 
-    def add(self, position: int, gradient: torch.Tensor, factor: float) -> None:
+    def add(self, position: int, gradient: torch.Tensor, factor: float, reduces_now: bool) -> None:
         self._open()
         # Dividing before the sum gives the average on any vendor, and keeps fp16 from overflowing.
-        view, share = self.whole.views[position], factor / self._transport.ranks
-        if position in self._unreduced:
-            view.add_(gradient, alpha=share)
-        elif view.dtype == gradient.dtype:
-            torch.mul(gradient, share, out=view)
-        else:
-            view.copy_(gradient).mul_(share)
-        self._unreduced.add(position)
+        factor /= self._transport.ranks
+        if not (
+            reduces_now and self._reduces_terms and self._local.hold(position, gradient, factor)
+        ):
+            self._local.add(position, gradient, factor)
         self.used.add(position)
 
     def _open(self) -> None:
-        """Make the whole buffer ready to be added to, or to be reduced."""
+        """Make the local gradient ready to be added to, or to be reduced."""
         self.flat.model.parking.bring_back(State.lp_grads)
         self.finish_reducing()
-        self.whole.allocate()
-        if self.keeps_whole and self.is_reduced and not self._unreduced:
-            # This undoes a reduction in place: one part kept on each rank leaves the sum as it is.
-            part = self.flat.layout.part(self._transport.rank)
-            self.whole.tensor[: part.start].zero_()
-            self.whole.tensor[part.stop :].zero_()
-            self._unreduced.update(range(len(self.whole.views)))
+        if self.keeps_whole and self.is_reduced and not self._local:
+            self._local.resume_from(self.flat.layout.part(self._transport.grid.part))
 
     def agree_to_reduce(self, *, may_put_off: bool) -> bool:
         return self._transport.agree(
@@ -92,15 +82,17 @@ class FlatGradient:
 
     def start_reducing(self) -> None:
         self._open()
-        for position, view in enumerate(self.whole.views):
-            if position not in self._unreduced:
-                view.zero_()
-        if len(self._padding):
-            self.whole.tensor.index_fill_(0, self._padding, 0)
-        is_direct = self.keeps_whole or self._can_receive_reduction()
-        result = self._shard_in_memory if is_direct else self.whole.tensor[self.flat.owned]
-        self._reduction = self._transport.reduce(self.flat.name, result, self.whole.tensor), result
-        self._unreduced.clear()
+        name, transport, self._totals = self.flat.name, self._transport, None
+        if is_direct := self.keeps_whole or self._can_receive_reduction():
+            result = self._shard_in_memory
+        else:
+            self.whole.allocate()
+            result = self.whole.tensor[self.flat.owned]
+        if self._reduces_terms:
+            totals = transport.reduce_terms(name, result, self._local.take_terms())
+            self._reduction, self._totals = (DONE, result), totals if is_direct else None
+        else:
+            self._reduction = transport.reduce(name, result, self._local.take_whole()), result
 
     def finish_reducing(self) -> None:
         if self._reduction is None:
@@ -133,11 +125,12 @@ class FlatGradient:
         return self.shard
 
     def totals_on_host(self) -> torch.Tensor | None:
-        """What the norm op gives for a shard that is not on the device."""
-        return None
+        """What the norm op would give for the shard, if the host has worked that out already."""
+        return self._totals
 
     def gradient_of(self, position: int) -> Holding:
         """This rank's share of what has been reduced. It is still scaled as the loss was."""
+        self._totals = None  # the caller may write
         return Holding(self.flat.layout.segments[position], self.flat.owned, [self.shard])
 
     def own_part(self) -> torch.Tensor:
@@ -150,20 +143,17 @@ class FlatGradient:
             return self.clear()
         self.finish_reducing()
         self.used -= positions
-        for position in positions:
-            if self.keeps_whole or position in self._unreduced:
-                self.whole.views[position].zero_()
-            if self.is_reduced:
-                share = self.gradient_of(position)
-                share.write(share.span.start, torch.zeros_like(share.read()))
+        self._local.zero(positions)
         if self.is_reduced:
+            for share in map(self.gradient_of, positions):
+                share.write(share.span.start, torch.zeros_like(share.read()))
             self.history.append(tuple(sorted(positions)))
         return None
 
     def clear(self) -> None:
         self.finish_reducing()
         self.used.clear()
-        self._unreduced.clear()
+        self._local.clear()
         self.history.clear()
         if not self.keeps_whole:
             self.whole.free()

@@ -39,11 +39,11 @@ class Layout:
         self.size = _round_up(max(end, 1), ranks * ALIGNMENT)
         self.part_size = self.size // ranks
 
-    def part(self, rank: int) -> slice:
-        return slice(rank * self.part_size, (rank + 1) * self.part_size)
+    def part(self, index: int) -> slice:
+        return slice(index * self.part_size, (index + 1) * self.part_size)
 
-    def owners(self, segment: Segment) -> range:
-        """The ranks whose parts hold some of the segment."""
+    def parts_of(self, segment: Segment) -> range:
+        """The parts that hold some of the segment."""
         return range(segment.start // self.part_size, -(-segment.stop // self.part_size))
 
     def padding(self) -> Iterator[int]:

@@ -14,7 +14,6 @@ from anyzero.zero.holding import Holding
 class OffloadedGradient(FlatGradient):
     """A courier adds each reduction to the shard, and takes its norm while it has it in hand."""
 
-    _totals: torch.Tensor | None = None
     _is_leaving = False
 
     def totals_on_host(self) -> torch.Tensor:
@@ -28,7 +27,6 @@ class OffloadedGradient(FlatGradient):
 
     def gradient_of(self, position: int) -> Holding:
         self._finish_leaving()
-        self._totals = None  # the caller may write
         return super().gradient_of(position)
 
     def clear(self) -> None:

@@ -17,6 +17,8 @@ class Policy:
     device_is_host: bool = False
     can_stream_optimizer: bool = True
     """Whether the optimizer can step on a chunk at a time, as state in a file needs."""
+    group_size: int | None = None
+    """How many ranks divide one copy of the weights among them, if not all do."""
 
     @property
     def shards_optimizer(self) -> bool:

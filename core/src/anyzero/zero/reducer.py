@@ -79,7 +79,6 @@ class Reducer:
         self.clear()
         self.gradients, self._arrived, self._awaited, self._in_flight = [], {}, {}, None
 
-    @torch.no_grad()
     def take(self, gradient: FlatGradient, position: int, parameter: nn.Parameter) -> None:
         values, parameter.grad = parameter.grad, None
         if values is None:
@@ -91,12 +90,16 @@ class Reducer:
                 f"{tuple(segment.shape)}. Resize parameters before initialize."
             )
         factor = Backward.current().factor_for(gradient.flat.model)
-        gradient.add(position, values.to_dense(), factor)
-        self._arrived[gradient].add(position)
-        if self._arrived[gradient] >= self._awaited[gradient] and self.reduces_now:
+        arrived, reduces_now = self._arrived[gradient], self.reduces_now
+        if values.requires_grad or values.layout is not torch.strided:
+            values = values.detach().to_dense()
+        gradient.add(position, values, factor, reduces_now)
+        arrived.add(position)
+        if reduces_now and arrived >= self._awaited[gradient]:
             self._due[gradient] = None
             self._reduce_due(may_put_off=True)
 
+    @torch.no_grad()
     def _reduce_due(self, *, may_put_off: bool) -> None:
         for gradient in list(self._due):
             if gradient.has_unreduced:  # another rank may have asked for it first

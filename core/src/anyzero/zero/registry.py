@@ -103,7 +103,7 @@ class Placement(NamedTuple):
         self.flat.overwrite(self.position, values)
 
     def exact_values(self) -> torch.Tensor:
-        self.flat.adopt_edits()
+        self.flat.settle()
         return self.flat.assemble(self.flat.weights_of(self.position))
 
 
@@ -115,7 +115,6 @@ early_shards = WeakTensorKeyDictionary()
 
 def register(model: ShardedModel) -> None:
     for flat in model.flats:
-        flat.model = model
         for position, parameter in enumerate(flat.parameters):
             _places[parameter] = (weakref.ref(flat), position)
 

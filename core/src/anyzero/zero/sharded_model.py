@@ -14,17 +14,21 @@ from anyzero.offload.parking import Parking, State
 from anyzero.offload.places import Place
 from anyzero.offload.tiers import Tiers
 from anyzero.zero import marks, registry
-from anyzero.zero.blueprint import Blueprint
+from anyzero.zero.blueprint import Blueprint, FlatSpec
+from anyzero.zero.buffer import WholeBuffer
 from anyzero.zero.cadence import Cadence
 from anyzero.zero.early import EarlyShard
 from anyzero.zero.fetcher import Fetcher
 from anyzero.zero.flat import Flat
+from anyzero.zero.gathered_flat import GatheredFlat
 from anyzero.zero.gatherer import Gatherer
 from anyzero.zero.gradient import FlatGradient
+from anyzero.zero.mapped_flat import MappedFlat
 from anyzero.zero.offloaded_gradient import OffloadedGradient
 from anyzero.zero.planning import Parameters
 from anyzero.zero.redirects import guard_load_state_dict, redirect_zero_grad
 from anyzero.zero.reducer import Reducer
+from anyzero.zero.resident_flat import ResidentFlat
 from anyzero.zero.transport import Transport
 from anyzero.zero.unit import Unit
 
@@ -48,18 +52,13 @@ class ShardedModel:
         for buffer in model.buffers():
             buffer.data = buffer.to(transport.device, blueprint.dtypes[buffer])
         self._broadcast_buffers()
-        self.flats, units = [], [Unit([]) for _ in blueprint.plan.sharded]
+        self.flats: list[Flat] = []
+        units = [Unit([]) for _ in blueprint.plan.sharded]
         for spec in blueprint.flats:
-            flat = Flat(
-                spec,
-                owns_all=not policy.shards_optimizer,
-                transport=transport,
-                pool=self.pool,
-                tiers=self.tiers,
-            )
-            self.flats.append(flat)
+            self.flats.append(flat := self._flat_for(spec))
             if spec.unit is not None:
                 units[spec.unit].flats.append(flat)
+                units[spec.unit].may_be_written = spec.may_be_written
         self._units = {flat: unit for unit in units for flat in unit.flats}
         fetcher = Fetcher(transport, policy.config.zero_optimization.max_live_parameters)
         self.gatherer = Gatherer(_units_by_module(blueprint.plan.needs, units), fetcher)
@@ -77,10 +76,19 @@ class ShardedModel:
             if policy.shards_weights:
                 marks.mark(parameter, registry.shape_of(parameter), transport.ranks)
 
+    def _flat_for(self, spec: FlatSpec) -> Flat:
+        transport, is_resident = self.transport, spec.unit is None
+        # Each rank would keep its own copy of mapped weights that forward writes to.
+        if not (is_resident or spec.may_be_written) and spec.places.weights is Place.DEVICE:
+            piece_bytes = spec.layout.size // transport.grid.size * spec.dtype.itemsize
+            if shared := transport.allocate_shared(piece_bytes):
+                return MappedFlat(spec, self, shared)
+        whole = WholeBuffer(spec.layout, spec.dtype, transport.device, self.pool)
+        return (ResidentFlat if is_resident else GatheredFlat)(spec, self, whole)
+
     def _gradient_for(self, flat: Flat) -> FlatGradient:
         is_offloaded = self.policy.shards_gradients and flat.places.optimizer is not Place.DEVICE
-        kind = OffloadedGradient if is_offloaded else FlatGradient
-        return kind(flat, self.policy, self.transport, self.pool)
+        return OffloadedGradient(flat) if is_offloaded else FlatGradient(flat)
 
     @torch.no_grad()
     def _broadcast_buffers(self) -> None:
@@ -102,9 +110,13 @@ class ShardedModel:
     def stepping(self) -> Iterator[None]:
         """The body updates the trainable shards from their gradients, which are then cleared."""
         flats = [gradient.flat for gradient in self.reducer.gradients]
-        self._prepare_to_write(flats)
+        self._come_to_rest(flats)
+        for flat in flats:  # so that a bad edit is refused before anything is under way
+            flat.adopt_edits()
         self.reducer.reduce_all()
         with self.transport.together("step()", every_step=True):
+            for flat in flats:
+                flat.prepare_to_write()
             self.damage = "A step was cut short"
             try:
                 self.tiers.finish_departure()
@@ -114,21 +126,25 @@ class ShardedModel:
                 self._share_failure()
             finally:
                 self.reducer.clear()
-        self._publish(flats)
+            self._publish(flats)
         self.damage = None
         if self.policy.config.broadcast_buffers:
             self._broadcast_buffers()
 
     def settle(self) -> None:
-        """Make the shards fit to be read, by taking in the user's own edits."""
-        self._prepare_to_write(self.flats)
+        """Make the shards fit to be read, by taking in the user's own edits. Use it `together`."""
+        self._come_to_rest(self.flats)
+        for flat in self.flats:
+            flat.settle()
 
     @contextmanager
     def repairing(self) -> Iterator[None]:
         """The body replaces this rank's state, and so undoes any damage. Use it `together`."""
         self.reducer.clear()
         self.damage = self.tiers.failure = None
-        self._prepare_to_write(self.flats)
+        self._come_to_rest(self.flats)
+        for flat in self.flats:
+            flat.prepare_to_write()
         self.damage = "A checkpoint was only partly loaded"
         yield
         self._publish(self.flats)
@@ -141,12 +157,12 @@ class ShardedModel:
                 "trained on nor saved. Mend the cause, and load a checkpoint."
             )
 
-    def _prepare_to_write(self, flats: Sequence[Flat]) -> None:
+    def _come_to_rest(self, flats: Sequence[Flat]) -> None:
         self.refuse_if_damaged()
         self.gatherer.release_all()
         self.parking.bring_back()
         for flat in flats:
-            flat.prepare_for_step()
+            flat.refuse_if_lent()
 
     def _publish(self, flats: Sequence[Flat]) -> None:
         for flat in flats:

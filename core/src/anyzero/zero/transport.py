@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -13,8 +13,9 @@ import torch.distributed as dist
 from anyzero.accelerator import Accelerator
 from anyzero.agreement.board import Kind, describe_mismatch
 from anyzero.agreement.lockstep import Lockstep
-from anyzero.comm import Group, Handle
+from anyzero.comm import Group, Handle, SharedBuffer, Term
 from anyzero.errors import CommunicationError
+from anyzero.zero.grid import Grid
 from anyzero.zero.lane import Lane
 from anyzero.zero.stopwatch import Stopwatch
 
@@ -26,12 +27,14 @@ class Transport:
         self.accelerator, self.group = accelerator, group
         self.device = torch.device(accelerator.current_device_name())
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
+        self.grid = Grid(self.rank, self.ranks, groups=1, within=group)
         self.agreement = Lockstep()
         self._collectives = accelerator.create_collectives()
         self._waiting = Stopwatch()
         self._gathers = Lane(accelerator, self._in_collective)
         self._reductions = Lane(accelerator, self._in_collective)
         self._history = 0
+        self._is_read_by_others = False
 
     @property
     def process_group(self) -> Any:
@@ -41,6 +44,11 @@ class Transport:
     def overlaps(self) -> bool:
         """The first time, it is collective."""
         return self._collectives.overlaps(self.group)
+
+    @cached_property
+    def reduces_terms(self) -> bool:
+        """Whether `reduce_terms` can be used. The first time, it is collective."""
+        return self.grid.groups == 1 and self._collectives.shared_memory(self.group) is not None
 
     @property
     def waited_seconds(self) -> float:
@@ -66,21 +74,33 @@ class Transport:
 
     @contextmanager
     def together(self, call: str, *, every_step: bool = False) -> Iterator[None]:
-        """A call that every rank makes. Meanwhile no rank borrows, so shards may be written.
+        """A call that every rank makes. Meanwhile none runs the model, so shards may be written.
 
         Ranks in lockstep can compare calls only through the device, which is too slow `every_step`.
         """
-        self.agree(Kind.CALL, call) if every_step else self.meet(call)
+        self._line_up(call) if every_step else self.meet(call)
         with self.agreement.reporting(call):
             yield
         self.shards_written = self.accelerator.current_stream().record_event()
-        self.agree(Kind.CALL, f"the end of {call}")
+        self._line_up(f"the end of {call}")
+
+    def allocate_shared(self, piece_bytes: int) -> SharedBuffer | None:
+        """Memory of which the ranks of a group have a piece each, if all groups can have it."""
+        with self._in_collective():
+            memory = self._collectives.shared_memory(self.grid.within)
+            shared = memory.allocate(piece_bytes) if memory else None
+        if self.grid.groups > 1 and not all(self.exchange(shared is not None)):
+            return None
+        self._is_read_by_others |= shared is not None
+        return shared
 
     @torch.inference_mode(False)  # gloo's threads may not write to views made in inference mode
-    def gather(self, subject: str, whole: torch.Tensor, shard: torch.Tensor) -> Handle:
+    def gather(
+        self, subject: str, whole: torch.Tensor, shard: torch.Tensor, among: Group
+    ) -> Handle:
         self._note("gather", subject)
         return self._gathers.start(
-            lambda: self._collectives.all_gather(as_bytes(whole), as_bytes(shard), self.group)
+            lambda: self._collectives.all_gather(as_bytes(whole), as_bytes(shard), among)
         )
 
     def reduce(self, subject: str, shard: torch.Tensor, whole: torch.Tensor) -> Handle:
@@ -88,9 +108,17 @@ class Transport:
         self._note("reduce", subject)
         if shard is whole:
             return self._reductions.start(lambda: self._collectives.all_reduce(whole, self.group))
-        return self._reductions.start(
-            lambda: self._collectives.reduce_scatter(shard, whole, self.group)
-        )
+        return self._reductions.start(lambda: self._reduce_scatter(shard, whole))
+
+    def reduce_terms(
+        self, subject: str, shard: torch.Tensor, terms: Sequence[Term]
+    ) -> torch.Tensor:
+        """As `SharedMemory.reduce_scatter`."""
+        self._note("reduce", subject)
+        with self._in_collective():
+            memory = self._collectives.shared_memory(self.group)
+            assert memory is not None
+            return memory.reduce_scatter(shard, terms)
 
     def broadcast(self, subject: str, tensor: torch.Tensor, source: int) -> None:
         self._note("broadcast", subject)
@@ -122,6 +150,20 @@ class Transport:
     def close(self) -> None:
         self._collectives.close()
 
+    def _line_up(self, call: str) -> None:
+        self.agree(Kind.CALL, call)
+        if self._is_read_by_others and type(self.agreement) is Lockstep:  # which never waits
+            nothing = torch.zeros(1, device=self.device)
+            self.reduce(call, nothing, nothing).wait()
+
+    def _reduce_scatter(self, shard: torch.Tensor, whole: torch.Tensor) -> Handle:
+        grid, reduce_scatter = self.grid, self._collectives.reduce_scatter
+        if grid.groups == 1:
+            return reduce_scatter(shard, whole, self.group)
+        piece = whole[grid.piece_of(len(whole))]
+        reduce_scatter(piece, whole, grid.within).wait()
+        return reduce_scatter(shard, piece, grid.across)
+
     @contextmanager
     def _in_collective(self) -> Iterator[None]:
         try:
@@ -136,7 +178,7 @@ class Transport:
 
     def _stack(self, subject: str, own: torch.Tensor) -> torch.Tensor:
         rows = own.new_empty(self.ranks, len(own))
-        self.gather(subject, rows, own).wait()
+        self.gather(subject, rows, own, self.group).wait()
         return rows.cpu()
 
     def _note(self, action: str, subject: str) -> None:

@@ -40,12 +40,7 @@ class Unit:
 
     def hide(self) -> None:
         for flat in self.flats:
-            if self.may_be_written and flat.is_shown:
-                flat.adopt_edits()
-                for position, parameter in enumerate(flat.parameters):
-                    if position not in flat.borrowers:
-                        flat.overwrite(position, parameter.detach().clone())
-            flat.hide()
+            flat.hide(self.may_be_written)
 
     def drop(self) -> None:
         for flat in self.flats:

@@ -13,6 +13,7 @@ from anyzero.conformance.checks import (
     norm,
     pinning,
     rng,
+    shared_memory,
     steps,
     streams,
     tooling,
@@ -23,7 +24,7 @@ _ACCELERATOR = (devices, dtypes, rng, memory, streams, pinning, graphs, tooling,
 _IN_ORDER = (
     *(module.checks for module in (*_ACCELERATOR, builders)),
     *steps.checks,
-    *(module.checks for module in (norm, files, collectives, training, bench)),
+    *(module.checks for module in (norm, files, collectives, shared_memory, training, bench)),
 )
 
 CHECKS = {check.entry.name: check for checks in _IN_ORDER for check in checks.declared}

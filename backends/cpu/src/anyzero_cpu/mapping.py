@@ -1,0 +1,65 @@
+"""One file mapped twice: shared, for this rank's part, and copy-on-write, for the whole."""
+
+import mmap
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from anyzero.comm import SharedBuffer
+from anyzero_cpu import memory_file, native
+
+# The top three bits of a page's entry in the page map: present, swapped, and the file's own.
+_PRIVATE_PAGES = torch.tensor([0b100, 0b010], device="cpu")
+_ENTRY_BYTES = 8
+
+
+class Mapping(SharedBuffer):
+    def __init__(self, fd: int, seat: int, part_bytes: int) -> None:
+        path, nbytes, start = f"/proc/self/fd/{fd}", os.fstat(fd).st_size, seat * part_bytes
+        os.posix_fallocate(fd, start, part_bytes)
+        shared = torch.UntypedStorage.from_file(path, True, nbytes)
+        self._private = torch.UntypedStorage.from_file(path, False, nbytes)
+        self.part = _bytes_of(shared[start : start + part_bytes])
+
+    def whole(self) -> torch.Tensor:
+        return _bytes_of(self._private[:])
+
+    def has_private_writes(self) -> bool:
+        pages = -(-self._private.nbytes() // mmap.PAGESIZE)
+        with Path("/proc/self/pagemap").open("rb") as page_map:
+            page_map.seek(self._private.data_ptr() // mmap.PAGESIZE * _ENTRY_BYTES)
+            entries = bytearray(page_map.read(pages * _ENTRY_BYTES))
+        kinds = torch.frombuffer(entries, dtype=torch.int64) >> 61 & 0b111
+        return bool(torch.isin(kinds, _PRIVATE_PAGES).any())
+
+    def drop_private_writes(self) -> None:
+        native.load().drop_private_pages(self._private.data_ptr(), self._private.nbytes())
+
+
+@cache
+def mappings_work() -> bool:
+    """Linux behaves as `Mapping` needs, but a sandbox that imitates it may not."""
+    with suppress(*memory_file.UNAVAILABLE, ValueError):
+        fd = memory_file.create("anyzero.probe", 1).fd
+        try:
+            mapping = Mapping(fd, 0, 1)
+        finally:
+            os.close(fd)
+        whole, seen = mapping.whole(), []
+        for action in (
+            lambda: None,
+            lambda: mapping.part.fill_(1),
+            lambda: whole.fill_(2),
+            mapping.drop_private_writes,
+        ):
+            action()
+            seen.append((int(whole), mapping.has_private_writes()))
+        return seen == [(0, False), (1, False), (2, True), (1, False)]
+    return False
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)

@@ -1,0 +1,113 @@
+"""On one host, stage 3 reads the other ranks' shards where they lie."""
+
+import gc
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import anyzero
+from anyzero import comm
+from anyzero.utils import safe_get_full_fp32_param
+from tests.support.models import Block, LanguageModel, tokens_for
+from tests.support.parity import Recipe, assert_matches_reference, run_steps, train, weights_of
+from tests.support.ranks import SHARED_MEMORY, run_ranks
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
+
+
+def mappings():
+    return Path("/proc/self/maps").read_text().count("anyzero.weights")
+
+
+def halve(weight):
+    weight.data.mul_(0.5)
+
+
+class HalvingBlock(Block):
+    """Its write is of a kind that neither torch nor a search of its code can see."""
+
+    def forward(self, x):
+        halve(self.up.weight)
+        return super().forward(x)
+
+
+HALVING = Recipe(model=lambda: LanguageModel(block=HalvingBlock))
+
+
+def dawdle(*_):
+    time.sleep(0.02 * dist.get_rank())
+
+
+def nothing_is_gathered_or_left_behind():
+    engine = Recipe().new_engine(3)
+    comm.configure(enabled=True)
+    run_steps(engine, [0])
+    comm.configure(enabled=False)
+    assert not any("gather" in name for name in comm.log_summary(return_dict=True)["summary"])
+    assert mappings()
+    del engine
+    gc.collect()
+    assert not mappings()
+
+
+def an_edit_counts_once_however_far_apart_the_ranks_are():
+    for bf16 in (False, True):
+        recipe = replace(HALVING, bf16=bf16)
+        expected, engine = recipe.new_engine(0), recipe.new_engine(3)
+        for block in engine.blocks:
+            block.register_forward_pre_hook(dawdle)
+        before = safe_get_full_fp32_param(engine.blocks[2].up.weight)
+        losses = [model(tokens_for(0, 0, 0)) for model in (engine, expected)]
+        assert torch.equal(*losses)
+        after = safe_get_full_fp32_param(engine.blocks[2].up.weight)
+        torch.testing.assert_close(after, before / 2, rtol=1e-2 * bf16, atol=0)
+        if not bf16:  # in which stage 0 would lose such a write
+            run_steps(engine, range(2))
+            run_steps(expected, range(2))
+            torch.testing.assert_close(weights_of(engine), weights_of(expected))
+
+
+def new_values_show_through_an_edit():
+    engine, reference = HALVING.new_engine(3), HALVING.new_model(seed=7)
+    tokens = tokens_for(0, 0, 0)
+    with torch.no_grad():
+        engine(tokens)
+        with anyzero.zero.GatheredParameters(engine.parameters(), modifier_rank=1):
+            engine.module.load_state_dict(reference.state_dict())
+        torch.testing.assert_close(engine(tokens), reference(tokens))
+
+
+def train_in_lockstep_with_a_slow_step():
+    """A rank must not start its next forward while another is still writing its shard."""
+    recipe = Recipe(optimizer=rmsprop, extra_config={"ranks_may_diverge": False})
+    engine = recipe.new_engine(3)
+    engine.optimizer.optimizer.register_step_pre_hook(lambda *_: time.sleep(0.2 * dist.get_rank()))
+    norms = run_steps(engine, range(recipe.steps))
+    return weights_of(engine), norms
+
+
+def rmsprop(model):
+    return torch.optim.RMSprop(model.parameters(), eps=1e-2)
+
+
+def train_with_room_for_only_some_flats():
+    outcomes = [None] * 3 + [OSError("no space") if dist.get_rank() else None] * 99
+    with mock.patch("os.posix_fallocate", side_effect=outcomes):
+        return train(Recipe(optimizer=rmsprop), 3)
+
+
+def run_all():
+    nothing_is_gathered_or_left_behind()
+    an_edit_counts_once_however_far_apart_the_ranks_are()
+    new_values_show_through_an_edit()
+    return [train_in_lockstep_with_a_slow_step(), train_with_room_for_only_some_flats()]
+
+
+def test_mapped_weights():
+    assert_matches_reference(Recipe(optimizer=rmsprop), run_ranks(2, run_all, env=SHARED_MEMORY))
