@@ -19,6 +19,7 @@ from tests.vendors.cuda_like import (
     BEYOND_ADAM,
     HOST_ONLY,
     RECIPE,
+    SHARED_MEMORY,
     declared_in_torch,
     ops_in_use,
     skipped,
@@ -55,7 +56,8 @@ def test_the_stand_ins_have_only_what_the_vendor_has():
 
 
 def test_it_conforms(built):
-    assert skipped(built.conform()) == {"pinning.registration", "tooling.triton", *HOST_ONLY}
+    lacking = {"pinning.registration", "tooling.triton", *HOST_ONLY, *SHARED_MEMORY}
+    assert skipped(built.conform()) == lacking
 
 
 def test_it_trains_on_its_kernels(built):

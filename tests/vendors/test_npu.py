@@ -11,7 +11,7 @@ import pytest
 
 from anyzero.errors import ConfigError
 from tests.vendors import npu_stand_in, published
-from tests.vendors.cuda_like import BEYOND_ADAM, HOST_ONLY
+from tests.vendors.cuda_like import BEYOND_ADAM, HOST_ONLY, SHARED_MEMORY
 from tests.vendors.npu_stand_in import create, create_old
 from tests.vendors.stand_in import RECIPES, OnStandIn, public_names
 
@@ -25,7 +25,8 @@ def test_it_conforms(ascend):
     results = ascend.conform()
     assert results["collectives.setup"].detail == "TorchCollectives over hccl"
     skipped = {result.name for result in results if result.skipped}
-    assert skipped == {"dtypes.fp64", "ops.sources", "tooling.triton", *HOST_ONLY, *BEYOND_ADAM}
+    lacking = {"dtypes.fp64", "ops.sources", "tooling.triton"}
+    assert skipped == lacking | HOST_ONLY | BEYOND_ADAM | SHARED_MEMORY
 
 
 def test_stage_3_matches_the_reference(ascend):

@@ -15,6 +15,7 @@ from tests.vendors import cuda_host_build, xpu_stand_in
 from tests.vendors.cuda_like import (
     HOST_ONLY,
     RECIPE,
+    SHARED_MEMORY,
     declared_in_torch,
     ops_in_use,
     skipped,
@@ -49,7 +50,7 @@ def test_the_stand_in_has_only_what_torch_has():
 
 def test_it_conforms_and_trains(tmp_path, built_by):
     backend = OnStandIn(tmp_path, xpu_stand_in.create, without="fp64", env=built_by("2025.3.2"))
-    lacking = {"dtypes.fp64", "pinning.registration", "tooling.triton", *HOST_ONLY}
+    lacking = {"dtypes.fp64", "pinning.registration", "tooling.triton", *HOST_ONLY, *SHARED_MEMORY}
     assert skipped(backend.conform()) == lacking
     backend.assert_trains()
 
