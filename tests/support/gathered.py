@@ -6,6 +6,7 @@ from functools import partial
 
 from anyzero.zero.mapped_flat import MappedFlat
 from tests.support.parity import assert_matches_reference, weights_of
+from tests.support.ranks import wait_for_gloo
 
 
 class Gauge:
@@ -27,16 +28,20 @@ class Gauge:
             allocate(storage, nbytes)
             if any(storage is flat.whole.storage for flat in self._units):
                 self._storages[storage] = nbytes
-                self.peak = max(self.peak, self.now)
+                self.peak = max(self.peak, self._count())
 
         engine._sharded.pool.allocate = allocate_and_look
 
     def _map_and_look(self, whole):
         type(whole).allocate(whole)
-        self.peak = max(self.peak, self.now)
+        self.peak = max(self.peak, self._count())
 
     @property
     def now(self):
+        wait_for_gloo()
+        return self._count()
+
+    def _count(self):
         copied = sum(nbytes for storage, nbytes in self._storages.items() if storage.nbytes())
         return copied + sum(whole.nbytes for whole in self._mapped)
 

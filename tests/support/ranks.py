@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -51,6 +52,17 @@ def run_ranks(ranks, function, *args, env=None, timeout=120, may_die=(), process
 def run_alone(function, *args, env=None):
     """The return value of `function` in one new process, as under plain `python`."""
     return run_ranks(1, function, *args, env=env, process_group=False)[0]
+
+
+def wait_for_gloo():
+    """Its threads keep a call's tensors after `wait` has returned, until they next get a core."""
+
+    def is_busy(thread):
+        with suppress(OSError):  # it may have ended
+            return "gloo_runloop) R" in (thread / "stat").read_text()
+
+    while any(map(is_busy, Path("/proc/self/task").glob("*"))):
+        time.sleep(0.001)
 
 
 def _results(folder, exit_codes, may_die):

@@ -8,7 +8,7 @@ from torch import nn
 
 from tests.support.models import LanguageModel, tokens_for
 from tests.support.parity import Recipe, adamw, run_steps
-from tests.support.ranks import TRANSPORTS, run_ranks
+from tests.support.ranks import TRANSPORTS, run_ranks, wait_for_gloo
 
 DEPTH = 24
 
@@ -21,6 +21,7 @@ RECIPE = Recipe(model=deep_model, optimizer=adamw, bf16=True)
 
 
 def live_bytes():
+    wait_for_gloo()
     gc.collect()
     tensors = (item for item in gc.get_objects() if issubclass(type(item), torch.Tensor))
     with torch._C.DisableTorchFunctionSubclass():  # looking at a placeholder may gather it

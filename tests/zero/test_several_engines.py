@@ -63,7 +63,7 @@ def train_together(models, stages, trained, loss_of, backward):
                 engine.step()
                 sgd(reference).step()
             reference.zero_grad()
-        torch.distributed.barrier()  # until then, gloo's threads may hold the last call's tensors
+        torch.distributed.barrier()
         held.append((sum(gauge.now for gauge in gauges), live_bytes()))
     assert held == [(0, held[0][1])] * STEPS, held
     for engine, reference, gauge in zip(engines, references, gauges, strict=True):

@@ -4,7 +4,6 @@ import mmap
 import os
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import torch
 
@@ -29,9 +28,8 @@ class Mapping(SharedBuffer):
 
     def has_private_writes(self) -> bool:
         pages = -(-self._private.nbytes() // mmap.PAGESIZE)
-        with Path("/proc/self/pagemap").open("rb") as page_map:
-            page_map.seek(self._private.data_ptr() // mmap.PAGESIZE * _ENTRY_BYTES)
-            entries = bytearray(page_map.read(pages * _ENTRY_BYTES))
+        first, entries = self._private.data_ptr() // mmap.PAGESIZE, bytearray(pages * _ENTRY_BYTES)
+        os.preadv(_page_map(os.getpid()), [entries], first * _ENTRY_BYTES)
         kinds = torch.frombuffer(entries, dtype=torch.int64) >> 61 & 0b111
         return bool(torch.isin(kinds, _PRIVATE_PAGES).any())
 
@@ -59,6 +57,12 @@ def mappings_work() -> bool:
             seen.append((int(whole), mapping.has_private_writes()))
         return seen == [(0, False), (1, False), (2, True), (1, False)]
     return False
+
+
+@cache
+def _page_map(pid: int) -> int:
+    """It stays open, because a process that has since given up privileges could not open it."""
+    return os.open("/proc/self/pagemap", os.O_RDONLY)
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

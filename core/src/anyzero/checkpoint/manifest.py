@@ -1,4 +1,4 @@
-"""The manifest, which says what a checkpoint holds and where. docs/checkpoints.md specifies it."""
+"""The manifest, which says what a checkpoint holds and where. docs/checkpoint-format.md specifies it."""
 
 import json
 import math
