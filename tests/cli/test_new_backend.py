@@ -1,11 +1,11 @@
 import json
+import re
 import shlex
 import shutil
 import subprocess
 
 import pytest
 
-import anyzero
 from tests.cli.commands import SCRIPTS, invoke
 from tests.plugins.fakes import call_within
 from tests.support.environments import REPOSITORY, launch_arguments, new_environment
@@ -84,10 +84,10 @@ def test_the_generated_code_is_clean(tmp_path, name):
         subprocess.run([SCRIPTS / command[0], *command[1:]], cwd=tmp_path, check=True)
 
 
-def test_its_pin_on_anyzero_is_one_that_no_public_index_can_serve(tmp_path):
+def test_it_neither_pins_a_release_of_anyzero_nor_asks_an_index_for_one(tmp_path):
     invoke("new-backend", "acme", tmp_path)
-    assert "+" in anyzero.__version__
-    assert f'"anyzero=={anyzero.__version__}"' in (tmp_path / "pyproject.toml").read_text()
+    project = (tmp_path / "pyproject.toml").read_text()
+    assert re.findall(r'"(anyzero\b[^"]*)"', project) == ["anyzero-acme"]
 
 
 def test_uncompiled_it_trains_like_plain_torch_on_three_ranks(site, tmp_path):

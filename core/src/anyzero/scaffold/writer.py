@@ -4,7 +4,6 @@ import keyword
 import re
 from pathlib import Path
 
-import anyzero
 from anyzero.errors import ConfigError
 from anyzero.plugins import HAL_VERSION
 from anyzero.plugins.hints import is_shipped
@@ -22,7 +21,6 @@ def write_backend(name: str, folder: Path) -> str:
     values = {
         "name": name,
         "Name": name.title().replace("_", ""),
-        "anyzero_version": anyzero.__version__,
         "hal_version": str(HAL_VERSION),
     }
     renamed = {"package": f"anyzero_{name}", "gitignore": ".gitignore"}
