@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from anyzero.utils import safe_get_full_fp32_param
 from anyzero.zero import GatheredParameters
 from tests.support.models import tokens_for
 from tests.support.parity import Recipe, run_steps, weights_of
-from tests.support.ranks import GLOO, run_ranks
+from tests.support.ranks import GLOO, SHARED_MEMORY, run_ranks
 
 
 def read_whole_weights(stage):
@@ -109,7 +110,7 @@ def test_a_write_or_a_save_that_would_be_lost_is_refused():
     run_ranks(1, misuse_sharded_parameters)
 
 
-def keep_a_view_and_a_copy():
+def keep_a_view_and_a_copy(views_follow_steps):
     engine, views = Recipe().new_engine(3), []
     layer = engine.module.blocks[0].up
     with GatheredParameters(engine.parameters()):
@@ -119,14 +120,22 @@ def keep_a_view_and_a_copy():
     with torch.no_grad():
         loss = engine(tokens_for(0, 0, 0))
     run_steps(engine, [0])
-    assert [torch.equal(view, twin.blocks[0].up.weight) for view in views] == [True, True]
+    before, after = twin.blocks[0].up.weight, safe_get_full_fp32_param(layer.weight)
+    assert not torch.equal(before, after)
+    expected = after if views_follow_steps else before
+    assert [torch.equal(view, expected) for view in views] == [True, True]
     if dist.get_rank() == 0:
         assert twin(tokens_for(0, 0, 0)) == loss
 
 
 @pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="torch cannot count views")
 def test_views_and_copies_outlive_the_gather_that_they_came_from():
-    run_ranks(2, keep_a_view_and_a_copy)
+    run_ranks(2, keep_a_view_and_a_copy, False, env=GLOO)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
+def test_a_view_of_mapped_weights_follows_the_steps_as_in_plain_torch():
+    run_ranks(2, keep_a_view_and_a_copy, True, env=SHARED_MEMORY)
 
 
 def test_ordinary_parameters_are_left_alone():

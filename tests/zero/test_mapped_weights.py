@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import anyzero
 from anyzero import comm
-from anyzero.utils import safe_get_full_fp32_param
+from anyzero.utils import safe_get_full_fp32_param, safe_get_full_grad
 from tests.support.models import Block, LanguageModel, tokens_for
 from tests.support.parity import Recipe, assert_matches_reference, run_steps, train, weights_of
 from tests.support.ranks import SHARED_MEMORY, run_ranks
@@ -83,6 +83,52 @@ def new_values_show_through_an_edit():
         torch.testing.assert_close(engine(tokens), reference(tokens))
 
 
+class Averaging(torch.nn.Linear):
+    """It keeps an average of its inputs in a frozen parameter, as a codebook does."""
+
+    def __init__(self):
+        super().__init__(32, 32)
+        self.average = torch.nn.Parameter(torch.zeros(32, 32), requires_grad=False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.average.lerp_(x, 0.5)
+        return super().forward(x) + self.average.mean()
+
+
+def ranks_agree_on_a_frozen_weight_after_a_step():
+    model = torch.nn.Sequential(*(Averaging() for _ in range(3)))
+    engine = anyzero.initialize(model=model, optimizer=rmsprop(model), config=Recipe().config(3))[0]
+    engine.backward(engine(torch.full((32, 32), 1.0 + dist.get_rank())).mean())
+    engine.step()
+    outputs = [None, None]
+    dist.all_gather_object(outputs, engine(torch.ones(32, 32)).tolist())
+    assert outputs[0] == outputs[1]
+
+
+class LazyGradients(torch.nn.Module):
+    """Autograd gives `signed` zeros that have no memory, and `imaginary` a pending negative."""
+
+    def __init__(self):
+        super().__init__()
+        for name in ("signed", "real", "imaginary"):
+            self.register_parameter(name, torch.nn.Parameter(torch.tensor([2.0])))
+
+    def forward(self):
+        product = torch.complex(self.real, self.imaginary).conj() * torch.tensor([1 + 3j])
+        return (product.real * self.signed.sgn()).sum()
+
+
+def gradients_that_do_not_lie_in_memory_are_read_properly():
+    (reference := LazyGradients())().backward()
+    for stage in (1, 2, 3):
+        model, config = LazyGradients(), Recipe().config(stage)
+        engine = anyzero.initialize(model=model, optimizer=rmsprop(model), config=config)[0]
+        engine.backward(engine())
+        gradients = [safe_get_full_grad(parameter).item() for parameter in model.parameters()]
+        assert gradients == [parameter.grad.item() for parameter in reference.parameters()]
+
+
 def train_in_lockstep_with_a_slow_step():
     """A rank must not start its next forward while another is still writing its shard."""
     recipe = Recipe(optimizer=rmsprop, extra_config={"ranks_may_diverge": False})
@@ -106,6 +152,8 @@ def run_all():
     nothing_is_gathered_or_left_behind()
     an_edit_counts_once_however_far_apart_the_ranks_are()
     new_values_show_through_an_edit()
+    ranks_agree_on_a_frozen_weight_after_a_step()
+    gradients_that_do_not_lie_in_memory_are_read_properly()
     return [train_in_lockstep_with_a_slow_step(), train_with_room_for_only_some_flats()]
 
 

@@ -11,7 +11,7 @@ from anyzero.comm import SharedBuffer
 from anyzero_cpu import memory_file, native
 
 # The top three bits of a page's entry in the page map: present, swapped, and the file's own.
-_PRIVATE_PAGES = torch.tensor([0b100, 0b010], device="cpu")
+_PRIVATE_IN_MEMORY, _PRIVATE_SWAPPED = 0b100, 0b010
 _ENTRY_BYTES = 8
 
 
@@ -31,7 +31,7 @@ class Mapping(SharedBuffer):
         first, entries = self._private.data_ptr() // mmap.PAGESIZE, bytearray(pages * _ENTRY_BYTES)
         os.preadv(_page_map(os.getpid()), [entries], first * _ENTRY_BYTES)
         kinds = torch.frombuffer(entries, dtype=torch.int64) >> 61 & 0b111
-        return bool(torch.isin(kinds, _PRIVATE_PAGES).any())
+        return bool(((kinds == _PRIVATE_IN_MEMORY) | (kinds == _PRIVATE_SWAPPED)).any())
 
     def drop_private_writes(self) -> None:
         native.load().drop_private_pages(self._private.data_ptr(), self._private.nbytes())

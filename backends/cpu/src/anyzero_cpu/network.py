@@ -44,7 +44,7 @@ class Network(TorchCollectives):
 
     def _rows(self, count: int, like: torch.Tensor) -> torch.Tensor:
         self._pool.allocate(storage := torch.UntypedStorage(0, device="cpu"), count * like.nbytes)
-        return like.new_empty(0).set_(storage, 0, (count, len(like)))
+        return like.new_empty(0).set_(storage)[: count * len(like)].view(count, -1)
 
 
 @dataclass(frozen=True)

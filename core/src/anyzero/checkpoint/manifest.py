@@ -1,4 +1,4 @@
-"""The manifest, which says what a checkpoint holds and where. docs/checkpoint-format.md specifies it."""
+"""What a checkpoint holds and where, as docs/checkpoint-format.md specifies it."""
 
 import json
 import math

@@ -23,9 +23,15 @@ def check_tensor(
         raise ValueError(f"{name} must be on {device}, not on {tensor.device}.")
     if tensor.layout != torch.strided or not tensor.is_contiguous():
         raise ValueError(f"{name} must be dense and contiguous; call .contiguous() on it.")
+    if tensor.is_neg() or tensor.is_conj():
+        raise ValueError(
+            f"{name} is a view whose sign torch has yet to apply; call .clone() on it."
+        )
     count = tensor.numel()
     if length is not None and count != length:
         raise ValueError(f"{name} must have {length} elements, not {count}.")
     needed = (tensor.storage_offset() + count) * tensor.element_size()
     if count and tensor.untyped_storage().nbytes() < needed:
         raise ValueError(f"{name} has no memory behind it: its storage was freed.")
+    if count and tensor.is_cpu and not tensor.data_ptr():
+        raise ValueError(f"{name} has no memory behind it; call .clone() on it.")

@@ -28,8 +28,6 @@ class Flat(ABC):
     points the parameters at them. *Hiding* and *dropping* undo the two.
     """
 
-    is_offloaded = False
-
     @torch.no_grad()
     def __init__(self, spec: FlatSpec, model: "ShardedModel", whole: WholeBuffer) -> None:
         self.parameters, self.layout, self.order = spec.parameters, spec.layout, spec.order
@@ -71,6 +69,11 @@ class Flat(ABC):
 
     def drop(self, backward_is_due: bool) -> None:
         self.whole.free()
+
+    @property
+    def is_offloaded(self) -> bool:
+        """By the config, or for a while by `offload_states`."""
+        return getattr(self.piece, "device", None) != self.whole.tensor.device
 
     def show(self) -> None:
         self.fetch(needed=True)
@@ -156,12 +159,8 @@ class Flat(ABC):
             )
 
     def settle(self) -> None:
-        """Make the shard and the master fit to be read. No other rank may be running the model."""
+        """Make the shard and the master fit to be read or written. Use it `together`."""
         self.adopt_edits()
-
-    def prepare_to_write(self) -> None:
-        """The shard is about to be written directly, and then published."""
-        self.settle()
 
     def adopt_edits(self, of_all: bool = False) -> None:
         """Take in edits of shown parameters, as by `load_state_dict` or by `max_norm`."""

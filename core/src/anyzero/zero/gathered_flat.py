@@ -25,12 +25,10 @@ class GatheredFlat(Flat):
     def __init__(self, spec: FlatSpec, model: "ShardedModel", whole: WholeBuffer) -> None:
         super().__init__(spec, model, whole)
         transport = model.transport
-        self.is_offloaded = getattr(self.piece, "device", None) != whole.tensor.device
         self._is_gathered = False
         self._about = f"a gather of {self.name}"
         self._number = transport.agreement.enrol(self)
         self._stream = _lending_stream(transport.accelerator, transport.device)
-        transport.agreement.has_shards = True
 
     def _keep(self, initial: torch.Tensor) -> Store:
         return self.tiers.weights.keep(self.places.weights, initial[self._kept], self.dtype)

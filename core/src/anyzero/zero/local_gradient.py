@@ -25,7 +25,7 @@ class LocalGradient:
     def hold(self, position: int, gradient: torch.Tensor, factor: float) -> bool:
         """Keep the tensor itself, if it is the parameter's first and needs no converting."""
         is_first = position not in self._held and position not in self._copied
-        if is_first and gradient.dtype == self._whole.dtype and gradient.is_contiguous():
+        if is_first and gradient.dtype == self._whole.dtype and _lies_in_memory(gradient):
             self._held[position] = Term(self._segments[position].start, gradient, factor)
             return True
         return False
@@ -79,3 +79,9 @@ class LocalGradient:
     def clear(self) -> None:
         self._copied.clear()
         self._held.clear()
+
+
+def _lies_in_memory(gradient: torch.Tensor) -> bool:
+    """Autograd also gives zeros with no memory, and negatives that are not yet worked out."""
+    is_plain = type(gradient) is torch.Tensor and not gradient.is_neg()
+    return is_plain and gradient.is_contiguous() and gradient.data_ptr() != 0

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 class MappedFlat(Flat):
     """Other ranks may read the piece at any time, except `together`, so only then is it written.
 
-    The model's own edits therefore stay in this rank's view, as a resident flat's do, until a step.
+    The model's own edits therefore stay in this rank's view until it settles, as at each step.
     """
 
     def __init__(self, spec: FlatSpec, model: "ShardedModel", shared: SharedBuffer) -> None:
-        self._shared, self._has_edits = shared, False
+        self._shared = shared
         whole = MappedBuffer(spec.layout, spec.dtype, model.transport.device, shared)
         super().__init__(spec, model, whole)
 
@@ -34,15 +34,10 @@ class MappedFlat(Flat):
     @torch.no_grad()
     def settle(self) -> None:
         super().settle()
-        self._has_edits = self._shared.has_private_writes()
-        if self._has_edits:
+        if self._shared.has_private_writes():
             view = self._view()
             for position, segment in enumerate(self.layout.segments):
                 self._store(position, segment.view(view))
-
-    def prepare_to_write(self) -> None:
-        super().prepare_to_write()
-        if self._has_edits:
             self._shared.drop_private_writes()
 
     @torch.no_grad()

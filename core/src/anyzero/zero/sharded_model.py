@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -60,6 +60,7 @@ class ShardedModel:
                 units[spec.unit].flats.append(flat)
                 units[spec.unit].may_be_written = spec.may_be_written
         self._units = {flat: unit for unit in units for flat in unit.flats}
+        transport.agreement.has_shards |= bool(units)
         fetcher = Fetcher(transport, policy.config.zero_optimization.max_live_parameters)
         self.gatherer = Gatherer(_units_by_module(blueprint.plan.needs, units), fetcher)
         gradients = [self._gradient_for(flat) for flat in self.flats if flat.trainable]
@@ -78,7 +79,7 @@ class ShardedModel:
 
     def _flat_for(self, spec: FlatSpec) -> Flat:
         transport, is_resident = self.transport, spec.unit is None
-        # Each rank would keep its own copy of mapped weights that forward writes to.
+        # Mapped weights that forward writes to cost each rank a copy until the step.
         if not (is_resident or spec.may_be_written) and spec.places.weights is Place.DEVICE:
             piece_bytes = spec.layout.size // transport.grid.size * spec.dtype.itemsize
             if shared := transport.allocate_shared(piece_bytes):
@@ -115,8 +116,8 @@ class ShardedModel:
             flat.adopt_edits()
         self.reducer.reduce_all()
         with self.transport.together("step()", every_step=True):
-            for flat in flats:
-                flat.prepare_to_write()
+            for flat in (*flats, *(flat for flat in self._units if not flat.trainable)):
+                flat.settle()
             self.damage = "A step was cut short"
             try:
                 self.tiers.finish_departure()
@@ -126,6 +127,8 @@ class ShardedModel:
                 self._share_failure()
             finally:
                 self.reducer.clear()
+        # Only now is it known that no rank failed, and that all will come to these collectives.
+        with self._changing_pieces():
             self._publish(flats)
         self.damage = None
         if self.policy.config.broadcast_buffers:
@@ -142,9 +145,7 @@ class ShardedModel:
         """The body replaces this rank's state, and so undoes any damage. Use it `together`."""
         self.reducer.clear()
         self.damage = self.tiers.failure = None
-        self._come_to_rest(self.flats)
-        for flat in self.flats:
-            flat.prepare_to_write()
+        self.settle()
         self.damage = "A checkpoint was only partly loaded"
         yield
         self._publish(self.flats)
@@ -163,6 +164,12 @@ class ShardedModel:
         self.parking.bring_back()
         for flat in flats:
             flat.refuse_if_lent()
+
+    def _changing_pieces(self) -> AbstractContextManager[None]:
+        """With one group a piece is a shard, which publishing only reads."""
+        if self.transport.grid.groups == 1:
+            return nullcontext()
+        return self.transport.together("step(), sharing weights between groups", every_step=True)
 
     def _publish(self, flats: Sequence[Flat]) -> None:
         for flat in flats:

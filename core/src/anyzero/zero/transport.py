@@ -86,6 +86,8 @@ class Transport:
 
     def allocate_shared(self, piece_bytes: int) -> SharedBuffer | None:
         """Memory of which the ranks of a group have a piece each, if all groups can have it."""
+        if self.grid.size == 1:  # it would save little, and a forked child would share it
+            return None
         with self._in_collective():
             memory = self._collectives.shared_memory(self.grid.within)
             shared = memory.allocate(piece_bytes) if memory else None
