@@ -73,8 +73,11 @@ format: $(VENV)/.tools
 docs: $(VENV)/.product ## Write the config reference and its JSON Schema again
 	$(BIN)/python -m anyzero.config.documents docs
 
-bench: $(VENV)/.product $(PEER_VENV)/.ready ## Compare with DeepSpeed, FSDP2 and DDP; takes ARGS=...
-	$(BIN)/python benchmarks/compare.py --deepspeed-python $(PEER_VENV)/bin/python $(ARGS)
+bench: $(VENV)/.tools ## Compare with DeepSpeed, FSDP2 and DDP; takes ARGS=...
+	-$(MAKE) $(PEER_VENV)/.ready
+	mkdir -p build
+	$(BIN)/python benchmarks/compare.py --deepspeed-python $(PEER_VENV)/bin/python \
+	  --chart build/benchmark.svg $(ARGS)
 
 dist: $(VENV)/.tools ## Wheels and sdists, in dist/
 	rm -rf dist

@@ -14,15 +14,23 @@ from anyzero.engine import Engine
 from anyzero.ops import NormOp, StepOp
 from anyzero.zero.backward import Backward
 from anyzero.zero.flat import Flat
+from anyzero.zero.gathered_flat import GatheredFlat
 from anyzero.zero.gatherer import Gatherer
 from anyzero.zero.gradient import FlatGradient
+from anyzero.zero.mapped_flat import MappedFlat
 from anyzero.zero.reducer import Reducer
+from anyzero.zero.resident_flat import ResidentFlat
 from anyzero.zero.transport import Transport
 from anyzero.zero.watching import Watch
 
 METHODS: dict[str, list[tuple[type, str]]] = {
     "compute": [(Engine, "forward backward")],
-    "gather": [(Flat, "fetch publish await_arrival")],
+    "gather": [
+        (Flat, "await_arrival"),
+        (ResidentFlat, "publish"),
+        (GatheredFlat, "fetch"),
+        (MappedFlat, "fetch settle"),
+    ],
     "reduce": [(FlatGradient, "add start_reducing finish_reducing")],
     "optimizer": [(NormOp, "__call__"), (StepOp, "__call__")],
     "agreement": [(Transport, "agree")],

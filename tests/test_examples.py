@@ -1,5 +1,6 @@
 """The examples, the README and the benchmark run as their instructions say."""
 
+import json
 import os
 import re
 import shlex
@@ -75,13 +76,17 @@ def test_no_command_in_the_readme_is_left_out():
     assert shown == {*SCRIPT_COMMANDS, REPORT, FINE_TUNING, *RUN_BY_MAKE}
 
 
-def test_the_benchmarks_engines_reach_the_same_loss():
-    sizes = "--width=64 --layers=2 --length=8 --steps=1 --repeats=1 --stages=3 --dtype=fp32"
-    output = run("benchmarks/compare.py", *sizes.split())
+def test_the_benchmarks_engines_reach_the_same_loss(tmp_path):
+    sizes = "--width=64 --layers=2 --length=8 --steps=1 --repeats=1 --stages 0 3 --dtype=fp32"
+    chart, timeline = tmp_path / "chart.svg", tmp_path / "timeline.json"
+    output = run("benchmarks/compare.py", *sizes.split(), "--chart", chart, "--timeline", timeline)
     losses = re.findall(r"\| (anyzero|FSDP2|DDP) .* ([\d.]+) \|$", output, re.M)
-    assert [name for name, _ in losses] == ["anyzero", "FSDP2", "DDP"]
-    assert [float(loss) for _, loss in losses] == pytest.approx([float(losses[0][1])] * 3, abs=1e-3)
+    assert [name for name, _ in losses] == ["anyzero", "DDP", "anyzero", "FSDP2", "anyzero"]
+    assert [float(loss) for _, loss in losses] == pytest.approx([float(losses[0][1])] * 5, abs=1e-3)
     assert "DeepSpeed is left out" in output
+    assert "FSDP2, stage 3" in chart.read_text()
+    categories = {event.get("cat") for event in json.loads(timeline.read_text())["traceEvents"]}
+    assert categories >= {"compute", "gather", "reduce", "optimizer", "python"}
 
 
 @pytest.mark.hub
