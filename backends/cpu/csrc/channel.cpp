@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "copying.h"
+#include "prefetch.h"
 
 namespace anyzero {
 namespace {
@@ -12,6 +12,8 @@ namespace {
 constexpr size_t kBoxBytes = Mailboxes::kBoxBytes;
 // Up to this size an all-reduce is bound by latency, and every rank sums all of it in one round.
 constexpr size_t kSmallBytes = 16 << 10;
+// What is read twice goes in blocks that the L1 cache holds.
+constexpr size_t kBlockBytes = 8 << 10;
 
 const char* name_of(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? "fp32" : dtype == Dtype::kBFloat16 ? "bf16" : "fp16";
@@ -57,13 +59,15 @@ void Channel::sum_posted(const Mailboxes& mail, char* output, const char* own, s
 void Channel::all_gather(char* whole, const char* shard, size_t shard_bytes) {
   Mailboxes::Subject subject = {};
   std::snprintf(subject, sizeof subject, "an all-gather of %zu bytes", shard_bytes * ranks_);
-  const auto deliver = copier_for(shard_bytes * ranks_);
   in_pieces(shard_bytes, kBoxBytes, [&](Mailboxes& mail, size_t start, size_t bytes) {
-    copy(mail.outbox(), shard + start, bytes);
-    deliver(whole + rank_ * shard_bytes + start, shard + start, bytes);
+    for (size_t done = 0; done < bytes; done += kBlockBytes) {
+      const size_t block = std::min(kBlockBytes, bytes - done);
+      copy(mail.outbox() + done, shard + start + done, block);
+      copy(whole + rank_ * shard_bytes + start + done, shard + start + done, block);
+    }
     mail.exchange(subject);
     for (size_t peer = 0; peer < ranks_; ++peer) {
-      if (peer != rank_) deliver(whole + peer * shard_bytes + start, mail.inbox(peer), bytes);
+      if (peer != rank_) copy(whole + peer * shard_bytes + start, mail.inbox(peer), bytes);
     }
   });
 }
@@ -108,19 +112,21 @@ Norm Channel::reduce_terms(char* shard, const std::vector<Term>& terms, size_t s
   std::snprintf(subject, sizeof subject, "a reduction of %zu %s", shard_length * ranks_,
                 name_of(dtype));
   const size_t size = size_of(dtype), lot_bytes = kBoxBytes / ranks_ / 64 * 64;
-  const auto deliver = copier_for(shard_length * size * ranks_);
   Norm norm;
   in_pieces(shard_length, lot_bytes / size, [&](Mailboxes& mail, size_t start, size_t count) {
-    char* const lots = mail.outbox();
     for (size_t peer = 0; peer < ranks_; ++peer) {
-      spell_out(lots + peer * lot_bytes, terms, peer * shard_length + start, count, dtype);
+      if (peer == rank_) continue;
+      spell_out(mail.outbox() + peer * lot_bytes, terms, peer * shard_length + start, count, dtype);
     }
     mail.exchange(subject);
-    // No other rank reads this lot, and the sum stays in the cache there for its norm.
-    char* const own = lots + rank_ * lot_bytes;
-    sum_posted(mail, own, own, rank_ * lot_bytes, count, dtype);
-    norm += kernels_.norm(own, dtype, 0, count);
-    deliver(shard + start * size, own, count * size);
+    for (size_t done = 0; done < count; done += kBlockBytes / size) {
+      const size_t block = std::min(kBlockBytes / size, count - done);
+      char* const sum = shard + (start + done) * size;
+      alignas(64) char own[kBlockBytes];
+      spell_out(own, terms, rank_ * shard_length + start + done, block, dtype);
+      sum_posted(mail, sum, own, rank_ * lot_bytes + done * size, block, dtype);
+      norm += kernels_.norm(sum, dtype, 0, block);
+    }
   });
   return norm;
 }

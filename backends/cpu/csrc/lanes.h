@@ -9,6 +9,8 @@
 #include <immintrin.h>
 #endif
 
+#include "prefetch.h"
+
 namespace anyzero {
 namespace {
 
@@ -108,6 +110,7 @@ inline void store(BFloat16* to, Floats x) {
 // A last, partial vector goes through a padded copy, so it gets exactly the arithmetic of the rest.
 template <class T>
 inline Floats load(const T* from, size_t count) {
+  prefetch_after(from);
   if (count == kLanes) return load(from);
   T padded[kLanes] = {};
   std::memcpy(padded, from, count * sizeof(T));
@@ -116,6 +119,7 @@ inline Floats load(const T* from, size_t count) {
 
 template <class T>
 inline void store(T* to, Floats x, size_t count) {
+  prefetch_after(to);
   if (count == kLanes) return store(to, x);
   T padded[kLanes];
   store(padded, x);

@@ -2,8 +2,6 @@
 
 import os
 
-import torch.distributed as dist
-
 from anyzero.comm import DONE, Call, Collectives, Group, Handle, TorchCollectives
 from anyzero.errors import ConfigError
 from anyzero_cpu.network import Network
@@ -34,7 +32,7 @@ class SharedMemoryCollectives(Collectives):
 
     def shared_memory(self, group: Group = None) -> Neighbours | None:
         neighbours = self._hosts[group]
-        return neighbours if neighbours and neighbours.ranks == dist.get_world_size(group) else None
+        return neighbours if neighbours and neighbours.is_whole_group else None
 
     def overlaps(self, group: Group = None) -> bool:
         # The ranks' own cores do the copying, so starting early would only cost memory.

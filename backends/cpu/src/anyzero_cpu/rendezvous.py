@@ -43,7 +43,7 @@ def find_neighbours(group: Group, network: Collectives, wanted: bool) -> Neighbo
         if wanted and seat > 0:
             channel = _join(memory_file.accept(invitation), seat, size, first)
     have_all_joined = [False] not in exchange(channel is not None)
-    return Neighbours(channel, seat, size) if have_all_joined else None
+    return Neighbours(channel, seat, size, size == len(hosts)) if have_all_joined else None
 
 
 def host_identity() -> int:

@@ -18,8 +18,9 @@ SUMS = (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE)
 
 
 class Neighbours(SharedMemory):
-    def __init__(self, channel: Any, seat: int, ranks: int) -> None:
+    def __init__(self, channel: Any, seat: int, ranks: int, is_whole_group: bool) -> None:
         super().__init__(ranks)
+        self.is_whole_group = is_whole_group
         self._channel, self._seat, self._dtypes = channel, seat, native.dtype_codes()
 
     def can_run(self, call: Call) -> bool:

@@ -125,8 +125,10 @@ class Collectives(ABC):
     def _submit(self, call: Call) -> Handle:
         if not 0 <= call.peer < dist.get_world_size(call.group):
             raise ValueError(f"The group has no rank {call.peer}, or this rank is not in it.")
-        for name, tensor in (("input", call.input), ("output", call.output)):
-            check_tensor(name, tensor, device=call.input.device, dtypes=[call.input.dtype])
+        device, dtypes = call.input.device, [call.input.dtype]
+        check_tensor("input", call.input, device=device, dtypes=dtypes)
+        if call.output is not call.input:
+            check_tensor("output", call.output, device=device, dtypes=dtypes)
         return logged(call, self.start)
 
 
