@@ -16,6 +16,9 @@ GPU_WHEELS := .gpu-wheels
 GPU_SITE := $(CURDIR)/build/gpu
 ON_GPU := DS_ACCELERATOR=$(GPU_BACKEND) PYTHONPATH="$(GPU_SITE)/anyzero:$(GPU_SITE)/tools" $(PYTHON)
 
+# The tests start thousands of processes, and each would compile the editable sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test-gpu test-sycl bench-gpu gpu-wheels gpu-install
 .PHONY: demo test test-slow test-install test-hub test-clients test-peer test-hosts
 .PHONY: lint format docs bench dist clean
