@@ -66,7 +66,7 @@ def main() -> None:
     args, options = parser.parse_known_args()
     options = [f"--dtype={args.dtype}", *options]
 
-    console, engines = Console(markup=False, highlight=False, width=170), list(NAMES)
+    console, engines = Console(markup=False, highlight=False, width=200), list(NAMES)
     if not has_deepspeed(args.deepspeed_python):
         engines.remove("deepspeed")
         console.print("DeepSpeed is left out: --deepspeed-python names no Python that has it.")
