@@ -7,7 +7,8 @@ NATIVE := $(shell find backends -type f \( -name '*.cpp' -o -name '*.cu' -o -nam
 PROJECTS := core/pyproject.toml $(wildcard backends/*/pyproject.toml backends/*/CMakeLists.txt)
 RELEASED := core drop-in $(filter-out backends/sim,$(wildcard backends/*))
 SLOW := tests/cli tests/conformance tests/launch tests/plan tests/vendors tests/test_examples.py \
-  tests/zero/test_compile.py tests/checkpoint/test_crashes.py
+  tests/zero/test_compile.py tests/zero/test_model_patterns.py tests/zero/test_random_models.py \
+  tests/checkpoint/test_crashes.py
 CLIENTS ?= tests/clients
 SYCL := $(CURDIR)/.sycl/env
 GPU_BACKEND ?= cuda
@@ -31,7 +32,7 @@ demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
 test: $(VENV)/.tools ## The tests that need no download, but for the slowest
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SLOW:%=--ignore %)
 
-test-slow: $(VENV)/.tools ## Backends, commands, examples, torch.compile and the crash sweep
+test-slow: $(VENV)/.tools ## Backends, commands, examples, awkward models and the crash sweep
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SLOW)
 
 test-install: $(VENV)/.tools ## Install in every supported way, into new environments
