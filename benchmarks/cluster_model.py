@@ -17,7 +17,7 @@ ASSUMPTIONS = {
     "link_bandwidth": 300e9,  # of a device, within its host
     "host_bandwidth": 25e9,  # of a host's network, which its devices share
     "hop_seconds": 10e-6,
-    "post_seconds": 60e-6,  # the board's, for each rank; agreement.py measures it
+    "post_seconds": 150e-6,  # the board's, for each rank: half of what agreement.py times on two
 }
 
 
