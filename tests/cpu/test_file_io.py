@@ -191,6 +191,25 @@ def test_exiting_finishes_what_is_in_flight(tmp_path):
     assert (tmp_path / "data").read_bytes() == b"\0\0\x80\x3f" * (16 << 20)
 
 
+EXIT_WHILE_SUBMITTING = """
+import sys, threading, time, torch
+from anyzero_cpu.builders import NativeAsyncIO
+op = NativeAsyncIO()
+file = op.open(sys.argv[1], writable=True)
+def submit_for_ever(nothing=torch.empty(0)):
+    while True:
+        op.read(nothing, file)
+for _ in range(4):
+    threading.Thread(target=submit_for_ever, daemon=True).start()
+time.sleep(0.1)
+"""
+
+
+def test_a_daemon_thread_that_is_submitting_does_not_abort_the_exit(tmp_path):
+    command = [sys.executable, "-c", EXIT_WHILE_SUBMITTING, tmp_path / "data"]
+    subprocess.run(command, check=True, timeout=300)
+
+
 def fork_while_writing(folder):
     torch.set_num_threads(1)
     op, source, target = NativeAsyncIO(), noise(64 * MIB, 1), noise(MIB)

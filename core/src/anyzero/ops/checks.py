@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 import torch
 
+from anyzero.ops._torch_private import has_pending_sign
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -23,7 +25,7 @@ def check_tensor(
         raise ValueError(f"{name} must be on {device}, not on {tensor.device}.")
     if tensor.layout != torch.strided or not tensor.is_contiguous():
         raise ValueError(f"{name} must be dense and contiguous; call .contiguous() on it.")
-    if tensor.is_neg() or tensor.is_conj():
+    if has_pending_sign(tensor):
         raise ValueError(
             f"{name} is a view whose sign torch has yet to apply; call .clone() on it."
         )
