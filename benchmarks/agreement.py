@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 import anyzero
-from anyzero.agreement.board import Kind
+from anyzero.zero.agreement.board import Kind
 from anyzero.zero.transport import Transport
 from engines import step_of, zero_config
 from harness import Report, join_ranks, milliseconds, random_tokens, report_from, workload_parser

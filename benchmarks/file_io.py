@@ -18,8 +18,8 @@ from rich.console import Console
 from rich.table import Table
 
 from anyzero.accelerator import get_host_accelerator
-from anyzero.offload.staging import fresh_pages
 from anyzero.ops import IOHandle, OpenFile
+from anyzero.zero.offload.staging import fresh_pages
 
 MIB = 1 << 20
 TARGET = 0.85

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import anyzero
-from anyzero.zero.registry import shape_of
+from anyzero.zero.owners import shape_of
 from harness import SIZES, PeakMemory, join_ranks, kibibytes
 from workload import LanguageModel
 

@@ -10,18 +10,18 @@ from time import perf_counter
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from anyzero.engine import Engine
+from anyzero.engine.engine import Engine
 from anyzero.ops import NormOp, StepOp
 from anyzero.zero.backward import Backward
-from anyzero.zero.flat import Flat
+from anyzero.zero.gather.call_wrapper import Watch
+from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.gathered_flat import GatheredFlat
-from anyzero.zero.gatherer import Gatherer
-from anyzero.zero.gradient import FlatGradient
 from anyzero.zero.mapped_flat import MappedFlat
-from anyzero.zero.reducer import Reducer
+from anyzero.zero.params.flat import Flat
+from anyzero.zero.reduce.gradient import FlatGradient
+from anyzero.zero.reduce.reducer import Reducer
 from anyzero.zero.resident_flat import ResidentFlat
 from anyzero.zero.transport import Transport
-from anyzero.zero.watching import Watch
 
 METHODS: dict[str, list[tuple[type, str]]] = {
     "compute": [(Engine, "forward backward")],

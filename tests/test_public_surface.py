@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from anyzero.scaffold import write_backend
+from anyzero.tools.scaffold import write_backend
 from tests.support.environments import REPOSITORY
 from tests.support.markdown import PAGES, code_blocks
 from tests.surface import SNAPSHOT, describe, differences, entries

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import anyzero
 from anyzero.errors import CommunicationError, ConfigError, DamagedStateError
-from anyzero.zero.flat import Flat
+from anyzero.zero.params.flat import Flat
 from tests.support.models import LanguageModel, tokens_for
 from tests.support.parity import Recipe, adamw, assert_matches_reference, run_steps, weights_of
 from tests.support.setups import STAGES, run_on

@@ -75,7 +75,7 @@ def test_a_failure_shows_the_compilers_message_and_keeps_the_old_kernels(site, p
 
 
 def build_all_but_the_real_ones():
-    from anyzero.plugins import discovery
+    from anyzero.hal.plugins import discovery
 
     for origin in discovery.declared_origins():
         if origin.version != "1.2":
@@ -105,7 +105,7 @@ def test_a_backend_that_cannot_be_had_is_an_error(site, name, message):
 
 
 def test_without_cmake_the_error_says_how_to_get_it(project, monkeypatch):
-    monkeypatch.setattr("anyzero.ops.cmake.find_tool", lambda name: None)
+    monkeypatch.setattr("anyzero.hal.ops.cmake.find_tool", lambda name: None)
     with pytest.raises(BuildError, match="pip install cmake"):
         project.build()
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from anyzero._text import printable
-from anyzero.plugins.hints import KNOWN_BACKENDS
-from anyzero.report import as_text
-from anyzero.report.environment import variables_that_matter, without_secrets
-from anyzero.report.machine import hardware_evidence
+from anyzero.hal.plugins.hints import KNOWN_BACKENDS
+from anyzero.tools.report import as_text
+from anyzero.tools.report.environment import variables_that_matter, without_secrets
+from anyzero.tools.report.machine import hardware_evidence
 from tests.cli.commands import checked_report, run_script
 from tests.plugins.fakes import BROKEN, Site
 

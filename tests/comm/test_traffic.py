@@ -9,7 +9,7 @@ import torch
 
 import anyzero
 from anyzero import comm
-from anyzero.comm import traffic
+from anyzero.hal.collectives import traffic
 from tests.support.parity import Recipe, run_steps
 from tests.support.ranks import run_ranks
 

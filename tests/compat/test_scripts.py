@@ -10,14 +10,14 @@ from itertools import islice
 
 import pytest
 import torch
-from anyzero.ops.adagrad import DeepSpeedCPUAdagrad
-from anyzero.ops.adam import DeepSpeedCPUAdam, FusedAdam
-from anyzero.ops.lamb import FusedLamb
-from anyzero.ops.lion import DeepSpeedCPULion, FusedLion
 from torch import nn
 
 import anyzero as deepspeed
 from anyzero.errors import AnyzeroWarning, ConfigError
+from anyzero.ops.adagrad import DeepSpeedCPUAdagrad
+from anyzero.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from anyzero.ops.lamb import FusedLamb
+from anyzero.ops.lion import DeepSpeedCPULion, FusedLion
 from anyzero.optim import classes
 from anyzero.optim.kinds import is_known
 from tests.support.models import Block, LanguageModel, tokens_for

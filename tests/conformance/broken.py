@@ -11,8 +11,8 @@ import torch.distributed as dist
 from anyzero import ops
 from anyzero.accelerator import StoragePool
 from anyzero.comm import DONE, Kind, Reduction, TorchCollectives
-from anyzero.ops.files import ReferenceAsyncIO
-from anyzero.ops.reference import (
+from anyzero.hal.ops.files import ReferenceAsyncIO
+from anyzero.hal.ops.reference import (
     ReferenceAdagrad,
     ReferenceAdam,
     ReferenceLion,

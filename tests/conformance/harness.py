@@ -4,8 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from anyzero.conformance.plan import Request
-from anyzero.conformance.supervisor import supervise
+from anyzero.tools.conformance.plan import Request
+from anyzero.tools.conformance.supervisor import supervise
 from tests.support.ranks import run_ranks
 
 _PLUGIN = """

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from anyzero.accelerator import Accelerator
 from anyzero.comm import Collectives
-from anyzero.conformance.check import Skip
-from anyzero.conformance.checks import CHECKS
-from anyzero.conformance.rank import Seat
-from anyzero.conformance.subject import Subject
-from anyzero.ops import OpBuilder, builders
+from anyzero.hal.ops import builders
+from anyzero.ops import OpBuilder
+from anyzero.tools.conformance.check import Skip
+from anyzero.tools.conformance.checks import CHECKS
+from anyzero.tools.conformance.rank import Seat
+from anyzero.tools.conformance.subject import Subject
 from tests.support.ranks import run_alone
 
 ENTRIES = [check.entry for check in CHECKS.values() if not check.entry.is_within(["bench"])]

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 from anyzero.cli import app
 from anyzero.conformance import run
-from anyzero.conformance.plan import Entry, Offer, Request, choose_entries, choose_ranks
 from anyzero.errors import ConfigError
+from anyzero.tools.conformance.plan import Entry, Offer, Request, choose_entries, choose_ranks
 from tests.conformance.harness import install, run_kit
 
 SCRIPT = """

@@ -2,7 +2,7 @@
 
 import pytest
 
-from anyzero.conformance.checks import CHECKS
+from anyzero.tools.conformance.checks import CHECKS
 from tests.conformance.harness import install, run_kit
 
 ONE_DEVICE = """

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from anyzero.accelerator import get_host_accelerator
-from anyzero.ops.files import ReferenceAsyncIO
+from anyzero.hal.ops.files import ReferenceAsyncIO
 from anyzero_cpu.builders import NativeAsyncIO
 from tests.support.ranks import run_alone
 

@@ -10,9 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyzero.conformance.checks.optimizers import OPTIMIZERS
 from anyzero.errors import ConfigError
 from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl, TorchFusedAdam
+from anyzero.tools.conformance.checks.optimizers import OPTIMIZERS
 from anyzero_cpu import builders, native
 from anyzero_cpu.builders import AdamBuilder, NormBuilder
 

@@ -9,9 +9,9 @@ import pytest
 
 from anyzero.comm import process_group
 from anyzero.errors import LaunchError
-from anyzero.launch import meeting
-from anyzero.launch.job import LOOPBACK, Job
-from anyzero.launch.meeting import Meeting
+from anyzero.tools.launch import meeting
+from anyzero.tools.launch.job import LOOPBACK, Job
+from anyzero.tools.launch.meeting import Meeting
 from tests.launch.support import free_port
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from anyzero.offload import staging
+from anyzero.zero.offload import staging
 from tests.support.parity import Recipe
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from anyzero.zero.holding import Holding
+from anyzero.zero.params.local_slice import LocalSlice
 from tests.support.models import LanguageModel
 from tests.support.parity import Recipe, train_reference
 
@@ -55,7 +55,7 @@ def from_config(name, params, optimizer_class=None, settings=None, model=Small):
 def own_state(engine):
     """A copy of this rank's optimizer state, which `==` compares."""
     return {
-        (name, key): value.read().tolist() if isinstance(value, Holding) else str(value)
+        (name, key): value.read().tolist() if isinstance(value, LocalSlice) else str(value)
         for name, parameter in engine.module.named_parameters()
         for key, value in engine.optimizer.state_of(parameter).items()
     }

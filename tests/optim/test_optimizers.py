@@ -10,8 +10,8 @@ from torch import optim
 from anyzero import get_accelerator, zero
 from anyzero.errors import ConfigError
 from anyzero.optim import classes
-from anyzero.optim.kernels import load_kernels
 from anyzero.optim.kinds import thin_subclass
+from anyzero.optim.rules.kernels import load_kernels
 from tests.optim import oracles
 from tests.optim.support import (
     RANKS,

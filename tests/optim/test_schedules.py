@@ -15,7 +15,7 @@ import anyzero
 from anyzero import lr_schedules
 from anyzero.config import parse_config
 from anyzero.errors import ConfigError
-from anyzero.optim.factory import build_scheduler
+from anyzero.optim.from_config.factory import build_scheduler
 from tests.support.ranks import run_alone
 
 CASES = json.loads(Path(__file__).with_name("deepspeed_schedules.json").read_text())

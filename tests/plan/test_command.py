@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from anyzero.cli import config
 from anyzero.cli.plan import plan
-from anyzero.plan.models import count_parameters, model_from
+from anyzero.tools.plan.models import count_parameters, model_from
 
 app = typer.Typer(rich_markup_mode=None)
 app.command()(plan)

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import anyzero
-from anyzero.offload import staging
-from anyzero.offload.places import Place
-from anyzero.plan.needs import needs_of
-from anyzero.plan.setups import Training, fastest_first
+from anyzero.tools.plan.needs import needs_of
+from anyzero.tools.plan.setups import Training, fastest_first
+from anyzero.zero.offload import staging
+from anyzero.zero.offload.places import Place
 from tests.support.models import LanguageModel
 from tests.support.setups import run_on
 

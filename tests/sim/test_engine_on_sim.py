@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import anyzero_sim
-from anyzero.zero.lane import Lane
+from anyzero.zero.comm_stream import CommStream
 from anyzero.zero.transport import Transport
 from tests.sim.support import on_sim_ranks, synchronisations_in
 from tests.support.models import tokens_for
@@ -63,7 +63,9 @@ def train_without_a_wait(sim, lane, wait, stages):
     return found
 
 
-@pytest.mark.parametrize("wait", [Lane.follow_compute, Lane.lead_compute], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "wait", [CommStream.follow_compute, CommStream.lead_compute], ids=lambda f: f.__name__
+)
 @pytest.mark.parametrize(
     ("lane", "stages"), [("gather", [1, 2, 3]), ("reduction", STAGES)], ids=["gather", "reduction"]
 )

@@ -20,7 +20,9 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 # Ranks fork from a server that has imported torch, which makes starting one nearly free.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "anyzero.initialization"])
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "pytest", "anyzero.engine.initialization"]
+)
 
 
 def run_ranks(ranks, function, *args, env=None, timeout=120, may_die=(), process_group=True):

@@ -13,9 +13,9 @@ import torch
 
 from anyzero.compat import importer, paths
 from anyzero.compat.strategies import OnAnyBackend
-from anyzero.footprint import Footprint
-from anyzero.optim.sharded_optimizer import ShardedOptimizer
-from anyzero.zero.marks import mark
+from anyzero.engine.footprint import Footprint
+from anyzero.optim.optimizer import ShardedOptimizer
+from anyzero.zero.params.marks import mark
 from tests.surface.decisions import LIGHTNING_MODULES, MODULES
 from tests.surface.signatures import is_plain, members_of, package_of, signature, spelled
 
@@ -63,8 +63,8 @@ def _deepspeed(path):
 
 @cache
 def _exported():
-    modules = map(import_module, MODULES)
-    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in _names_in(m)}
+    modules = {path: import_module(path) for path in MODULES}
+    return {f"{path}.{n}": getattr(m, n) for path, m in modules.items() for n in _names_in(m)}
 
 
 def _names_in(module):

@@ -8,8 +8,8 @@ import random
 
 import torch
 
-from anyzero.conformance.checks.optimizers import OPTIMIZERS
 from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
+from anyzero.tools.conformance.checks.optimizers import OPTIMIZERS
 
 
 def native(accelerator, name):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from anyzero.conformance.checks.op_checks import DTYPES
 from anyzero.errors import AnyzeroWarning
+from anyzero.tools.conformance.checks.op_checks import DTYPES
 from tests.support.parity import Recipe, adamw, train_each
 
 RECIPE = Recipe(optimizer=adamw, clipping=0.3)

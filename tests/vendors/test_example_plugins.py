@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import anyzero
-from anyzero.plugins.discovery import find_plugin
+from anyzero.hal.plugins.discovery import find_plugin
 from tests.plugins.fakes import Site
 from tests.vendors import example_stand_ins, published
 from tests.vendors.example_stand_ins import create_mlu, create_sdaa, project_of

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import anyzero
-from anyzero.plugins.discovery import find_plugin
+from anyzero.hal.plugins.discovery import find_plugin
 from tests.plugins.fakes import Site
 
 TORCH = version("torch").partition("+")[0]

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from anyzero.config import parse_config
-from anyzero.zero.layout import Layout
-from anyzero.zero.planning import plan_units
-from anyzero.zero.policy import Policy
+from anyzero.zero.plan.layout import Layout
+from anyzero.zero.plan.policy import Policy
+from anyzero.zero.plan.units import plan_units
 from tests.support.models import Block, LanguageModel
 
 

@@ -3,28 +3,22 @@
 import sys
 from functools import partial
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from anyzero import (
-        accelerator,
-        checkpointing,
-        comm,
-        conformance,
-        errors,
-        lr_schedules,
-        ops,
-        plan,
-        plugins,
-        utils,
-        zero,
-    )
-    from anyzero.accelerator import get_accelerator
+    from anyzero import comm, errors, zero
     from anyzero.comm import init_distributed
+    from anyzero.compat import utils
     from anyzero.compat.scripts import add_config_arguments
-    from anyzero.engine import Engine
-    from anyzero.initialization import initialize
+    from anyzero.engine import activations as checkpointing
+    from anyzero.engine.engine import Engine
+    from anyzero.engine.initialization import initialize
+    from anyzero.hal import accelerator, ops, plugins
+    from anyzero.hal.accelerator import get_accelerator
+    from anyzero.optim import schedules as lr_schedules
+    from anyzero.tools import conformance, plan
 
 __version__ = "0.1.0+src"
 
@@ -48,11 +42,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Engine": "engine",
+    "Engine": "engine.engine",
     "add_config_arguments": "compat.scripts",
-    "get_accelerator": "accelerator",
+    "get_accelerator": "hal.accelerator",
     "init_distributed": "comm",
-    "initialize": "initialization",
+    "initialize": "engine.initialization",
 }
 
 
@@ -79,6 +73,30 @@ def _deepspeed_name(module: str, name: str) -> Any:
     return import_module("anyzero.compat.importer").look_up(module, name)
 
 
+_MOVED = {
+    "anyzero.accelerator": "anyzero.hal.accelerator",
+    "anyzero.checkpointing": "anyzero.engine.activations",
+    "anyzero.conformance": "anyzero.tools.conformance",
+    "anyzero.lr_schedules": "anyzero.optim.schedules",
+    "anyzero.ops": "anyzero.hal.ops",
+    "anyzero.plan": "anyzero.tools.plan",
+    "anyzero.plugins": "anyzero.hal.plugins",
+    "anyzero.utils": "anyzero.compat.utils",
+    "anyzero.utils.zero_to_fp32": "anyzero.compat.utils.zero_to_fp32",
+}
+
+
+class _MovedFinder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        return ModuleSpec(name, self) if name in _MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(_MOVED[module.__name__])
+
+
 class _LastFinder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name.startswith("anyzero."):
@@ -94,5 +112,6 @@ class _Package(ModuleType):
         super().__setattr__(name, value)
 
 
+sys.meta_path.insert(0, _MovedFinder())
 sys.meta_path.append(_LastFinder())
 sys.modules[__name__].__class__ = _Package

@@ -16,7 +16,7 @@ from anyzero.checkpoint.spans import Span
 from anyzero.checkpoint.store_channel import StoreChannel
 from anyzero.comm import Group
 from anyzero.errors import CheckpointError
-from anyzero.offload.staging import fresh_pages
+from anyzero.zero.offload.staging import fresh_pages
 
 _ALIGNMENT, _COPY_BYTES = 64, 64 << 20
 _unreported: set["BackgroundSaver"] = set()

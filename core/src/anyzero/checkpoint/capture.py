@@ -11,9 +11,9 @@ from anyzero.checkpoint.spans import Span, state_name, weights_name
 from anyzero.checkpoint.team import Team
 from anyzero.checkpoint.values import OPT_IN, Encoder
 from anyzero.errors import warn
-from anyzero.zero.holding import Holding
-from anyzero.zero.registry import Placement
-from anyzero.zero.sharded_model import ShardedModel
+from anyzero.zero.model import ShardedModel
+from anyzero.zero.owners import ShardedParam
+from anyzero.zero.params.local_slice import LocalSlice
 
 if TYPE_CHECKING:
     from anyzero.checkpoint.methods import CheckpointMethods
@@ -87,17 +87,17 @@ class Capture:
             "transformers_config": _transformers_config(self._engine.module) if is_first else None,
         }
 
-    def _optimizer_state(self, name: str, placement: Placement) -> dict[str, Any]:
+    def _optimizer_state(self, name: str, placement: ShardedParam) -> dict[str, Any]:
         shaped, plain, optimizer = {}, {}, self._engine.optimizer
         for key, value in optimizer.state_of(placement.parameter).items() if optimizer else ():
-            if isinstance(value, Holding):
+            if isinstance(value, LocalSlice):
                 shaped[key] = state_name(name, key)
                 self._add(shaped[key], value, placement)
             else:
                 plain[key] = self._encoder.encode(value, f"The optimizer's {key} for {name}")
         return {"shaped": shaped, "plain": plain}
 
-    def _add(self, name: str, holding: Holding, placement: Placement) -> None:
+    def _add(self, name: str, holding: LocalSlice, placement: ShardedParam) -> None:
         shape, held = placement.segment.shape, holding.span
         span = Span(name, holding.dtype, shape, held.start, held.stop, holding.read)
         if placement.flat.owns_all:

@@ -14,7 +14,7 @@ from anyzero.checkpoint.state_dict import lazy_state_dict, materialize
 from anyzero.checkpoint.team import Team
 from anyzero.checkpoint.values import Decoder
 from anyzero.errors import CheckpointError, warn
-from anyzero.zero.sharded_model import ShardedModel
+from anyzero.zero.model import ShardedModel
 
 if TYPE_CHECKING:
     from anyzero.checkpoint.methods import CheckpointMethods

@@ -8,12 +8,12 @@ import torch
 from anyzero.checkpoint.manifest import Manifest, Parameter
 from anyzero.checkpoint.model_state import ModelState, is_frozen
 from anyzero.errors import CheckpointError
-from anyzero.zero.registry import Placement
+from anyzero.zero.owners import ShardedParam
 
 _SHOWN = 20
 
 
-def match(model: ModelState, manifest: Manifest) -> dict[Placement, Parameter]:
+def match(model: ModelState, manifest: Manifest) -> dict[ShardedParam, Parameter]:
     """The model's parameters for which the checkpoint has weights of the right shape."""
     saved = {name: parameter for parameter in manifest.parameters for name in parameter.names}
     shapes, pairs = manifest.shapes(), {}

@@ -17,8 +17,8 @@ from anyzero.checkpoint.publication import Publication
 from anyzero.checkpoint.restoration import Wanted
 from anyzero.checkpoint.team import Team
 from anyzero.errors import CheckpointError, warn
-from anyzero.optim.sharded_optimizer import ShardedOptimizer
-from anyzero.zero.sharded_model import ShardedModel
+from anyzero.optim.optimizer import ShardedOptimizer
+from anyzero.zero.model import ShardedModel
 
 Folder = str | os.PathLike[str]
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from anyzero.checkpoint._torch_private import has_own_loading
-from anyzero.zero.registry import Placement, placement_of
+from anyzero.zero.owners import ShardedParam, sharded_param_of
 
 
 def plain_name(name: str) -> str:
@@ -20,19 +20,19 @@ class ModelState:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._state = module.state_dict(keep_vars=True)
-        self.parameters: dict[Placement, list[str]] = {}
+        self.parameters: dict[ShardedParam, list[str]] = {}
         """A tied parameter has several names."""
         self.others: dict[str, Any] = {}
         """Buffers, extra state, and parameters that came after `initialize`."""
         named = dict(module.named_parameters(remove_duplicate=False))
         for name, value in self._state.items():
             value = named.get(name, value)  # a state_dict method may ignore keep_vars
-            if isinstance(value, torch.Tensor) and (placement := placement_of(value)):
+            if isinstance(value, torch.Tensor) and (placement := sharded_param_of(value)):
                 self.parameters.setdefault(placement, []).append(plain_name(name))
             else:
                 self.others[plain_name(name)] = value
         for name, parameter in named.items():  # what a hook leaves out cannot be lost if it trains
-            placement = None if name in self._state else placement_of(parameter)
+            placement = None if name in self._state else sharded_param_of(parameter)
             if placement and placement.flat.trainable:
                 self.parameters.setdefault(placement, [plain_name(name)])
 
@@ -63,5 +63,5 @@ class ModelState:
         self._module.load_state_dict(self.as_state_dict(known), strict=False)
 
 
-def is_frozen(placement: Placement) -> bool:
+def is_frozen(placement: ShardedParam) -> bool:
     return not placement.flat.trainable and not placement.parameter.requires_grad

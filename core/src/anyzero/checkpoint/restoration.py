@@ -13,9 +13,9 @@ from anyzero.checkpoint.reader import Reader
 from anyzero.checkpoint.values import Decoder
 from anyzero.errors import warn
 from anyzero.optim.groups import Pairing
-from anyzero.zero.holding import Holding
-from anyzero.zero.registry import Placement
-from anyzero.zero.sharded_model import ShardedModel
+from anyzero.zero.model import ShardedModel
+from anyzero.zero.owners import ShardedParam
+from anyzero.zero.params.local_slice import LocalSlice
 
 if TYPE_CHECKING:
     from anyzero.checkpoint.methods import CheckpointMethods
@@ -65,7 +65,7 @@ class Restoration:
         optimizer, has_scheduler = engine.optimizer, engine.lr_scheduler is not None
         self._settings = part("optimizer", wanted.optimizer and bool(optimizer), own.optimizer)
         self._schedule = part("scheduler", wanted.scheduler and has_scheduler, own.scheduler)
-        self._plain: dict[Placement, dict[str, Any]] = {}
+        self._plain: dict[ShardedParam, dict[str, Any]] = {}
         names: dict[torch.Tensor, str] = {p.parameter: x.names[0] for p, x in self._pairs.items()}
         pairing = Pairing(reader.manifest.groups, optimizer.members(names) if optimizer else [])
         if self._schedule is not None:
@@ -117,7 +117,7 @@ class Restoration:
         is_first = self._sharded.transport.rank == 0
         return Progress(f"{activity} {self._reader.folder}", sum(sizes), shown=is_first)
 
-    def _apply_weights(self, placement: Placement, progress: Progress) -> None:
+    def _apply_weights(self, placement: ShardedParam, progress: Progress) -> None:
         if placement not in self._pairs or not (tensor := self._pairs[placement].weights):
             return
         holding = placement.flat.weights_of(placement.position)
@@ -129,7 +129,7 @@ class Restoration:
             holding.write(start, chunk)
             progress.advance(chunk.nbytes)
 
-    def _prepare_state(self, placement: Placement) -> list[tuple[str, Holding]]:
+    def _prepare_state(self, placement: ShardedParam) -> list[tuple[str, LocalSlice]]:
         """A parameter that the checkpoint lacks starts its state afresh."""
         if not self._engine.optimizer:
             return []

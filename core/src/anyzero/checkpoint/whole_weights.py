@@ -9,7 +9,7 @@ from torch import nn
 from anyzero.checkpoint.model_state import ModelState, is_frozen
 from anyzero.checkpoint.team import Team
 from anyzero.zero.access import GatheredParameters
-from anyzero.zero.sharded_model import ShardedModel
+from anyzero.zero.model import ShardedModel
 
 
 def consolidate(

@@ -7,8 +7,8 @@ import torch
 from anyzero.config import Config
 from anyzero.config.section import is_auto
 from anyzero.errors import ConfigError
-from anyzero.optim.elementwise import require_elementwise, require_steppable
-from anyzero.optim.factory import build_optimizer, build_scheduler
+from anyzero.optim.from_config.factory import build_optimizer, build_scheduler
+from anyzero.optim.probe.elementwise import require_elementwise, require_steppable
 
 _HOST = torch.device("cpu")
 

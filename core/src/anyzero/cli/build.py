@@ -10,7 +10,7 @@ from anyzero.cli.terminal import errors_as_messages, show
 from anyzero.errors import BuildError
 
 if TYPE_CHECKING:
-    from anyzero.ops import CMakeBuild
+    from anyzero.hal.ops import CMakeBuild
 
 
 def build(
@@ -34,9 +34,9 @@ def build(
 
 
 def _backends_with_a_device() -> list[str]:
-    from anyzero.plugins.discovery import installed_plugins
-    from anyzero.plugins.hints import install_hint
-    from anyzero.plugins.spec import HOST_BACKEND
+    from anyzero.hal.plugins.discovery import installed_plugins
+    from anyzero.hal.plugins.hints import install_hint
+    from anyzero.hal.plugins.spec import HOST_BACKEND
 
     plugins = installed_plugins().values()
     for plugin in plugins:
@@ -60,13 +60,13 @@ def _build(name: str) -> None:
 
 
 def _project_of(name: str) -> CMakeBuild | None:
-    from anyzero.plugins.failures import explain_error
-    from anyzero.plugins.selection import named_backend
+    from anyzero.hal.plugins.failures import explain_error
+    from anyzero.hal.plugins.selection import named_backend
 
     # Kernels are often built where there is no device: on a login node, or into an image.
     backend = named_backend(name, asker="The build asks for", needs_device=False)
     try:
-        from anyzero.accelerator.current import accelerator_of
+        from anyzero.hal.accelerator.current import accelerator_of
 
         return accelerator_of(backend).build_extension()
     except (Exception, SystemExit) as error:

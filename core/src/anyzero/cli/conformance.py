@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from anyzero.cli.terminal import errors_as_messages, plain_console, show
-from anyzero.conformance import Result, Results, Status, run
-from anyzero.conformance.runner import DEFAULT_TIMEOUT
+from anyzero.tools.conformance import Result, Results, Status, run
+from anyzero.tools.conformance.runner import DEFAULT_TIMEOUT
 
 _LABELS = {
     Status.PASSED: ("passed", "green"),

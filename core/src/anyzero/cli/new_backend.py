@@ -14,7 +14,7 @@ def new_backend(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
 ) -> None:
     """Write a backend that already works, as the distribution anyzero-NAME."""
-    from anyzero.scaffold import write_backend
+    from anyzero.tools.scaffold import write_backend
 
     with errors_as_messages():
         name = write_backend(name, folder)

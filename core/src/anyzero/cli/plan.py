@@ -48,10 +48,10 @@ def plan(
     ] = False,
 ) -> None:
     """Show what fits in memory, and write the fastest such config. Exit with 1 if nothing fits."""
-    from anyzero.plan.machine import describe_machine
-    from anyzero.plan.models import model_from
-    from anyzero.plan.report import Survey
-    from anyzero.plan.setups import Training
+    from anyzero.tools.plan.machine import describe_machine
+    from anyzero.tools.plan.models import model_from
+    from anyzero.tools.plan.report import Survey
+    from anyzero.tools.plan.setups import Training
 
     with errors_as_messages():
         machine = describe_machine(

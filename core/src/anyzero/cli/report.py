@@ -23,7 +23,7 @@ def report(
     ] = 120,
 ) -> None:
     """Show the backends, devices, ops and versions, for a bug report."""
-    from anyzero.report import as_text, make_report
+    from anyzero.tools.report import as_text, make_report
 
     with errors_as_messages():
         found = make_report(timeout)

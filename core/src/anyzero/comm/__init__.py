@@ -16,7 +16,6 @@ from torch.distributed import (
     new_subgroups,
 )
 
-from anyzero.comm.collectives import DONE, Call, Collectives, Group, Handle, Kind, Reduction
 from anyzero.comm.copies import (
     all_gather,
     all_gather_into_tensor,
@@ -42,15 +41,25 @@ from anyzero.comm.groups import (
     scatter_object_list,
     send_object_list,
 )
-from anyzero.comm.host_staged import HostStagedCollectives
 from anyzero.comm.messages import P2POp, batch_isend_irecv, irecv, isend, recv, send
 from anyzero.comm.operation import Work
-from anyzero.comm.process_group import collective_timeout, init_distributed
+from anyzero.comm.process_group import init_distributed
 from anyzero.comm.reductions import all_reduce, reduce, reduce_scatter, reduce_scatter_tensor
-from anyzero.comm.shared_memory import SharedBuffer, SharedMemory, Term
 from anyzero.comm.summary import log_summary, reset_log
-from anyzero.comm.torch_collectives import TorchCollectives
-from anyzero.comm.traffic import comms_logger, configure
+from anyzero.hal.collectives.host_staged import HostStagedCollectives
+from anyzero.hal.collectives.interface import (
+    DONE,
+    Call,
+    Collectives,
+    Group,
+    Handle,
+    Kind,
+    Reduction,
+)
+from anyzero.hal.collectives.shared_memory import SharedBuffer, SharedMemory, Term
+from anyzero.hal.collectives.timeout import collective_timeout
+from anyzero.hal.collectives.torch_collectives import TorchCollectives
+from anyzero.hal.collectives.traffic import comms_logger, configure
 
 # Other names that torch and DeepSpeed have for the same calls.
 all_gather_single = allgather_fn = all_gather_into_tensor

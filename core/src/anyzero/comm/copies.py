@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyzero.comm.collectives import Group
 from anyzero.comm.operation import Operation, Work
 from anyzero.comm.spelling import also_spelled
-from anyzero.comm.torch_collectives import all_gather_flat
+from anyzero.hal.collectives.interface import Group
+from anyzero.hal.collectives.torch_collectives import all_gather_flat
 
 Tensors = Sequence[torch.Tensor]
 

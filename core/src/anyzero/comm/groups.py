@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from anyzero.comm.collectives import Group
 from anyzero.comm.operation import Operation, Work
+from anyzero.hal.collectives.interface import Group
 
 
 def barrier(

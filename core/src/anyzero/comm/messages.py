@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyzero.comm.collectives import Group
 from anyzero.comm.operation import Operation, Work
+from anyzero.hal.collectives.interface import Group
 
 
 def isend(

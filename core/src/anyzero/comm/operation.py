@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 import anyzero
-from anyzero.comm.collectives import Collectives, Group
-from anyzero.comm.torch_collectives import TorchCollectives
-from anyzero.comm.traffic import comms_logger, unlogged
+from anyzero.hal.collectives.interface import Collectives, Group
+from anyzero.hal.collectives.torch_collectives import TorchCollectives
+from anyzero.hal.collectives.traffic import comms_logger, unlogged
 
 
 class Work:

@@ -1,41 +1,32 @@
 """Start the default process group, or adopt the one that exists."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlparse
 
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-import anyzero
-from anyzero.comm.roll_call import require_one_backend
 from anyzero.comm.schedulers import (
     adopt_scheduler_environment,
     integer,
     refuse_ranks_that_would_train_apart,
     task_has_its_own_device,
 )
-from anyzero.comm.sharing import device_for
-from anyzero.errors import ConfigError
-from anyzero.plugins.selection import select_backend
-
-if TYPE_CHECKING:
-    from anyzero.accelerator import Accelerator
+from anyzero.errors import AcceleratorError, ConfigError
+from anyzero.hal.accelerator import Accelerator, get_accelerator
+from anyzero.hal.accelerator.current import selected_backend
+from anyzero.hal.accelerator.sharing import device_for
+from anyzero.hal.collectives.timeout import collective_timeout, set_collective_timeout
+from anyzero.hal.plugins.selection import VARIABLE
+from anyzero.mesh.coordinator import Coordinator
 
 DEFAULT_PORT = 29500
 LAUNCHER_PORT_VARIABLE = "ANYZERO_LAUNCHER_PORT"
 
-_timeout = timedelta(minutes=30)
 _has_no_launcher = False  # then LOCAL_RANK is our own, and the script chooses the device
-
-
-def collective_timeout() -> timedelta:
-    """How long a collective waits for a peer that is alive."""
-    return _timeout
 
 
 def init_distributed(
@@ -53,9 +44,10 @@ def init_distributed(
 
     Under a launcher, `srun` or `mpirun` the group spans its ranks. Under plain `python` it has one.
     """
-    global _timeout, _has_no_launcher
-    _timeout = timeout or _timeout
-    accelerator = anyzero.get_accelerator()
+    global _has_no_launcher
+    if timeout:
+        set_collective_timeout(timeout)
+    accelerator = get_accelerator()
     if auto_mpi_discovery and rank < 0:
         adopt_scheduler_environment(needs_master=not (init_method or dist.is_initialized()))
     if "LOCAL_RANK" in os.environ and not _has_no_launcher:
@@ -86,9 +78,22 @@ def init_distributed(
             )
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
     store = store or _meet(init_method or "env://", rank, world_size)
-    dist.init_process_group(backend, None, _timeout, world_size, rank, store)
+    dist.init_process_group(backend, None, collective_timeout(), world_size, rank, store)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
     atexit.register(_destroy_group)
+
+
+def require_one_backend(coordinator: Coordinator) -> None:
+    """Raise on every rank, naming each backend in use, unless all have selected the same."""
+    first_users: dict[str, int] = {}
+    for rank, name in enumerate(coordinator.exchange(selected_backend().name)):
+        first_users.setdefault(name, rank)
+    if len(first_users) > 1:
+        choices = ", ".join(f"rank {rank} has {name}" for name, rank in first_users.items())
+        raise AcceleratorError(
+            f"The ranks picked different accelerators: {choices}. Run `anyzero report` on each "
+            f"host to see why, and set {VARIABLE} to the same backend for every rank."
+        )
 
 
 def _meet(init_method: str, rank: int, world_size: int) -> Any:
@@ -97,9 +102,9 @@ def _meet(init_method: str, rank: int, world_size: int) -> Any:
         # The script chose a port of its own, so rank 0 must serve it, and not the launcher.
         os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     # Before there is a group: two vendors' libraries would wait for each other until the timeout.
-    store, _, _ = next(rendezvous(init_method, rank, world_size, timeout=_timeout))
-    store.set_timeout(_timeout)
-    require_one_backend(store, rank, world_size, select_backend().name)
+    store, _, _ = next(rendezvous(init_method, rank, world_size, timeout=collective_timeout()))
+    store.set_timeout(collective_timeout())
+    require_one_backend(Coordinator.on_store(store, rank, world_size))
     return dist.PrefixStore("default_pg", store)  # type: ignore[attr-defined]
 
 

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from anyzero.comm.collectives import Group, Reduction
 from anyzero.comm.operation import Operation, Work
 from anyzero.comm.spelling import also_spelled
-from anyzero.comm.torch_collectives import reduce_scatter_flat
+from anyzero.hal.collectives.interface import Group, Reduction
+from anyzero.hal.collectives.torch_collectives import reduce_scatter_flat
 
 
 def all_reduce(

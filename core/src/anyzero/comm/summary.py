@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from anyzero.comm.traffic import Tally, comms_logger
+from anyzero.hal.collectives.traffic import Tally, comms_logger
 
 _HEADINGS = {
     "count": "Count",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anyzero.accelerator import get_accelerator, get_host_accelerator
+from anyzero.hal.accelerator import get_accelerator, get_host_accelerator
 
 
 def __getattr__(name: str) -> Any:

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from anyzero._torch_private import map_tensors
-from anyzero.accelerator import get_accelerator
-from anyzero.monitor.log import logger, make_visible
+from anyzero.engine.monitor.log import logger, make_visible
+from anyzero.hal.accelerator import get_accelerator
 
 _orig_torch_arange = torch.arange
 

@@ -8,11 +8,11 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from anyzero.accelerator import get_accelerator
-from anyzero.comm.sharing import device_for
 from anyzero.compat.standing_in import stand_in_here
-from anyzero.engine import Engine
+from anyzero.engine.engine import Engine
 from anyzero.errors import AcceleratorError
+from anyzero.hal.accelerator import get_accelerator
+from anyzero.hal.accelerator.sharing import device_for
 
 if TYPE_CHECKING:
     _Stock = Any

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import torch
 
 from anyzero.errors import AnyzeroError
-from anyzero.optim.sharded_optimizer import optimizer_of
-from anyzero.zero.holding import Holding
-from anyzero.zero.registry import Placement, placement_of
+from anyzero.optim.optimizer import optimizer_of
+from anyzero.zero.owners import ShardedParam, sharded_param_of
+from anyzero.zero.params.local_slice import LocalSlice
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
     """A copy of state such as "exp_avg", or `None` if no engine holds the parameter. Collective."""
-    if (placement := placement_of(param)) is None:
+    if (placement := sharded_param_of(param)) is None:
         return None
     with _state(placement, optim_state_key, "safe_get_full_optimizer_state") as holding:
         return placement.flat.assemble(holding)
@@ -23,7 +23,7 @@ def safe_set_full_optimizer_state(
     param: torch.Tensor, value: torch.Tensor, optim_state_key: str
 ) -> None:
     """Replace state such as "exp_avg" by a value that is the same on every rank. Collective."""
-    if (placement := placement_of(param)) is None:
+    if (placement := sharded_param_of(param)) is None:
         raise AnyzeroError("No engine holds this parameter, so it has no optimizer state to set.")
     shape = placement.segment.shape
     call = f"safe_set_full_optimizer_state with {value.numel()} values"
@@ -37,18 +37,18 @@ def safe_set_full_optimizer_state(
 
 
 @contextmanager
-def _state(placement: Placement, key: str, call: str) -> Iterator[Holding]:
+def _state(placement: ShardedParam, key: str, call: str) -> Iterator[LocalSlice]:
     """This rank's share. A rank that holds none of the parameter learns from the others."""
     transport, segment = placement.model.transport, placement.segment
     optimizer = optimizer_of(placement.model)
     state = optimizer.state_of(placement.parameter) if optimizer else {}
-    mine = {k: str(v.dtype) for k, v in state.items() if isinstance(v, Holding)}
+    mine = {k: str(v.dtype) for k, v in state.items() if isinstance(v, LocalSlice)}
     with transport.together(f"{call} for the {key} of {segment.name}"):
         dtypes = {k: dtype for theirs in transport.exchange(mine) for k, dtype in theirs.items()}
         if key in dtypes:
             dtype = getattr(torch, dtypes[key].removeprefix("torch."))
             nothing = torch.empty(0, dtype=dtype, device=transport.device)
-            yield state.get(key) or Holding(segment, slice(0, 0), [nothing])
+            yield state.get(key) or LocalSlice(segment, slice(0, 0), [nothing])
             return
     has = f"It has {', '.join(dtypes)}" if dtypes else "It has none until it is first stepped"
     raise AnyzeroError(f"{segment.name} has no optimizer state {key!r} of its own shape. {has}.")

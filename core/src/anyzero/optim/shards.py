@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from anyzero.zero.flat import Flat
-from anyzero.zero.gradient import FlatGradient
-from anyzero.zero.holding import Holding
-from anyzero.zero.layout import Segment
+from anyzero.zero.params.flat import Flat
+from anyzero.zero.params.local_slice import LocalSlice
+from anyzero.zero.plan.layout import Segment
+from anyzero.zero.reduce.gradient import FlatGradient
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Piece:
     def is_whole(self) -> bool:
         return self.in_parameter == slice(0, self.segment.shape.numel())
 
-    def holding(self, values: torch.Tensor) -> Holding:
+    def holding(self, values: torch.Tensor) -> LocalSlice:
         """`values` has one element for each of this piece's."""
         start, span = self.segment.start, self.in_parameter
-        return Holding(
+        return LocalSlice(
             self.segment, slice(start + span.start, start + span.stop), [values.view(-1)]
         )
 

@@ -8,16 +8,16 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero.errors import CheckpointError
-from anyzero.offload.store import Store
 from anyzero.optim import settings
 from anyzero.optim.groups import Pairing
 from anyzero.optim.kinds import family_of, is_known
 from anyzero.optim.loss_scaler import LossScaler
-from anyzero.optim.rule import Rule
+from anyzero.optim.rules.base import Rule
 from anyzero.optim.shards import Piece
-from anyzero.zero.flat import Flat
-from anyzero.zero.holding import Holding
-from anyzero.zero.sharded_model import ShardedModel
+from anyzero.zero.model import ShardedModel
+from anyzero.zero.offload.store import Store
+from anyzero.zero.params.flat import Flat
+from anyzero.zero.params.local_slice import LocalSlice
 
 
 class StateMethods(Optimizer):
@@ -30,7 +30,7 @@ class StateMethods(Optimizer):
     _scaler: LossScaler
 
     def state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
-        """A `Holding` for each tensor shaped like the parameter, and the other values as they are.
+        """A `LocalSlice` for each tensor shaped like the parameter, and other values as they are.
 
         It is empty before the parameter's first step, and may be on a rank that holds none of it.
         """
@@ -53,8 +53,8 @@ class StateMethods(Optimizer):
     @torch.no_grad()
     def prepare_state(
         self, parameter: torch.Tensor, shaped: Mapping[str, torch.dtype], plain: Mapping[str, Any]
-    ) -> dict[str, Holding]:
-        """Replace the parameter's state, and return a `Holding` to write for each of `shaped`.
+    ) -> dict[str, LocalSlice]:
+        """Replace the parameter's state, and return a `LocalSlice` to write for each of `shaped`.
 
         Empty arguments reset it. A parameter that is not trained has no state, and gets none.
         """
@@ -99,7 +99,7 @@ class StateMethods(Optimizer):
         state = {}
         for parameter, piece in self._pieces.items():
             if values := self.state_of(parameter):
-                shaped = {k: v.read() for k, v in values.items() if isinstance(v, Holding)}
+                shaped = {k: v.read() for k, v in values.items() if isinstance(v, LocalSlice)}
                 plain = {key: value for key, value in values.items() if key not in shaped}
                 state[piece.segment.name] = {"shaped": shaped, "plain": plain}
         about = {"layout": self._layout(), "members": self._own_members()}

@@ -1,9 +1,9 @@
 """ZeRO's one mechanism. Only the names here are public."""
 
 from anyzero.zero.access import GatheredParameters
-from anyzero.zero.external import register_external_parameter, unregister_external_parameter
-from anyzero.zero.init import Init
-from anyzero.zero.marks import ZeroParamStatus
+from anyzero.zero.init.context import Init
+from anyzero.zero.params.marks import ZeroParamStatus
+from anyzero.zero.plan.external import register_external_parameter, unregister_external_parameter
 
 __all__ = [
     "GatheredParameters",

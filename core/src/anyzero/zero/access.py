@@ -9,7 +9,7 @@ from torch import nn
 
 from anyzero._torch_private import version
 from anyzero.errors import warn
-from anyzero.zero.registry import Keeper, keeper_of
+from anyzero.zero.owners import ParamOwner, owner_of
 from anyzero.zero.transport import summary
 
 
@@ -31,11 +31,11 @@ class GatheredParameters:
         if params is None or not enabled:
             params = []
         given = [params] if isinstance(params, torch.Tensor) else params
-        kept = {keeper: p for p in given if p is not None and (keeper := keeper_of(p))}
+        kept = {keeper: p for p in given if p is not None and (keeper := owner_of(p))}
         # Callers pass sets, whose order differs between ranks.
         self._parameters = dict(sorted(kept.items(), key=lambda item: item[0].key))
         self._modifier_rank = modifier_rank
-        self._borrowed: dict[Keeper, int] = {}
+        self._borrowed: dict[ParamOwner, int] = {}
         for ranks in {keeper.transport.ranks for keeper in kept}:
             if modifier_rank is not None and not 0 <= modifier_rank < ranks:
                 raise ValueError(f"modifier_rank must be from 0 to {ranks - 1}, or None.")
@@ -81,7 +81,7 @@ class GatheredParameters:
                 keeper.overwrite(values)
 
     @contextmanager
-    def _together(self, keepers: list[Keeper], call: str) -> Iterator[None]:
+    def _together(self, keepers: list[ParamOwner], call: str) -> Iterator[None]:
         with ExitStack() as stack:
             for transport in dict.fromkeys(keeper.transport for keeper in keepers):
                 names = summary([k.name for k in keepers if k.transport is transport])

@@ -7,12 +7,12 @@ import torch
 from torch.autograd.graph import Node
 
 from anyzero._torch_private import after_backward, running_node
-from anyzero.agreement.board import Kind
 from anyzero.errors import AnyzeroError
+from anyzero.zero.agreement.board import Kind
 
 if TYPE_CHECKING:
-    from anyzero.zero.gatherer import Gatherer
-    from anyzero.zero.sharded_model import ShardedModel
+    from anyzero.zero.gather.gatherer import Gatherer
+    from anyzero.zero.model import ShardedModel
 
 gatherers: "weakref.WeakSet[Gatherer]" = weakref.WeakSet()
 """A loss may have come through any of them."""

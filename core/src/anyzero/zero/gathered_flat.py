@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anyzero._torch_private import in_backward
-from anyzero.accelerator import Accelerator
-from anyzero.agreement.board import Kind
 from anyzero.comm import Handle
-from anyzero.offload.store import Store, read_into
-from anyzero.zero.blueprint import FlatSpec
-from anyzero.zero.buffer import WholeBuffer
-from anyzero.zero.flat import Flat
+from anyzero.hal.accelerator import Accelerator
+from anyzero.zero.agreement.board import Kind
+from anyzero.zero.offload.store import Store, read_into
+from anyzero.zero.params.buffer import WholeBuffer
+from anyzero.zero.params.flat import Flat
+from anyzero.zero.plan.blueprint import FlatPlan
 from anyzero.zero.transport import as_bytes
 
 if TYPE_CHECKING:
-    from anyzero.zero.sharded_model import ShardedModel
+    from anyzero.zero.model import ShardedModel
 
 _AFTER_FORWARD = 1 << 40
 
 
 class GatheredFlat(Flat):
-    def __init__(self, spec: FlatSpec, model: "ShardedModel", whole: WholeBuffer) -> None:
+    def __init__(self, spec: FlatPlan, model: "ShardedModel", whole: WholeBuffer) -> None:
         super().__init__(spec, model, whole)
         transport = model.transport
         self._is_gathered = False

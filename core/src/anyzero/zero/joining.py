@@ -3,11 +3,11 @@
 import weakref
 from typing import Any
 
-from anyzero.agreement.address import INTERFACE_VARIABLE, address_among, network_identity
-from anyzero.agreement.lockstep import Lockstep
-from anyzero.agreement.member import Member
-from anyzero.agreement.wire import Introduction
 from anyzero.errors import CommunicationError
+from anyzero.zero.agreement.address import INTERFACE_VARIABLE, address_among, network_identity
+from anyzero.zero.agreement.client import Member
+from anyzero.zero.agreement.lockstep import Lockstep
+from anyzero.zero.agreement.wire import Introduction
 from anyzero.zero.consensus import failing_together
 from anyzero.zero.transport import Transport
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from anyzero.comm import SharedBuffer
-from anyzero.zero import placeholder
-from anyzero.zero.blueprint import FlatSpec
-from anyzero.zero.buffer import MappedBuffer
-from anyzero.zero.flat import Flat
+from anyzero.zero.params import placeholder
+from anyzero.zero.params.buffer import MappedBuffer
+from anyzero.zero.params.flat import Flat
+from anyzero.zero.plan.blueprint import FlatPlan
 
 if TYPE_CHECKING:
-    from anyzero.zero.sharded_model import ShardedModel
+    from anyzero.zero.model import ShardedModel
 
 
 class MappedFlat(Flat):
@@ -20,7 +20,7 @@ class MappedFlat(Flat):
     The model's own edits therefore stay in this rank's view until it settles, as at each step.
     """
 
-    def __init__(self, spec: FlatSpec, model: "ShardedModel", shared: SharedBuffer) -> None:
+    def __init__(self, spec: FlatPlan, model: "ShardedModel", shared: SharedBuffer) -> None:
         self._shared = shared
         whole = MappedBuffer(spec.layout, spec.dtype, model.transport.device, shared)
         super().__init__(spec, model, whole)

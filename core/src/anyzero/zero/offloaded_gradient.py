@@ -4,11 +4,11 @@ from functools import partial
 
 import torch
 
-from anyzero.offload.staging import spans
-from anyzero.offload.store import in_host_memory, read_into, write
-from anyzero.ops.checks import FLOATS
-from anyzero.zero.gradient import FlatGradient
-from anyzero.zero.holding import Holding
+from anyzero.hal.ops.checks import FLOATS
+from anyzero.zero.offload.staging import spans
+from anyzero.zero.offload.store import in_host_memory, read_into, write
+from anyzero.zero.params.local_slice import LocalSlice
+from anyzero.zero.reduce.gradient import FlatGradient
 
 
 class OffloadedGradient(FlatGradient):
@@ -25,7 +25,7 @@ class OffloadedGradient(FlatGradient):
                     self._measure(self.shard[span], self._totals)
         return self._totals
 
-    def gradient_of(self, position: int) -> Holding:
+    def gradient_of(self, position: int) -> LocalSlice:
         self._finish_leaving()
         return super().gradient_of(position)
 

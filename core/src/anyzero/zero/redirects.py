@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from anyzero.errors import AnyzeroError
-from anyzero.zero.placeholder import is_hidden
-from anyzero.zero.registry import placement_of
+from anyzero.zero.owners import sharded_param_of
+from anyzero.zero.params.placeholder import is_hidden
 
 
 def redirect_zero_grad(owner: nn.Module | Optimizer) -> None:
@@ -33,7 +33,7 @@ def refuse_direct_steps(optimizer: Optimizer) -> None:
 def _zero_grad(owner: nn.Module | Optimizer, set_to_none: bool = True) -> None:
     type(owner).zero_grad(owner, set_to_none)  # type: ignore[arg-type]
     parameters = set(_parameters(owner))
-    for model in {place.model for place in map(placement_of, parameters) if place}:
+    for model in {place.model for place in map(sharded_param_of, parameters) if place}:
         model.reducer.zero_grad(parameters)
 
 
@@ -52,7 +52,7 @@ def _load_state_dict(
 
 def _refuse_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     # In the engine's own steps the groups hold shards, which have no placement.
-    places = filter(None, map(placement_of, _parameters(optimizer)))
+    places = filter(None, map(sharded_param_of, _parameters(optimizer)))
     if any(place.model.is_training for place in places):
         raise AnyzeroError(
             "This optimizer was given to initialize, so it no longer sees the gradients. "

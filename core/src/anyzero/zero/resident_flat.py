@@ -2,7 +2,7 @@
 
 import torch
 
-from anyzero.zero.flat import Flat
+from anyzero.zero.params.flat import Flat
 
 
 class ResidentFlat(Flat):

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyzero.accelerator import Accelerator
-from anyzero.agreement.board import Kind, describe_mismatch
-from anyzero.agreement.lockstep import Lockstep
 from anyzero.comm import Group, Handle, SharedBuffer, Term
 from anyzero.errors import CommunicationError
+from anyzero.hal.accelerator import Accelerator
+from anyzero.mesh.coordinator import Coordinator
+from anyzero.zero.agreement.board import Kind, describe_mismatch
+from anyzero.zero.agreement.lockstep import Lockstep
+from anyzero.zero.comm_stream import CommStream
 from anyzero.zero.grid import Grid
-from anyzero.zero.lane import Lane
 from anyzero.zero.stopwatch import Stopwatch
 
 
@@ -28,11 +29,11 @@ class Transport:
         self.device = torch.device(accelerator.current_device_name())
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         self.grid = Grid(self.rank, self.ranks, groups=1, within=group)
-        self.agreement = Lockstep()
+        self.agreement, self.coordinator = Lockstep(), Coordinator.of(group)
         self._collectives = accelerator.create_collectives()
         self._waiting = Stopwatch()
-        self._gathers = Lane(accelerator, self._in_collective)
-        self._reductions = Lane(accelerator, self._in_collective)
+        self._gathers = CommStream(accelerator, self._in_collective)
+        self._reductions = CommStream(accelerator, self._in_collective)
         self._history = 0
         self._is_read_by_others = False
 

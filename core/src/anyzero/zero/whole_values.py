@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import torch
 
 from anyzero.errors import AnyzeroError
-from anyzero.zero.gradient import FlatGradient
-from anyzero.zero.registry import Keeper, Placement, keeper_of, placement_of
+from anyzero.zero.owners import ParamOwner, ShardedParam, owner_of, sharded_param_of
+from anyzero.zero.reduce.gradient import FlatGradient
 
 
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
     """A copy of the parameter's master weights, or `None` if it is an ordinary one."""
-    if (keeper := keeper_of(param)) is None:
+    if (keeper := owner_of(param)) is None:
         return None
     with keeper.transport.together(f"safe_get_full_fp32_param({keeper.name})"):
         return keeper.exact_values().float()
@@ -20,20 +20,20 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
     """Give the parameter, and its master weights, rank 0's `value`."""
-    if (keeper := keeper_of(param)) is None:
+    if (keeper := owner_of(param)) is None:
         with torch.no_grad():
             param.copy_(value)
         return
     with keeper.transport.together(f"safe_set_full_fp32_param({keeper.name})"):
         value = _rank_zeros(value, keeper)
         keeper.overwrite(value.to(param.dtype))
-        if isinstance(keeper, Placement):
+        if isinstance(keeper, ShardedParam):
             keeper.flat.weights_of(keeper.position).write_share_of(value)
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """The gradient so far, in fp32, averaged over the ranks and unscaled. `None` if it has none."""
-    if (place := placement_of(param)) is None:
+    if (place := sharded_param_of(param)) is None:
         return param.grad
     with _reduced(place, "safe_get_full_grad") as gradient:
         if not gradient or not any(place.transport.exchange(place.position in gradient.used)):
@@ -44,7 +44,7 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     """Replace the gradient so far by rank 0's `value`."""
-    if (place := placement_of(param)) is None:
+    if (place := sharded_param_of(param)) is None:
         param.grad = value.to(param, copy=True)
         return
     with _reduced(place, "safe_set_full_grad") as gradient:
@@ -57,7 +57,7 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
         gradient.used.add(place.position)
 
 
-def _rank_zeros(value: torch.Tensor, keeper: Keeper) -> torch.Tensor:
+def _rank_zeros(value: torch.Tensor, keeper: ParamOwner) -> torch.Tensor:
     """Rank 0's value for a parameter, on the device. Collective."""
     for rank, given in enumerate(keeper.transport.exchange(value.shape)):
         if tuple(given) != keeper.shape:
@@ -72,7 +72,7 @@ def _rank_zeros(value: torch.Tensor, keeper: Keeper) -> torch.Tensor:
 
 
 @contextmanager
-def _reduced(place: Placement, call: str) -> Iterator[FlatGradient | None]:
+def _reduced(place: ShardedParam, call: str) -> Iterator[FlatGradient | None]:
     reducer = place.model.reducer
     reducer.reduce_all()
     with place.transport.together(f"{call}({place.name})"):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anyzero.accelerator import get_accelerator
+from anyzero.hal.accelerator import get_accelerator
 from anyzero.optim.classes.adam import Adam
 from anyzero.optim.classes.base import Group, PlainOptimizer
 

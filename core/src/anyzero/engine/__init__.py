@@ -1,0 +1,1 @@
+"""The engine, `initialize`, monitors and activation checkpointing."""

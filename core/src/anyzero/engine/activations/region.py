@@ -1,0 +1,66 @@
+"""One checkpointed call, which is replayed with the random numbers that it first had."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from anyzero.engine.activations.host_inputs import inputs_on_host
+from anyzero.hal.accelerator import Accelerator, get_accelerator
+
+
+def run_region(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], on_host: bool
+) -> Any:
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    # torch saves only positional inputs, and would take some keywords as its own.
+    count, keywords, inputs = len(args), list(kwargs), (*args, *kwargs.values())
+
+    def call(*inputs: Any) -> Any:
+        return function(*inputs[:count], **dict(zip(keywords, inputs[count:], strict=True)))
+
+    if torch.compiler.is_compiling():  # the compiler plans the recompute and its randomness
+        return checkpoint(call, *inputs, use_reentrant=False)
+    accelerator = get_accelerator()
+    # torch restores autocast only for the devices of the inputs, so one of them is always there.
+    marker = torch.empty(0, device=accelerator.current_device_name())
+    repeatable = _Repeatable(call, accelerator)
+    with inputs_on_host(accelerator) if on_host and not marker.is_cpu else nullcontext():
+        return checkpoint(
+            repeatable, marker, *inputs, use_reentrant=False, preserve_rng_state=False
+        )
+
+
+class _Repeatable:
+    """Every call draws the first one's random numbers. torch's own way skips some devices."""
+
+    def __init__(self, function: Callable[..., Any], accelerator: Accelerator) -> None:
+        self._function, self._accelerator = function, accelerator
+        self._device = accelerator.current_device()
+        self._first_states: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def __call__(self, marker: torch.Tensor, *inputs: Any) -> Any:
+        if self._first_states is None:
+            self._first_states = self._states()
+            return self._function(*inputs)
+        with self._rewound_to(*self._first_states):
+            return self._function(*inputs)
+
+    @contextmanager
+    def _rewound_to(self, host: torch.Tensor, device: torch.Tensor) -> Iterator[None]:
+        present = self._states()
+        self._restore(host, device)
+        try:
+            yield
+        finally:  # torch ends a replay with an exception, as soon as it has what it needs
+            self._restore(*present)
+
+    def _states(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.get_rng_state(), self._accelerator.get_rng_state(self._device)
+
+    def _restore(self, host: torch.Tensor, device: torch.Tensor) -> None:
+        torch.set_rng_state(host)
+        self._accelerator.set_rng_state(device, self._device)

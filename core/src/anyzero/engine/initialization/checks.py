@@ -1,0 +1,98 @@
+"""What must hold of the model and the optimizer before they are sharded."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from anyzero.config import BatchSizes, Config
+from anyzero.errors import AcceleratorError, ConfigError
+from anyzero.hal.accelerator import Accelerator
+from anyzero.zero.owners import early_shard_of, owner_of, shape_of
+from anyzero.zero.params.placeholder import is_hidden
+from anyzero.zero.plan.policy import DTYPES
+from anyzero.zero.plan.precision import check_autocast
+
+_SHARED_SECTIONS = set(
+    "zero_optimization bf16 fp16 torch_autocast data_types communication_data_type "
+    "gradient_clipping optimizer scheduler broadcast_buffers ranks_may_diverge".split()
+)
+
+
+def trainable_parameters(model: nn.Module, optimizer: Optimizer | None) -> dict[torch.Tensor, int]:
+    """Each parameter that will be trained, with the index of its group."""
+    in_model, trainable = set(model.parameters()), {}
+    for index, group in enumerate(optimizer.param_groups if optimizer else []):
+        for parameter in group["params"]:
+            if parameter not in in_model:
+                raise ConfigError(
+                    f"The optimizer's group {index} has a tensor of shape "
+                    f"{tuple(shape_of(parameter))} that is not a parameter of the model. "
+                    "Register it on the model, and build the optimizer after the model is complete."
+                )
+            if parameter.requires_grad:
+                trainable[parameter] = index
+    return trainable
+
+
+def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> None:
+    for name in ("bf16", "fp16"):
+        if getattr(config, name).enabled and DTYPES[name] not in accelerator.supported_dtypes():
+            raise AcceleratorError(
+                f"This {accelerator.device_name()} device has no {name}. "
+                f"Set {name}.enabled to false."
+            )
+    if config.torch_autocast.enabled:
+        check_autocast(config, accelerator.device_type)
+    first_at: dict[tuple[torch.device, int], str] = {}
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ConfigError(f"{name} has no values yet. Materialise the model before initialize.")
+        if (early := early_shard_of(parameter)) and (early.is_running or early.borrowers):
+            raise ConfigError(
+                f"{name} is still inside zero.Init or GatheredParameters. "
+                "Call initialize after the `with` block."
+            )
+        if is_hidden(parameter) and not owner_of(parameter):
+            raise ConfigError(
+                f"{name} lost its values in an initialize that failed. Build the model again."
+            )
+        if not owner_of(parameter) and parameter.is_inference():
+            raise ConfigError(f"{name} was made under inference_mode. Use no_grad to build it.")
+        if parameter.is_complex() or parameter.layout != torch.strided:
+            raise ConfigError(f"{name} is complex or sparse. Store it as a dense, real tensor.")
+        address = (parameter.device, parameter.data_ptr())
+        if parameter.numel() and first_at.setdefault(address, name) != name:
+            raise ConfigError(
+                f"{first_at[address]} and {name} are two parameters over the same memory, which "
+                "sharding would separate. Tie them by assigning the parameter, not its .data."
+            )
+
+
+def shared_facts(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    trainable: dict[torch.Tensor, int],
+    config: Config,
+    batch_sizes: BatchSizes,
+) -> Iterator[str]:
+    """What every rank must agree on, for its collectives and its arithmetic to match."""
+    yield f"the optimizer {type(optimizer).__name__}"
+    yield f"gradient_accumulation_steps {batch_sizes.accumulation_steps}"
+    yield from _settings(config.model_dump(include=_SHARED_SECTIONS))
+    for index, group in enumerate(optimizer.param_groups if optimizer else []):
+        yield from _settings({f"the optimizer's group {index}": group})
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        role = f"in group {trainable[tensor]}" if tensor in trainable else "not trained"
+        role += ", from zero.Init" if early_shard_of(tensor) else ""
+        yield f"{name} ({tuple(shape_of(tensor))}, {tensor.dtype}, {role})"
+
+
+def _settings(section: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in sorted(section.items()):
+        if isinstance(value, dict):
+            yield from _settings(value, f"{prefix}{key}.")
+        elif isinstance(value, float | int | str | tuple | None) and not key.endswith("_path"):
+            yield f"{prefix}{key} {value}"

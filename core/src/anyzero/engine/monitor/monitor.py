@@ -1,0 +1,125 @@
+"""What the engine tells of its progress. Only rank 0 reports, and nothing here is collective."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from time import perf_counter
+
+import torch
+from torch import nn
+
+from anyzero import comm
+from anyzero.engine.monitor.log import logger, make_visible
+from anyzero.engine.monitor.stopwatch import Stopwatch
+from anyzero.engine.monitor.writers import Writers
+from anyzero.zero.model import ShardedModel
+
+_NOTHING = nullcontext()
+
+
+@dataclass(frozen=True)
+class StepReport:
+    steps: int
+    samples: int
+    skipped_steps: int
+    learning_rates: list[float]
+    norm: float
+    loss_scale: float
+
+
+class Monitor:
+    def __init__(self, module: nn.Module, sharded: ShardedModel) -> None:
+        config, transport = sharded.policy.config, sharded.transport
+        calls = config.comms_logger
+        if calls.enabled:  # a config that is silent leaves what the script chose
+            comm.configure(**calls.model_dump(include=set(type(calls).model_fields)))
+        reports = transport.rank == 0
+        interval = config.steps_per_print or math.inf
+        self._interval = math.ceil(interval) if reports and interval < math.inf else 0
+        self._breakdown = reports and config.wall_clock_breakdown
+        self._scales_loss = config.fp16.enabled
+        self._stopwatch = Stopwatch(transport)
+        self._writers = Writers(config) if reports else None
+        self._profiler = None
+        if reports and config.flops_profiler.enabled:
+            from anyzero.engine.monitor.flops import Profiler
+
+            self._profiler = Profiler(module, config.flops_profiler)
+        if self._interval or self._breakdown or self._profiler:
+            make_visible()
+        self._losses: list[torch.Tensor] = []
+        self._whole_losses = 0
+        self._last_printed: tuple[float, int] | None = None
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Around each forward, backward and step. Evaluation is no part of a step."""
+        measures = self._breakdown or self._profiler
+        if not measures or (name == "forward" and not torch.is_grad_enabled()):
+            return _NOTHING
+        return self._measuring(name)
+
+    def note_loss(self, loss: torch.Tensor, is_divided: bool = False) -> None:
+        """One micro-batch's loss, unscaled. The caller may have divided it among micro-batches."""
+        if self._interval or self._writers:
+            self._losses.append(loss.detach().float().mean())
+            self._whole_losses += not is_divided
+
+    def note_step(self, report: StepReport) -> None:
+        """After each update, applied or skipped."""
+        prints = self._interval and report.steps % self._interval == 0
+        figures = self._figures(report) if prints or self._writers else {}
+        self._losses, self._whole_losses = [], 0
+        if prints:
+            self._print(report, figures)
+        if self._breakdown or self._profiler:
+            times = self._stopwatch.take()
+            if self._breakdown:
+                figures |= times.events()
+                if prints or not self._interval:
+                    message = "step %d | ms (of which waiting for collectives) | %s"
+                    logger.info(message, report.steps, times.describe())
+            if self._profiler:
+                self._profiler.note_step(report.steps, sum(times.spent.values()))
+        if self._writers:
+            events = {f"Train/Samples/{name}": value for name, value in figures.items()}
+            self._writers.write(events, report.samples)
+
+    def close(self) -> None:
+        """The engine is being destroyed."""
+        if self._writers:
+            self._writers.close()
+
+    @contextmanager
+    def _measuring(self, name: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._breakdown or (self._profiler and self._profiler.is_timing):
+                stack.enter_context(self._stopwatch.timing(name))
+            if self._profiler and self._profiler.is_counting and name != "step":
+                stack.enter_context(self._profiler.counting(name))
+            yield
+
+    def _figures(self, report: StepReport) -> dict[str, float]:
+        figures = {}
+        if self._losses:  # a plain loss.backward() tells us of none
+            total = torch.stack(self._losses).sum().item()
+            figures["train_loss"] = total / (self._whole_losses or 1)
+        if report.learning_rates:  # some optimizers have none
+            figures["lr"] = report.learning_rates[0]
+        figures["grad_norm"] = report.norm
+        if self._scales_loss:
+            figures["loss_scale"] = report.loss_scale
+        return figures
+
+    def _print(self, report: StepReport, figures: dict[str, float]) -> None:
+        now = perf_counter()
+        parts = [
+            f"step {report.steps}",
+            *(f"{name} {value:.5g}" for name, value in figures.items()),
+        ]
+        parts.append(f"skipped {report.skipped_steps}")
+        if self._last_printed:
+            then, samples = self._last_printed
+            parts.append(f"{max(0, report.samples - samples) / (now - then):.1f} samples/s")
+        self._last_printed = now, report.samples
+        logger.info("%s", " | ".join(parts))

@@ -1,0 +1,102 @@
+"""Where each step's figures go. The files and names are those of DeepSpeed's monitors."""
+
+import csv
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Protocol
+
+from anyzero.config import Config
+from anyzero.config.monitor_schema import Wandb
+from anyzero.engine.monitor.log import logger
+
+
+class _Writer(Protocol):
+    def write(self, events: Mapping[str, float], samples: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _CsvWriter:
+    """One file for each event. No cell holds a user's text, so none can become a formula."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, events: Mapping[str, float], samples: int) -> None:
+        for name, value in events.items():
+            path = self._folder / f"{name.replace('/', '_')}.csv"
+            with path.open("a", encoding="utf-8", newline="") as file:
+                header = [] if file.tell() else [("step", name.rpartition("/")[2])]
+                csv.writer(file).writerows([*header, (samples, value)])
+
+    def close(self) -> None: ...
+
+
+class _TensorBoardWriter:
+    def __init__(self, folder: Path) -> None:
+        self._writer = import_module("torch.utils.tensorboard").SummaryWriter(folder.absolute())
+
+    def write(self, events: Mapping[str, float], samples: int) -> None:
+        for name, value in events.items():
+            self._writer.add_scalar(name, value, samples)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _WandbWriter:
+    """It joins a run that the script has started. Runs outlive engines, so it finishes none."""
+
+    def __init__(self, section: Wandb) -> None:
+        wandb = import_module("wandb")
+        self._run = wandb.run or wandb.init(
+            project=section.project, group=section.group, entity=section.team
+        )
+
+    def write(self, events: Mapping[str, float], samples: int) -> None:
+        self._run.log(dict(events), step=samples)
+
+    def close(self) -> None: ...
+
+
+class Writers:
+    """The monitors that are switched on. One that fails is dropped, and training goes on."""
+
+    def __init__(self, config: Config) -> None:
+        openers: dict[str, Callable[[], _Writer]] = {
+            "csv_monitor": lambda: _CsvWriter(config.csv_monitor.folder),
+            "tensorboard": lambda: _TensorBoardWriter(config.tensorboard.folder),
+            "wandb": partial(_WandbWriter, config.wandb),
+        }
+        self._open: dict[str, _Writer] = {}
+        for key, opener in openers.items():
+            if getattr(config, key).enabled:
+                with self._dropping_on_failure(key):
+                    self._open[key] = opener()
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def write(self, events: Mapping[str, float], samples: int) -> None:
+        for key, writer in list(self._open.items()):
+            with self._dropping_on_failure(key):
+                writer.write(events, samples)
+
+    def close(self) -> None:
+        while self._open:
+            key, writer = self._open.popitem()
+            with self._dropping_on_failure(key):
+                writer.close()
+
+    @contextmanager
+    def _dropping_on_failure(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # raising on this rank alone would end the whole job
+            self._open.pop(key, None)
+            logger.warning("%s failed, so training goes on without it: %r", key, error)

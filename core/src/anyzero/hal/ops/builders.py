@@ -1,0 +1,54 @@
+"""One builder for each op. As they stand, they load the references."""
+
+from anyzero.hal.ops import reference
+from anyzero.hal.ops.builder import OpBuilder
+from anyzero.hal.ops.contracts import NormOp
+from anyzero.hal.ops.files import AsyncIOOp, ReferenceAsyncIO
+from anyzero.hal.ops.optimizers import AdagradOp, AdamOp, LionOp, SgdOp
+
+DEEPSPEED_NAMES = {
+    "FusedAdamBuilder": "AdamBuilder",
+    "CPUAdamBuilder": "AdamBuilder",
+    "fused_adam": "AdamBuilder",
+    "cpu_adam": "AdamBuilder",
+    "FusedLionBuilder": "LionBuilder",
+    "CPULionBuilder": "LionBuilder",
+    "fused_lion": "LionBuilder",
+    "cpu_lion": "LionBuilder",
+    "CPUAdagradBuilder": "AdagradBuilder",
+    "cpu_adagrad": "AdagradBuilder",
+    "async_io": "AsyncIOBuilder",
+}
+
+
+class AdamBuilder(OpBuilder[AdamOp]):
+    name = "adam"
+    load_reference = reference.ReferenceAdam
+
+
+class LionBuilder(OpBuilder[LionOp]):
+    name = "lion"
+    load_reference = reference.ReferenceLion
+
+
+class AdagradBuilder(OpBuilder[AdagradOp]):
+    name = "adagrad"
+    load_reference = reference.ReferenceAdagrad
+
+
+class SgdBuilder(OpBuilder[SgdOp]):
+    name = "sgd"
+    load_reference = reference.ReferenceSgd
+
+
+class NormBuilder(OpBuilder[NormOp]):
+    name = "norm"
+    load_reference = reference.ReferenceNorm
+
+
+class AsyncIOBuilder(OpBuilder[AsyncIOOp]):
+    name = "async_io"
+    load_reference = ReferenceAsyncIO
+
+    def load_native(self) -> AsyncIOOp:
+        raise NotImplementedError("it runs on the host, and the cpu backend has the native one")

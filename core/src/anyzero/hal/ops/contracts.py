@@ -1,0 +1,148 @@
+"""What each op takes and does. An implementation overrides `run`, and gets checked arguments."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+import torch
+
+from anyzero.hal.ops.checks import FLOATS, check_tensor
+
+GroupT = TypeVar("GroupT")
+
+
+class SegmentTable:
+    """Ranges of a shard, in order and disjoint, each with the index of its optimizer group."""
+
+    def __init__(
+        self, rows: Iterable[tuple[int, int, int]], device: torch.device | str = "cpu"
+    ) -> None:
+        self.rows = tuple(rows)
+        """(start, stop, group) for each segment. Elements between segments are left alone."""
+        end = 0
+        for start, stop, group in self.rows:
+            if not end <= start <= stop or group < 0:
+                raise ValueError(
+                    f"The segment {start, stop, group} is reversed, out of order or negative."
+                )
+            end = stop
+        self.group_count = 1 + max((group for _, _, group in self.rows), default=-1)
+        self.tensor = torch.tensor(self.rows, dtype=torch.int64, device=device).view(-1, 3)
+        """The same rows on the device, for kernels."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def within(self, offset: int, length: int) -> Iterator[tuple[int, slice, int]]:
+        """(segment index, range in the chunk, group) for each segment that a chunk overlaps."""
+        for index, (start, stop, group) in enumerate(self.rows):
+            first, last = max(start - offset, 0), min(stop - offset, length)
+            if first < last:
+                yield index, slice(first, last), group
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """Any run of consecutive elements of a shard. Its tensors are flat and equally long."""
+
+    master: torch.Tensor
+    """The fp32 weights, updated in place."""
+
+    gradient: torch.Tensor
+    """fp32, bf16 or fp16. It is only read."""
+
+    state: Sequence[torch.Tensor]
+    """The optimizer's fp32 state, updated in place, in the order of the op's `state_names`."""
+
+    weights: torch.Tensor | None = None
+    """Where the updated weights are also written, rounded to its dtype."""
+
+    offset: int = 0
+    """The position of the chunk's first element in the shard."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepControl:
+    """What decides a step. It is all on the device, so the host need not wait to launch one."""
+
+    segments: SegmentTable
+
+    steps: torch.Tensor
+    """int32: each segment's step count, this step included. 0 leaves the segment alone."""
+
+    scale: torch.Tensor
+    """One fp32 value that multiplies the gradient: the clip factor over the loss scale."""
+
+    skip: torch.Tensor
+    """One bool. If it is set, nothing is written."""
+
+
+class Op:
+    device_type: str | None = None
+    """The one device type that a native implementation can address."""
+
+    def _device_of(self, name: str, tensor: torch.Tensor) -> torch.device:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+        if self.device_type not in (None, tensor.device.type):
+            raise ValueError(f"{name} must be on {self.device_type}, not on {tensor.device}.")
+        return tensor.device
+
+
+class StepOp(Op, ABC, Generic[GroupT]):
+    """One element-wise step: scale the gradient, update state and master, write the weights."""
+
+    rule: ClassVar[str]
+    """The optimizer's name, which is also its kernel's."""
+
+    state_names: ClassVar[tuple[str, ...]]
+
+    def __call__(self, chunk: Chunk, control: StepControl, groups: Sequence[GroupT]) -> None:
+        device = self._device_of("master", chunk.master)
+        length, table, fp32 = chunk.master.numel(), control.segments, [torch.float32]
+        if len(chunk.state) != len(self.state_names) and (chunk.state or self.needs_state(groups)):
+            names = " and ".join(self.state_names)
+            raise ValueError(
+                f"The state of {self.rule} is {names}, not {len(chunk.state)} tensors."
+            )
+        if len(groups) < table.group_count:
+            raise ValueError(f"The segments need {table.group_count} groups, not {len(groups)}.")
+        if chunk.offset < 0:
+            raise ValueError(f"offset must not be negative, and it is {chunk.offset}.")
+        check_tensor("master", chunk.master, device=device, dtypes=fp32)
+        check_tensor("gradient", chunk.gradient, device=device, dtypes=FLOATS, length=length)
+        for state in chunk.state:
+            check_tensor("state", state, device=device, dtypes=fp32, length=length)
+        if chunk.weights is not None:
+            check_tensor("weights", chunk.weights, device=device, dtypes=FLOATS, length=length)
+        check_tensor(
+            "segments", table.tensor, device=device, dtypes=[torch.int64], length=3 * len(table)
+        )
+        check_tensor("steps", control.steps, device=device, dtypes=[torch.int32], length=len(table))
+        check_tensor("scale", control.scale, device=device, dtypes=fp32, length=1)
+        check_tensor("skip", control.skip, device=device, dtypes=[torch.bool], length=1)
+        self.run(chunk, control, groups)
+
+    def needs_state(self, groups: Sequence[GroupT]) -> bool:
+        """If not, a chunk's state may be empty."""
+        return True
+
+    @abstractmethod
+    def run(self, chunk: Chunk, control: StepControl, groups: Sequence[GroupT]) -> None: ...
+
+
+class NormOp(Op, ABC):
+    """One read of `values` for their norm and finiteness.
+
+    It adds their sum of squares to `totals[0]`, and 1 to `totals[1]` if any is infinite or NaN.
+    """
+
+    def __call__(self, values: torch.Tensor, totals: torch.Tensor) -> None:
+        device = self._device_of("values", values)
+        check_tensor("values", values, device=device, dtypes=FLOATS)
+        check_tensor("totals", totals, device=device, dtypes=[torch.float32], length=2)
+        self.run(values, totals)
+
+    @abstractmethod
+    def run(self, values: torch.Tensor, totals: torch.Tensor) -> None: ...

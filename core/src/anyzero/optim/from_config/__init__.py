@@ -1,0 +1,1 @@
+"""Building the optimizer and the scheduler that a config names."""

@@ -1,0 +1,57 @@
+"""Refuse, by name, an optimizer that would not give the result that it gives in plain PyTorch."""
+
+import torch
+from torch.optim import Optimizer
+
+from anyzero.errors import ConfigError
+from anyzero.optim.kinds import is_known
+from anyzero.optim.probe.trials import samples, small_shape, try_out
+from anyzero.optim.rules.base import is_made_for_placeholder
+
+_SHAPE, _CUT = (160, 144), 1000  # large enough that factored optimizers do factor it
+
+
+def require_steppable(optimizer: Optimizer, device: torch.device) -> None:
+    """At every stage, it is given master weights in place of the parameters, and no closure."""
+    state = [
+        optimizer.state.get(p, {}) for group in optimizer.param_groups for p in group["params"]
+    ]
+    # State that it has already moves to the masters, but a twin would lack it.
+    if is_known(optimizer) or (any(state) and not any(map(is_made_for_placeholder, state))):
+        return
+    try:
+        for group in optimizer.param_groups:
+            for parameter in group["params"][:1]:
+                given = samples(small_shape(parameter.dim()), device)
+                if not try_out(optimizer, group, given)[0].any():
+                    raise ValueError("it does not update the tensors that are in its groups")
+    except Exception as error:
+        raise ConfigError(
+            f"{type(optimizer).__name__} cannot be stepped by the engine: {_reason(error)}. Use "
+            "one that takes dense gradients, needs no closure and makes its state as it steps."
+        ) from error
+
+
+def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
+    """From stage 1, each rank gives it flat slices. LAMB and Muon have rules of their own."""
+    if is_known(optimizer):
+        return
+    given = samples(_SHAPE, device)
+    slices = given.flatten(1).tensor_split([_CUT], dim=1)
+    try:
+        for group in optimizer.param_groups:
+            whole = try_out(optimizer, group, given)[0].flatten()
+            sliced = torch.cat([try_out(optimizer, group, part)[0] for part in slices])
+            if not (whole - sliced).norm() < 1e-4 * whole.norm():
+                raise ValueError("its step depends on more than one element at a time")
+    except Exception as error:
+        raise ConfigError(
+            f"{type(optimizer).__name__} cannot step on flat shards: {_reason(error)}. "
+            "Use an element-wise optimizer, such as AdamW or SGD, or use stage 0."
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return "it needs state that it made for the parameters when it was built"
+    return str(error).rstrip(".")

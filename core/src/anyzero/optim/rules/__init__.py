@@ -1,0 +1,1 @@
+"""The ways in which an optimizer can be stepped on shards."""

@@ -1,5 +1,0 @@
-"""Write a new backend's distribution, which works as it is. This package is private."""
-
-from anyzero.scaffold.writer import write_backend
-
-__all__ = ["write_backend"]

@@ -1,0 +1,30 @@
+"""Every check by name. One that another needs comes before it."""
+
+from anyzero.tools.conformance.checks import (
+    bench,
+    builders,
+    collectives,
+    devices,
+    dtypes,
+    facts,
+    files,
+    graphs,
+    memory,
+    norm,
+    pinning,
+    rng,
+    shared_memory,
+    steps,
+    streams,
+    tooling,
+    training,
+)
+
+_ACCELERATOR = (devices, dtypes, rng, memory, streams, pinning, graphs, tooling, facts)
+_IN_ORDER = (
+    *(module.checks for module in (*_ACCELERATOR, builders)),
+    *steps.checks,
+    *(module.checks for module in (norm, files, collectives, shared_memory, training, bench)),
+)
+
+CHECKS = {check.entry.name: check for checks in _IN_ORDER for check in checks.declared}

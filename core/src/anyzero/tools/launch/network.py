@@ -1,0 +1,72 @@
+"""Where a job listens, and through which interface its ranks talk."""
+
+import ipaddress
+import socket
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+
+from anyzero.errors import LaunchError
+from anyzero.tools.launch.job import LOOPBACK
+
+STORE_TIMEOUT = timedelta(minutes=2)
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def is_this_host(host: str) -> bool:
+    """By its name, with or without a user and a domain."""
+    name = host.rpartition("@")[2].lower()
+    own = socket.gethostname().lower()
+    return is_loopback(name) or name.partition(".")[0] == own.partition(".")[0]
+
+
+def serve_store(address: str, port: int) -> Any:
+    """torch's store listens on every interface unless it is handed a socket."""
+    settings: dict[str, Any] = {"timeout": STORE_TIMEOUT, "wait_for_workers": False}
+    try:
+        if is_loopback(address):
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = socket.create_server((address, port), family=family)
+            port = listener.getsockname()[1]
+            # In torch 2.5, only the older server takes a socket.
+            settings |= {"master_listen_fd": listener.detach(), "use_libuv": False}
+        else:
+            socket.create_server(("", port)).close()  # for a clearer error than torch's
+            address = LOOPBACK  # where this process reaches its own store
+    except OSError as error:
+        raise LaunchError(
+            f"Cannot listen on port {port} of {socket.gethostname()}: {error.strerror}. "
+            "If another job has it, choose a different one with --master_port."
+        ) from None
+    return dist.TCPStore(address, port, is_master=True, **settings)  # type: ignore[attr-defined]
+
+
+def accepts_connections(address: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((address, port), timeout=5):
+        return True
+    return False
+
+
+def interface_variables(master_addr: str) -> dict[str, str]:
+    """Left alone, gloo listens at whatever the host's name resolves to, which is often wrong."""
+    with suppress(OSError):
+        family, kind, _, _, master = socket.getaddrinfo(master_addr, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(master)  # this sends nothing, but picks a route
+            own = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == own for address in addresses):
+                if is_loopback(master_addr):
+                    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
+                # Debian resolves a host's own name to loopback, where no other host can reach it.
+                return {} if is_loopback(own) else {"GLOO_SOCKET_IFNAME": name}
+    return {}

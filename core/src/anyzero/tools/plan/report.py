@@ -1,0 +1,90 @@
+"""Every setup's needs on one machine: a table, and a choice or some advice."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from torch import nn
+
+from anyzero.tools.plan.machine import Machine, show_size
+from anyzero.tools.plan.models import count_parameters
+from anyzero.tools.plan.needs import Needs, needs_of
+from anyzero.tools.plan.setups import Setup, Training, fastest_first
+
+_HEADINGS = ["Stage", "Optimizer", "Weights", "Device", "(working)", "Host", "Disk"]
+_LEGEND = """\
+Bytes are for each rank. Device includes the working memory at the peak: weights that are gathered
+and gradients that are being reduced. Host memory includes the offload ring.
+Activations are extra, and so is what torch and the device's driver take: leave room for them."""
+_MOST_RANKS = 1 << 20
+
+
+class Survey:
+    def __init__(self, model: nn.Module, training: Training, machine: Machine) -> None:
+        self._model, self._training, self._machine = model, training, machine
+        self._needs = {s: self._needs_on(machine, s) for s in fastest_first(machine.device_is_host)}
+        self._shortages = {setup: machine.shortages(needs) for setup, needs in self._needs.items()}
+        self.fastest = next((setup for setup, short in self._shortages.items() if not short), None)
+
+    def __str__(self) -> str:
+        marks = {
+            setup: f"no: {', '.join(short)}" if short else "yes"
+            for setup, short in self._shortages.items()
+        }
+        lines = [f"Model:  {count_parameters(self._model):,} parameters, {self._training}"]
+        lines += [str(self._machine), "", table(self._needs, "Fits", marks), ""]
+        if self.fastest is None:
+            lines += ["Nothing fits. These would:", *(f"  {way}" for way in self._remedies())]
+        else:
+            lines.append(f"The fastest that fits is {self.fastest}.")
+            if self.fastest.stage == 3:
+                lines.append("Build the model under zero.Init, so that no rank holds all of it.")
+        return "\n".join(lines)
+
+    def _needs_on(self, machine: Machine, setup: Setup) -> Needs:
+        return needs_of(
+            self._model,
+            self._training.config(setup),
+            self._training.state_tensors,
+            machine.ranks,
+            device_is_host=machine.device_is_host,
+            overlaps=machine.overlaps,
+            has_kernels=machine.has_kernels,
+        )
+
+    def _remedies(self) -> Iterator[str]:
+        """For each thing that there is too little of, the least that would do."""
+        short = self._shortages
+        fewest = min(map(len, short.values()))
+        by_size = sorted(short, key=lambda setup: sum(short[setup].values()))
+        # Each kind of shortage keeps its smallest setup, which comes last.
+        least = {tuple(short[s]): s for s in reversed(by_size) if len(short[s]) == fewest}
+        for _, setup in sorted(least.items()):
+            amounts = (f"{show_size(size)} of {name}" for name, size in short[setup].items())
+            needs_folder = self._needs[setup].disk and not self._machine.nvme_path
+            yield f"{' and '.join(amounts)}{' (--nvme-path)' if needs_folder else ''}, for {setup}"
+        if ranks := self._enough_ranks(Setup(3)):
+            yield f"{ranks:,} ranks, {self._machine.ranks_per_host:,} on each host, for {Setup(3)}"
+
+    def _enough_ranks(self, setup: Setup) -> int | None:
+        machine, needs = self._machine, self._needs[setup]
+        while machine.shortages(needs):
+            unshardable = replace(needs, state=Counter())
+            if machine.shortages(unshardable) or machine.ranks * 2 > _MOST_RANKS:
+                return None
+            machine = replace(machine, ranks=machine.ranks * 2)
+            needs = self._needs_on(machine, setup)
+        return machine.ranks
+
+
+def table(needs: Mapping[Setup, Needs], heading: str, notes: Mapping[Setup, str]) -> str:
+    """`heading` and `notes` make its last column."""
+    rows = [[*_HEADINGS, heading]]
+    for setup, each in needs.items():
+        sizes = map(show_size, (each.device, each.working, each.host, each.disk))
+        rows.append(
+            [str(setup.stage), setup.optimizer.value, setup.weights.value, *sizes, notes[setup]]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows)
+    return "\n".join([*lines, "", _LEGEND])

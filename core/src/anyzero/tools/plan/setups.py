@@ -1,0 +1,91 @@
+"""The stages and tiers that there are to choose from, and the config for each."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anyzero.errors import ConfigError
+from anyzero.hal import ops
+from anyzero.zero.offload.places import Place
+from anyzero.zero.plan.policy import DTYPES
+
+_OPTIMIZERS: dict[str, type[ops.OpBuilder[Any]]] = {
+    "AdamW": ops.AdamBuilder,
+    "Adam": ops.AdamBuilder,
+    "Lion": ops.LionBuilder,
+    "Adagrad": ops.AdagradBuilder,
+    "SGD": ops.SgdBuilder,
+}
+
+
+class Setup(NamedTuple):
+    stage: int
+    optimizer: Place = Place.DEVICE
+    weights: Place = Place.DEVICE
+
+    def __str__(self) -> str:
+        places = {"the optimizer": self.optimizer, "the weights": self.weights}
+        away = [f"{what} on {at.value}" for what, at in places.items() if at is not Place.DEVICE]
+        return f"stage {self.stage} with {' and '.join(away) or 'no offload'}"
+
+
+def fastest_first(device_is_host: bool = False) -> list[Setup]:
+    places = [place for place in Place if not (device_is_host and place is Place.HOST)]
+    setups = [Setup(0), *(Setup(stage, place) for stage, place in product((1, 2), places))]
+    setups += [Setup(3, *pair) for pair in product(places, places)]
+    return sorted(setups, key=_slowness)
+
+
+def _slowness(setup: Setup) -> tuple[int, ...]:
+    """On disk the optimizer costs most, being most of the bytes. On the host the weights do,
+    since they travel for every micro-batch."""
+    on_disk = setup.optimizer is Place.DISK, setup.weights is Place.DISK
+    return *on_disk, setup.weights is Place.HOST, setup.optimizer is Place.HOST, setup.stage
+
+
+@dataclass(frozen=True)
+class Training:
+    dtype: str = "bf16"
+    optimizer: str = "AdamW"
+    accumulation: int = 1
+
+    @staticmethod
+    def named(dtype: str, optimizer: str, accumulation: int) -> "Training":
+        return Training(
+            _one_of(DTYPES, dtype, "--dtype"),
+            _one_of(_OPTIMIZERS, optimizer, "--optimizer"),
+            accumulation,
+        )
+
+    @property
+    def state_tensors(self) -> int:
+        return len(_OPTIMIZERS[self.optimizer]().load().state_names)
+
+    def config(self, setup: Setup, nvme_path: Path | None = None) -> dict[str, Any]:
+        zero: dict[str, Any] = {"stage": setup.stage}
+        for key, place in ("offload_optimizer", setup.optimizer), ("offload_param", setup.weights):
+            if place is not Place.DEVICE:
+                zero[key] = {"device": place.value}
+            if place is Place.DISK:
+                zero[key]["nvme_path"] = str(nvme_path or Path())
+        momentum = {"momentum": 0.9} if self.optimizer == "SGD" else {}
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": self.accumulation,
+            **({} if self.dtype == "fp32" else {self.dtype: {"enabled": True}}),
+            "optimizer": {"type": self.optimizer, "params": {"lr": 1e-4, **momentum}},
+            "zero_optimization": zero,
+        }
+
+    def __str__(self) -> str:
+        accumulating = f", {self.accumulation} micro-batches a step" * (self.accumulation > 1)
+        return f"{self.dtype}, {self.optimizer}{accumulating}"
+
+
+def _one_of(names: Iterable[str], given: str, option: str) -> str:
+    for name in names:
+        if name.lower() == given.lower():
+            return name
+    raise ConfigError(f"{option} is {given!r}. Use one of {', '.join(names)}.")

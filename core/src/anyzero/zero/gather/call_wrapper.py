@@ -1,0 +1,148 @@
+"""Stand between a module and its callers, outside all of its hooks.
+
+Hooks of our own would run before the user's later ones, miss a KeyboardInterrupt, and be traced by
+torch.compile. This traces as a plain call when there is nothing to gather, and otherwise breaks
+the graph around the module.
+"""
+
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from anyzero._torch_private import (
+    CALL,
+    COMPILED_CALL,
+    COUNTS_STORAGE_USERS,
+    compile_callees_only,
+    forward_hooks,
+    never_compiled,
+)
+from anyzero.zero.gather.calls import Call
+from anyzero.zero.params.placeholder import keep_from_compiler
+from anyzero.zero.params.unit import Unit
+from anyzero.zero.plan.data_writes import mentions_data
+
+if TYPE_CHECKING:
+    from anyzero.zero.gather.gatherer import Gatherer
+
+
+class Watch:
+    def __init__(self, module: nn.Module, attribute: str = CALL) -> None:
+        """Until `start`, and in a copy of the model, it only passes calls on."""
+        self._module, self._attribute = module, attribute
+        self._replaced = vars(module).get(attribute)
+        self._inner = self._replaced or MethodType(getattr(type(module), CALL), module)
+        self._gatherer: Gatherer | None = None
+        self._units: Sequence[Unit] = ()
+
+    @classmethod
+    def of(cls, module: nn.Module) -> list["Watch"]:
+        is_compiled = vars(module).get(COMPILED_CALL) is not None
+        return [cls(module), cls(module, COMPILED_CALL)] if is_compiled else [cls(module)]
+
+    def start(self, gatherer: "Gatherer", units: Sequence[Unit]) -> None:
+        self._gatherer, self._units = gatherer, units
+        keep_from_compiler()
+        for method in (Watch.call, _HookedForward.call):
+            compile_callees_only(method)
+        vars(self._module)[self._attribute] = self.call
+
+    def stop(self) -> None:
+        self._gatherer, self._units = None, ()
+        attributes = vars(self._module)
+        if attributes.get(self._attribute) == self.call:
+            _restore(attributes, self._attribute, self._replaced)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_held = True
+        for unit in self._units:
+            is_held = is_held and unit.is_in_forward
+        if is_held and torch.compiler.is_dynamo_compiling():
+            return self._inner(*args, **kwargs)
+        if (gatherer := self._gatherer) is None or (is_held and self._is_unseen(gatherer)):
+            return self._inner(*args, **kwargs)
+        depth, hooked = len(gatherer.calls), None
+        try:
+            hooked = self._enter(gatherer)
+            output = self._inner(*args, **kwargs)
+            self._leave(gatherer, hooked, [*args, *kwargs.values()], output)
+            return output
+        finally:
+            self._unwind(gatherer, hooked, depth)
+
+    @never_compiled
+    def _is_unseen(self, gatherer: "Gatherer") -> bool:
+        return bool(gatherer.calls) and not forward_hooks(self._module)
+
+    @never_compiled
+    def _enter(self, gatherer: "Gatherer") -> "_HookedForward | None":
+        call = gatherer.enter_forward(self._units)
+        if not (hooks := forward_hooks(self._module)):
+            return None
+        if any(map(mentions_data, hooks)):
+            for unit in call.held:
+                unit.may_be_written = True
+        return _HookedForward(self._module, call)
+
+    @never_compiled
+    def _leave(
+        self, gatherer: "Gatherer", hooked: "_HookedForward | None", inputs: list[Any], output: Any
+    ) -> None:
+        if hooked:
+            hooked.protect_views()
+            gatherer.expose(inputs, output)
+        gatherer.prepare_backward(self._module, inputs, output)
+
+    @never_compiled
+    def _unwind(self, gatherer: "Gatherer", hooked: "_HookedForward | None", depth: int) -> None:
+        if hooked:
+            hooked.remove()
+        gatherer.leave_forward(depth)
+
+    def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
+        return Watch, (self._module,)
+
+
+class _HookedForward:
+    """Stands in for one call's `forward`, to count the views of weights that its hooks keep."""
+
+    def __init__(self, module: nn.Module, call: Call) -> None:
+        self._buffers = [flat.whole for unit in call.held for flat in unit.flats]
+        self._attributes = vars(module)
+        self._replaced = self._attributes.get("forward")
+        self._forward: Callable[..., Any] = module.forward
+        self._counts: list[list[int]] = []
+        self._count()
+        self._attributes["forward"] = self.call
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.remove()
+        self._count()
+        output = self._forward(*args, **kwargs)
+        self._count()
+        return output
+
+    @never_compiled
+    def remove(self) -> None:
+        if self._attributes.get("forward") == self.call:
+            _restore(self._attributes, "forward", self._replaced)
+
+    def protect_views(self) -> None:
+        self._count()
+        for buffer, *counts in zip(self._buffers, *self._counts, strict=True):
+            if counts[1] > counts[0] or counts[-1] > counts[-2] or not COUNTS_STORAGE_USERS:
+                buffer.has_escaped = True
+
+    @never_compiled
+    def _count(self) -> None:
+        self._counts.append([buffer.outside_views for buffer in self._buffers])
+
+
+def _restore(attributes: dict[str, Any], name: str, replaced: object) -> None:
+    if replaced is None:
+        del attributes[name]
+    else:
+        attributes[name] = replaced

@@ -1,0 +1,239 @@
+"""Follow forward and backward through the model, and work out which units are in use."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.autograd.graph import Node
+
+from anyzero._torch_private import (
+    in_backward,
+    keeps_graph,
+    next_node_number,
+    node_number,
+    running_node,
+)
+from anyzero.zero.backward import Backward, gatherers
+from anyzero.zero.gather.call_wrapper import Watch
+from anyzero.zero.gather.calls import Call, ways_in
+from anyzero.zero.gather.prefetcher import Prefetcher
+from anyzero.zero.outputs import entry_nodes, stashed_on, tensors_in
+from anyzero.zero.params.placeholder import guard_state_dict, is_hidden
+from anyzero.zero.params.unit import Unit, gradient_nodes
+
+_MOST_PENDING = 1 << 13  # a model that never steps cannot tell which calls still have a graph
+
+
+class Gatherer:
+    """A unit is whole while forward is in one of its modules, and while backward is."""
+
+    def __init__(self, needs: Mapping[nn.Module, Sequence[Unit]], fetcher: Prefetcher) -> None:
+        self.calls: list[Call] = []
+        """Those that are running, the outermost first."""
+        self._fetcher = fetcher
+        self._pending: dict[Call, None] = {}
+        self._recomputed: list[Call] = []
+        self._in_backward: set[Unit] = set()
+        self._until_backward_ends: set[Unit] = set()
+        self._until_step: set[Unit] = set()
+        self._is_in_pass = self._builds_second_order = False
+        self._flats = [flat for unit in set(chain(*needs.values())) for flat in unit.flats]
+        self._gradient_nodes = [gradient_nodes(flat) for flat in self._flats]
+        self._hooks = [module.register_state_dict_post_hook(guard_state_dict) for module in needs]
+        self._watches: list[Watch] = []
+        for module in {child: None for parent in needs for child in (parent, *parent.children())}:
+            self._watch(module, needs.get(module, ()))
+        gatherers.add(self)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.calls) or in_backward()
+
+    def keep(self, unit: Unit) -> None:
+        """Make a unit whole for a use outside its modules, until this forward or backward ends."""
+        if unit.is_lent:
+            return
+        if self.calls:
+            self.calls[0].kept.add(unit)
+        if in_backward():
+            self._enter_pass()
+            self._until_backward_ends.add(unit)
+        self._fetcher.show([unit])
+        for flat in unit.flats:
+            flat.whole.has_escaped = True
+
+    def enter_forward(self, needed: Sequence[Unit]) -> Call:
+        if self._is_in_pass and not self.is_running:
+            self.finish_backward()  # a plain `loss.backward()` raised
+        units = [unit for unit in needed if not unit.is_in_forward]
+        callers, kept = (self.calls[-1].held, self.calls[0].kept) if self.calls else (set(), set())
+        call = Call(units, {*callers, *units}, kept, next_node_number())
+        self.calls.append(call)
+        for caller in callers:
+            caller.nested_with.update(units)
+        for unit in units:
+            unit.nested_with.update(callers)
+            unit.is_in_forward = True
+        self._fetcher.show(units)
+        return call
+
+    def expose(self, inputs: list[object], output: object) -> None:
+        """A user's hook has seen them, so a loss may use them and not the enclosing output."""
+        call = next((call for call in reversed(self.calls) if call.units), self.calls[0])
+        seen = tensors_in([*inputs, output], but_not_in=inputs)
+        self._hook(call, entry_nodes(seen, call.first_node))
+
+    def prepare_backward(self, module: nn.Module, inputs: list[object], output: object) -> None:
+        """The innermost call has returned."""
+        call, is_outermost = self.calls[-1], len(self.calls) == 1
+        if not (call.units or is_outermost):
+            return
+        # An input that is passed on, such as a cache, may hold the tensors of every earlier block.
+        outputs = tensors_in([output], but_not_in=inputs)
+        if is_outermost:  # the caller is about to use these, with nothing running
+            returned = [tensor for tensor in outputs if isinstance(tensor, nn.Parameter)]
+            self._until_step.update(_viewed_by(returned, call.held | call.kept))
+        outputs += [value for value in stashed_on(module) if type(value) is torch.Tensor]
+        if torch.is_grad_enabled():
+            self._hook(call, entry_nodes(outputs, call.first_node))
+            call.last_node = next_node_number() - 1
+        if call.has_tail:
+            others = tensors_in([output, inputs, *map(stashed_on, module.modules())])
+            self._hook(call, entry_nodes(others, call.first_node))
+            # A custom autograd function takes a number even if nothing needs a gradient.
+            if not any(tensor.requires_grad for tensor in chain(others, module.parameters())):
+                call.last_node = -1
+        for unit in _viewed_by(outputs, call.units):
+            self.keep(unit)
+        if call.hooked or call.has_tail:
+            self._await_backward(call)
+        if is_outermost and call in self._pending and self._expects_backward(inputs):
+            self._until_backward_ends |= call.kept  # autograd may be keeping their memory anyway
+            if call.has_tail:  # a plain backward may come to it with no warning
+                self._hold_for_tails(self._until_step)
+
+    def leave_forward(self, depth: int) -> None:
+        """End all but that many calls, whether they returned or raised."""
+        while len(self.calls) > depth:
+            for unit in self.calls[-1].units:
+                unit.is_in_forward = False
+            call = self.calls.pop()
+            if call.units or not self.calls:
+                self._hide_unused()
+            if not self.is_running and not (call in self._pending and self._steps):
+                self._fetcher.end_pass()
+
+    def expect_backward_from(self, root: Node) -> None:
+        for call, node in ways_in(root, self._pending):
+            self._hook(call, [node])
+
+    def finish_backward(self) -> None:
+        for call in self._recomputed:
+            self._forget(call)
+        for held in (self._recomputed, self._in_backward, self._until_backward_ends):
+            held.clear()
+        if self._until_step and not (self._steps or self._builds_second_order):
+            self._until_step.clear()
+        self._is_in_pass = self._builds_second_order = False
+        self._hide_unused()
+        self._fetcher.end_pass()
+
+    def drop_idle(self) -> None:
+        self._fetcher.end_pass()
+
+    def release_all(self) -> None:
+        for call in list(self._pending):
+            self._forget(call)
+        self._until_step.clear()
+        self.finish_backward()
+
+    def detach(self) -> None:
+        self.release_all()
+        self._gradient_nodes.clear()
+        for hook in self._hooks:
+            hook.remove()
+        for watch in self._watches:
+            watch.stop()
+
+    @property
+    def _steps(self) -> bool:
+        return bool(self._flats[0].model.reducer.gradients)
+
+    def _expects_backward(self, inputs: list[object]) -> bool:
+        return self._steps or any(tensor.requires_grad for tensor in tensors_in(inputs))
+
+    def _watch(self, module: nn.Module, units: Sequence[Unit]) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            return
+        for watch in Watch.of(module):
+            watch.start(self, units)
+            self._watches.append(watch)
+
+    def _hook(self, call: Call, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if (number := node_number(node)) not in call.hooked:
+                call.hooked.add(number)
+                node.register_prehook(partial(self._enter_backward, call))
+
+    def _await_backward(self, call: Call) -> None:
+        for unit in call.units:
+            unit.backwards_due.add(call)
+        if in_backward():  # a checkpoint's recompute, whose own backward we cannot survey
+            self._recomputed.append(call)
+            if call.has_tail:
+                self._until_backward_ends |= call.held
+            return
+        self._pending[call] = None
+        if len(self._pending) > _MOST_PENDING:
+            self._forget(next(iter(self._pending)))
+
+    def _forget(self, call: Call) -> None:
+        self._pending.pop(call, None)
+        for unit in call.units:
+            unit.backwards_due.discard(call)
+
+    def _hold_for_tails(self, until: set[Unit]) -> None:
+        until.update(*(call.held | call.kept for call in self._pending if call.has_tail))
+        self._fetcher.show(_in_order(until))
+
+    def _enter_pass(self) -> None:
+        self._is_in_pass = True
+        if (backward := Backward.current()).enter(self) and not backward.is_surveyed:
+            # Without the loss we see only what lies below this node. Other tails may come any time.
+            # A recompute's nodes may be numbered by another thread.
+            if (node := running_node()) and not self._recomputed:
+                self.expect_backward_from(node)
+            self._hold_for_tails(self._until_backward_ends)
+
+    def _enter_backward(self, call: Call, gradients: object) -> None:
+        self._enter_pass()
+        if not (keeps_graph() or call.has_tail):
+            self._forget(call)
+        if torch.is_grad_enabled():  # create_graph=True, and that graph will have no hooks
+            self._builds_second_order = True
+            self._until_step |= call.held | call.kept
+        if call.units:  # backward undoes forward, so it is done with all but callers and callees
+            self._in_backward &= {other for unit in call.units for other in unit.nested_with}
+        self._in_backward |= call.held
+        self._until_backward_ends |= call.kept
+        self._hide_unused()
+        self._fetcher.show(_in_order(call.held | call.kept))
+
+    def _hide_unused(self) -> None:
+        in_use = self._in_backward | self._until_backward_ends | self._until_step
+        if self.calls:
+            in_use |= self.calls[-1].held | self.calls[0].kept
+        self._fetcher.hide_all_but(in_use)
+
+
+def _in_order(units: Iterable[Unit]) -> list[Unit]:
+    """The same order on every rank."""
+    return sorted(units, key=lambda unit: unit.flats[0].order)
+
+
+def _viewed_by(tensors: Sequence[torch.Tensor], units: Iterable[Unit]) -> list[Unit]:
+    plain = (t for t in tensors if t.layout == torch.strided and not is_hidden(t))
+    storages = {id(tensor.untyped_storage()) for tensor in plain}
+    return [u for u in units if any(id(flat.whole.storage) in storages for flat in u.flats)]

@@ -1,0 +1,1 @@
+"""`zero.Init`, which shards a model while it is being built."""

@@ -1,0 +1,130 @@
+"""Shard parameters while a model's constructor runs, without its noticing.
+
+A parameter is *open*, which means whole, from when it is made or touched until the constructor
+turns to another. So the constructor draws the same random numbers as it would without sharding.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.utils.parametrize import ParametrizationList
+
+from anyzero._torch_private import is_viewed
+from anyzero.config.offload_schema import Offload
+from anyzero.zero.init.early import EarlyShard
+from anyzero.zero.offload.places import Place
+from anyzero.zero.offload.tiers import Tier
+from anyzero.zero.owners import early_shard_of, early_shards, owner_of
+from anyzero.zero.params import marks, placeholder
+from anyzero.zero.plan.external import external_parameters
+from anyzero.zero.redirects import guard_load_state_dict
+from anyzero.zero.transport import Transport, summary
+
+
+class Construction:
+    def __init__(self, transport: Transport, offload: Offload, dtype: torch.dtype | None) -> None:
+        self._transport, self._dtype = transport, dtype
+        # Pinning would only slow it down: the shards move again in `initialize`.
+        offload = offload.model_copy(update={"pin_memory": False})
+        tier = Tier(offload, transport.accelerator, transport.device)
+        self._allocate = partial(tier.allocate, Place(offload.device))
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._shards = weakref.WeakKeyDictionary[EarlyShard, None]()
+        self._open: dict[EarlyShard, nn.Parameter] = {}
+        self._patches = ExitStack()
+
+    def begin(self) -> None:
+        self._patches.enter_context(register_module_parameter_registration_hook(self._adopt))
+        for start in ("__init__", "__setstate__"):  # deep copies start with the second
+            method = self._noting_module(getattr(nn.Module, start))
+            self._patches.enter_context(patch.object(nn.Module, start, method))
+
+    def end(self, *, failed: bool) -> None:
+        self._patches.close()
+        if not failed:  # after an error the other ranks may not be coming
+            modules = list(filter(None, (reference() for reference in self._modules)))
+            for module in modules:
+                self.adopt_all(module)  # some parameters are put in place without registering
+                guard_load_state_dict(module)
+            self._close(dict.fromkeys(self._open, True))
+            for parameter in _computed_from_outside(modules):
+                self._give_back(parameter)
+        for shard in list(self._shards):
+            shard.construction = None
+            if placeholder.is_hidden(shard.parameter):
+                shard.hide(self._transport.device, self._dtype)
+
+    def adopt_all(self, module: nn.Module) -> None:
+        for name, parameter in module.named_parameters(recurse=False):
+            self._adopt(module, name, parameter)
+
+    def open(self, shard: EarlyShard) -> None:
+        if placeholder.is_hidden(shard.parameter):
+            self._close_idle()
+            self._transport.meet(f"zero.Init, which needs all of {shard.name}")
+            shard.show()
+            self._open[shard] = shard.parameter
+
+    def _noting_module(self, start: Callable[..., None]) -> Callable[..., None]:
+        def start_and_note(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+            self._close_idle()
+            start(module, *args, **kwargs)
+            self._modules.append(weakref.ref(module))
+            self.adopt_all(module)
+
+        return start_and_note
+
+    def _adopt(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is None or owner_of(parameter) or not _has_dense_values(parameter):
+            return
+        name = f"{type(module).__name__}.{name}"
+        shard = EarlyShard(parameter, name, self._transport, self._allocate, self)
+        self._shards[shard], self._open[shard] = None, parameter
+
+    def _close_idle(self) -> None:
+        self._close({shard: self._is_idle(shard) for shard in self._open})
+
+    def _is_idle(self, shard: EarlyShard) -> bool:
+        parameter = shard.parameter
+        return not (shard.borrowers or placeholder.is_in_use(parameter) or is_viewed(parameter))
+
+    def _close(self, votes: dict[EarlyShard, bool]) -> None:
+        """Those that every rank votes for. A library's thread may still view one on some rank."""
+        if not votes:
+            return
+        described = [f"{s.name} ({tuple(s.shape)}, {s.parameter.dtype})" for s in votes]
+        self._transport.meet(f"zero.Init, which has made {summary(described)}")
+        ballots = zip(*self._transport.exchange(list(votes.values())), strict=True)
+        for shard, ballot in zip(votes, ballots, strict=True):
+            if all(ballot):
+                shard.shard()
+                del self._open[shard]
+
+    def _give_back(self, parameter: nn.Parameter) -> None:
+        if (shard := early_shard_of(parameter)) and shard in self._shards:
+            self.open(shard)
+            del self._open[shard], self._shards[shard], early_shards[parameter]
+            marks.unmark(parameter)
+            parameter.data = parameter.data.to(self._transport.device, self._dtype)
+
+
+def _computed_from_outside(modules: list[nn.Module]) -> list[nn.Parameter]:
+    """The declared external parts of a weight that is computed whenever it is looked at.
+
+    transformers looks at its speech models' before `initialize`, and on some ranks only.
+    """
+    declared = {parameter for module in modules for parameter in external_parameters(module)}
+    lists = (module for module in modules if isinstance(module, ParametrizationList))
+    return [p for module in lists for p in module.parameters(recurse=False) if p in declared]
+
+
+def _has_dense_values(parameter: nn.Parameter) -> bool:
+    is_made = not nn.parameter.is_lazy(parameter) and not parameter.is_meta
+    return is_made and parameter.layout == torch.strided

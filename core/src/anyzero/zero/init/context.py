@@ -1,0 +1,85 @@
+"""`zero.Init`: build a model that is larger than one rank's memory."""
+
+from contextlib import ContextDecorator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from anyzero.comm import Group, init_distributed
+from anyzero.config import Config, ConfigSource, parse_config, read_config
+from anyzero.config.offload_schema import Offload
+from anyzero.errors import ConfigError
+from anyzero.hal.accelerator import get_accelerator
+from anyzero.zero.consensus import failing_together
+from anyzero.zero.init.construction import Construction
+from anyzero.zero.joining import meet_earlier_engines, settle_agreement
+from anyzero.zero.offload.folders import check_folder
+from anyzero.zero.transport import Transport
+
+
+class Init(ContextDecorator):
+    """Shard each parameter of the modules that are built inside it. Every rank must enter it.
+
+    The weights are those that plain construction gives on rank 0. `dtype` casts them at the end.
+    The shards go where the config's `offload_param`, or `remote_device`, says.
+    Given a `module` that is already built, it shards that at once.
+    """
+
+    _active: ClassVar[list[Construction | None]] = []
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Group = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: ConfigSource | None = None,
+        config: ConfigSource | None = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+    ) -> None:
+        if mpu is not None:
+            raise ConfigError("mpu= asks for model parallelism, which is not built.")
+        self._group, self._enabled, self._dtype = data_parallel_group, enabled, dtype
+        self._config = config if config_dict_or_path is None else config_dict_or_path
+        self._remote_device = str(remote_device)
+        if module is not None and enabled:
+            with self:
+                for inner in module.modules():
+                    next(filter(None, self._active)).adopt_all(inner)
+
+    def __enter__(self) -> None:
+        is_outermost = self._enabled and not any(self._active)
+        self._active.append(self._begin() if is_outermost else None)
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if construction := self._active.pop():
+            construction.end(failed=kind is not None)
+
+    def _begin(self) -> Construction:
+        init_distributed()
+        transport = Transport(get_accelerator(), self._group)
+        meet_earlier_engines(transport, "zero.Init()")
+        with failing_together(transport):
+            config = Config() if self._config is None else parse_config(read_config(self._config))
+            offload = self._offload(config)
+        settle_agreement(transport, config.ranks_may_diverge)
+        construction = Construction(transport, offload, self._dtype)
+        construction.begin()
+        return construction
+
+    def _offload(self, config: Config) -> Offload:
+        offload = config.parameter_offload
+        if self._remote_device == "cpu" and not offload.enabled:
+            return offload.model_copy(update={"device": "cpu"})
+        if "nvme" in (self._remote_device, offload.device):
+            if offload.nvme_path is None:
+                raise ConfigError(
+                    "remote_device='nvme' needs a config with offload_param.nvme_path."
+                )
+            check_folder("zero_optimization.offload_param", Path(offload.nvme_path), 0)
+        return offload

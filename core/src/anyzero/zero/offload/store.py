@@ -1,0 +1,113 @@
+"""A store is a flat array in any place: a tensor, or a stretch of a file that is sliced alike."""
+
+import mmap
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+
+from anyzero.comm import Handle
+from anyzero.hal.accelerator import get_host_accelerator
+from anyzero.hal.ops import AsyncIOBuilder
+from anyzero.zero.offload.staging import PerThread, spans
+
+
+class SwapFile:
+    """It has no name, so jobs that share a folder cannot meet, and a killed one leaves nothing."""
+
+    def __init__(self, folder: Path, staging: PerThread) -> None:
+        builder = get_host_accelerator().create_op_builder(AsyncIOBuilder.__name__)
+        self.io, self.staging = (builder or AsyncIOBuilder()).load(), staging
+        folder.mkdir(parents=True, exist_ok=True)
+        self.file = self.io.open_temporary(folder)
+        self._length = 0
+
+    def allocate(self, length: int, dtype: torch.dtype) -> "FileArray":
+        """It starts as zeros. Its space is given back when all of the file's arrays have gone."""
+        array = FileArray(self, self._length, length, dtype)
+        self._length += -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        self.file.reserve(self._length)
+        return array
+
+
+class FileArray:
+    def __init__(self, swap: SwapFile, offset: int, length: int, dtype: torch.dtype) -> None:
+        self.dtype, self.nbytes = dtype, length * dtype.itemsize
+        self._swap, self._offset, self._length = swap, offset, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, span: slice) -> torch.Tensor:
+        """A copy, in host memory."""
+        start, stop, _ = span.indices(self._length)
+        values = torch.empty(max(0, stop - start), dtype=self.dtype, device="cpu")
+        self.read_into(values, start)
+        return values
+
+    def __setitem__(self, span: slice, values: torch.Tensor) -> None:
+        start, swap = span.indices(self._length)[0], self._swap
+        for part in spans(len(values)):
+            ready = values[part]
+            if not self._suits_direct_io(ready):
+                ready = swap.staging.first.take(len(ready), self.dtype).copy_(ready)
+            self.start_write(ready, start + part.start).wait()
+
+    def read_into(self, values: torch.Tensor, start: int) -> None:
+        swap = self._swap
+        for part in spans(len(values)):
+            target = staged = values[part]
+            if not self._suits_direct_io(target):
+                staged = swap.staging.first.take(len(target), self.dtype)
+            self.start_read(staged, start + part.start).wait()
+            if staged is not target:
+                target.copy_(staged)
+
+    def start_read(self, values: torch.Tensor, start: int) -> Handle:
+        """The values must be in host memory, and of this dtype."""
+        return self._swap.io.read(values, self._swap.file, self._position(start))
+
+    def start_write(self, values: torch.Tensor, start: int) -> Handle:
+        return self._swap.io.write(values, self._swap.file, self._position(start))
+
+    def padding_after(self, span: slice) -> int:
+        """The spare elements that complete the last page. Part of a page would stall direct I/O."""
+        is_last = span.stop == self._length
+        return -self.nbytes % mmap.PAGESIZE // self.dtype.itemsize if is_last else 0
+
+    def _suits_direct_io(self, values: torch.Tensor) -> bool:
+        is_plain = values.is_cpu and values.dtype == self.dtype and values.is_contiguous()
+        return is_plain and not values.data_ptr() % mmap.PAGESIZE
+
+    def _position(self, index: int) -> int:
+        return self._offset + index * self.dtype.itemsize
+
+
+Store: TypeAlias = torch.Tensor | FileArray
+
+
+def in_host_memory(store: Store) -> bool:
+    return isinstance(store, torch.Tensor) and store.is_cpu
+
+
+def read_into(values: torch.Tensor, store: Store, start: int = 0) -> torch.Tensor:
+    if isinstance(store, FileArray):
+        store.read_into(values, start)
+        return values
+    return values.copy_(store[start : start + len(values)])
+
+
+def write(store: Store, start: int, values: torch.Tensor) -> None:
+    """The values may be of any dtype, and on any device."""
+    if isinstance(store, FileArray):
+        store[start : start + len(values)] = values
+    else:
+        store[start : start + len(values)].copy_(values)
+
+
+def fill(store: Store, span: slice, value: float) -> None:
+    if isinstance(store, torch.Tensor):
+        store[span].fill_(value)
+    else:
+        one = torch.tensor(value, dtype=store.dtype, device="cpu")
+        store[span] = one.expand(len(range(len(store))[span]))

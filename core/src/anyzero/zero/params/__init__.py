@@ -1,0 +1,1 @@
+"""The flat buffers that hold the weights, and the parameters that view them."""

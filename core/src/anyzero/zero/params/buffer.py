@@ -1,0 +1,80 @@
+"""A flat buffer that holds memory only while it is needed."""
+
+import torch
+
+from anyzero._torch_private import storage_users
+from anyzero.comm import SharedBuffer
+from anyzero.hal.accelerator import StoragePool
+from anyzero.zero.plan.layout import Layout
+
+
+class WholeBuffer:
+    """All of a layout, with a view for each parameter.
+
+    Autograd saves views of the weights that forward used, so backward has to find them in the same
+    storage object. That object therefore stays, and only its memory comes and goes.
+    """
+
+    def __init__(
+        self, layout: Layout, dtype: torch.dtype, device: torch.device, pool: StoragePool
+    ) -> None:
+        self.dtype = dtype
+        self.is_allocated = False
+        self._layout, self._device, self._pool = layout, device, pool
+        self._start_afresh()
+
+    def allocate(self) -> None:
+        if not self.is_allocated:
+            self._pool.allocate(self.storage, self.tensor.nbytes)
+            self.is_allocated = True
+
+    @property
+    def outside_views(self) -> int:
+        return storage_users(self.storage) - self._own_users
+
+    def free(self) -> None:
+        if not self.is_allocated:
+            return
+        if self.has_escaped or not self.storage.resizable():  # as after Tensor.numpy()
+            self._start_afresh()
+        else:
+            self._pool.free(self.storage)
+            self.is_allocated = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.storage.nbytes()
+
+    @torch.inference_mode(False)
+    def _start_afresh(self) -> None:
+        """Take a new storage. The old one lives on, unchanged, for as long as anything views it."""
+        self._view(torch.empty(self._layout.size, dtype=self.dtype, device=self._device))
+        self._pool.discard(self.storage)
+        self.is_allocated = False
+        self.has_escaped = False
+        """Set once views may be held where we cannot refill them before they are read."""
+
+    def _view(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.storage = tensor, tensor.untyped_storage()
+        self.views = [segment.view(tensor) for segment in self._layout.segments]
+        self._own_users = storage_users(self.storage)
+
+
+class MappedBuffer(WholeBuffer):
+    """Its memory is always there, so views that autograd or the user keeps need no refilling."""
+
+    def __init__(
+        self, layout: Layout, dtype: torch.dtype, device: torch.device, shared: SharedBuffer
+    ) -> None:
+        super().__init__(layout, dtype, device, StoragePool())
+        self._shared, self._unbacked = shared, (self.tensor, self.storage, self.views)
+
+    @torch.inference_mode(False)
+    def allocate(self) -> None:
+        if not self.is_allocated:
+            self._view(self._shared.whole().view(self.dtype))
+            self.is_allocated = True
+
+    def free(self) -> None:
+        self.tensor, self.storage, self.views = self._unbacked
+        self.is_allocated = False

@@ -1,0 +1,178 @@
+"""What a parameter is while its weights are not gathered: an empty tensor that notices its use."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from anyzero._torch_private import never_compiled, without_subclass_dispatch
+from anyzero.errors import AnyzeroError
+from anyzero.zero.owners import owner_of
+from anyzero.zero.params.marks import ZeroParamStatus
+
+# These give the same answer, or have the same effect, whether or not the weights are there.
+_INDIFFERENT = frozenset(
+    "dtype device layout grad grad_fn requires_grad requires_grad_ is_leaf is_floating_point "
+    "is_complex is_cpu is_meta is_nested is_quantized is_sparse element_size get_device "
+    "new_empty new_full new_ones new_tensor new_zeros register_hook "
+    "register_post_accumulate_grad_hook __hash__ _base _version".split()
+)
+_ABOUT_SHAPE = frozenset("shape size ndim dim numel nelement".split())
+_WRITING_OPERATORS = frozenset(
+    f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow".split()
+)
+_CURE = "inside `with anyzero.zero.GatheredParameters(parameters, modifier_rank=0):`"
+_EMPTY = f"it is empty outside the model's forward, and before initialize. Use it there, or {_CURE}"
+
+_arguments: list[torch.Tensor] = []
+
+
+def hide(parameter: nn.Parameter, empty: torch.Tensor) -> None:
+    show(parameter, empty)
+    parameter.__class__ = _hidden_class(type(parameter))
+
+
+def show(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    if isinstance(parameter, _Hidden):
+        parameter.__class__ = type(parameter).__bases__[1]
+    parameter.data = values
+
+
+def is_hidden(parameter: torch.Tensor) -> bool:
+    return isinstance(parameter, _Hidden)
+
+
+def is_in_use(parameter: torch.Tensor) -> bool:
+    """Whether it is an argument of the call that others are being gathered for."""
+    return any(parameter is argument for argument in _arguments)
+
+
+def guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """A `state_dict` hook. Taking one is harmless, but its placeholders must not reach a file."""
+    for name, _parameter in module.named_parameters(recurse=False):
+        if isinstance(state.get(prefix + name), _HiddenData):
+            state[prefix + name].__class__ = _HiddenState
+
+
+@cache
+def keep_from_compiler() -> None:
+    """Using a placeholder then breaks the graph. `zero.Init` is spared importing the compiler."""
+    method = vars(_Hidden)["__torch_function__"].__func__
+    _Hidden.__torch_function__ = classmethod(never_compiled(method))  # type: ignore[method-assign,assignment]
+
+
+@cache
+def _hidden_class(original: type[nn.Parameter]) -> type[nn.Parameter]:
+    return type(original.__name__, (_Hidden, original), {})
+
+
+class _Hidden:
+    @property
+    def ds_status(self) -> ZeroParamStatus:
+        return ZeroParamStatus.NOT_AVAILABLE
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, _name_of(func)
+        if name in _ABOUT_SHAPE and args:
+            keeper = owner_of(args[0])
+            # Scripts choose what to decay by `ndim`, and take a `numel` of 0 to mean sharded.
+            if keeper and (keeper.is_running or name in ("ndim", "dim")):
+                args = (torch.empty(keeper.shape, device="meta"), *args[1:])
+        elif name not in _INDIFFERENT:
+            _gather_if_running([*args, *kwargs.values()])
+            _refuse(_written_by(name, args, kwargs), f"a write would be lost. Write {_CURE}")
+        with without_subclass_dispatch():
+            try:
+                result = func(*args, **kwargs)
+            except RuntimeError:
+                _refuse(args, _EMPTY)
+                raise
+            if name in ("data", "detach") and isinstance(args[0], _Hidden):
+                return result.as_subclass(_HiddenData)
+            if isinstance(result, torch.Tensor) and result.grad_fn is not None:
+                _refuse(args, _EMPTY)
+            return result
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        _refuse_saving()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        _gather_if_running([self])
+        return _refuse_saving() if isinstance(self, _Hidden) else copy.deepcopy(self, memo)
+
+
+class _HiddenData(_Hidden, torch.Tensor):
+    """A hidden parameter's `.data`, which is as little use for writing or saving."""
+
+
+class _HiddenState(_HiddenData):
+    """A hidden parameter in a state dict."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if _name_of(func) not in (*_INDIFFERENT, *_ABOUT_SHAPE):
+            _refuse_saving()
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a sharded parameter>"
+
+
+def _name_of(func: Any) -> str:
+    """A function's or an attribute's name. Assigning to `.data` is called `data=`."""
+    name: str = getattr(func, "__name__", "")
+    if name not in ("__get__", "__set__"):
+        return name
+    attribute: str = getattr(func.__self__, "__name__", "")
+    return "data=" if (attribute, name) == ("data", "__set__") else attribute
+
+
+def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name == "data=":  # Module.to gives each parameter its own empty values back
+        return args[0] if args[1].numel() else None
+    in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if in_place:
+        return args[0] if args else kwargs.get("tensor")  # how torch.nn.init passes it
+    return kwargs.get("out")
+
+
+def _gather_if_running(values: list[Any]) -> None:
+    outer = len(_arguments)
+    _arguments.extend(_tensors_among(values))
+    try:
+        for parameter in filter(is_hidden, _arguments[outer:]):
+            if keeper := owner_of(parameter):
+                keeper.gather_if_running()
+    finally:
+        del _arguments[outer:]
+
+
+def _tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_among(value)
+
+
+def _refuse(tensors: Any, consequence: str) -> None:
+    """Raise if any of the tensors is still hidden."""
+    for parameter in filter(is_hidden, _tensors_among([tensors])):
+        name = keeper.name if (keeper := owner_of(parameter)) else "This parameter"
+        raise AnyzeroError(f"{name} is sharded, so {consequence}.")
+
+
+def _refuse_saving() -> NoReturn:
+    raise AnyzeroError(
+        "A sharded parameter is empty here, so a saved or copied one would have no weights. "
+        "Take the copy or the state_dict inside "
+        "`with anyzero.zero.GatheredParameters(model.parameters()):`."
+    )

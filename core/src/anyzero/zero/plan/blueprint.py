@@ -1,0 +1,112 @@
+"""The flats that a model will have, worked out without any weights."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from anyzero.zero.offload.places import Place, Places
+from anyzero.zero.owners import shape_of
+from anyzero.zero.plan.data_writes import may_write_data
+from anyzero.zero.plan.layout import Layout
+from anyzero.zero.plan.policy import Policy
+from anyzero.zero.plan.precision import compute_dtypes
+from anyzero.zero.plan.units import Parameters, plan_units
+
+
+@dataclass(frozen=True, eq=False)
+class FlatPlan:
+    parameters: Parameters
+    layout: Layout
+    dtype: torch.dtype
+    order: int
+    """How many of the model's parameters come before its first."""
+    trainable: bool
+    unit: int | None
+    """The index of its unit. A resident flat has none."""
+    places: Places
+    may_be_written: bool
+    """Whether a module that uses it may write through `.data`."""
+    shares_master: bool = True
+
+    @property
+    def exact_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32) if self.trainable else self.dtype
+
+
+class Blueprint:
+    def __init__(
+        self, model: nn.Module, trainable: Collection[torch.Tensor], policy: Policy, ranks: int
+    ) -> None:
+        self.group_size = policy.group_size or ranks
+        self.policy, self._ranks, self._trainable = policy, ranks, trainable
+        self.plan, self.dtypes = plan_units(model, policy), compute_dtypes(model, policy.config)
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._orders = {parameter: order for order, parameter in enumerate(self._names)}
+        needs = self.plan.needs if self.plan.sharded else {}
+        self._written = {p for m, own in needs.items() if own and may_write_data(m) for p in own}
+        flats = [flat for bucket in self.plan.resident for flat in self._flatten(bucket, None)]
+        for index, unit in enumerate(self.plan.sharded):
+            flats += self._flatten(unit, index)
+        self.flats = self._place_optimizer(flats)
+
+    def bytes_per_rank(self, state_tensors: int = 2) -> Counter[Place]:
+        """For an optimizer with that many tensors of state for each parameter, as Adam has two."""
+        return self.weight_bytes() + self.training_bytes(state_tensors)
+
+    def weight_bytes(self) -> Counter[Place]:
+        totals = Counter[Place]()
+        for flat in self.flats:
+            length = flat.layout.size // (1 if flat.unit is None else self.group_size)
+            totals[flat.places.weights] += length * flat.dtype.itemsize
+        return totals
+
+    def training_bytes(self, state_tensors: int) -> Counter[Place]:
+        """Gradients, master weights and optimizer state."""
+        totals, policy = Counter[Place](), self.policy
+        for flat in (flat for flat in self.flats if flat.trainable):
+            layout, place = flat.layout, flat.places.optimizer
+            length = layout.part_size if policy.shards_optimizer else layout.size
+            copies = state_tensors + (not flat.shares_master)
+            totals[place] += copies * length * flat.exact_dtype.itemsize
+            if policy.shards_gradients:
+                totals[place] += length * policy.gradient_shard_dtype(flat.dtype).itemsize
+            else:
+                totals[Place.DEVICE] += layout.size * policy.reduction_dtype(flat.dtype).itemsize
+        return totals
+
+    def _flatten(self, parameters: Parameters, unit: int | None) -> list[FlatPlan]:
+        kinds = defaultdict[tuple[torch.dtype, bool], Parameters](list)
+        for parameter in parameters:
+            kinds[self.dtypes[parameter], parameter in self._trainable].append(parameter)
+        return [
+            FlatPlan(
+                members,
+                Layout(((self._names[p], shape_of(p)) for p in members), self._ranks),
+                dtype,
+                min(self._orders[p] for p in members),
+                trainable,
+                unit,
+                Places(Place.DEVICE if unit is None else self.policy.weights_place),
+                not self._written.isdisjoint(parameters),
+            )
+            for (dtype, trainable), members in kinds.items()
+        ]
+
+    def _place_optimizer(self, flats: list[FlatPlan]) -> list[FlatPlan]:
+        """The last flats are offloaded, because backward is done with them first."""
+        policy, placed = self.policy, {}
+        trained = sorted((f for f in flats if f.trainable), key=lambda flat: -flat.order)
+        left = policy.config.optimizer_offload.ratio * sum(f.layout.size for f in trained)
+        for flat in trained:
+            places = flat.places
+            if left > flat.layout.size / 2:
+                places = places._replace(optimizer=policy.optimizer_place)
+                left -= flat.layout.size
+            shares = flat.dtype == flat.exact_dtype and places.can_share_master(
+                policy.device_is_host
+            )
+            placed[flat] = replace(flat, places=places, shares_master=shares)
+        return [placed.get(flat, flat) for flat in flats]

@@ -1,0 +1,61 @@
+"""A stage is a policy: which things a rank keeps only its shard of, and in what precision."""
+
+from dataclasses import dataclass
+
+import torch
+
+from anyzero.config import Config
+from anyzero.zero.offload.places import Place
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Policy:
+    config: Config
+    accumulation_steps: int
+    device_is_host: bool = False
+    can_stream_optimizer: bool = True
+    """Whether the optimizer can step on a chunk at a time, as state in a file needs."""
+    group_size: int | None = None
+    """How many ranks divide one copy of the weights among them, if not all do."""
+
+    @property
+    def shards_optimizer(self) -> bool:
+        return self.config.zero_optimization.stage >= 1
+
+    @property
+    def shards_gradients(self) -> bool:
+        return self.config.zero_optimization.stage >= 2
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.config.zero_optimization.stage >= 3
+
+    @property
+    def weights_place(self) -> Place:
+        return self._nearest(Place(self.config.parameter_offload.device))
+
+    @property
+    def optimizer_place(self) -> Place:
+        place = Place(self.config.optimizer_offload.device)
+        is_too_far = place is Place.DISK and not self.can_stream_optimizer
+        return self._nearest(Place.HOST if is_too_far else place)
+
+    def _nearest(self, place: Place) -> Place:
+        return Place.DEVICE if place is Place.HOST and self.device_is_host else place
+
+    def gradient_shard_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        sent = self.reduction_dtype(dtype)
+        return self.accumulation_dtype(sent) if self.accumulation_steps > 1 else sent
+
+    def accumulation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What gradients of `dtype` are added up in."""
+        return torch.promote_types(dtype, DTYPES[self.config.data_types.grad_accum_dtype])
+
+    def reduction_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What gradients of `dtype` are sent in."""
+        if name := self.config.communication_data_type:
+            dtype = DTYPES[name]
+        accumulates_before_reducing = self.accumulation_steps > 1 and not self.shards_gradients
+        return self.accumulation_dtype(dtype) if accumulates_before_reducing else dtype

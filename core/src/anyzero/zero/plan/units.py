@@ -1,0 +1,133 @@
+"""Divide a model's parameters into units, the sets that are gathered and reduced together."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from inspect import getattr_static
+
+import torch
+from torch import nn
+
+from anyzero.zero.owners import shape_of
+from anyzero.zero.plan.external import external_parameters
+from anyzero.zero.plan.policy import Policy
+
+LARGEST_BLOCK = 1 << 28  # elements; a larger block splits along its children
+LARGEST_MERGE = 1 << 20  # above this, a collective's latency no longer matters
+LARGEST_BUCKET = 1 << 22
+FEWEST_BUCKETS = 16  # so that a small model's gradients are not all whole at once
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+Parameters = list[nn.Parameter]
+
+
+@dataclass(frozen=True)
+class Plan:
+    sharded: list[Parameters]
+    """Units whose weights are whole only while they are in use."""
+
+    resident: list[Parameters]
+    """Units whose weights stay whole. They only set how gradients are bucketed."""
+
+    needs: dict[nn.Module, Parameters]
+    """The parameters that must be whole while each module runs."""
+
+
+def plan_units(model: nn.Module, policy: Policy) -> Plan:
+    total = _size(model.parameters())
+    resident = _resident_parameters(model, policy)
+    needs = dict(_scopes(model, _block_limit(model)))
+    taken, blocks = set(resident), []
+    for parameters in needs.values():
+        # A tied parameter belongs to the first block that has it.
+        blocks.append([p for p in dict.fromkeys(parameters) if p not in taken])
+        taken.update(parameters)
+    # Merging never makes a unit larger than the largest block, so it leaves the peak as it was.
+    merge_limit = min(LARGEST_MERGE, max(map(_size, blocks), default=0))
+    bucket_limit = min(total // FEWEST_BUCKETS, _asked_bucket_size(policy))
+    # A module inside a block may also be called by itself.
+    inner = {m: _own_parameters(m) for m in model.modules() if _has_forward(m)}
+    return Plan(
+        sharded=_merge(blocks, merge_limit),
+        resident=_merge(([p] for p in resident), bucket_limit),
+        needs={m: [*own, *external_parameters(m)] for m, own in (inner | needs).items()},
+    )
+
+
+def blocks_of(model: nn.Module, policy: Policy) -> list[nn.Module]:
+    """The outermost modules that run from start to end with nothing to gather."""
+    limit = _block_limit(model) if policy.shards_weights else _size(model.parameters())
+    scopes = dict(_scopes(model, limit))
+    return [m for m in scopes if _has_forward(m) and scopes.keys().isdisjoint(m.children())]
+
+
+def _block_limit(model: nn.Module) -> int:
+    return min(LARGEST_BLOCK, _size(model.parameters()) // 2)
+
+
+def _asked_bucket_size(policy: Policy) -> int:
+    return int(min(policy.config.zero_optimization.reduce_bucket_size, LARGEST_BUCKET))
+
+
+def _resident_parameters(model: nn.Module, policy: Policy) -> Parameters:
+    if not policy.shards_weights:
+        return list(model.parameters())
+    zero = policy.config.zero_optimization
+    # TorchScript modules take no hooks, so nothing could gather their parameters.
+    scripts = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
+    scripted = {parameter for module in scripts for parameter in module.parameters()}
+    resident, budget = [], zero.model_persistence_threshold
+    for parameter in model.parameters():
+        size = _size([parameter])
+        is_small = size < zero.param_persistence_threshold
+        if parameter in scripted or (is_small and size <= budget):
+            resident.append(parameter)
+            budget -= size
+    return resident
+
+
+def _scopes(
+    module: nn.Module, limit: int, repeated: bool = False
+) -> Iterator[tuple[nn.Module, Parameters]]:
+    """Each block with all of its parameters, and each module above the blocks with its own."""
+    parameters = list(module.parameters())
+    is_block = _has_forward(module) and (repeated or not _holds_blocks(module))
+    if is_block and _size(parameters) <= limit:
+        yield module, parameters
+        return
+    yield module, _own_parameters(module)
+    kinds = Counter(map(type, module.children()))
+    for child in module.children():
+        yield from _scopes(child, limit, isinstance(module, _CONTAINERS) and kinds[type(child)] > 1)
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    return any(isinstance(m, _CONTAINERS) and _size(m.parameters()) for m in module.modules())
+
+
+def _own_parameters(module: nn.Module) -> Parameters:
+    """Those of the module itself, and of children that only hold them, such as a ParameterList."""
+    holders = (child for child in module.children() if not _has_forward(child))
+    return [*module.parameters(recurse=False), *(p for m in holders for p in _own_parameters(m))]
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return getattr_static(module, "forward") is not vars(nn.Module)["forward"]
+
+
+def _merge(neighbours: Iterable[Parameters], limit: int) -> list[Parameters]:
+    merged: list[Parameters] = []
+    room = -1
+    for parameters in filter(None, neighbours):
+        size = _size(parameters)
+        if size > room:
+            merged.append([])
+            room = limit
+        merged[-1] += parameters
+        room -= size
+    return merged
+
+
+def _size(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(shape_of(parameter).numel() for parameter in parameters)

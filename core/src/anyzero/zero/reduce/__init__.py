@@ -1,0 +1,1 @@
+"""Gradients, from autograd to this rank's shard of their sum over the ranks."""
