@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from anyzero import comm, errors, zero
+    from anyzero._version import __version__ as __version__
     from anyzero.comm import init_distributed
     from anyzero.compat import utils
     from anyzero.compat.scripts import add_config_arguments
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from anyzero.hal.accelerator import get_accelerator
     from anyzero.optim import schedules as lr_schedules
     from anyzero.tools import conformance, plan
-
-__version__ = "0.1.0+src"
 
 __all__ = [
     "Engine",
@@ -43,6 +42,7 @@ __all__ = [
 
 _HOMES = {
     "Engine": "engine.engine",
+    "__version__": "_version",
     "add_config_arguments": "compat.scripts",
     "get_accelerator": "hal.accelerator",
     "init_distributed": "comm",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import anyzero
+from anyzero._version import __version__
 from anyzero.checkpoint import manifest, randomness
 from anyzero.checkpoint.model_state import ModelState, is_frozen
 from anyzero.checkpoint.spans import Span, state_name, weights_name
@@ -46,7 +46,7 @@ class Capture:
         optimizer, scheduler = self._engine.optimizer, self._engine.lr_scheduler
         draft = manifest.Manifest(
             generation=reports[0]["generation"],
-            saved_by=f"anyzero {anyzero.__version__}",
+            saved_by=f"anyzero {__version__}",
             stage=self._sharded.policy.config.zero_optimization.stage,
             node_local=len(self._team.site) < len(reports),
             dropped_gradients=dropped_gradients,

@@ -1,1 +1,31 @@
-"""The collectives interface."""
+"""The collectives interface, and the two implementations that the core provides."""
+
+from anyzero.hal.collectives.host_staged import HostStagedCollectives
+from anyzero.hal.collectives.interface import (
+    DONE,
+    Call,
+    Collectives,
+    Group,
+    Handle,
+    Kind,
+    Reduction,
+)
+from anyzero.hal.collectives.shared_memory import SharedBuffer, SharedMemory, Term
+from anyzero.hal.collectives.timeout import collective_timeout
+from anyzero.hal.collectives.torch_collectives import TorchCollectives
+
+__all__ = [
+    "DONE",
+    "Call",
+    "Collectives",
+    "Group",
+    "Handle",
+    "HostStagedCollectives",
+    "Kind",
+    "Reduction",
+    "SharedBuffer",
+    "SharedMemory",
+    "Term",
+    "TorchCollectives",
+    "collective_timeout",
+]

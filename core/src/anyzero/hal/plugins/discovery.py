@@ -10,7 +10,7 @@ from typing import Literal
 
 import pluggy
 
-import anyzero
+from anyzero._version import __version__
 from anyzero.hal.plugins import spec
 from anyzero.hal.plugins.failures import explain_error
 from anyzero.hal.plugins.hints import is_shipped
@@ -129,7 +129,7 @@ def _probe(plugin: Plugin, backend: Backend) -> Plugin:
 
 def _is_ours(origin: Origin) -> bool:
     """Our own entry points import no vendor's code, so they are spared the cost of a trial."""
-    same_release = origin.version == anyzero.__version__
+    same_release = origin.version == __version__
     return same_release and is_shipped(origin.name) and _is_named_after(origin, origin.name)
 
 

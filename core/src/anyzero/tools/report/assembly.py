@@ -2,7 +2,7 @@
 
 import platform
 
-import anyzero
+from anyzero._version import __version__
 from anyzero.hal.plugins.hints import KNOWN_BACKENDS, install_hint
 from anyzero.hal.plugins.spec import HAL_VERSION, HOST_BACKEND
 from anyzero.tools.report import machine
@@ -22,7 +22,7 @@ def make_report(timeout: float) -> Report:
         backends=found.backends,
         not_installed=_not_installed(found),
         versions={
-            "anyzero": anyzero.__version__,
+            "anyzero": __version__,
             "HAL": str(HAL_VERSION),
             "torch": found.torch_version,
             "python": platform.python_version(),
