@@ -23,6 +23,7 @@ from unittest.mock import patch
 
 import anyzero
 from anyzero.accelerator import get_host_accelerator
+from anyzero.hal.accelerator.interface import builder_for
 from anyzero.ops import AsyncIOBuilder, AsyncIOOp
 from engines import step_of, zero_config
 from file_io import MIB, REQUEST_MIB, new_ring, op_bandwidth
@@ -154,7 +155,7 @@ def mebibytes_moved(action: Callable[[], object]) -> dict[str, int]:
 
 def plain_io(folder: Path, traffic: dict[str, int]) -> Callable[[], object]:
     """A function that reads one file and writes another, both at once, as fast as the op can."""
-    builder = get_host_accelerator().create_op_builder(AsyncIOBuilder.__name__) or AsyncIOBuilder()
+    builder = builder_for(get_host_accelerator(), AsyncIOBuilder)
     op, transfers = builder.load(), []
     for direction, mib in traffic.items():
         file, ring = op.open_temporary(folder), new_ring()

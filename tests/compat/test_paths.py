@@ -89,7 +89,7 @@ def test_attributes_work_in_a_new_process_whatever_was_imported_first():
         "import anyzero.ops, anyzero.checkpoint.folder, anyzero as deepspeed\n"
         "print(deepspeed.ops.lion.FusedLion.__name__, deepspeed.checkpoint.utils.__name__)\n"
         "from anyzero.ops.adam import FusedAdam; from anyzero.utils import logger\n"
-        "from anyzero.accelerator.current import selected_backend\n"
+        "from anyzero.hal.plugins.selection import selected_backend\n"
         "deepspeed.DeepSpeedEngine; print(logger.name, selected_backend.cache_info().currsize)"
     )
     assert python(program) == ["FusedLion", "anyzero.checkpoint.utils", "anyzero", "0"]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import anyzero
 from anyzero import conformance
 from anyzero.errors import AcceleratorError
-from anyzero.hal.accelerator.sharing import VARIABLE as SHARING
+from anyzero.hal.accelerator.interface import SHARING_VARIABLE as SHARING
 from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
 from tests.offload import test_training as offload
 from tests.support.parity import Recipe, adamw, assert_matches_reference, sgd, train_each

@@ -4,13 +4,13 @@ import os
 import zlib
 from contextlib import suppress
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from anyzero.comm import Collectives, Group, collective_timeout
+from anyzero.hal.host import this_host
 from anyzero_cpu import host, memory_file, native
 from anyzero_cpu.memory_file import UNAVAILABLE, Invitation
 from anyzero_cpu.shared_memory import Neighbours
@@ -47,11 +47,8 @@ def find_neighbours(group: Group, network: Collectives, wanted: bool) -> Neighbo
 
 
 def host_identity() -> int:
-    """The same for processes that can see each other's files. It is only a first guess."""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-        return zlib.crc32(boot, Path("/proc/self/ns/pid").stat().st_ino)
-    return 0
+    """A number that is the same for processes that can see each other. It is a first guess."""
+    return zlib.crc32(this_host().processes.encode())
 
 
 def _join(fd: int, seat: int, size: int, first: int) -> Any:

@@ -6,13 +6,14 @@ from functools import cache
 from pathlib import Path
 
 from anyzero.errors import warn
+from anyzero.hal.host import env_flag
 from anyzero_cuda import nvml
 
 VARIABLE = "ANYZERO_CUDA_BIND_CPUS"
 
 
 def binding_was_asked_for() -> bool:
-    return os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
+    return env_flag(VARIABLE)
 
 
 @cache

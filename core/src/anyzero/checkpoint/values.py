@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import os
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +15,7 @@ from anyzero.checkpoint.manifest import ITEM_SIZES
 from anyzero.checkpoint.reader import Reader
 from anyzero.checkpoint.tensor_file import dtype_name, memory_of
 from anyzero.errors import CheckpointError
+from anyzero.hal.host import env_flag
 
 VARIABLE = "ANYZERO_ALLOW_PICKLE"
 OPT_IN = f"pass allow_pickle=True to load_checkpoint, or set {VARIABLE}=1"
@@ -117,7 +117,7 @@ def _is_plain_tensor(value: Any) -> bool:
 class Decoder:
     def __init__(self, reader: Reader, allow_pickle: bool = False) -> None:
         self._reader = reader
-        asked = os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
+        asked = env_flag(VARIABLE)
         self._allow_pickle = allow_pickle or asked
         self._forms: dict[str, Callable[[Any], Any]] = {
             "float": float,

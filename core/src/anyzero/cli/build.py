@@ -36,7 +36,7 @@ def build(
 def _backends_with_a_device() -> list[str]:
     from anyzero.hal.plugins.discovery import installed_plugins
     from anyzero.hal.plugins.hints import install_hint
-    from anyzero.hal.plugins.spec import HOST_BACKEND
+    from anyzero.hal.plugins.interface import HOST_BACKEND
 
     plugins = installed_plugins().values()
     for plugin in plugins:
@@ -66,7 +66,7 @@ def _project_of(name: str) -> CMakeBuild | None:
     # Kernels are often built where there is no device: on a login node, or into an image.
     backend = named_backend(name, asker="The build asks for", needs_device=False)
     try:
-        from anyzero.hal.accelerator.current import accelerator_of
+        from anyzero.hal.plugins.selection import accelerator_of
 
         return accelerator_of(backend).build_extension()
     except (Exception, SystemExit) as error:

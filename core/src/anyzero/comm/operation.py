@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import anyzero
+from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.collectives.interface import Collectives, Group
 from anyzero.hal.collectives.torch_collectives import TorchCollectives
 from anyzero.hal.collectives.traffic import comms_logger, unlogged
@@ -134,11 +134,11 @@ class Operation:
             return tensor.device
         if "cpu" in self._libraries:  # gloo has only a few of its calls for any other device
             return torch.device("cpu")
-        return torch.device(anyzero.get_accelerator().current_device_name())
+        return torch.device(get_accelerator().current_device_name())
 
 
 @cache
 def _corrections() -> Collectives | None:
-    collectives = anyzero.get_accelerator().create_collectives()
+    collectives = get_accelerator().create_collectives()
     mends = isinstance(collectives, TorchCollectives) and type(collectives) is not TorchCollectives
     return collectives if mends else None

@@ -17,10 +17,9 @@ from anyzero.comm.schedulers import (
 )
 from anyzero.errors import AcceleratorError, ConfigError
 from anyzero.hal.accelerator import Accelerator, get_accelerator
-from anyzero.hal.accelerator.current import selected_backend
-from anyzero.hal.accelerator.sharing import device_for
-from anyzero.hal.collectives.timeout import collective_timeout, set_collective_timeout
-from anyzero.hal.plugins.selection import VARIABLE
+from anyzero.hal.accelerator.interface import device_for
+from anyzero.hal.collectives.interface import collective_timeout, set_collective_timeout
+from anyzero.hal.plugins.selection import VARIABLE, selected_backend
 from anyzero.mesh.coordinator import Coordinator
 
 DEFAULT_PORT = 29500

@@ -12,7 +12,7 @@ from anyzero.compat.standing_in import stand_in_here
 from anyzero.engine.engine import Engine
 from anyzero.errors import AcceleratorError
 from anyzero.hal.accelerator import get_accelerator
-from anyzero.hal.accelerator.sharing import device_for
+from anyzero.hal.accelerator.interface import device_for
 
 if TYPE_CHECKING:
     _Stock = Any

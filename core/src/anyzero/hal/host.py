@@ -1,9 +1,14 @@
-"""The host that this process runs on: what identifies it, and its address on the network."""
+"""The host that this process runs on: its names, its address, its programs and its variables."""
 
+import os
+import shutil
 import socket
+import sysconfig
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+__all__ = ["Host", "env_flag", "this_host"]
 
 
 class Host(NamedTuple):
@@ -32,3 +37,13 @@ def address_towards(other: str) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(destination)  # which only looks up the route: nothing is sent
         return str(probe.getsockname()[0])
+
+
+def find_tool(name: str) -> str | None:
+    """On the PATH, or where pip puts programs, since an environment need not be activated."""
+    return shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
+
+
+def env_flag(variable: str) -> bool:
+    """Whether an environment variable is switched on, as 1, true, yes or on, in any case."""
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")

@@ -19,7 +19,7 @@ import psutil
 import torch.distributed as dist
 
 from anyzero.errors import CommunicationError
-from anyzero.hal.collectives.timeout import collective_timeout
+from anyzero.hal.collectives.interface import collective_timeout
 from anyzero.hal.host import this_host
 
 SILENCE_SECONDS = 60.0

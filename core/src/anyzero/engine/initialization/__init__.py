@@ -21,8 +21,7 @@ from anyzero.engine.initialization.groups import with_groups
 from anyzero.engine.initialization.offloading import check_folders, suited_to
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
-from anyzero.hal.accelerator.current import selected_backend
-from anyzero.hal.plugins.selection import refuse_accidental_host
+from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
 from anyzero.optim.from_config.factory import build_scheduler
 from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
 from anyzero.optim.probe.elementwise import require_elementwise

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 
 class _OneQueue:
+    """The base of null streams and events: to wait for either is to wait for the device."""
+
     _drain: ClassVar[Callable[[], object]]
 
     def synchronize(self) -> None:
@@ -18,12 +20,14 @@ class _OneQueue:
 
 
 class NullEvent(_OneQueue):
+    """An event of a device with no streams. It keeps time by the host's clock."""
+
     def __init__(self, enable_timing: bool = False, **options: object) -> None:
         self._is_timed = enable_timing
         self._recorded_at = time.perf_counter()
 
     def record(self, stream: object = None) -> None:
-        if self._is_timed:  # by the host's clock, so the device has to catch up
+        if self._is_timed:  # the device has to catch up with the host's clock
             self.synchronize()
         self._recorded_at = time.perf_counter()
 
@@ -34,6 +38,8 @@ class NullEvent(_OneQueue):
 
 
 class NullStream(_OneQueue):
+    """A stream of a device that has none. All work is already in order, so no wait is needed."""
+
     Event: ClassVar[type[NullEvent]]
 
     def __init__(self, device: object = None, priority: int = 0, **options: object) -> None: ...

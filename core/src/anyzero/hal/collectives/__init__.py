@@ -9,9 +9,11 @@ from anyzero.hal.collectives.interface import (
     Handle,
     Kind,
     Reduction,
+    SharedBuffer,
+    SharedMemory,
+    Term,
+    collective_timeout,
 )
-from anyzero.hal.collectives.shared_memory import SharedBuffer, SharedMemory, Term
-from anyzero.hal.collectives.timeout import collective_timeout
 from anyzero.hal.collectives.torch_collectives import TorchCollectives
 
 __all__ = [

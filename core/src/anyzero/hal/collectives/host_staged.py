@@ -1,22 +1,25 @@
 """Collectives for a device that has no library of its own: they go through host memory."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
 from anyzero.hal.collectives.interface import Call, Collectives, Group, Handle, Kind
 
-if TYPE_CHECKING:
-    from anyzero.hal.accelerator import Accelerator
+
+class _Device(Protocol):
+    """The two members of an `Accelerator` that staging needs."""
+
+    def synchronize(self) -> None: ...
+
+    def pin_empty_like(self, tensor: torch.Tensor) -> torch.Tensor: ...
 
 
 class HostStagedCollectives(Collectives):
-    """Copies a call's input to the host, runs it there, and copies the output back on `wait`."""
+    """Collectives that run on a host copy of the input, and copy the output back on `wait`."""
 
-    def __init__(self, accelerator: Accelerator, host: Collectives) -> None:
+    def __init__(self, accelerator: _Device, host: Collectives) -> None:
         """`host` handles host tensors, as `get_host_accelerator().create_collectives()` does."""
         self._accelerator, self._host = accelerator, host
 
@@ -41,6 +44,8 @@ class HostStagedCollectives(Collectives):
 
 @dataclass
 class _CopyBack:
+    """The handle of a call on the host, which then brings its output to the device."""
+
     handle: Handle
     staged: torch.Tensor | None
     destination: torch.Tensor

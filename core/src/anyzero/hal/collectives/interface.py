@@ -1,21 +1,41 @@
-"""The collectives interface."""
+"""The collectives interface: the calls that the engine makes, and the one that a backend answers.
+
+`SharedMemory`, at the end, is an optional shortcut for ranks that all address the same memory.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from enum import Enum
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 import torch.distributed as dist
 
-from anyzero.hal.collectives.shared_memory import SharedMemory
-from anyzero.hal.collectives.traffic import logged
-from anyzero.hal.ops.checks import check_tensor
+from anyzero.hal.collectives.traffic import comms_logger, unlogged
+from anyzero.hal.ops.checks import FLOATS, check_tensor
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
+_timeout = timedelta(minutes=30)
+
+
+def collective_timeout() -> timedelta:
+    """How long a collective waits for a peer that is alive."""
+    return _timeout
+
+
+def set_collective_timeout(timeout: timedelta) -> None:
+    global _timeout
+    _timeout = timeout
+
 
 class Kind(Enum):
+    """The kinds of collective call."""
+
     ALL_GATHER = "all-gather"
     REDUCE_SCATTER = "reduce-scatter"
     ALL_REDUCE = "all-reduce"
@@ -24,6 +44,15 @@ class Kind(Enum):
     BARRIER = "barrier"
     SEND = "send"
     RECEIVE = "receive"
+
+
+# A kind is logged under the name of the `anyzero.comm` call that does the same.
+_LOG_NAMES = {
+    Kind.ALL_GATHER: "all_gather_into_tensor",
+    Kind.REDUCE_SCATTER: "reduce_scatter_tensor",
+    Kind.ALL_TO_ALL: "all_to_all_single",
+    Kind.RECEIVE: "recv",
+}
 
 
 class Reduction(Enum):
@@ -35,11 +64,15 @@ class Reduction(Enum):
 
 
 class Handle(Protocol):
+    """A call that has started."""
+
     def wait(self) -> object:
         """Order the current stream after the call. Until then its tensors must be left alone."""
 
 
 class _Done:
+    """A handle with nothing to wait for."""
+
     def wait(self) -> None: ...
 
 
@@ -69,14 +102,15 @@ class Collectives(ABC):
     """
 
     @abstractmethod
-    def start(self, call: Call) -> Handle: ...
+    def start(self, call: Call) -> Handle:
+        """Start a call whose arguments have been checked."""
 
     def overlaps(self, group: Group = None) -> bool:
         """Whether calls make progress while the caller computes, so that starting early pays."""
         return True
 
     def shared_memory(self, group: Group = None) -> SharedMemory | None:
-        """If all of the group's devices address the same memory. It may be collective."""
+        """The memory that all of the group's devices address, if any. Every rank must ask."""
         return None
 
     def close(self) -> None:  # noqa: B027 - most implementations hold nothing
@@ -129,9 +163,102 @@ class Collectives(ABC):
         check_tensor("input", call.input, device=device, dtypes=dtypes)
         if call.output is not call.input:
             check_tensor("output", call.output, device=device, dtypes=dtypes)
-        return logged(call, self.start)
+        if comms_logger.enabled:
+            return _start_logged(self, call)
+        return self.start(call)
+
+
+def _start_logged(collectives: Collectives, call: Call) -> Handle:
+    name = _LOG_NAMES.get(call.kind, call.kind.name.lower())
+    stop_clock = comms_logger.begin(name, max(call.input.nbytes, call.output.nbytes))
+    with unlogged():
+        handle = collectives.start(call)
+    if stop_clock is None:
+        return handle
+    if handle is DONE:
+        stop_clock()
+        return handle
+    return _Timed(handle, stop_clock)
+
+
+@dataclass
+class _Timed:
+    """A handle that stops the logger's clock when it is first waited for."""
+
+    handle: Handle
+    stop_clock: Callable[[], None] | None
+
+    def wait(self) -> None:
+        self.handle.wait()
+        stop_clock, self.stop_clock = self.stop_clock, None
+        if stop_clock:
+            stop_clock()
 
 
 def _check_split(whole: torch.Tensor, part: torch.Tensor, parts: int) -> None:
     if whole.numel() != parts * part.numel():
         raise ValueError(f"Expected {parts} x {part.numel()} elements, and got {whole.numel()}.")
+
+
+class Term(NamedTuple):
+    """A range of a vector: from `start` on, it is `factor` times `values`."""
+
+    start: int
+    values: torch.Tensor
+    factor: float = 1.0
+
+
+class SharedBuffer(ABC):
+    """Bytes of which each rank owns an equal part. The memory lasts while any tensor views it."""
+
+    part: torch.Tensor
+    """This rank's. Write it only while no other rank reads."""
+
+    @abstractmethod
+    def whole(self) -> torch.Tensor:
+        """All the parts, in a new storage object. Writing to it changes only this rank's view."""
+
+    @abstractmethod
+    def has_private_writes(self) -> bool:
+        """Whether this rank has written to `whole`, which may then miss changes of the parts."""
+
+    @abstractmethod
+    def drop_private_writes(self) -> None: ...
+
+
+class SharedMemory(ABC):
+    """Memory that all ranks of a group address, so that they need not send anything.
+
+    Every rank of the group makes each call, and it has finished when it returns.
+    """
+
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
+
+    @abstractmethod
+    def allocate(self, part_bytes: int) -> SharedBuffer | None:
+        """A new buffer, or `None` on every rank if any rank cannot have it."""
+
+    def reduce_scatter(self, shard: torch.Tensor, terms: Sequence[Term]) -> torch.Tensor:
+        """Sum the ranks' vectors, each of which is its `terms`, in order, with zeros between.
+
+        `shard` gets this rank's part, and may be a term's memory for that same range. The result is
+        what `NormOp` would add to its totals for the shard.
+        """
+        check_tensor("shard", shard, device=shard.device, dtypes=FLOATS)
+        end, device, dtypes = 0, shard.device, [shard.dtype]
+        for start, values, _ in terms:
+            check_tensor("a term", values, device=device, dtypes=dtypes)
+            stop = start + values.numel()
+            if start < end or stop > shard.numel() * self.ranks:
+                raise ValueError(f"The term at {start} is out of order, or ends past the vector.")
+            end = stop
+        stop_clock = comms_logger.begin("reduce_scatter_tensor", shard.nbytes * self.ranks)
+        totals = self.reduce_terms(shard, terms)
+        if stop_clock:
+            stop_clock()
+        return totals
+
+    @abstractmethod
+    def reduce_terms(self, shard: torch.Tensor, terms: Sequence[Term]) -> torch.Tensor:
+        """`reduce_scatter`, with checked arguments."""

@@ -13,6 +13,8 @@ reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduc
 
 
 class TorchCollectives(Collectives):
+    """Collectives on the process group's own library, such as NCCL or gloo."""
+
     def start(self, call: Call) -> Handle:
         try:
             return _Work(call.kind, self.launch(call))
@@ -25,6 +27,8 @@ class TorchCollectives(Collectives):
 
 
 class _Work:
+    """The handle of a library's work. It turns the library's errors into anyzero's."""
+
     def __init__(self, kind: Kind, work: Any) -> None:
         self._kind, self._work = kind, work
 
@@ -46,10 +50,10 @@ def _launch(call: Call) -> Any:
             return all_gather_flat(output, input, group, async_op=True)
         case Kind.REDUCE_SCATTER if call.reduction is not Reduction.SUM and _is_gloo(group):
             # torch 2.5's gloo sums whatever is asked. Newer ones do no more than this.
-            dist.all_reduce(reduced := input.clone(), reduction, group)
-            output.copy_(
-                reduced.view(dist.get_world_size(group), len(output))[dist.get_rank(group)]
-            )
+            reduced = input.clone()
+            dist.all_reduce(reduced, reduction, group)
+            parts = reduced.view(dist.get_world_size(group), len(output))
+            output.copy_(parts[dist.get_rank(group)])
             return None
         case Kind.REDUCE_SCATTER:
             return reduce_scatter_flat(output, input, reduction, group, async_op=True)

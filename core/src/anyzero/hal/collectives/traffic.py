@@ -7,34 +7,28 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
-import anyzero
+from anyzero.hal.plugins.selection import accelerator_of, selected_backend
 
-if TYPE_CHECKING:
-    from anyzero.hal.collectives.interface import Call, Handle
-
-# A `Kind` is logged under the name of the `anyzero.comm` call that does the same.
-_NAMES = {
-    "ALL_GATHER": "all_gather_into_tensor",
-    "REDUCE_SCATTER": "reduce_scatter_tensor",
-    "ALL_TO_ALL": "all_to_all_single",
-    "RECEIVE": "recv",
-}
+_OWN_PACKAGES = ("anyzero.comm.", "anyzero.hal.collectives.")
 
 
 @dataclass
 class Tally:
+    """The number of calls of one name and size, and their total time."""
+
     count: int = 0
     seconds: float = 0.0
 
 
 @dataclass
 class CommsLogger:
+    """The logger's settings, under DeepSpeed's names, and what it has counted."""
+
     enabled: bool = False
     verbose: bool = False
     prof_all: bool = True
@@ -54,7 +48,7 @@ class CommsLogger:
         started = perf_counter()
 
         def end() -> None:
-            anyzero.get_accelerator().current_stream().synchronize()
+            accelerator_of(selected_backend()).current_stream().synchronize()
             seconds = perf_counter() - started
             tally.seconds += seconds
             if self.verbose and dist.get_rank() == 0:
@@ -85,7 +79,9 @@ def configure(
         "debug": debug,
     }
     for name, value in given.items():
-        if (value := section.get(name) if value is None else value) is not None:
+        if value is None:
+            value = section.get(name)
+        if value is not None:
             setattr(comms_logger, name, value)
 
 
@@ -99,33 +95,9 @@ def unlogged() -> Iterator[None]:
         _thread.is_inside_a_call = before
 
 
-def logged(call: Call, start: Callable[[Call], Handle]) -> Handle:
-    if not comms_logger.enabled:
-        return start(call)
-    name = _NAMES.get(call.kind.name, call.kind.name.lower())
-    end = comms_logger.begin(name, max(call.input.nbytes, call.output.nbytes))
-    with unlogged():
-        handle = start(call)
-    if end and handle is anyzero.comm.DONE:
-        end()
-    elif end:
-        return _Timed(handle, end)
-    return handle
-
-
-@dataclass
-class _Timed:
-    handle: Handle
-    end: Callable[[], None] | None
-
-    def wait(self) -> None:
-        self.handle.wait()
-        end, self.end = self.end, None
-        if end:
-            end()
-
-
 def _caller() -> str:
-    frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    here = Path(__file__).parent
-    return next((code.co_name for code in frames if Path(code.co_filename).parent != here), "?")
+    """The name of the function that made the call, outside the modules that carry it out."""
+    for frame, _ in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith(_OWN_PACKAGES):
+            return frame.f_code.co_name
+    return "?"

@@ -1,6 +1,5 @@
 """Ops: typed contracts, their torch references, and the builders that load native versions."""
 
-from anyzero.hal.ops.builder import OpBuilder
 from anyzero.hal.ops.builders import (
     AdagradBuilder,
     AdamBuilder,
@@ -10,20 +9,24 @@ from anyzero.hal.ops.builders import (
     SgdBuilder,
 )
 from anyzero.hal.ops.cmake import CMakeBuild
-from anyzero.hal.ops.contracts import Chunk, NormOp, SegmentTable, StepControl, StepOp
-from anyzero.hal.ops.files import AsyncIOOp, IOHandle, IORequest
-from anyzero.hal.ops.open_file import OpenFile
-from anyzero.hal.ops.operators import OperatorAdam, TorchFusedAdam, TorchNorm
-from anyzero.hal.ops.optimizers import (
+from anyzero.hal.ops.files import AsyncIOOp, IOHandle, IORequest, OpenFile
+from anyzero.hal.ops.interface import (
     AdagradGroup,
     AdagradOp,
     AdamGroup,
     AdamOp,
+    Chunk,
     LionGroup,
     LionOp,
+    NormOp,
+    OpBuilder,
+    SegmentTable,
     SgdGroup,
     SgdOp,
+    StepControl,
+    StepOp,
 )
+from anyzero.hal.ops.operators import OperatorAdam, TorchFusedAdam, TorchNorm
 from anyzero.hal.ops.pointers import (
     PointerAdagrad,
     PointerAdam,

@@ -1,10 +1,8 @@
 """One builder for each op. As they stand, they load the references."""
 
 from anyzero.hal.ops import reference
-from anyzero.hal.ops.builder import OpBuilder
-from anyzero.hal.ops.contracts import NormOp
 from anyzero.hal.ops.files import AsyncIOOp, ReferenceAsyncIO
-from anyzero.hal.ops.optimizers import AdagradOp, AdamOp, LionOp, SgdOp
+from anyzero.hal.ops.interface import AdagradOp, AdamOp, LionOp, NormOp, OpBuilder, SgdOp
 
 DEEPSPEED_NAMES = {
     "FusedAdamBuilder": "AdamBuilder",

@@ -12,7 +12,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from anyzero.errors import BuildError
-from anyzero.hal.ops.toolchain import find_tool
+from anyzero.hal.host import find_tool
 
 _COUNTED_STEP = re.compile(r"\[ *\d+(%|/\d+)\]")  # as make and ninja write them
 

@@ -1,22 +1,81 @@
-"""The file I/O op's contract, and its reference in plain Python."""
+"""The file I/O op: the files that it opens, its contract, and its reference in plain Python."""
+
+from __future__ import annotations
 
 import ctypes
 import errno
 import os
+import tempfile
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 
 from anyzero.hal.ops.checks import check_tensor
-from anyzero.hal.ops.contracts import Op
-from anyzero.hal.ops.open_file import Descriptors, OpenFile, StrPath, open_path, open_unnamed
+from anyzero.hal.ops.interface import Op
 
 END_OF_FILE = -1
 _LARGEST_FILE = 2**63 - 1
+
+StrPath = str | os.PathLike[str]
+
+
+class Descriptors:
+    """A file's descriptors. They close when nothing refers to them, so never under a request."""
+
+    def __init__(self, buffered: int, direct: int | None) -> None:
+        self.buffered = buffered
+        self.direct = direct
+        """The same file, opened for direct I/O, unless that was refused."""
+        for descriptor in (buffered, direct):
+            if descriptor is not None:
+                weakref.finalize(self, os.close, descriptor).atexit = False
+
+
+class OpenFile:
+    """A file that an `AsyncIOOp` has opened. It is a context manager."""
+
+    def __init__(self, name: str, descriptors: Descriptors) -> None:
+        self.name = name
+        """What errors call it: its path, or the folder of a temporary file."""
+        self.is_direct = descriptors.direct is not None
+        """Whether whole pages go past the page cache."""
+        self._descriptors: Descriptors | None = descriptors
+
+    @property
+    def descriptors(self) -> Descriptors:
+        if self._descriptors is None:
+            raise ValueError(f"The file ({self.name}) has been closed.")
+        return self._descriptors
+
+    def fileno(self) -> int:
+        """The buffered descriptor, for calls such as `os.fsync`."""
+        return self.descriptors.buffered
+
+    def reserve(self, nbytes: int) -> None:
+        """Make the file at least this long. Except on macOS, the disk's space is claimed now."""
+        try:
+            if nbytes and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self.fileno(), 0, nbytes)
+            elif nbytes > os.fstat(self.fileno()).st_size:
+                os.ftruncate(self.fileno(), nbytes)
+        except OSError as error:
+            problem = f"{error.strerror}, while reserving {nbytes} bytes"
+            raise OSError(error.errno, problem, self.name) from None
+
+    def close(self) -> None:
+        """Requests in flight go on, and hold the file open until they are waited for."""
+        self._descriptors = None
+
+    def __enter__(self) -> OpenFile:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 @dataclass(frozen=True)
@@ -53,7 +112,7 @@ class IOHandle:
 
 
 class AsyncIOOp(Op, ABC):
-    """Moves bytes between a contiguous host tensor and a file, at any offset, address and length.
+    """The op that moves bytes between a contiguous host tensor and a file, with any alignment.
 
     Requests in flight have no order. Until its `wait` returns, leave a request's tensor, the size
     of its storage and its part of the file alone.
@@ -64,11 +123,11 @@ class AsyncIOOp(Op, ABC):
 
     def open(self, path: StrPath, *, writable: bool = False) -> OpenFile:
         """A writable file is made if it is missing, and is never truncated."""
-        return open_path(path, writable=writable, direct=self.uses_direct_io)
+        return _open_path(path, writable=writable, direct=self.uses_direct_io)
 
     def open_temporary(self, folder: StrPath) -> OpenFile:
         """An empty file that has no name, so that it goes with the process, however that ends."""
-        return open_unnamed(folder, direct=self.uses_direct_io)
+        return _open_unnamed(folder, direct=self.uses_direct_io)
 
     def read(self, tensor: torch.Tensor, file: OpenFile, offset: int = 0) -> IOHandle:
         """Start to fill the whole tensor from `offset` bytes into the file."""
@@ -103,7 +162,7 @@ class AsyncIOOp(Op, ABC):
 
 
 class ReferenceAsyncIO(AsyncIOOp):
-    """Does the work before it returns, through the page cache."""
+    """File I/O in plain Python. It does the work before it returns, through the page cache."""
 
     def start(self, request: IORequest) -> Callable[[], int]:
         outcome = _move(request)
@@ -112,7 +171,8 @@ class ReferenceAsyncIO(AsyncIOOp):
 
 def _move(request: IORequest) -> int:
     memory = memoryview((ctypes.c_char * request.nbytes).from_address(request.address))
-    call, done = os.pwritev if request.is_write else os.preadv, 0
+    call = os.pwritev if request.is_write else os.preadv
+    done = 0
     while done < request.nbytes:
         piece = memory[done : done + (1 << 30)]  # macOS refuses 2 GiB at once
         try:
@@ -123,3 +183,24 @@ def _move(request: IORequest) -> int:
             return errno.ENOSPC if request.is_write else END_OF_FILE
         done += moved
     return 0
+
+
+def _open_path(path: StrPath, *, writable: bool, direct: bool) -> OpenFile:
+    access = os.O_RDWR if writable else os.O_RDONLY
+    descriptor = os.open(path, access | (os.O_CREAT if writable else 0), 0o666)
+    return _adopt(descriptor, path, access, direct)
+
+
+def _open_unnamed(folder: StrPath, *, direct: bool) -> OpenFile:
+    with tempfile.TemporaryFile(dir=folder, prefix="anyzero-") as file:
+        return _adopt(os.dup(file.fileno()), folder, os.O_RDWR, direct)
+
+
+def _adopt(buffered: int, name: StrPath, access: int, try_direct: bool) -> OpenFile:
+    direct = None
+    if try_direct and hasattr(os, "O_DIRECT"):
+        with suppress(OSError):
+            direct = os.open(f"/proc/self/fd/{buffered}", access | os.O_DIRECT)
+            # Reading ahead of a head or tail would cache pages that direct writes are changing.
+            os.posix_fadvise(buffered, 0, 0, os.POSIX_FADV_RANDOM)
+    return OpenFile(os.fspath(name), Descriptors(buffered, direct))

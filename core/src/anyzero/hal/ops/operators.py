@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.optim.adamw import adamw
 
-from anyzero.hal.ops.contracts import Chunk, NormOp, StepControl
-from anyzero.hal.ops.optimizers import AdamGroup, AdamOp
+from anyzero.hal.ops.interface import AdamGroup, AdamOp, Chunk, NormOp, StepControl
 
 _SETTLED_STEP = 1 << 24  # so late that the bias corrections are 1, and still exact in fp32
 

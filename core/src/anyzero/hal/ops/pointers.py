@@ -10,8 +10,17 @@ from typing import Any
 import torch
 
 from anyzero.hal.ops.cmake import CMakeBuild
-from anyzero.hal.ops.contracts import Chunk, NormOp, Op, StepControl, StepOp
-from anyzero.hal.ops.optimizers import AdagradOp, AdamOp, LionOp, SgdOp
+from anyzero.hal.ops.interface import (
+    AdagradOp,
+    AdamOp,
+    Chunk,
+    LionOp,
+    NormOp,
+    Op,
+    SgdOp,
+    StepControl,
+    StepOp,
+)
 
 
 @dataclass(frozen=True)

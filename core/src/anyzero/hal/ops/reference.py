@@ -7,16 +7,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from anyzero.hal.ops.contracts import Chunk, GroupT, NormOp, StepControl, StepOp
-from anyzero.hal.ops.optimizers import (
+from anyzero.hal.ops.interface import (
     AdagradGroup,
     AdagradOp,
     AdamGroup,
     AdamOp,
+    Chunk,
+    GroupT,
     LionGroup,
     LionOp,
+    NormOp,
     SgdGroup,
     SgdOp,
+    StepControl,
+    StepOp,
 )
 
 PIECE = 1 << 22  # elements at a time, which bounds the temporaries

@@ -11,11 +11,10 @@ from typing import Literal
 import pluggy
 
 from anyzero._version import __version__
-from anyzero.hal.plugins import spec
-from anyzero.hal.plugins.failures import explain_error
+from anyzero.hal.plugins import interface
+from anyzero.hal.plugins.failures import explain_error, fatal_import
 from anyzero.hal.plugins.hints import is_shipped
-from anyzero.hal.plugins.spec import ENTRY_POINT_GROUP, HAL_VERSION, Backend, NoDevice
-from anyzero.hal.plugins.trial import fatal_import
+from anyzero.hal.plugins.interface import ENTRY_POINT_GROUP, HAL_VERSION, Backend, NoDevice
 
 Status = Literal["available", "no-device", "failed"]
 
@@ -46,12 +45,17 @@ class Plugin:
 
     @property
     def status(self) -> Status:
-        return "failed" if self.failure else "available" if self.devices else "no-device"
+        if self.failure:
+            return "failed"
+        return "available" if self.devices else "no-device"
 
     @property
     def reason(self) -> str:
-        found = f"it found {self.devices} device{'s' * (self.devices > 1)}"
-        return self.failure or (found if self.devices else self.absence)
+        if self.failure:
+            return self.failure
+        if not self.devices:
+            return self.absence
+        return "it found 1 device" if self.devices == 1 else f"it found {self.devices} devices"
 
     def __str__(self) -> str:
         if self.failure:
@@ -136,7 +140,7 @@ def _is_ours(origin: Origin) -> bool:
 def _describe(entry_point: EntryPoint) -> Backend:
     # A manager for each plugin, because pluggy's own loader stops at the first that raises.
     manager = pluggy.PluginManager(ENTRY_POINT_GROUP)
-    manager.add_hookspecs(spec)
+    manager.add_hookspecs(interface)
     manager.register(entry_point.load(), entry_point.name)
     manager.check_pending()
     match manager.hook.anyzero_backend():

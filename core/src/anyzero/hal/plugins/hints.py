@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class KnownBackend:
+    """The signs by which a machine shows that it has a backend's hardware."""
+
     shipped: bool = False
     """Whether this source tree has it, as an extra of the core."""
 

@@ -3,12 +3,13 @@
 import os
 import shlex
 from contextlib import suppress
-from typing import NoReturn
+from functools import cache
+from typing import Any, NoReturn
 
 from anyzero.errors import AcceleratorError
 from anyzero.hal.plugins.discovery import Plugin, find_plugin, installed_plugins
 from anyzero.hal.plugins.hints import KNOWN_BACKENDS, install_hint
-from anyzero.hal.plugins.spec import HOST_BACKEND, Backend
+from anyzero.hal.plugins.interface import HOST_BACKEND, Backend
 
 VARIABLE = "DS_ACCELERATOR"
 
@@ -30,6 +31,15 @@ def select_backend() -> Backend:
         return named_backend(HOST_BACKEND, asker)
     # The host loses a tie, so that a vendor who gives no thought to priority is still chosen.
     return max(ranked, key=lambda pair: (pair[0], pair[1].name != HOST_BACKEND))[1]
+
+
+selected_backend = cache(select_backend)
+
+
+@cache
+def accelerator_of(backend: Backend) -> Any:
+    """The backend's `Accelerator`, made on first use."""
+    return backend.create_accelerator()
 
 
 def named_backend(name: str, asker: str, *, needs_device: bool = True) -> Backend:

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from anyzero.errors import warn
 from anyzero.hal.accelerator import Accelerator, get_host_accelerator
+from anyzero.hal.accelerator.interface import builder_for
 from anyzero.hal.ops import NormBuilder, NormOp, OpBuilder, StepOp
 from anyzero.optim.rules.formulas import Formula, formula_of
 
@@ -30,7 +31,7 @@ def load_host_op(formula: Formula) -> StepOp[Any]:
 
 
 def _load(accelerator: Accelerator, kinds: list[type[OpBuilder[Any]]], warns: bool) -> list[Any]:
-    builders = [accelerator.create_op_builder(kind.__name__) or kind() for kind in kinds]
+    builders = [builder_for(accelerator, kind) for kind in kinds]
     reasons = {b.name: reason for b in reversed(builders) if (reason := b.incompatibility())}
     if reasons and warns:
         _warn_once(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from anyzero._text import printable
 from anyzero.errors import AnyzeroError, ConfigError
-from anyzero.hal.plugins.trial import python_command
+from anyzero.hal.plugins.failures import python_command
 from anyzero.tools.conformance.plan import Request
 from anyzero.tools.conformance.results import Result, Results
 

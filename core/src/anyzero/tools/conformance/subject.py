@@ -16,9 +16,8 @@ import torch.distributed as dist
 
 from anyzero.comm import Collectives, init_distributed
 from anyzero.hal.accelerator import Accelerator, get_accelerator
-from anyzero.hal.accelerator.current import selected_backend
-from anyzero.hal.accelerator.sharing import device_for, sharing_was_asked_for
-from anyzero.hal.plugins.selection import refuse_accidental_host
+from anyzero.hal.accelerator.interface import device_for, sharing_was_asked_for
+from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
 from anyzero.tools.conformance.check import Check, Failure, Skip, expect, skip_unless
 from anyzero.tools.conformance.plan import Entry, Offer
 

@@ -5,7 +5,7 @@ from collections.abc import MutableMapping
 
 from anyzero.errors import LaunchError
 from anyzero.hal.accelerator import Accelerator
-from anyzero.hal.accelerator.sharing import sharing_was_asked_for
+from anyzero.hal.accelerator.interface import sharing_was_asked_for
 from anyzero.tools.launch.job import Hosts
 
 

@@ -4,7 +4,7 @@ import platform
 
 from anyzero._version import __version__
 from anyzero.hal.plugins.hints import KNOWN_BACKENDS, install_hint
-from anyzero.hal.plugins.spec import HAL_VERSION, HOST_BACKEND
+from anyzero.hal.plugins.interface import HAL_VERSION, HOST_BACKEND
 from anyzero.tools.report import machine
 from anyzero.tools.report.environment import variables_that_matter, without_secrets
 from anyzero.tools.report.inspector import Findings

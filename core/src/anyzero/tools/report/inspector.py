@@ -20,6 +20,7 @@ from anyzero.hal.plugins.discovery import (
     load_plugin,
 )
 from anyzero.hal.plugins.failures import explain_error
+from anyzero.hal.plugins.interface import Backend
 from anyzero.hal.plugins.selection import (
     VARIABLE,
     device_type_that_torch_sees,
@@ -27,7 +28,6 @@ from anyzero.hal.plugins.selection import (
     requested_name,
     select_backend,
 )
-from anyzero.hal.plugins.spec import Backend
 from anyzero.tools.report import questions
 from anyzero.tools.report.schema import BackendReport, Device
 

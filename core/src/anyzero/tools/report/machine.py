@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from anyzero.hal.ops.toolchain import find_tool
+from anyzero.hal.host import find_tool
 from anyzero.hal.plugins.hints import KnownBackend
 from anyzero.tools.report.schema import SharedMemory
 

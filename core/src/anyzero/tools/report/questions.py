@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def accelerator_of(backend: Backend) -> Accelerator:
-    from anyzero.hal.accelerator.current import accelerator_of
+    from anyzero.hal.plugins.selection import accelerator_of
 
     return accelerator_of(backend)
 

@@ -10,8 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from anyzero.errors import AnyzeroError
-from anyzero.hal.plugins.failures import explain_exit
-from anyzero.hal.plugins.trial import python_command
+from anyzero.hal.plugins.failures import explain_exit, python_command
 from anyzero.tools.report import inspector
 from anyzero.tools.report.environment import without_secrets
 from anyzero.tools.report.inspector import Findings, Request

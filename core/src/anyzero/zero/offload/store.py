@@ -8,6 +8,7 @@ import torch
 
 from anyzero.comm import Handle
 from anyzero.hal.accelerator import get_host_accelerator
+from anyzero.hal.accelerator.interface import builder_for
 from anyzero.hal.ops import AsyncIOBuilder
 from anyzero.zero.offload.staging import PerThread, spans
 
@@ -16,8 +17,8 @@ class SwapFile:
     """It has no name, so jobs that share a folder cannot meet, and a killed one leaves nothing."""
 
     def __init__(self, folder: Path, staging: PerThread) -> None:
-        builder = get_host_accelerator().create_op_builder(AsyncIOBuilder.__name__)
-        self.io, self.staging = (builder or AsyncIOBuilder()).load(), staging
+        self.io = builder_for(get_host_accelerator(), AsyncIOBuilder).load()
+        self.staging = staging
         folder.mkdir(parents=True, exist_ok=True)
         self.file = self.io.open_temporary(folder)
         self._length = 0

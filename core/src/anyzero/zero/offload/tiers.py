@@ -10,6 +10,7 @@ import torch
 from anyzero.comm import DONE
 from anyzero.config.offload_schema import Offload
 from anyzero.hal.accelerator import Accelerator, get_host_accelerator
+from anyzero.hal.accelerator.interface import builder_for
 from anyzero.hal.ops import NormBuilder, NormOp
 from anyzero.zero.offload.copy_worker import CopyWorker
 from anyzero.zero.offload.places import Place
@@ -66,8 +67,7 @@ class Tiers:
 
     @cached_property
     def host_norm(self) -> NormOp:
-        builder = get_host_accelerator().create_op_builder(NormBuilder.__name__)
-        return (builder or NormBuilder()).load()
+        return builder_for(get_host_accelerator(), NormBuilder).load()
 
     def depart(self, errand: Callable[[], None], afterwards: Callable[[], None]) -> None:
         """Send something off the device. One goes at a time, which bounds what waits there."""

@@ -1,13 +1,68 @@
-"""What each op takes and does. An implementation overrides `run`, and gets checked arguments."""
+"""The op interface: the builder that loads an op, and what each op takes and does.
+
+An op is one piece of arithmetic that a backend may have a kernel for. An implementation overrides
+`run`, and gets checked arguments. The file I/O op, which runs on the host, is in `files.py`.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from functools import cached_property
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 
 from anyzero.hal.ops.checks import FLOATS, check_tensor
+
+
+class Op:
+    """The base of every op."""
+
+    device_type: str | None = None
+    """The one device type that a native implementation can address."""
+
+    def _device_of(self, name: str, tensor: torch.Tensor) -> torch.device:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+        if self.device_type not in (None, tensor.device.type):
+            raise ValueError(f"{name} must be on {self.device_type}, not on {tensor.device}.")
+        return tensor.device
+
+
+OpT = TypeVar("OpT", bound=Op)
+
+
+class OpBuilder(Generic[OpT]):
+    """The loader of one op: its native version where that is usable, or else its torch reference.
+
+    It never compiles. A backend subclasses an op's builder and overrides `load_native`.
+    """
+
+    name: ClassVar[str]
+    load_reference: Callable[[], OpT]
+
+    def load_native(self) -> OpT:
+        """Return the native op, or raise ImportError, NotImplementedError or OSError with why."""
+        raise NotImplementedError("the backend has no kernel for it")
+
+    def incompatibility(self) -> str | None:
+        """Why the native version is not usable, or `None` if it is."""
+        return self._native if isinstance(self._native, str) else None
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """Whether the native version is usable. `load` works either way."""
+        return self.incompatibility() is None
+
+    def load(self, verbose: bool = False) -> OpT:
+        return self.load_reference() if isinstance(self._native, str) else self._native
+
+    @cached_property
+    def _native(self) -> OpT | str:
+        try:
+            return self.load_native()
+        except (ImportError, NotImplementedError, OSError) as error:
+            return str(error)
+
 
 GroupT = TypeVar("GroupT")
 
@@ -64,7 +119,7 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class StepControl:
-    """What decides a step. It is all on the device, so the host need not wait to launch one."""
+    """The values that decide a step. They are on the device, so the host need not wait for them."""
 
     segments: SegmentTable
 
@@ -78,18 +133,6 @@ class StepControl:
     """One bool. If it is set, nothing is written."""
 
 
-class Op:
-    device_type: str | None = None
-    """The one device type that a native implementation can address."""
-
-    def _device_of(self, name: str, tensor: torch.Tensor) -> torch.device:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
-        if self.device_type not in (None, tensor.device.type):
-            raise ValueError(f"{name} must be on {self.device_type}, not on {tensor.device}.")
-        return tensor.device
-
-
 class StepOp(Op, ABC, Generic[GroupT]):
     """One element-wise step: scale the gradient, update state and master, write the weights."""
 
@@ -101,7 +144,8 @@ class StepOp(Op, ABC, Generic[GroupT]):
     def __call__(self, chunk: Chunk, control: StepControl, groups: Sequence[GroupT]) -> None:
         device = self._device_of("master", chunk.master)
         length, table, fp32 = chunk.master.numel(), control.segments, [torch.float32]
-        if len(chunk.state) != len(self.state_names) and (chunk.state or self.needs_state(groups)):
+        is_stateless = not chunk.state and not self.needs_state(groups)
+        if len(chunk.state) != len(self.state_names) and not is_stateless:
             names = " and ".join(self.state_names)
             raise ValueError(
                 f"The state of {self.rule} is {names}, not {len(chunk.state)} tensors."
@@ -146,3 +190,81 @@ class NormOp(Op, ABC):
 
     @abstractmethod
     def run(self, values: torch.Tensor, totals: torch.Tensor) -> None: ...
+
+
+# Each element-wise optimizer's settings and op. Kernels take a group's fields in order.
+
+
+class AdamGroup(NamedTuple):
+    """Adam's settings for one group of parameters."""
+
+    lr: float
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    decoupled: bool = True
+    """AdamW if true. Otherwise the decay is added to the gradient."""
+    bias_correction: bool = True
+
+
+class AdamOp(StepOp[AdamGroup]):
+    """The arithmetic of `torch.optim.Adam` and `AdamW`."""
+
+    rule = "adam"
+    state_names = ("exp_avg", "exp_avg_sq")
+
+
+class LionGroup(NamedTuple):
+    """Lion's settings for one group of parameters."""
+
+    lr: float
+    beta1: float = 0.9
+    beta2: float = 0.99
+    weight_decay: float = 0.0
+
+
+class LionOp(StepOp[LionGroup]):
+    """Lion (Chen et al., 2023), whose decay is decoupled. The sign of 0, and of NaN, is 0."""
+
+    rule = "lion"
+    state_names = ("exp_avg",)
+
+
+class AdagradGroup(NamedTuple):
+    """Adagrad's settings for one group of parameters."""
+
+    lr: float
+    lr_decay: float = 0.0
+    eps: float = 1e-10
+    weight_decay: float = 0.0
+
+
+class AdagradOp(StepOp[AdagradGroup]):
+    """The arithmetic of `torch.optim.Adagrad`."""
+
+    rule = "adagrad"
+    state_names = ("sum",)
+
+
+class SgdGroup(NamedTuple):
+    """SGD's settings for one group of parameters."""
+
+    lr: float
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+
+class SgdOp(StepOp[SgdGroup]):
+    """The arithmetic of `torch.optim.SGD`: a segment's first step takes the gradient as its buffer.
+
+    A group without momentum leaves the buffer alone, and if no group has any there need be none.
+    """
+
+    rule = "sgd"
+    state_names = ("momentum_buffer",)
+
+    def needs_state(self, groups: Sequence[SgdGroup]) -> bool:
+        return any(group.momentum for group in groups)

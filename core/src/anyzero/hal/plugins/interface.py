@@ -1,15 +1,15 @@
-"""The one hook that a plugin implements, and what it returns."""
+"""The plugin interface: the one hook that a plugin implements, and what it returns."""
 
-from __future__ import annotations
-
+import runpy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import pluggy
-
-if TYPE_CHECKING:
-    from anyzero.hal.accelerator import Accelerator
 
 HAL_VERSION = 1
 ENTRY_POINT_GROUP = "anyzero"
@@ -20,7 +20,7 @@ hookimpl = pluggy.HookimplMarker(ENTRY_POINT_GROUP)
 
 
 class NoDevice(Exception):
-    """A probe raises this, instead of returning 0, to say what is absent and how to get it."""
+    """The error that a probe raises, in place of returning 0, to say what is absent."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +43,25 @@ class Backend:
     `NoDevice`. Any other error counts as a failure, which stops a fallback to the CPU.
     """
 
-    create_accelerator: Callable[[], Accelerator]
-    """Called at most once. The accelerator in turn provides the op builders and collectives."""
+    create_accelerator: Callable[[], Any]
+    """Makes the backend's `Accelerator`, which provides its ops and collectives. It runs once."""
 
 
 @hookspec
 def anyzero_backend() -> Backend:
     """Describe the plugin's backend."""
     raise NotImplementedError
+
+
+def torch_build() -> dict[str, Any]:
+    """The members of `torch.version`, without the seconds that importing torch takes."""
+    imported = sys.modules.get("torch.version")
+    return vars(imported) if imported else _read_version_file()
+
+
+@cache
+def _read_version_file() -> dict[str, Any]:
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise NoDevice("torch is not installed")
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))
