@@ -12,8 +12,8 @@ import pytest
 from anyzero.accelerator import Accelerator
 from anyzero.errors import LaunchError
 from anyzero.tools.launch import cores, request
-from anyzero.tools.launch.devices import show_only
-from anyzero.tools.launch.environment import read_environment_file, travelling_variables
+from anyzero.tools.launch.files import read_environment_file, travelling_variables
+from anyzero.tools.launch.slots import show_only
 from anyzero_cuda import visibility
 from tests.cli.commands import invoke
 

@@ -7,7 +7,7 @@ import typer
 
 from anyzero.cli.terminal import errors_as_messages, new_app
 from anyzero.errors import LaunchError
-from anyzero.tools.launch.hosts import MAX_SLOTS
+from anyzero.tools.launch.job import MAX_SLOTS
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
@@ -70,9 +70,10 @@ def launch(
     with errors_as_messages():
         if autotuning:
             raise LaunchError("--autotuning is not built. Leave it out to run the config as it is.")
-        from anyzero.tools.launch.request import Request
+        from anyzero.tools.launch.request import LaunchRequest
 
-        status = Request(**{field.name: given[field.name] for field in fields(Request)}).run()
+        flags = {field.name: given[field.name] for field in fields(LaunchRequest)}
+        status = LaunchRequest(**flags).run()
     raise typer.Exit(status)
 
 

@@ -4,6 +4,7 @@ This runs as a bare script, before the command has any thread that would escape 
 """
 
 import ctypes
+import json
 import os
 import signal
 import sys
@@ -11,12 +12,15 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 
-def main(cpus: str, log: str, *command: str) -> None:
+def main(setup_json: str, *command: str) -> None:
+    setup = json.loads(setup_json)
     if sys.platform == "linux":  # even a launcher that is killed outright takes its workers along
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if cpus:
-        os.sched_setaffinity(0, map(int, cpus.split(",")))
-    if log:
+    os.environ.update({alias: os.environ[name] for alias, name in setup["aliases"].items()})
+    if cpus := setup["cpus"][int(os.environ["LOCAL_RANK"])]:
+        os.sched_setaffinity(0, cpus)
+    if setup["log_stem"]:
+        log = f"{setup['log_stem']}{os.environ['RANK']}.log"
         file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(file, 1)
         os.dup2(file, 2)

@@ -17,8 +17,9 @@ def divide_cores(ranks: int, core_list: str | None) -> list[list[Core]]:
     if not hasattr(os, "sched_getaffinity"):
         raise LaunchError("This system cannot bind a process. Leave out --bind_cores_to_rank.")
     allowed = os.sched_getaffinity(0)
+    cpus = _chosen(core_list, allowed) if core_list else allowed
     cores: dict[tuple[int, int], Core] = {}
-    for cpu in sorted(_chosen(core_list, allowed) if core_list else allowed):
+    for cpu in sorted(cpus):
         cores.setdefault(_place_of(cpu), []).append(cpu)
     if not (share := len(cores) // ranks):
         raise LaunchError(

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 
 LOOPBACK = "127.0.0.1"
-GRACE_SECONDS = 30  # between asking workers to stop and killing them
-STOP_SECONDS = GRACE_SECONDS + 15
+MAX_SLOTS = 1024
+POLL_SECONDS = 0.1
+STOP_SECONDS = 45  # torch's agent gives workers 30 between asking them to stop and killing them
 
 Hosts = dict[str, list[int]]
 """Each host's slots, with the hosts in the order of their ranks."""
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
+    """A command, and the hosts that run it."""
+
     hosts: Hosts
     program: list[str]
     arguments: list[str]
@@ -23,9 +26,8 @@ class Job:
     core_list: str | None
     log_folder: str | None
 
-    def ranks_of(self, node: int) -> range:
-        counts = [len(slots) for slots in self.hosts.values()]
-        return range(sum(counts[:node]), sum(counts[: node + 1]))
+    def ranks_on(self, node: int) -> int:
+        return len(self.hosts[self.name_of(node)])
 
     def name_of(self, node: int) -> str:
         return list(self.hosts)[node]

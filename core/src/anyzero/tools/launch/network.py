@@ -10,6 +10,7 @@ import psutil
 import torch.distributed as dist
 
 from anyzero.errors import LaunchError
+from anyzero.hal.host import address_towards
 from anyzero.tools.launch.job import LOOPBACK
 
 STORE_TIMEOUT = timedelta(minutes=2)
@@ -59,10 +60,7 @@ def accepts_connections(address: str, port: int) -> bool:
 def interface_variables(master_addr: str) -> dict[str, str]:
     """Left alone, gloo listens at whatever the host's name resolves to, which is often wrong."""
     with suppress(OSError):
-        family, kind, _, _, master = socket.getaddrinfo(master_addr, 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(master)  # this sends nothing, but picks a route
-            own = probe.getsockname()[0]
+        own = address_towards(master_addr)
         for name, addresses in psutil.net_if_addrs().items():
             if any(address.address == own for address in addresses):
                 if is_loopback(master_addr):

@@ -7,16 +7,15 @@ import sys
 from threading import Thread
 
 from anyzero.errors import AnyzeroError
-from anyzero.tools.launch.job import Job
-from anyzero.tools.launch.node import run_node
-from anyzero.tools.launch.notices import say
-from anyzero.tools.launch.signals import Interrupted
+from anyzero.tools.launch.agent import run_node
+from anyzero.tools.launch.job import JobSpec
+from anyzero.tools.launch.process import Interrupted, say
 from anyzero.tools.launch.ssh import SSH_FAILED
 
 
 def main() -> int:
     order = json.loads(sys.stdin.readline())
-    job, node = Job(**order["job"]), order["node"]
+    job, node = JobSpec(**order["job"]), order["node"]
     Thread(target=_stop_at_the_end_of, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 

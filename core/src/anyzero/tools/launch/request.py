@@ -9,14 +9,12 @@ from pathlib import Path
 
 from anyzero.errors import AcceleratorError, LaunchError
 from anyzero.hal.accelerator import get_accelerator
-from anyzero.tools.launch.devices import local_slots
-from anyzero.tools.launch.environment import environment_files, travelling_variables
-from anyzero.tools.launch.hosts import narrow, parse_choice, read_hostfile
-from anyzero.tools.launch.job import LOOPBACK, Hosts, Job
+from anyzero.tools.launch.agent import run_node
+from anyzero.tools.launch.files import environment_files, read_hostfile, travelling_variables
+from anyzero.tools.launch.job import LOOPBACK, Hosts, JobSpec
 from anyzero.tools.launch.network import is_this_host
-from anyzero.tools.launch.node import run_node
-from anyzero.tools.launch.notices import say
-from anyzero.tools.launch.signals import Interrupted
+from anyzero.tools.launch.process import Interrupted, say
+from anyzero.tools.launch.slots import local_slots, narrow, parse_choice
 from anyzero.tools.launch.ssh import Ssh, ssh_options
 
 DEFAULT_HOSTFILE = Path("/job/hostfile")
@@ -26,7 +24,7 @@ _MPI_LAUNCHERS = ["openmpi", "mpich", "impi", "mvapich", "slurm"]
 
 
 @dataclass(frozen=True)
-class Request:
+class LaunchRequest:
     """The arguments of `anyzero launch`, whose help says what each means."""
 
     script: str
@@ -104,7 +102,8 @@ class Request:
         if not self.no_ssh and (files := environment_files()):
             self._note(f"{files[-1]} is not read, because it is for hosts that ssh reaches.")
         master = LOOPBACK if len(hosts) == 1 else self.master_addr or first.rpartition("@")[2]
-        return run_node(self._job(hosts, master, not self.no_local_rank), node)[1]
+        _, status = run_node(self._job(hosts, master, not self.no_local_rank), node)
+        return status
 
     def _run_through_ssh(self, hosts: Hosts) -> int:
         is_ssh = self.launcher.lower() in _SSH_LAUNCHERS
@@ -121,9 +120,11 @@ class Request:
         # MPI and SLURM pass no --local_rank, so a script for them may not take one.
         return ssh.run(self._job(hosts, master, is_ssh and not self.no_local_rank), variables)
 
-    def _job(self, hosts: Hosts, master_addr: str, passes_local_rank: bool) -> Job:
-        python = [] if self.no_python else [sys.executable, "-u", *["-m"] * self.module]
-        return Job(
+    def _job(self, hosts: Hosts, master_addr: str, passes_local_rank: bool) -> JobSpec:
+        python = [] if self.no_python else [sys.executable, "-u"]
+        if self.module:
+            python.append("-m")
+        return JobSpec(
             hosts=hosts,
             program=[*python, self.script],
             arguments=self.arguments or [],

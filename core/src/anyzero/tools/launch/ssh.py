@@ -11,10 +11,9 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired, run
 
 from anyzero.errors import LaunchError
-from anyzero.tools.launch.job import LOOPBACK, STOP_SECONDS, Hosts, Job
+from anyzero.tools.launch.job import LOOPBACK, POLL_SECONDS, STOP_SECONDS, Hosts, JobSpec
 from anyzero.tools.launch.network import is_loopback
-from anyzero.tools.launch.notices import say
-from anyzero.tools.launch.signals import interruptible
+from anyzero.tools.launch.process import interruptible, say
 
 SSH_FAILED = 255
 
@@ -30,6 +29,8 @@ _BOOTSTRAP = (
 
 @dataclass(frozen=True)
 class Ssh:
+    """The way to reach a job's hosts: ssh's options, and a script to source on each."""
+
     options: list[str]
     setup_script: str | None = None
 
@@ -42,7 +43,7 @@ class Ssh:
         seen_as = (self._ends_of_connection(host)[0] for host in others)
         return next((address for address in seen_as if not is_loopback(address)), LOOPBACK)
 
-    def run(self, job: Job, variables: dict[str, str]) -> int:
+    def run(self, job: JobSpec, variables: dict[str, str]) -> int:
         sessions: dict[str, Popen[bytes]] = {}
         with interruptible():
             try:
@@ -104,7 +105,7 @@ def _watch(sessions: dict[str, Popen[bytes]]) -> int:
                 return status
         if None not in statuses.values():
             return 0
-        time.sleep(0.1)
+        time.sleep(POLL_SECONDS)
 
 
 def _stop(sessions: dict[str, Popen[bytes]]) -> None:

@@ -1,12 +1,43 @@
-"""Turn a host's slots into devices, within those that a scheduler granted."""
+"""Choose among the hosts' slots, and turn them into the devices that a scheduler granted."""
 
 import os
+import re
 from collections.abc import MutableMapping
 
 from anyzero.errors import LaunchError
 from anyzero.hal.accelerator import Accelerator
 from anyzero.hal.accelerator.interface import sharing_was_asked_for
 from anyzero.tools.launch.job import Hosts
+
+_CHOICE = re.compile(r"([^:]+)(?::\s*([0-9]{1,4}(?:\s*,\s*[0-9]{1,4})*))?")
+
+
+def parse_choice(text: str) -> Hosts:
+    """Read the likes of `a@b:0,2`. A host that comes with no slots means all of them."""
+    if not text:
+        return {}
+    chosen: Hosts = {}
+    for part in text.split("@"):
+        if not (choice := _CHOICE.fullmatch(part.strip())):
+            raise LaunchError(f"Expected hosts and slots such as a@b:0,2, and found {text!r}.")
+        slots = map(int, choice[2].split(",")) if choice[2] else ()
+        chosen[choice[1]] = sorted({*chosen.get(choice[1], ()), *slots})
+    return chosen
+
+
+def narrow(pool: Hosts, choice: Hosts, keeps: bool) -> Hosts:
+    """The pool with only the chosen slots, or without them."""
+    for name, slots in choice.items():
+        if name not in pool:
+            raise LaunchError(f"There is no host {name!r}. The hosts are {', '.join(pool)}.")
+        if absent := sorted({*slots} - {*pool[name]}):
+            count = len(pool[name])
+            raise LaunchError(f"{name} has no slot {absent[0]}. It has {count}, counted from 0.")
+    chosen = {name: slots or pool[name] for name, slots in choice.items()}
+    return {
+        name: [slot for slot in slots if (slot in chosen.get(name, ())) == keeps]
+        for name, slots in pool.items()
+    }
 
 
 def granted_devices(accelerator: Accelerator) -> list[str]:

@@ -1,12 +1,24 @@
-"""The signals that stop a job."""
+"""The launcher's own process: what it prints, and the signals that stop it."""
 
 import signal
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+
+from anyzero._text import printable
+
+
+def say(message: str) -> None:
+    """Print a line that stands out among the workers' output."""
+    with suppress(OSError):  # the terminal may be gone, and the workers must still be stopped
+        sys.stderr.write(f"anyzero launch: {printable(message)}\n")
+        sys.stderr.flush()
 
 
 class Interrupted(BaseException):
+    """A signal that stops the job, as an exception."""
+
     def __init__(self, number: int) -> None:
         self.status = 128 + number
 
