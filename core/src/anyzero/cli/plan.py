@@ -50,8 +50,8 @@ def plan(
     """Show what fits in memory, and write the fastest such config. Exit with 1 if nothing fits."""
     from anyzero.tools.plan.machine import describe_machine
     from anyzero.tools.plan.models import model_from
-    from anyzero.tools.plan.report import Survey
     from anyzero.tools.plan.setups import Training
+    from anyzero.tools.plan.survey import Survey
 
     with errors_as_messages():
         machine = describe_machine(

@@ -9,8 +9,8 @@ from anyzero.errors import ConfigError
 from anyzero.tools.plan.machine import show_size
 from anyzero.tools.plan.models import MOST_PARAMETERS, count_parameters, transformer_of
 from anyzero.tools.plan.needs import needs_of
-from anyzero.tools.plan.report import table
 from anyzero.tools.plan.setups import Training, fastest_first
+from anyzero.tools.plan.survey import table
 
 
 def estimate_zero2_model_states_mem_needs_all_live(

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -35,8 +35,7 @@ def model_of_config(file: Path) -> nn.Module:
             f"transformers {transformers.__version__} has no model of type {kind!r}, and a model's "
             "own code is never run. Upgrade transformers, or give a parameter count."
         )
-    # Some configs name others on the Hub, for a backbone.
-    with patch.object(import_module("huggingface_hub.constants"), "HF_HUB_OFFLINE", True):
+    with _offline():
         try:
             model: nn.Module = _build(transformers, document)
         except Exception as error:
@@ -44,6 +43,17 @@ def model_of_config(file: Path) -> nn.Module:
                 f"transformers cannot build the model of {file}. {type(error).__name__}: {error}"
             ) from error
     return model.float()
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    """Some configs name others on the Hub, for a backbone, which transformers would download."""
+    constants: Any = import_module("huggingface_hub.constants")  # it reads the variable only once
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def _read(file: Path) -> Any:
@@ -69,9 +79,10 @@ def _build(transformers: Any, document: Mapping[str, Any]) -> Any:
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=False, local_files_only=True, attn_implementation="eager"
         )
-    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    architectures = config.architectures or []
     with torch.device("meta"):
-        for kind in named:
+        for name in architectures:
+            kind = getattr(transformers, name, None)
             if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
                 return kind(config)
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

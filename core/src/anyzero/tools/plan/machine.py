@@ -17,6 +17,8 @@ _USUAL_RANKS_PER_HOST = 8
 
 @dataclass(frozen=True)
 class Machine:
+    """The ranks, memory and disk that a plan is for."""
+
     ranks: int
     ranks_per_host: int
     device_memory: int | None

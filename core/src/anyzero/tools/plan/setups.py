@@ -21,6 +21,8 @@ _OPTIMIZERS: dict[str, type[ops.OpBuilder[Any]]] = {
 
 
 class Setup(NamedTuple):
+    """A stage, and where the optimizer's state and the weights are kept."""
+
     stage: int
     optimizer: Place = Place.DEVICE
     weights: Place = Place.DEVICE
@@ -47,6 +49,8 @@ def _slowness(setup: Setup) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Training:
+    """The choices that a plan takes as given: the dtype, the optimizer and the accumulation."""
+
     dtype: str = "bf16"
     optimizer: str = "AdamW"
     accumulation: int = 1
@@ -80,8 +84,10 @@ class Training:
         }
 
     def __str__(self) -> str:
-        accumulating = f", {self.accumulation} micro-batches a step" * (self.accumulation > 1)
-        return f"{self.dtype}, {self.optimizer}{accumulating}"
+        text = f"{self.dtype}, {self.optimizer}"
+        if self.accumulation > 1:
+            text += f", {self.accumulation} micro-batches a step"
+        return text
 
 
 def _one_of(names: Iterable[str], given: str, option: str) -> str:

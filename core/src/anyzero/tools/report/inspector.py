@@ -29,7 +29,7 @@ from anyzero.hal.plugins.selection import (
     select_backend,
 )
 from anyzero.tools.report import questions
-from anyzero.tools.report.schema import BackendReport, Device
+from anyzero.tools.report.schema import BackendReport, DeviceReport
 
 if TYPE_CHECKING:
     from anyzero.hal.accelerator import Accelerator
@@ -41,7 +41,9 @@ IMPORTING_TORCH = "importing torch"
 
 
 @dataclass
-class Request:
+class InspectionRequest:
+    """What the supervisor asks of one run of the inspector."""
+
     fatal_steps: dict[str, str] = field(default_factory=dict)
     """The steps that ended an earlier attempt, and how. They are not tried again."""
 
@@ -51,6 +53,8 @@ class Request:
 
 @dataclass
 class Findings:
+    """What one run of the inspector learnt about torch and the backends."""
+
     torch_version: str | None = None
     torch_failure: str | None = None
     torch_sees: str | None = None
@@ -64,13 +68,15 @@ class Findings:
 
 
 class _StepFailed(Exception):
-    pass
+    """The failure of one step of an inspection, in words that the report can show."""
 
 
 class _Inspection:
+    """One run of the inspector. It names each step in a file first, in case the step is fatal."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._request = Request(**json.loads((folder / REQUEST).read_text()))
+        self._request = InspectionRequest(**json.loads((folder / REQUEST).read_text()))
         self._found = Findings()
 
     def run(self) -> Findings:
@@ -153,7 +159,9 @@ class _Inspection:
             memory = optional(f"the memory of {device}", partial(questions.memory, index))
             total, available = memory or (None, None)
             entry["devices"].append(
-                Device(name=device, model=model, total_memory=total, available_memory=available)
+                DeviceReport(
+                    name=device, model=model, total_memory=total, available_memory=available
+                )
             )
         entry["facts"] = optional("its facts", questions.facts) or {}
         names, prefixes = optional("its variables", questions.variables) or ([], [])

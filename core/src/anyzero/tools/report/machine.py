@@ -10,7 +10,7 @@ from pathlib import Path
 
 from anyzero.hal.host import find_tool
 from anyzero.hal.plugins.hints import KnownBackend
-from anyzero.tools.report.schema import SharedMemory
+from anyzero.tools.report.schema import SharedMemoryReport
 
 _SHARED_MEMORY = "/dev/shm"
 
@@ -20,11 +20,8 @@ def hardware_evidence(known: KnownBackend, root: Path = Path("/")) -> str | None
     for node in known.device_nodes:
         if (root / node.lstrip("/")).exists():
             return f"{node} exists"
-    for device in sorted(root.glob("sys/bus/pci/devices/*")) if known.pci_devices else ():
-        with suppress(OSError, ValueError):
-            vendor, kind = (int((device / file).read_text(), 16) for file in ("vendor", "class"))
-            if (vendor, kind >> 16) in known.pci_devices:
-                return f"the PCI device {device.name} is from its vendor"
+    if known.pci_devices and (device := _pci_device_of(known, root)):
+        return f"the PCI device {device} is from its vendor"
     if known.machine == (platform.system(), platform.machine()):
         return "it is built into this kind of machine"
     return None
@@ -38,12 +35,21 @@ def toolchain_versions() -> dict[str, str | None]:
     return {"cmake": _version("cmake"), "c++": _version(*compiler)}
 
 
-def shared_memory() -> SharedMemory | None:
+def shared_memory() -> SharedMemoryReport | None:
     try:
         usage = shutil.disk_usage(_SHARED_MEMORY)
     except OSError:
         return None
-    return SharedMemory(path=_SHARED_MEMORY, total=usage.total, available=usage.free)
+    return SharedMemoryReport(path=_SHARED_MEMORY, total=usage.total, available=usage.free)
+
+
+def _pci_device_of(known: KnownBackend, root: Path) -> str | None:
+    for device in sorted(root.glob("sys/bus/pci/devices/*")):
+        with suppress(OSError, ValueError):
+            vendor, kind = (int((device / file).read_text(), 16) for file in ("vendor", "class"))
+            if (vendor, kind >> 16) in known.pci_devices:
+                return device.name
+    return None
 
 
 def _version(tool: str, *arguments: str) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from anyzero.tools.report.schema import Collectives, Op
+from anyzero.tools.report.schema import CollectivesReport, OpReport
 
 if TYPE_CHECKING:
     from anyzero.hal.accelerator import Accelerator
@@ -17,7 +17,7 @@ def accelerator_of(backend: Backend) -> Accelerator:
     return accelerator_of(backend)
 
 
-def ops(accelerator: Accelerator) -> dict[str, Op]:
+def ops(accelerator: Accelerator) -> dict[str, OpReport]:
     from anyzero.hal.ops import OpBuilder, builders
 
     found = {}
@@ -25,15 +25,15 @@ def ops(accelerator: Accelerator) -> dict[str, Op]:
         if isinstance(generic, type) and OpBuilder in generic.__bases__:
             builder = accelerator.create_op_builder(class_name) or generic()
             if (reason := builder.incompatibility()) is not None:
-                found[builder.name] = Op(implementation="reference", reason=str(reason))
+                found[builder.name] = OpReport(implementation="reference", reason=str(reason))
             else:
                 loaded = f"{_class_name(builder.load())} loaded"
-                found[builder.name] = Op(implementation="native", reason=loaded)
+                found[builder.name] = OpReport(implementation="native", reason=loaded)
     return found
 
 
-def collectives(accelerator: Accelerator) -> Collectives:
-    return Collectives(
+def collectives(accelerator: Accelerator) -> CollectivesReport:
+    return CollectivesReport(
         library=str(accelerator.communication_backend_name()),
         implementation=_class_name(accelerator.create_collectives()),
     )

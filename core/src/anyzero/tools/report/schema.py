@@ -5,48 +5,62 @@ from typing import Literal, TypedDict
 from anyzero.hal.plugins.discovery import Status
 
 
-class Device(TypedDict):
+class DeviceReport(TypedDict):
+    """One device. What its backend could not tell is `None`."""
+
     name: str
     model: str | None
     total_memory: int | None
     available_memory: int | None
 
 
-class Op(TypedDict):
+class OpReport(TypedDict):
+    """Which implementation of one op training would use, and why."""
+
     implementation: Literal["native", "reference"]
     reason: str
 
 
-class Collectives(TypedDict):
+class CollectivesReport(TypedDict):
+    """The library behind a backend's collectives, and the class that calls it."""
+
     library: str
     implementation: str
 
 
 class BackendReport(TypedDict):
+    """One installed backend: whether it works, and what it has."""
+
     status: Status
     reason: str
     distribution: str
     priority: int | None
-    devices: list[Device]
-    ops: dict[str, Op]
-    collectives: Collectives | None
+    devices: list[DeviceReport]
+    ops: dict[str, OpReport]
+    collectives: CollectivesReport | None
     facts: dict[str, str]
     unknown: list[str]
     """What could not be learnt although the backend works, each with why."""
 
 
 class MissingBackend(TypedDict):
+    """A backend that is not installed, although its hardware seems to be present."""
+
     evidence: str
     install: str
 
 
-class SharedMemory(TypedDict):
+class SharedMemoryReport(TypedDict):
+    """The size of the host's shared memory."""
+
     path: str
     total: int
     available: int
 
 
 class Report(TypedDict):
+    """All that `anyzero report` shows."""
+
     selected: str | None
     selected_because: str | None
     problems: list[str]
@@ -54,5 +68,5 @@ class Report(TypedDict):
     backends: dict[str, BackendReport]
     not_installed: dict[str, MissingBackend]
     versions: dict[str, str | None]
-    shared_memory: SharedMemory | None
+    shared_memory: SharedMemoryReport | None
     environment: dict[str, str]

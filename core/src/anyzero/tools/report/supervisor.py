@@ -13,17 +13,17 @@ from anyzero.errors import AnyzeroError
 from anyzero.hal.plugins.failures import explain_exit, python_command
 from anyzero.tools.report import inspector
 from anyzero.tools.report.environment import without_secrets
-from anyzero.tools.report.inspector import Findings, Request
+from anyzero.tools.report.inspector import Findings, InspectionRequest
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
 def inspect(timeout: float) -> Findings:
-    request, environment = Request(), dict(os.environ)
+    request, environment = InspectionRequest(), dict(os.environ)
     found = _persist(request, environment, timeout)
     if failure := found.torch_failure:
         # `import torch` imports each vendor's package, and one that is broken takes torch down.
-        request, environment = Request(), environment | {_AUTOLOAD: "0"}
+        request, environment = InspectionRequest(), environment | {_AUTOLOAD: "0"}
         without_vendors = _persist(request, environment, timeout)
         if without_vendors.torch_failure:
             found.problems.insert(0, f"{failure}\nReinstall torch.")
@@ -37,12 +37,14 @@ def inspect(timeout: float) -> Findings:
     for name in found.opened[1:]:
         if found.backends[name]["status"] == "failed":
             # It may only clash with one opened before: torch has one slot for an outside device.
-            alone = _persist(Request(request.fatal_steps, only=name), environment, timeout)
+            alone = _persist(
+                InspectionRequest(request.fatal_steps, only=name), environment, timeout
+            )
             found.backends[name] = alone.backends[name]
     return found
 
 
-def _persist(request: Request, environment: dict[str, str], timeout: float) -> Findings:
+def _persist(request: InspectionRequest, environment: dict[str, str], timeout: float) -> Findings:
     while True:
         with tempfile.TemporaryDirectory(prefix="anyzero-report-") as name:
             folder = Path(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from anyzero.tools.report.schema import BackendReport, Device, Report
+from anyzero.tools.report.schema import BackendReport, DeviceReport, Report
 
 Row = tuple[str, str]
 
@@ -52,7 +52,7 @@ def _backend(entry: BackendReport) -> Iterator[Row]:
         yield "not learnt", gap
 
 
-def _device(device: Device) -> str:
+def _device(device: DeviceReport) -> str:
     total, available = device["total_memory"], device["available_memory"]
     memory = "memory unknown" if total is None or available is None else _room(available, total)
     return f"{device['model'] or 'model unknown'}, {memory}"

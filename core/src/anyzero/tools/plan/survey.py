@@ -20,6 +20,8 @@ _MOST_RANKS = 1 << 20
 
 
 class Survey:
+    """One model's needs under every setup, compared with what one machine has."""
+
     def __init__(self, model: nn.Module, training: Training, machine: Machine) -> None:
         self._model, self._training, self._machine = model, training, machine
         self._needs = {s: self._needs_on(machine, s) for s in fastest_first(machine.device_is_host)}
