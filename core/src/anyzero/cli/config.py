@@ -27,8 +27,7 @@ def check(file: Annotated[Path, typer.Argument(help="A config, in JSON or Hjson.
     from anyzero.cli._config_trials import try_optimizer_and_scheduler
     from anyzero.config import read_config
     from anyzero.config.batch import describe_ranks
-    from anyzero.config.effective import effective_settings
-    from anyzero.config.loading import review
+    from anyzero.config.loading import effective_settings, review
 
     with errors_as_messages():
         found = review(read_config(file), client_fills_auto=True)
@@ -54,11 +53,11 @@ def check(file: Annotated[Path, typer.Argument(help="A config, in JSON or Hjson.
 
 
 def _describe(key: "Key") -> str:
-    from anyzero.config.keys import Kind
+    from anyzero.config.keys import KeyClass
 
-    if key.kind is Kind.NOT_BUILT:
+    if key.kind is KeyClass.NOT_BUILT:
         return "not built: " + ("refused" if key.refusal else "switched off")
-    if key.kind is Kind.HONOURED:
+    if key.kind is KeyClass.HONOURED:
         return "honoured" + ("" if key.path == key.canonical_path else f" as {key.canonical_path}")
     return f"{key.kind.value}: no effect"
 

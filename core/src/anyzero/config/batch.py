@@ -8,6 +8,8 @@ from anyzero.errors import ConfigError
 
 @dataclass(frozen=True)
 class BatchSizes:
+    """The three batch sizes of a job, with those that the config left out worked out."""
+
     total: int
     micro: int
     accumulation_steps: int

@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from anyzero.config.keys import mark_of, sections, spellings
 from anyzero.config.reader import COMMENT_PREFIXES
 from anyzero.config.schema import Config
-from anyzero.config.section import DTYPE_SPELLINGS, NotBuilt, Section
+from anyzero.config.section import DTYPE_SPELLINGS, NotBuiltMark, Section
 
 _INTRODUCTION = """\
 # Config reference
@@ -44,7 +44,7 @@ def _reference() -> Iterator[str]:
         for name, field in type(section).model_fields.items():
             first, *others = (f"`{key}`" for key in spellings(name, field))
             key = f"{first} (or {', '.join(others)})" if others else first
-            if isinstance(mark := mark_of(field), NotBuilt):
+            if isinstance(mark := mark_of(field), NotBuiltMark):
                 missing.append(f"| {key} | {mark.feature} |")
             elif mark:
                 hints.append(key)
@@ -73,7 +73,7 @@ def _section_schema(section: Section) -> dict[str, Any]:
         entry: dict[str, Any] = {"anyOf": [values, {"$ref": "#/$defs/unset"}]} if values else {}
         if name == "zero_optimization":
             entry["anyOf"].append({"type": "boolean"})
-        if isinstance(mark := mark_of(field), NotBuilt):
+        if isinstance(mark := mark_of(field), NotBuiltMark):
             entry["description"] = f"Refused if it asks for {mark.feature}."
         elif mark:
             entry["description"] = "Accepted, with no effect."
@@ -111,7 +111,9 @@ def _in_words(values: dict[str, Any]) -> str:
 
 def _default(value: object) -> Any:
     if isinstance(value, float):
-        return None if math.isinf(value) else int(value) if value.is_integer() else value
+        if math.isinf(value):
+            return None
+        return int(value) if value.is_integer() else value
     return to_jsonable_python(value)
 
 

@@ -12,10 +12,12 @@ from pydantic.fields import FieldInfo
 
 from anyzero.config.reader import is_comment
 from anyzero.config.schema import Config
-from anyzero.config.section import Hint, NotBuilt, Section, is_auto, says_enabled
+from anyzero.config.section import HintMark, NotBuiltMark, Section, is_auto, says_enabled
 
 
-class Kind(Enum):
+class KeyClass(Enum):
+    """What anyzero does with a key. docs/configuration.md explains each class."""
+
     HONOURED = "honoured"
     HINT = "hint"
     NOT_BUILT = "not built"
@@ -24,11 +26,13 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Key:
+    """A key that the user's config gives, with its class and anything to say about it."""
+
     path: str
     canonical_path: str
     """The same, under the key's present name."""
     value: Any
-    kind: Kind
+    kind: KeyClass
     warning: str = ""
     refusal: str = ""
 
@@ -44,28 +48,30 @@ def classify(
         if (name := names.get(key)) is None:
             if not is_comment(key):
                 advice = _advice(canonical_prefix, key)
-                yield Key(path, path, value, Kind.UNKNOWN, f"is ignored. {advice}")
+                yield Key(path, path, value, KeyClass.UNKNOWN, f"is ignored. {advice}")
             continue
         choices, setting = spellings(name, fields[name]), getattr(section, name)
         canonical = canonical_prefix + choices[0]
         if (used := next((c for c in choices if _has_value(given.get(c))), key)) != key:
             warning = f"is ignored. The same setting is also given as {prefix + used!r}."
-            yield Key(path, path, value, Kind.UNKNOWN, warning if _has_value(value) else "")
+            yield Key(path, path, value, KeyClass.UNKNOWN, warning if _has_value(value) else "")
         elif isinstance(setting, Section) and isinstance(value, Mapping) and value:
             yield from classify(value, setting, f"{path}.", f"{canonical}.")
-        elif isinstance(mark := mark_of(fields[name]), NotBuilt):
+        elif isinstance(mark := mark_of(fields[name]), NotBuiltMark):
             counts = _has_value(value) and getattr(section, "enabled", True)
             refusal = f"asks for {mark.feature}" if counts and mark.asks_for_it(setting) else ""
-            yield Key(path, canonical, value, Kind.NOT_BUILT, refusal=refusal)
+            yield Key(path, canonical, value, KeyClass.NOT_BUILT, refusal=refusal)
         elif mark and mark.missed and says_enabled(setting):
             warning = f"has no effect: {mark.missed} is not built."
-            yield Key(path, canonical, value, Kind.HINT, warning)
+            yield Key(path, canonical, value, KeyClass.HINT, warning)
         else:
-            yield Key(path, canonical, value, Kind.HINT if mark else Kind.HONOURED)
+            yield Key(path, canonical, value, KeyClass.HINT if mark else KeyClass.HONOURED)
 
 
-def mark_of(field: FieldInfo) -> Hint | NotBuilt | None:
-    return next((mark for mark in field.metadata if isinstance(mark, Hint | NotBuilt)), None)
+def mark_of(field: FieldInfo) -> HintMark | NotBuiltMark | None:
+    return next(
+        (mark for mark in field.metadata if isinstance(mark, HintMark | NotBuiltMark)), None
+    )
 
 
 def spellings(name: str, field: FieldInfo) -> list[str]:

@@ -1,12 +1,12 @@
-"""Validate a config, refuse what cannot train, and warn of keys that do nothing."""
+"""Validate a config, refuse what cannot train, and say what each key comes to."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from anyzero.config.keys import Key, classify
+from anyzero.config.keys import Key, classify, mark_of, sections, spellings
 from anyzero.config.schema import Config
-from anyzero.config.section import is_auto, validate
+from anyzero.config.section import Section, is_auto, validate
 from anyzero.errors import ConfigError, warn
 
 _ZERO = "zero_optimization."
@@ -14,6 +14,8 @@ _ZERO = "zero_optimization."
 
 @dataclass(frozen=True)
 class Review:
+    """A validated config, with the class of each key given, and its warnings and errors."""
+
     config: Config
     keys: list[Key]
     warnings: list[str]
@@ -67,3 +69,28 @@ def _conflicts(config: Config, undecided: Collection[str]) -> Iterator[str]:
         path = f"{key}.nvme_path"
         if offload.device == "nvme" and offload.nvme_path is None and path not in undecided:
             yield f"{key}.device is 'nvme', so {path} must name a folder for its files."
+
+
+def effective_settings(found: Review) -> Iterator[tuple[str, Any]]:
+    """Each honoured key's present name and its value. What is switched off shows only that."""
+    config = found.config
+    undecided = {key.canonical_path for key in found.keys if is_auto(key.value)}
+    offload = {
+        "offload_optimizer": config.optimizer_offload,
+        "offload_param": config.parameter_offload,
+    }
+    if "zero_optimization.stage" not in undecided:
+        zero = config.zero_optimization.model_copy(update=offload)
+        config = config.model_copy(update={"zero_optimization": zero})
+    for prefix, section in sections(config):
+        for name, field in type(section).model_fields.items():
+            path, value = prefix + spellings(name, field)[0], getattr(section, name)
+            if mark_of(field) or name.startswith("cpu_offload"):
+                continue
+            if path in undecided:
+                yield path, "auto"
+            elif not isinstance(value, Section):
+                yield path, value
+            is_switch = name in ("enabled", "device")
+            if is_switch and path not in undecided and not getattr(section, "enabled", True):
+                break

@@ -66,10 +66,12 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_depth(value: object, levels_left: int) -> None:
-    if isinstance(value, Mapping | list):
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list):
         if not levels_left:
             raise RecursionError
-        for inner in value.values() if isinstance(value, Mapping) else value:
+        for inner in value:
             _check_depth(inner, levels_left - 1)
 
 

@@ -1,34 +1,33 @@
 """The config's keys, with DeepSpeed 0.20.3's defaults. A key with no mark is honoured."""
 
 from collections.abc import Mapping
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, ValidationInfo, field_validator
 
-from anyzero.config.activation_schema import ActivationCheckpointing
-from anyzero.config.checkpoint_schema import Checkpoint
-from anyzero.config.monitor_schema import CommsLogger, FileMonitor, FlopsProfiler, Wandb
-from anyzero.config.offload_schema import OptimizerOffload, ParameterOffload
-from anyzero.config.precision_schema import Bf16, DataTypes, Fp16, TorchAutocast
 from anyzero.config.section import (
     Amount,
     AmountHint,
     AnyHint,
     Count,
     DtypeName,
-    Hint,
-    NotBuilt,
+    HintMark,
+    Index,
+    Location,
+    NotBuiltMark,
+    OptionalLocation,
     Section,
     SectionHint,
     SwitchHint,
     says_enabled,
     switched_on,
 )
-from anyzero.config.zero_schema import Zero
+from anyzero.config.zero_schema import OptimizerOffload, ParameterOffload, Zero
 
 
-def _missing(feature: str) -> NotBuilt:
-    return NotBuilt(feature, says_enabled)
+def _missing(feature: str) -> NotBuiltMark:
+    return NotBuiltMark(feature, says_enabled)
 
 
 def _splits_tensors(section: Any) -> bool:
@@ -42,6 +41,166 @@ def _anything_enabled(section: Any) -> bool:
     )
 
 
+class Bf16(Section):
+    """The `bf16` section."""
+
+    enabled: bool = False
+    """Compute in bf16, with fp32 master weights."""
+    bf16_master_weights_and_grads: Annotated[bool, NotBuiltMark("bf16 master weights")] = False
+    bf16_optimizer_states: Annotated[bool, NotBuiltMark("bf16 optimizer state")] = False
+    check_grad_overflow: SwitchHint = None
+    immediate_grad_update: SwitchHint = None
+
+
+class Fp16(Section):
+    """The `fp16` section, which includes loss scaling."""
+
+    enabled: bool = False
+    """Compute in fp16, with fp32 master weights and a scaled loss."""
+    auto_cast: bool = False
+    """Cast the floating-point inputs of `engine(...)` to fp16."""
+    loss_scale: Annotated[Amount, Field(allow_inf_nan=False)] = 0
+    """A fixed scale, or 0 for one that adapts, as the keys below say."""
+    initial_scale_power: Annotated[int, Field(ge=-126, le=127)] = 16
+    """The scale starts at 2 to this power."""
+    loss_scale_window: Annotated[int, Field(ge=0)] = 1000
+    """How many steps without an overflow double the scale."""
+    hysteresis: Annotated[int, Field(ge=0)] = 2
+    """How many overflows it takes to start halving it."""
+    consecutive_hysteresis: bool = False
+    """Start that count again after each good step, not only when the scale doubles."""
+    min_loss_scale: Annotated[Amount, Field(allow_inf_nan=False)] = 1
+    """The scale's floor. An overflow there is an error."""
+    fp16_master_weights_and_grads: Annotated[bool, NotBuiltMark("fp16 master weights")] = False
+
+    @field_validator("loss_scale_window", "min_loss_scale")
+    @classmethod
+    def _positive_if_used(cls, value: float, info: ValidationInfo) -> float:
+        if not value and not info.data.get("loss_scale"):
+            raise ValueError("Input should be greater than 0, unless loss_scale is fixed")
+        return value
+
+
+class TorchAutocast(Section):
+    """The `torch_autocast` section."""
+
+    enabled: bool = False
+    """Run `engine(...)` under `torch.autocast`."""
+    dtype: DtypeName | None = None
+    """By default, the device's own choice."""
+    lower_precision_safe_modules: AnyHint = None
+
+
+class DataTypes(Section):
+    """The `data_types` section: the dtypes of gradients, buffers and chosen modules."""
+
+    grad_accum_dtype: DtypeName = "fp32"
+    """What gradients are added up in, if that is wider than their own dtype."""
+    buffer_dtype: DtypeName | None = None
+    """What floating-point buffers are cast to. By default they keep their dtypes."""
+    keep_in_fp32_modules: list[str] | None = None
+    """Patterns of names, with `*` for any text. By default, those that the model itself lists."""
+    param_dtype: Annotated[DtypeName | None, NotBuiltMark("a separate dtype for parameters")] = None
+
+
+class ActivationCheckpointing(Section):
+    """The `activation_checkpointing` section, for calls of `anyzero.checkpointing`."""
+
+    cpu_checkpointing: bool = False
+    """Keep the activations that `anyzero.checkpointing` saves in host memory until backward."""
+    contiguous_memory_optimization: SwitchHint = None
+    number_checkpoints: AmountHint = None
+    partition_activations: SwitchHint = None
+    profile: SwitchHint = None
+    synchronize_checkpoint_boundary: SwitchHint = None
+
+
+class CheckpointSettings(Section):
+    """The `checkpoint` section."""
+
+    use_node_local_storage: bool = False
+    """Each host saves to a disk of its own. Loading then needs the same layout."""
+    keep_last: Count | None = None
+    """After a save, remove this model's checkpoints in that folder but for the newest so many."""
+    background: bool = False
+    """Copy the state to host memory, and write it while training goes on."""
+
+    checkpoint_serialization: SwitchHint = None
+    load_universal: SwitchHint = None
+    parallel_write: SectionHint = None
+    tag_validation: AnyHint = None
+    writer: SectionHint = None
+
+
+class FileMonitor(Section):
+    """The section of a monitor that writes files: `tensorboard` or `csv_monitor`."""
+
+    enabled: bool = False
+    """Write each step's loss, learning rate and other figures."""
+    output_path: Location = Path()
+    """The folder that holds the runs."""
+    job_name: str = "DeepSpeedJobName"
+    """This run's folder, inside that one."""
+
+    @field_validator("job_name")
+    @classmethod
+    def _stay_inside(cls, name: str, context: ValidationInfo) -> str:
+        path = PurePath(name)
+        if context.data.get("enabled") and (path.anchor or ".." in path.parts):
+            raise ValueError("Input should name a folder inside output_path, with no '..'")
+        return name
+
+    @property
+    def folder(self) -> Path:
+        return self.output_path / self.job_name
+
+
+class Wandb(Section):
+    """The `wandb` section."""
+
+    enabled: bool = False
+    """Send each step's figures to Weights & Biases."""
+    project: str = "deepspeed"
+    """The run's project."""
+    group: str | None = None
+    """The run's group."""
+    team: str | None = None
+    """The run's entity."""
+
+
+class FlopsProfiler(Section):
+    """The `flops_profiler` section."""
+
+    enabled: bool = False
+    """Count the floating-point operations of one step."""
+    profile_step: Index = 1
+    """How many steps run before the one that is counted."""
+    module_depth: int = Field(default=-1, ge=-1)
+    """How deep into the model the report goes. -1 is all the way."""
+    top_modules: Index = 1
+    """How many of the costliest modules are named at each depth."""
+    detailed: bool = True
+    """List every module."""
+    output_file: OptionalLocation = None
+    """Where the report goes, in place of the log."""
+    recompute_fwd_factor: AmountHint = None
+
+
+class CommsLogging(Section):
+    """The `comms_logger` section."""
+
+    enabled: bool = False
+    """Record collectives, for `anyzero.comm.log_summary()`."""
+    verbose: bool = False
+    """Log each one as it happens."""
+    prof_all: bool = True
+    """Record every kind of call."""
+    prof_ops: list[str] = Field(default_factory=list)
+    """The kinds to record, if `prof_all` is off."""
+    debug: bool = False
+    """Add the caller's name to each record."""
+
+
 class Named(Section):
     """An optimizer or a scheduler. Its `params` are checked when it is built."""
 
@@ -53,6 +212,8 @@ class Named(Section):
 
 
 class Config(Section):
+    """A whole config, validated."""
+
     train_batch_size: Count | None = None
     """The samples in one step: micro-batch size x accumulation steps x ranks."""
     train_micro_batch_size_per_gpu: Count | None = None
@@ -73,7 +234,7 @@ class Config(Section):
     torch_autocast: TorchAutocast = TorchAutocast()
     scheduler: Named = Named()
     activation_checkpointing: ActivationCheckpointing = ActivationCheckpointing()
-    checkpoint: Checkpoint = Checkpoint()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     broadcast_buffers: bool = False
     """Give every rank rank 0's buffers, such as a batch norm's statistics, after each step."""
     ranks_may_diverge: bool = True
@@ -87,38 +248,43 @@ class Config(Section):
     csv_monitor: FileMonitor = FileMonitor()
     wandb: Wandb = Wandb()
     flops_profiler: FlopsProfiler = FlopsProfiler()
-    comms_logger: CommsLogger = CommsLogger()
+    comms_logger: CommsLogging = CommsLogging()
 
     deterministic_mode: Annotated[
-        bool, NotBuilt("deterministic kernels (call torch.use_deterministic_algorithms instead)")
+        bool,
+        NotBuiltMark("deterministic kernels (call torch.use_deterministic_algorithms instead)"),
     ] = False
     gradient_allreduce_op: Annotated[
-        Literal["mean", "sum"], NotBuilt("summing gradients over ranks", lambda op: op == "sum")
+        Literal["mean", "sum"], NotBuiltMark("summing gradients over ranks", lambda op: op == "sum")
     ] = "mean"
     managed_gradient_accumulation: Annotated[
-        bool, NotBuilt("accumulation that the caller manages", lambda managed: not managed)
+        bool, NotBuiltMark("accumulation that the caller manages", lambda managed: not managed)
     ] = True
-    sequence_parallel_size: Annotated[int, NotBuilt("sequence parallelism", lambda n: n > 1)] = 1
-    tensor_parallel: Annotated[Any, NotBuilt("tensor parallelism", _splits_tensors)] = None
+    sequence_parallel_size: Annotated[
+        int, NotBuiltMark("sequence parallelism", lambda n: n > 1)
+    ] = 1
+    tensor_parallel: Annotated[Any, NotBuiltMark("tensor parallelism", _splits_tensors)] = None
     expert_parallel: Annotated[Any, _missing("expert parallelism")] = None
     amp: Annotated[Any, _missing("apex amp")] = None
     curriculum_learning: Annotated[Any, _missing("curriculum learning")] = None
     data_efficiency: Annotated[Any, _missing("data efficiency")] = None
     elasticity: Annotated[Any, _missing("elastic batch sizes")] = None
     progressive_layer_drop: Annotated[Any, _missing("progressive layer drop")] = None
-    quantization: Annotated[Any, NotBuilt("quantised matrix products", _anything_enabled)] = None
+    quantization: Annotated[Any, NotBuiltMark("quantised matrix products", _anything_enabled)] = (
+        None
+    )
     quantize_training: Annotated[Any, _missing("quantised training")] = None
-    compression_training: Annotated[Any, NotBuilt("compression", _anything_enabled)] = None
-    sparse_attention: Annotated[Any, NotBuilt("sparse attention")] = None
-    weight_quantization: Annotated[Any, NotBuilt("weight quantisation")] = None
+    compression_training: Annotated[Any, NotBuiltMark("compression", _anything_enabled)] = None
+    sparse_attention: Annotated[Any, NotBuiltMark("sparse attention")] = None
+    weight_quantization: Annotated[Any, NotBuiltMark("weight quantisation")] = None
 
     aio: SectionHint = None
     allgather_size: AmountHint = None
     autotuning: SectionHint = None
-    comet: Annotated[Any, Hint("the Comet monitor")] = None
+    comet: Annotated[Any, HintMark("the Comet monitor")] = None
     compile: SectionHint = None
     data_parallel_size: AmountHint = None
-    datastates: Annotated[Any, Hint("the DataStates checkpoint engine")] = None
+    datastates: Annotated[Any, HintMark("the DataStates checkpoint engine")] = None
     disable_allgather: SwitchHint = None
     disable_python_gc: SwitchHint = None
     dump_state: SwitchHint = None
@@ -128,7 +294,7 @@ class Config(Section):
     hybrid_engine: SectionHint = None
     log_level: AnyHint = None
     memory_breakdown: SwitchHint = None
-    nebula: Annotated[Any, Hint("the Nebula checkpoint service")] = None
+    nebula: Annotated[Any, HintMark("the Nebula checkpoint service")] = None
     pipeline: SectionHint = None
     prescale_gradients: SwitchHint = None
     seq_parallel_communication_data_type: AnyHint = None

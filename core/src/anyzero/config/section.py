@@ -45,16 +45,16 @@ def says_enabled(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Hint:
-    """Marks a key that has no effect here, and that the result does not depend on."""
+class HintMark:
+    """The mark of a key that has no effect here, and that the result does not depend on."""
 
     missed: str = ""
     """What a user who enables it would notice the lack of, and so is warned of."""
 
 
 @dataclass(frozen=True)
-class NotBuilt:
-    """Marks a key whose feature is missing and would change the result."""
+class NotBuiltMark:
+    """The mark of a key whose feature is missing and would change the result."""
 
     feature: str
     asks_for_it: Callable[[Any], bool] = switched_on
@@ -83,13 +83,15 @@ Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 OptionalLocation = Annotated[Location | None, BeforeValidator(lambda path: path or None)]
 
-AmountHint = Annotated[Amount | None, Hint()]
-SwitchHint = Annotated[bool | None, Hint()]
-SectionHint = Annotated[dict[str, Any] | None, Hint()]
-AnyHint = Annotated[Any, Hint()]
+AmountHint = Annotated[Amount | None, HintMark()]
+SwitchHint = Annotated[bool | None, HintMark()]
+SectionHint = Annotated[dict[str, Any] | None, HintMark()]
+AnyHint = Annotated[Any, HintMark()]
 
 
 class Section(BaseModel):
+    """One JSON object of the config. It keeps unknown keys, so that they can be reported."""
+
     model_config = ConfigDict(
         extra="allow",
         frozen=True,

@@ -1,15 +1,15 @@
-"""The `zero_optimization` section."""
+"""The `zero_optimization` section, and the two offload sections inside it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AliasChoices, Field, model_validator
 
-from anyzero.config.offload_schema import OptimizerOffload, ParameterOffload
 from anyzero.config.section import (
     Amount,
     AmountHint,
     Index,
-    NotBuilt,
+    NotBuiltMark,
+    OptionalLocation,
     Section,
     SectionHint,
     Stage,
@@ -17,7 +17,58 @@ from anyzero.config.section import (
     switched_on,
 )
 
-_Quantisation = Annotated[bool, NotBuilt("ZeRO++ quantisation")]
+_OffloadT = TypeVar("_OffloadT", bound="Offload")
+
+_Quantisation = Annotated[bool, NotBuiltMark("ZeRO++ quantisation")]
+
+
+class Offload(Section):
+    """The keys that `offload_optimizer` and `offload_param` have in common."""
+
+    lowest_stage: ClassVar[int]
+
+    device: Literal["none", "cpu", "nvme"] = "none"
+    """Where it waits between uses: on the device, in host memory or in files."""
+    nvme_path: OptionalLocation = None
+    """The folder for those files."""
+    pin_memory: bool = True
+    """Lock the host memory, so that copies can overlap with compute."""
+    buffer_count: AmountHint = None
+    buffer_size: AmountHint = None
+
+    @property
+    def enabled(self) -> bool:
+        return self.device != "none"
+
+    def in_effect(self: _OffloadT, stage: int, old_switch: bool, old_pin: bool | None) -> _OffloadT:
+        if stage < self.lowest_stage:
+            return type(self)()
+        old: dict[str, Any] = {"device": "cpu"} if old_switch else {}
+        if old_pin is not None:
+            old["pin_memory"] = old_pin
+        return self.model_copy(update={k: old[k] for k in old.keys() - self.model_fields_set})
+
+
+class OptimizerOffload(Offload):
+    """The `offload_optimizer` section."""
+
+    lowest_stage = 1
+
+    ratio: Annotated[Amount, Field(le=1)] = 1.0
+    """The share of the optimizer's state that is offloaded."""
+    cpuadam_cores_perc: AmountHint = None
+    fast_init: SwitchHint = None
+    pipeline_read: SwitchHint = None
+    pipeline_write: SwitchHint = None
+    super_offload: SwitchHint = None
+
+
+class ParameterOffload(Offload):
+    """The `offload_param` section."""
+
+    lowest_stage = 3
+
+    max_in_cpu: AmountHint = None
 
 
 def _also_stage3(name: str, default: Any = None) -> Any:
@@ -25,6 +76,8 @@ def _also_stage3(name: str, default: Any = None) -> Any:
 
 
 class Zero(Section):
+    """The `zero_optimization` section."""
+
     stage: Stage = 0
     """1 shards the optimizer's state, 2 the gradients too, and 3 the weights as well."""
     param_persistence_threshold: Amount = _also_stage3("param_persistence_threshold", 1e5)
@@ -60,7 +113,7 @@ class Zero(Section):
     cpu_offload_use_pin_memory: bool | None = None
     """The old way to set `pin_memory` in both offload sections."""
 
-    zenflow: Annotated[Any, NotBuilt("ZenFlow", lambda v: v == {} or switched_on(v))] = None
+    zenflow: Annotated[Any, NotBuiltMark("ZenFlow", lambda v: v == {} or switched_on(v))] = None
     zero_quantized_weights: _Quantisation = False
     zero_quantized_nontrainable_weights: _Quantisation = False
     zero_quantized_gradients: _Quantisation = False

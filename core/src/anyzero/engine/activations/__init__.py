@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyzero.config import ConfigSource, read_config, validate
-from anyzero.config.activation_schema import ActivationCheckpointing
+from anyzero.config.schema import ActivationCheckpointing
 from anyzero.engine.activations.region import run_region
 from anyzero.errors import ConfigError
 

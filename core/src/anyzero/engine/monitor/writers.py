@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from anyzero.config import Config
-from anyzero.config.monitor_schema import Wandb
+from anyzero.config.schema import Wandb
 from anyzero.engine.monitor.log import logger
 
 

@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.utils.parametrize import ParametrizationList
 
 from anyzero._torch_private import is_viewed
-from anyzero.config.offload_schema import Offload
+from anyzero.config.zero_schema import Offload
 from anyzero.zero.init.early import EarlyShard
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.tiers import Tier

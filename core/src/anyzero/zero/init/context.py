@@ -9,7 +9,7 @@ from torch import nn
 
 from anyzero.comm import Group, init_distributed
 from anyzero.config import Config, ConfigSource, parse_config, read_config
-from anyzero.config.offload_schema import Offload
+from anyzero.config.zero_schema import Offload
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.zero.consensus import failing_together

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from anyzero.comm import DONE
-from anyzero.config.offload_schema import Offload
+from anyzero.config.zero_schema import Offload
 from anyzero.hal.accelerator import Accelerator, get_host_accelerator
 from anyzero.hal.accelerator.interface import builder_for
 from anyzero.hal.ops import NormBuilder, NormOp
