@@ -1,9 +1,8 @@
 """What anyzero changes in Lightning's classes, which come in two packages."""
 
-from collections.abc import Callable
-from functools import partialmethod
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -61,7 +60,7 @@ class SelectedDevices:
 
 
 class OnAnyBackend(_Stock):  # type: ignore[misc]
-    """It goes in front of a `DeepSpeedStrategy`, whose arguments it takes."""
+    """The base that frees a `DeepSpeedStrategy` from CUDA. It takes that class's arguments."""
 
     def __init__(self, *args: Any, allow_pickle: bool = True, **kwargs: Any) -> None:
         """Lightning's checkpoints can hold any object, so by default they may be unpickled."""
@@ -71,9 +70,16 @@ class OnAnyBackend(_Stock):  # type: ignore[misc]
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         allowed = self._allow_pickle and not kwargs.get("weights_only")
-        load = partialmethod(Engine.load_checkpoint, allow_pickle=allowed)
-        with patch.object(Engine, "load_checkpoint", load):  # the stock method finds the engine
+        # The stock method calls the engine, and has no way to pass it one more argument.
+        # A Trainer's strategy holds its engine as `model`. Fabric's is given it, in a dict.
+        engines = _engines_in([getattr(self, "model", None), *args, *kwargs.values()])
+        for engine in engines:
+            vars(engine)["load_checkpoint"] = partial(engine.load_checkpoint, allow_pickle=allowed)
+        try:
             return super().load_checkpoint(*args, **kwargs)
+        finally:
+            for engine in engines:
+                del vars(engine)["load_checkpoint"]
 
     def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return through_host_if_needed(super().reduce, tensor, *args, **kwargs)
@@ -94,6 +100,15 @@ class OnAnyBackend(_Stock):  # type: ignore[misc]
                 f"{ours}. Pass accelerator=AnyzeroAccelerator() and a number as devices=. Choose "
                 "a backend with DS_ACCELERATOR, and its devices with its visible-devices variable."
             )
+
+
+def _engines_in(arguments: Iterable[object]) -> set[Engine]:
+    """The engines inside these modules, and inside the modules that are values of these dicts."""
+    candidates: list[object] = []
+    for argument in arguments:
+        candidates += argument.values() if isinstance(argument, Mapping) else [argument]
+    modules = [found for found in candidates if isinstance(found, torch.nn.Module)]
+    return {inner for module in modules for inner in module.modules() if isinstance(inner, Engine)}
 
 
 def through_host_if_needed(call: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
