@@ -1,1 +1,1 @@
-"""DeepSpeed's import paths and old names: re-exports and thin adapters only."""
+"""DeepSpeed's import paths and old names, and anyzero's own paths that have moved."""
