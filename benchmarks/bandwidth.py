@@ -17,8 +17,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyzero.comm import Collectives, TorchCollectives
-from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
+from anyzero.hal.collectives import Collectives, TorchCollectives
+from anyzero.hal.ops import AdamGroup, Chunk, SegmentTable, StepControl
 from harness import Report, join_ranks, report_from
 
 Work = Callable[[int], object]

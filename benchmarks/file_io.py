@@ -17,8 +17,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from anyzero.accelerator import get_host_accelerator
-from anyzero.ops import IOHandle, OpenFile
+from anyzero.hal.accelerator import get_host_accelerator
+from anyzero.hal.ops import IOHandle, OpenFile
 from anyzero.zero.offload.staging import fresh_pages
 
 MIB = 1 << 20

@@ -11,7 +11,7 @@ import torch
 
 import anyzero
 import engines
-from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
+from anyzero.hal.ops import AdamGroup, Chunk, SegmentTable, StepControl
 from workload import VOCABULARY, LanguageModel
 
 # It reads a bf16 gradient, reads and writes three fp32 tensors, and writes bf16 weights.

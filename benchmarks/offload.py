@@ -22,9 +22,9 @@ from typing import Any
 from unittest.mock import patch
 
 import anyzero
-from anyzero.accelerator import get_host_accelerator
+from anyzero.hal.accelerator import get_host_accelerator
 from anyzero.hal.accelerator.interface import builder_for
-from anyzero.ops import AsyncIOBuilder, AsyncIOOp
+from anyzero.hal.ops import AsyncIOBuilder, AsyncIOOp
 from engines import step_of, zero_config
 from file_io import MIB, REQUEST_MIB, new_ring, op_bandwidth
 from harness import (

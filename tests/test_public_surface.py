@@ -62,7 +62,7 @@ def names_used(source):
 def private_names():
     """Gives the private ones among the names that a source uses."""
     promised = {re.sub("^deepspeed", "anyzero", name) for name in entries(SNAPSHOT.read_text())}
-    packages = {*MODULES, *LIGHTNING_MODULES, "anyzero.compat"}
+    packages = {*MODULES, *LIGHTNING_MODULES, "anyzero.compat", "anyzero.hal"}
 
     def is_public(name):
         owner, _, last = name.rpartition(".")

@@ -5,7 +5,10 @@ from fnmatch import fnmatchcase
 MODULES = (
     "anyzero anyzero.accelerator anyzero.checkpointing anyzero.comm anyzero.conformance "
     "anyzero.errors anyzero.lr_schedules anyzero.ops anyzero.plan anyzero.plugins anyzero.utils "
-    "anyzero.utils.zero_to_fp32 anyzero.zero"
+    "anyzero.utils.zero_to_fp32 anyzero.zero "
+    # An object with several names is described under its first, so later paths go last.
+    "anyzero.hal.accelerator anyzero.hal.collectives anyzero.hal.host anyzero.hal.ops "
+    "anyzero.hal.plugins"
 ).split()
 LIGHTNING_MODULES = ["anyzero.compat.lightning", "anyzero.compat.pytorch_lightning"]
 

@@ -17,7 +17,7 @@ struct FileRequest {
   size_t bytes;
 };
 
-// An outcome is 0, an errno, or this. `anyzero.ops.files` has the same value.
+// An outcome is 0, an errno, or this. `anyzero.hal.ops.files` has the same value.
 constexpr int kEndOfFile = -1;
 
 // It starts at once. The descriptors and the memory must outlast it.

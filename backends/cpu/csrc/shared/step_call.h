@@ -38,7 +38,7 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-// What `anyzero.ops.step_addresses` returns.
+// What `anyzero.hal.ops.step_addresses` returns.
 using StepAddresses = std::tuple<Address, std::vector<Address>, Address, int, Address, int, int64_t,
                                  int64_t, Address, Address, int64_t, Address, Address>;
 

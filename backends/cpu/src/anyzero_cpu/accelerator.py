@@ -2,9 +2,9 @@
 
 import torch
 
-from anyzero.accelerator import Accelerator, StoragePool
-from anyzero.comm import Collectives
-from anyzero.ops import CMakeBuild
+from anyzero.hal.accelerator import Accelerator, StoragePool
+from anyzero.hal.collectives import Collectives
+from anyzero.hal.ops import CMakeBuild
 from anyzero_cpu import builders, facts, host
 from anyzero_cpu.collectives import SharedMemoryCollectives
 from anyzero_cpu.device_module import HostModule

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anyzero import ops
+from anyzero.hal import ops
 from anyzero_cpu import host, native
 
 

@@ -2,8 +2,8 @@
 
 import os
 
-from anyzero.comm import DONE, Call, Collectives, Group, Handle, TorchCollectives
 from anyzero.errors import ConfigError
+from anyzero.hal.collectives import DONE, Call, Collectives, Group, Handle, TorchCollectives
 from anyzero_cpu.network import Network
 from anyzero_cpu.rendezvous import find_neighbours
 from anyzero_cpu.shared_memory import COPIES, SUMS, Neighbours

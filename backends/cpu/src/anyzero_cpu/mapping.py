@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from anyzero.comm import SharedBuffer
+from anyzero.hal.collectives import SharedBuffer
 from anyzero_cpu import memory_file, native
 
 # The top three bits of a page's entry in the page map: present, swapped, and the file's own.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from anyzero.comm import Call, Group, Handle, Kind, Reduction, TorchCollectives
+from anyzero.hal.collectives import Call, Group, Handle, Kind, Reduction, TorchCollectives
 from anyzero_cpu.shared_memory import Neighbours
 from anyzero_cpu.storage import RecyclingPool
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from anyzero.plugins import Backend, hookimpl
+from anyzero.hal.plugins import Backend, hookimpl
 
 if TYPE_CHECKING:
-    from anyzero.accelerator import Accelerator
+    from anyzero.hal.accelerator import Accelerator
 
 
 @hookimpl

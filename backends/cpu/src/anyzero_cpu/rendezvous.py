@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyzero.comm import Collectives, Group, collective_timeout
+from anyzero.hal.collectives import Collectives, Group, collective_timeout
 from anyzero.hal.host import this_host
 from anyzero_cpu import host, memory_file, native
 from anyzero_cpu.memory_file import UNAVAILABLE, Invitation

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from anyzero.comm import Call, Kind, Reduction, SharedBuffer, SharedMemory, Term
 from anyzero.errors import CommunicationError
+from anyzero.hal.collectives import Call, Kind, Reduction, SharedBuffer, SharedMemory, Term
 from anyzero_cpu import memory_file, native
 from anyzero_cpu.mapping import Mapping, mappings_work
 from anyzero_cpu.memory_file import UNAVAILABLE, Invitation

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import torch
 
-from anyzero.accelerator import StoragePool
+from anyzero.hal.accelerator import StoragePool
 from anyzero_cpu import native
 
 _SMALL = 64 << 10  # malloc reuses these by itself

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyzero.accelerator import Accelerator
 from anyzero.errors import AcceleratorError
-from anyzero.ops import CMakeBuild, OpBuilder
+from anyzero.hal.accelerator import Accelerator
+from anyzero.hal.ops import CMakeBuild, OpBuilder
 from anyzero_cuda import affinity, builders, facts, nvml, visibility
 from anyzero_cuda.visibility import is_rocm
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from anyzero import ops
+from anyzero.hal import ops
 from anyzero_cuda.visibility import is_rocm
 
 

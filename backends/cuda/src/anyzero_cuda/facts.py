@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyzero.ops import PointerKernels
+from anyzero.hal.ops import PointerKernels
 from anyzero_cuda import affinity, nvml
 from anyzero_cuda.visibility import is_rocm
 

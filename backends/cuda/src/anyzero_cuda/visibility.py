@@ -3,7 +3,7 @@
 from collections.abc import Iterable, MutableMapping
 
 from anyzero.errors import ConfigError
-from anyzero.plugins import torch_build
+from anyzero.hal.plugins import torch_build
 
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 

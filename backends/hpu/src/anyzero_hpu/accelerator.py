@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from anyzero.accelerator import Accelerator
-from anyzero.comm import Collectives, TorchCollectives
 from anyzero.errors import AcceleratorError, ConfigError
+from anyzero.hal.accelerator import Accelerator
+from anyzero.hal.collectives import Collectives, TorchCollectives
 from anyzero_hpu import bridge, builders, cards
 from anyzero_hpu.collectives import HcclCollectives
 

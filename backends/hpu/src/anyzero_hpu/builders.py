@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from anyzero import ops
+from anyzero.hal import ops
 from anyzero_hpu import bridge
 
 

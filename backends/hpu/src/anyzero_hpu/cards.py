@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from anyzero.plugins import NoDevice
+from anyzero.hal.plugins import NoDevice
 
 VISIBLE = "HABANA_VISIBLE_MODULES"
 CHOSEN = "HLS_MODULE_ID"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
-from anyzero.accelerator import Accelerator
-from anyzero.comm import Call, Handle, Kind, Reduction, TorchCollectives
+from anyzero.hal.accelerator import Accelerator
+from anyzero.hal.collectives import Call, Handle, Kind, Reduction, TorchCollectives
 
 _REDUCE: dict[Reduction, Callable[[torch.Tensor, int], torch.Tensor]] = {
     Reduction.SUM: torch.sum,

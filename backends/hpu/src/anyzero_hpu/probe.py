@@ -5,7 +5,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from anyzero.plugins import NoDevice
+from anyzero.hal.plugins import NoDevice
 from anyzero_hpu import cards
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anyzero.accelerator import Accelerator, StoragePool, get_host_accelerator
+from anyzero.hal.accelerator import Accelerator, StoragePool, get_host_accelerator
 from anyzero_mps import _torch_private, builders
 from anyzero_mps.peaks import Peaks
 from anyzero_mps.storage import KeepingPool, SwappingPool

@@ -1,6 +1,6 @@
 """torch's own fused AdamW and reductions, which have Metal kernels."""
 
-from anyzero import ops
+from anyzero.hal import ops
 
 
 class AdamBuilder(ops.AdamBuilder):

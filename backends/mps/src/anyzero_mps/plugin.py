@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from anyzero.plugins import Backend, hookimpl
+from anyzero.hal.plugins import Backend, hookimpl
 from anyzero_mps.probe import count_devices
 
 if TYPE_CHECKING:
-    from anyzero.accelerator import Accelerator
+    from anyzero.hal.accelerator import Accelerator
 
 
 @hookimpl

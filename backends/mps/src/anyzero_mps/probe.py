@@ -2,7 +2,7 @@
 
 import platform
 
-from anyzero.plugins import NoDevice
+from anyzero.hal.plugins import NoDevice
 
 
 def count_devices() -> int:

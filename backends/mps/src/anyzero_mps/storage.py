@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from anyzero.accelerator import StoragePool
 from anyzero.errors import warn
+from anyzero.hal.accelerator import StoragePool
 from anyzero_mps._torch_private import swap_memory
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from anyzero.accelerator import Accelerator
 from anyzero.errors import AcceleratorError, ConfigError
+from anyzero.hal.accelerator import Accelerator
 from anyzero_npu import builders, visibility
 
 _ACL_HOST_REG_PINNED = 0x10000000

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import torch
 
-from anyzero import ops
+from anyzero.hal import ops
 
 
 class AscendAdam(ops.OperatorAdam):

@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
-from anyzero.plugins import NoDevice
+from anyzero.hal.plugins import NoDevice
 from anyzero_npu import visibility
 
 

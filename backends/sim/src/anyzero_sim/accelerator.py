@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from anyzero.accelerator import Accelerator, get_host_accelerator
-from anyzero.comm import Collectives, HostStagedCollectives
+from anyzero.hal.accelerator import Accelerator, get_host_accelerator
+from anyzero.hal.collectives import Collectives, HostStagedCollectives
 from anyzero_sim import findings
 from anyzero_sim.collectives import StreamCollectives
 from anyzero_sim.device_module import DEVICE_TYPE

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from anyzero.comm import Call, Collectives, Handle, Kind
+from anyzero.hal.collectives import Call, Collectives, Handle, Kind
 from anyzero_sim import runtime
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from anyzero.plugins import Backend, hookimpl
+from anyzero.hal.plugins import Backend, hookimpl
 from anyzero_sim.settings import count_devices
 
 if TYPE_CHECKING:

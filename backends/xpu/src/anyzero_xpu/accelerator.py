@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch.profiler import itt
 
-from anyzero.accelerator import Accelerator
 from anyzero.errors import warn
-from anyzero.ops import CMakeBuild, OpBuilder
+from anyzero.hal.accelerator import Accelerator
+from anyzero.hal.ops import CMakeBuild, OpBuilder
 from anyzero_xpu import builders, ipex, visibility
 
 _CCL_ADD_ON = "oneccl_bindings_for_pytorch"

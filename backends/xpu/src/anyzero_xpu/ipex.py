@@ -5,7 +5,7 @@ from importlib import import_module, metadata
 
 import torch
 
-from anyzero.ops import AdamGroup, OperatorAdam
+from anyzero.hal.ops import AdamGroup, OperatorAdam
 
 
 def installed_version() -> str | None:

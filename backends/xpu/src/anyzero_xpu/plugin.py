@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from anyzero.plugins import Backend, NoDevice, hookimpl, torch_build
+from anyzero.hal.plugins import Backend, NoDevice, hookimpl, torch_build
 from anyzero_xpu import visibility
 
 if TYPE_CHECKING:
-    from anyzero.accelerator import Accelerator
+    from anyzero.hal.accelerator import Accelerator
 
 
 @hookimpl

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from anyzero.accelerator import Accelerator
+from anyzero.hal.accelerator import Accelerator
 
 from . import builders
 

@@ -1,7 +1,7 @@
 """Cambricon's fused Adam, and the norm."""
 
 import torch
-from anyzero import ops
+from anyzero.hal import ops
 
 _DECOUPLED, _BIAS_CORRECTED = 1, 1
 

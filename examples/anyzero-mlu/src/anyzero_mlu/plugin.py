@@ -6,10 +6,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from anyzero.plugins import Backend, NoDevice, hookimpl
+from anyzero.hal.plugins import Backend, NoDevice, hookimpl
 
 if TYPE_CHECKING:
-    from anyzero.accelerator import Accelerator
+    from anyzero.hal.accelerator import Accelerator
 
 
 @hookimpl

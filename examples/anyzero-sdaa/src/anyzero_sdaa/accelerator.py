@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from anyzero.accelerator import Accelerator
+from anyzero.hal.accelerator import Accelerator
 
 from . import builders
 

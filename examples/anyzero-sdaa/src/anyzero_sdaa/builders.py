@@ -1,7 +1,7 @@
 """Tecorigin's fused Adam, and the norm."""
 
 import torch
-from anyzero import ops
+from anyzero.hal import ops
 
 
 class TecoriginAdam(ops.OperatorAdam):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from anyzero.comm import DONE, Group, Handle, Reduction
+from anyzero.hal.collectives import DONE, Group, Handle, Reduction
 from anyzero.tools.conformance.subject import Subject
 from anyzero.tools.conformance.tensors import Guarded, expect_close
 

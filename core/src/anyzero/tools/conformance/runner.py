@@ -18,7 +18,7 @@ from anyzero.tools.conformance.results import Result, Results
 
 DEFAULT_TIMEOUT = 120.0
 
-_PROGRAM = "from anyzero.conformance.supervisor import serve; serve({}, {!a})"
+_PROGRAM = "from anyzero.tools.conformance.supervisor import serve; serve({}, {!a})"
 
 
 def run(

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 import torch.distributed as dist
 
-from anyzero.comm import Collectives, init_distributed
+from anyzero.comm import init_distributed
 from anyzero.hal.accelerator import Accelerator, get_accelerator
 from anyzero.hal.accelerator.interface import device_for, sharing_was_asked_for
+from anyzero.hal.collectives import Collectives
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
 from anyzero.tools.conformance.check import Check, Failure, Skip, expect, skip_unless
 from anyzero.tools.conformance.plan import Entry, Offer

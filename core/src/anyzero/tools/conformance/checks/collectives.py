@@ -9,7 +9,7 @@ from itertools import cycle, product
 import torch
 import torch.distributed as dist
 
-from anyzero.comm import Collectives, Group, Reduction
+from anyzero.hal.collectives import Collectives, Group, Reduction
 from anyzero.tools.conformance.calls import Form, Trial
 from anyzero.tools.conformance.check import Checks, expect, expect_equal, skip_unless
 from anyzero.tools.conformance.subject import Subject

@@ -2,7 +2,7 @@
 
 import torch
 
-from anyzero.comm import SharedMemory, Term
+from anyzero.hal.collectives import SharedMemory, Term
 from anyzero.tools.conformance.check import Checks, Skip, expect, skip_unless
 from anyzero.tools.conformance.subject import Subject
 
