@@ -30,7 +30,7 @@ from workload import VOCABULARY, LanguageModel
 
 EXPORT = """
 import re, sys
-import anyzero.checkpoint.export
+import anyzero.checkpoint.export.files
 from anyzero.cli import app
 
 def kibibytes(field):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch import nn
 
-from anyzero.checkpoint.values import Decoder, Encoder
+from anyzero.checkpoint.format.values import Decoder, Encoder
 from anyzero.errors import CheckpointError
 from tests.checkpoint.support import MANIFEST, assert_identical, flip, new_engine
 from tests.cli.commands import invoke

@@ -13,7 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from anyzero.checkpoint import background, housekeeping, store_channel
+from anyzero.checkpoint.save import background, housekeeping
+from anyzero.mesh import store_channel
 from tests.checkpoint.faults import disk_full, file_calls, kill
 from tests.checkpoint.models import batch, new_model
 from tests.checkpoint.support import (

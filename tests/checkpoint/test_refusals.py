@@ -2,6 +2,7 @@
 
 import os
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyzero.errors import AnyzeroError, CommunicationError
+from anyzero.mesh._torch_private import store_of
 from anyzero.zero import GatheredParameters
 from tests.checkpoint.models import batch, new_model
 from tests.checkpoint.support import (
@@ -174,6 +176,16 @@ def ranks_that_disagree(folder):
     assert "use_node_local_storage" in message
 
 
+def open_the_store_to_every_user():
+    """The ranks go on exchanging messages through its file when they become another user."""
+    store = store_of(dist.group.WORLD)
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    if isinstance(store, dist.FileStore):
+        Path(store.path).parent.chmod(0o711)
+        Path(store.path).chmod(0o666)
+
+
 def a_folder_that_cannot_be_written(folder):
     engine = new_engine()
     engine.save_checkpoint(folder / "run", "a")
@@ -181,6 +193,7 @@ def a_folder_that_cannot_be_written(folder):
     kept = {path: path.read_bytes() for path in folder.glob("run/a/*")}
     on_rank_zero(os.chmod, folder / "run/a", 0o555)
     if os.geteuid() == 0:  # root may write anywhere
+        open_the_store_to_every_user()
         os.seteuid(65534)
     try:
         assert "Permission denied" in refusal(train(engine, 1).save_checkpoint, folder / "run", "a")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyzero import zero
-from anyzero.checkpoint import reader, spans
+from anyzero.checkpoint.format import ranges, reader
 from anyzero.lr_schedules import WarmupDecayLR
 from anyzero.optim import classes
 from tests.checkpoint.models import batch, new_model, two_groups
@@ -301,7 +301,7 @@ def tensors_of_many_chunks_and_files(folder):
         model.empty = nn.Parameter(torch.empty(0, 3))
         return new_engine(stage, model, optimizer=None)
 
-    spans.MAX_FILE_BYTES = 9 << 20
+    ranges.MAX_FILE_BYTES = 9 << 20
     for source, engine in [(engine_at(0, 0), engine_at(3, 1)), (engine_at(3, 2), engine_at(0, 3))]:
         source.save_checkpoint(folder)
         engine.load_checkpoint(folder)

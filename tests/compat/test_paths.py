@@ -86,7 +86,7 @@ def test_the_engine_and_the_accelerator_are_anyzeros_own(deepspeed):
 
 def test_attributes_work_in_a_new_process_whatever_was_imported_first():
     program = (
-        "import anyzero.ops, anyzero.checkpoint.folder, anyzero as deepspeed\n"
+        "import anyzero.ops, anyzero.checkpoint.format.folder, anyzero as deepspeed\n"
         "print(deepspeed.ops.lion.FusedLion.__name__, deepspeed.checkpoint.utils.__name__)\n"
         "from anyzero.ops.adam import FusedAdam; from anyzero.utils import logger\n"
         "from anyzero.hal.plugins.selection import selected_backend\n"

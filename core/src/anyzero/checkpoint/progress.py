@@ -11,6 +11,8 @@ FIRST_SECONDS, LATER_SECONDS = 2.0, 10.0
 
 
 class Progress:
+    """A count of the bytes that an operation has handled, which is printed if it takes long."""
+
     def __init__(self, activity: str, total_bytes: int, shown: bool = True) -> None:
         self._activity, self._total, self._shown = printable(activity), total_bytes, shown
         self._done = 0

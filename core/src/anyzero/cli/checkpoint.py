@@ -29,7 +29,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what a checkpoint holds. It reads only the manifest."""
-    from anyzero.checkpoint import summary
+    from anyzero.checkpoint.format import summary
 
     with errors_as_messages():
         found = summary.summarize(path, tag)
@@ -39,8 +39,8 @@ def inspect(
 @app.command()
 def verify(path: Checkpoint, tag: Tag = None) -> None:
     """Read every byte. Exit with 1, naming the files, if any is missing or altered."""
-    from anyzero.checkpoint.manifest import DamageError
-    from anyzero.checkpoint.reader import Reader, intact_alternative
+    from anyzero.checkpoint.format.manifest import DamageError
+    from anyzero.checkpoint.format.reader import Reader, intact_alternative
 
     with errors_as_messages():
         try:
@@ -63,7 +63,7 @@ def import_(
     tag: Tag = None,
 ) -> None:
     """Convert a checkpoint of DeepSpeed's stage 1, 2 or 3. No code from its pickles is run."""
-    from anyzero.checkpoint.deepspeed_import import import_checkpoint
+    from anyzero.checkpoint.deepspeed.conversion import import_checkpoint
 
     with errors_as_messages(), warnings_as_messages():
         written = import_checkpoint(source, out, tag)

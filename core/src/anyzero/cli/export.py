@@ -27,8 +27,8 @@ def export(
 
     import torch
 
-    from anyzero.checkpoint.export import export as write
-    from anyzero.checkpoint.reader import Reader
+    from anyzero.checkpoint.export.files import export as write
+    from anyzero.checkpoint.format.reader import Reader
 
     with errors_as_messages(), warnings_as_messages():
         cast = getattr(torch, name) if name else None

@@ -1,21 +1,23 @@
-"""The engine: forward, backward and step."""
+"""The engine, which is all that a training script sees: forward, backward, step and save."""
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from anyzero.checkpoint.methods import CheckpointMethods
+from anyzero.checkpoint.checkpointer import Checkpointer
+from anyzero.checkpoint.load.loader import LoadOptions
+from anyzero.checkpoint.state.components import Components, TrainState
 from anyzero.config import BatchSizes
-from anyzero.engine import footprint
-from anyzero.engine import offloaded_states as parked_states
+from anyzero.engine import footprint, offloaded_states
 from anyzero.engine.monitor.monitor import Monitor, StepReport
-from anyzero.engine.settings import SettingsMethods
-from anyzero.errors import AnyzeroError, warn
+from anyzero.errors import AnyzeroError, ConfigError, warn
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.backward import Scaling, run_backward, scaled_for_plain_backward
 from anyzero.zero.gather.compiling import compile_blocks
@@ -24,8 +26,10 @@ from anyzero.zero.offload.parking import State
 from anyzero.zero.plan.precision import autocast_of, cast_inputs
 from anyzero.zero.redirects import guard_load_state_dict
 
+Folder = str | os.PathLike[str]
 
-class Engine(SettingsMethods, CheckpointMethods, nn.Module):
+
+class Engine(nn.Module):
     """A model in training, as `initialize` returns it. Unknown attributes are the model's."""
 
     def __init__(
@@ -42,18 +46,22 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
         self.config = config
         self.device = sharded.transport.device
-        self.global_rank, self.world_size = sharded.transport.rank, sharded.transport.ranks
+        coordinator = sharded.transport.coordinator
+        self.global_rank, self.world_size = coordinator.rank, coordinator.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self.global_steps = self.global_samples = self.skipped_steps = 0
         self._sharded, self._batch_sizes = sharded, batch_sizes
         self._cadence, self._settings = sharded.cadence, sharded.policy.config
         self._autocast = autocast_of(self._settings, self.device.type)
+        self._train_state = TrainState(self._cadence)
+        self._checkpointer = Checkpointer(sharded)
         self._watcher = Monitor(module, sharded)
         self._was_step_applied = self.is_compiled = False
         guard_load_state_dict(self)
         if optimizer:
             stepper = weakref.ref(optimizer)  # the model, which keeps the cadence, may outlive it
             self._cadence.loss_scale = lambda: getattr(stepper(), "loss_scale", 1.0)
+
+    # ---- Training --------------------------------------------------------------------------------
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         inputs, kwargs = cast_inputs((inputs, kwargs), self._settings)
@@ -89,15 +97,16 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
             optimizer.step()
         if not (outcome := optimizer.last_outcome) or not any(outcome.used):
             return
-        self.global_steps += 1
-        self.global_samples += self.train_batch_size()
-        self.skipped_steps += optimizer.overflow
+        self._train_state.count_step(self.train_batch_size(), is_skipped=optimizer.overflow)
         self._was_step_applied = not optimizer.overflow
         if self._was_step_applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs or {})
         counts = self.global_steps, self.global_samples, self.skipped_steps
         report = StepReport(*counts, self.get_lr(), outcome.norm, optimizer.loss_scale)
         self._watcher.note_step(report)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.module.zero_grad(set_to_none)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -107,6 +116,9 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
             yield
         finally:
             self._cadence.syncs = synced
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        return self._cadence.at_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Say whether `step` updates the weights, from now on. `None` goes back to counting."""
@@ -130,6 +142,40 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
             compile_blocks(self.module, self._sharded.policy, **options)
             self.is_compiled = True
 
+    # ---- Counters, and the last step -------------------------------------------------------------
+
+    @property
+    def global_steps(self) -> int:
+        return self._train_state.global_steps
+
+    @global_steps.setter
+    def global_steps(self, count: int) -> None:
+        self._train_state.global_steps = count
+
+    @property
+    def global_samples(self) -> int:
+        return self._train_state.global_samples
+
+    @global_samples.setter
+    def global_samples(self, count: int) -> None:
+        self._train_state.global_samples = count
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._train_state.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        self._train_state.skipped_steps = count
+
+    @property
+    def micro_steps(self) -> int:
+        return self._cadence.micro_steps
+
+    @micro_steps.setter
+    def micro_steps(self, count: int) -> None:
+        self._cadence.micro_steps = count
+
     def was_step_applied(self) -> bool:
         return self._was_step_applied
 
@@ -137,13 +183,169 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         groups = self.optimizer.param_groups if self.optimizer else []
         return [float(group["lr"]) for group in groups if "lr" in group]
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.module.zero_grad(set_to_none)
-
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last step's whole gradient, before it was clipped."""
         outcome = self.optimizer.last_outcome if self.optimizer else None
         return outcome.norm if outcome else None
+
+    # ---- Batch sizes -----------------------------------------------------------------------------
+
+    def train_batch_size(self) -> int:
+        return self._batch_sizes.total
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._batch_sizes.micro
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._batch_sizes.accumulation_steps
+
+    def get_batch_info(self) -> tuple[int, int, int]:
+        sizes = self._batch_sizes
+        return sizes.total, sizes.micro, sizes.accumulation_steps
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the number of accumulation steps to suit. Call it between two updates."""
+        at_once = self._batch_sizes.micro * self.world_size
+        steps, rest = divmod(train_batch_size, at_once)
+        if rest or steps < 1:
+            raise ConfigError(
+                f"train_batch_size must be a multiple of the micro-batch size times the ranks, "
+                f"which is {at_once}, and {train_batch_size} is not."
+            )
+        self._cadence.set_accumulation_steps(steps)
+        self._batch_sizes = BatchSizes(train_batch_size, self._batch_sizes.micro, steps)
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """The number of accumulation steps stays, so the whole batch changes."""
+        total = micro_batch_size * self.gradient_accumulation_steps() * self.world_size
+        self._batch_sizes = replace(self._batch_sizes, total=total, micro=micro_batch_size)
+
+    # ---- Settings --------------------------------------------------------------------------------
+
+    def zero_optimization_stage(self) -> int:
+        return self._settings.zero_optimization.stage
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def gradient_clipping(self) -> float:
+        return self._settings.gradient_clipping
+
+    def fp16_enabled(self) -> bool:
+        return self._settings.fp16.enabled
+
+    def bfloat16_enabled(self) -> bool:
+        return self._settings.bf16.enabled
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self._settings.zero_optimization.gather_16bit_weights_on_model_save
+
+    # ---- Checkpoints -----------------------------------------------------------------------------
+
+    def save_checkpoint(
+        self,
+        save_dir: Folder,
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Save all that is needed to resume, in `save_dir/tag`. Every rank must call it."""
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        self._checkpointer.save(
+            self._components(),
+            Path(save_dir),
+            tag,
+            client_state,
+            save_latest,
+            exclude_frozen_parameters,
+        )
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Folder,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+        *,
+        allow_pickle: bool = False,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """The checkpoint's folder and the client state, or two `None`. Every rank must call it."""
+        options = LoadOptions(
+            strict=load_module_strict,
+            optimizer=load_optimizer_states and not load_module_only,
+            scheduler=load_lr_scheduler_states and not load_module_only,
+            train_state=not load_module_only,
+            allow_pickle=allow_pickle,
+            custom_load_fn=custom_load_fn,
+        )
+        name = None if tag is None else str(tag)
+        return self._checkpointer.load(self._components(), Path(load_dir), name, options)
+
+    def wait_for_checkpoint(self) -> None:
+        """Return once a save in the background is on the disk, or raise its error."""
+        self._checkpointer.wait()
+
+    # ---- Whole weights ---------------------------------------------------------------------------
+
+    def save_16bit_model(
+        self,
+        save_dir: Folder,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write the whole state dict as one file, and say if it did. Every rank must call it."""
+        path, is_sharded = Path(save_dir, save_filename), self._sharded.policy.shards_weights
+        if is_sharded and not self.zero_gather_16bit_weights_on_model_save():
+            warn(f"{path} is not written, since stage3_gather_16bit_weights_on_model_save is off.")
+            return False
+        state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        self._checkpointer.save_whole_state_dict(path, state)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """The whole state dict on rank 0, and `None` on the others. Every rank must call it."""
+        return self._checkpointer.whole_state_dict(self.module, exclude_frozen_parameters)
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        """The model's own `state_dict`. At stage 3, call it inside `GatheredParameters`."""
+        state: dict[str, Any] = self.module.state_dict(
+            destination=destination, prefix=prefix, keep_vars=keep_vars
+        )
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not parameter.requires_grad:
+                state.pop(prefix + name, None)
+        return state
+
+    def load_module_state_dict(
+        self,
+        checkpoint: Mapping[str, Any],
+        strict: bool = True,
+        custom_load_fn: Callable[..., Any] | None = None,
+        fetch_z3_params: bool = False,
+    ) -> None:
+        """Load the whole tensors in `checkpoint["module"]`. Every rank must call it."""
+        self._checkpointer.load_whole_state_dict(
+            self.module, lambda: checkpoint["module"], strict, custom_load_fn
+        )
+
+    # ---- Memory ----------------------------------------------------------------------------------
 
     def footprint(self) -> footprint.Footprint:
         """The bytes that this rank holds, by kind."""
@@ -158,7 +360,7 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
         non_blocking: bool = False,
     ) -> None:
         """Move state to host memory until it is next needed. Every rank must call it."""
-        parked_states.park(self._sharded, self.optimizer, include, device, pin_memory)
+        offloaded_states.park(self._sharded, self.optimizer, include, device, pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Bring it all back now. Every rank must call it."""
@@ -167,13 +369,13 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
 
     def destroy(self) -> None:
         """Free the gradients, master weights and optimizer state. The model keeps its weights."""
-        self._finish_saving()
+        self._checkpointer.close()
         self._watcher.close()
         if self.optimizer is not None:
             self.optimizer.release()
         self._sharded.stop_training()
 
-    _consolidated_16bit_state_dict = CheckpointMethods._zero3_consolidated_16bit_state_dict
+    # ---- Internals -------------------------------------------------------------------------------
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -184,7 +386,7 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
         with self._sharded.transport.agreement.reporting(name), self._watcher.phase(name):
-            self._raise_failed_save()
+            self._checkpointer.raise_failure()
             self._sharded.refuse_if_damaged()
             yield
 
@@ -200,3 +402,6 @@ class Engine(SettingsMethods, CheckpointMethods, nn.Module):
                 'Pass optimizer= to initialize, or put an "optimizer" section in the config.'
             )
         return self.optimizer
+
+    def _components(self) -> Components:
+        return Components(self.module, self.optimizer, self.lr_scheduler, self._train_state)

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 
 from anyzero._text import printable
-from anyzero.checkpoint import export
-from anyzero.checkpoint.model_state import ModelState
-from anyzero.checkpoint.reader import Reader
-from anyzero.checkpoint.state_dict import lazy_state_dict, materialize
-from anyzero.checkpoint.values import Decoder
+from anyzero.checkpoint.export import files as export
+from anyzero.checkpoint.export.state_dict import lazy_state_dict, materialize
+from anyzero.checkpoint.format.reader import Reader
+from anyzero.checkpoint.format.values import Decoder
+from anyzero.checkpoint.state.model import ModelState
 from anyzero.errors import AnyzeroError
 
 __all__ = [

@@ -29,6 +29,10 @@ class AccumulationState:
             raise AnyzeroError("The batch size cannot change in the middle of an accumulation.")
         self.accumulation_steps, self.counted_from = steps, self.micro_steps
 
+    def restart(self) -> None:
+        """Have the next micro-batch begin an accumulation, wherever the last one had got to."""
+        self.counted_from, self.is_mid_accumulation = self.micro_steps, False
+
     def end_micro_step(self) -> bool:
         """Whether the weights are to be updated now."""
         at_boundary = self.at_boundary

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyzero.checkpoint.spans import Span
+from anyzero.checkpoint.format.ranges import TensorRange
 
 
 class Scattered(NamedTuple):
@@ -16,21 +16,23 @@ class Scattered(NamedTuple):
     parts: Sequence[torch.Tensor]
     offset: int = 0
 
-    def span(self, name: str) -> Span:
+    def as_range(self, name: str) -> TensorRange:
         numel = math.prod(self.shape)
         if self.offset + numel > sum(map(len, self.parts)):
             raise ValueError(f"its files hold too few values for {name}")
-        return Span(name, self.parts[0].dtype, self.shape, 0, numel, self._read)
+        return TensorRange(name, self.parts[0].dtype, self.shape, 0, numel, self._read)
 
     def _read(self, span: slice) -> torch.Tensor:
-        start, stop, pieces = self.offset + span.start, self.offset + span.stop, []
+        start, stop, found = self.offset + span.start, self.offset + span.stop, []
         for part in self.parts:
-            pieces.append(part[max(0, start) : max(0, stop)])
+            found.append(part[max(0, start) : max(0, stop)])
             start, stop = start - len(part), stop - len(part)
-        return torch.cat(pieces)
+        return torch.cat(found)
 
 
-class Trained(NamedTuple):
+class TrainedParameter(NamedTuple):
+    """A parameter that DeepSpeed trained: its master weights and its optimizer state."""
+
     name: str
     master: Scattered
     shaped: dict[str, Scattered]
@@ -38,7 +40,7 @@ class Trained(NamedTuple):
 
 
 class Partitions:
-    """Every rank's `optimizer_state_dict`."""
+    """The flat tensors in every rank's `optimizer_state_dict`, and each parameter's place there."""
 
     def __init__(self, ranks: Sequence[dict[str, Any]]) -> None:
         self._ranks = ranks
@@ -57,7 +59,9 @@ class Partitions:
             {"params": [index]} for index in range(len(self._masters[0]))
         ]
 
-    def parameters(self, shapes_by_flat: Sequence[dict[str, Sequence[int]]]) -> Iterator[Trained]:
+    def parameters(
+        self, shapes_by_flat: Sequence[dict[str, Sequence[int]]]
+    ) -> Iterator[TrainedParameter]:
         group_of = {index: group for group in self.groups for index in group["params"]}
         for index, shapes in enumerate(shapes_by_flat):
             masters = [flats[index] for flats in self._masters]
@@ -65,23 +69,30 @@ class Partitions:
             shaped = [k for k, v in states[0].items() if isinstance(v, torch.Tensor) and v.dim()]
             plain = {key: value for key, value in states[0].items() if key not in shaped}
             step = plain.get("step", group_of[index].get("step") if shaped else None)
-            plain |= {} if step is None else {"step": int(step)}
+            if step is not None:
+                plain["step"] = int(step)
             paddings = self._ranks[0].get("param_alignment_paddings")
             offset = 0
             for position, (name, shape) in enumerate(shapes.items()):
-                state = {k: self._place(shape, [s[k] for s in states], offset) for k in shaped}
-                yield Trained(name, self._place(shape, masters, offset), state, plain)
-                offset += self._share(shape) + (paddings[index][position] if paddings else 0)
+                state = {k: self._locate(shape, [s[k] for s in states], offset) for k in shaped}
+                yield TrainedParameter(name, self._locate(shape, masters, offset), state, plain)
+                offset += self._stride(shape) + (paddings[index][position] if paddings else 0)
 
     def members(self, shapes_by_flat: Sequence[dict[str, Sequence[int]]]) -> list[list[str]]:
         """The names in each group. Stage 3 may split a group into several flats."""
         return [[n for i in group["params"] for n in shapes_by_flat[i]] for group in self.groups]
 
-    def _share(self, shape: Sequence[int]) -> int:
-        """Stage 3 splits each parameter among the ranks. The others split a whole group."""
+    def _stride(self, shape: Sequence[int]) -> int:
+        """How far a parameter moves the offset of the next one.
+
+        Stage 3 splits each parameter among the ranks, so that is one rank's part of it. The other
+        stages split a whole group, so it is all of it.
+        """
         return -(-math.prod(shape) // (len(self._ranks) if self.shards_weights else 1))
 
-    def _place(self, shape: Sequence[int], flats: Sequence[torch.Tensor], offset: int) -> Scattered:
+    def _locate(
+        self, shape: Sequence[int], flats: Sequence[torch.Tensor], offset: int
+    ) -> Scattered:
         if self.shards_weights:
-            return Scattered(shape, [flat[offset : offset + self._share(shape)] for flat in flats])
+            return Scattered(shape, [flat[offset : offset + self._stride(shape)] for flat in flats])
         return Scattered(shape, flats, offset)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from anyzero.checkpoint.manifest import Manifest, Parameter
-from anyzero.checkpoint.model_state import ModelState, is_frozen
+from anyzero.checkpoint.format.manifest import Manifest, Parameter
+from anyzero.checkpoint.state.model import ModelState, is_frozen
 from anyzero.errors import CheckpointError
 from anyzero.zero.owners import ShardedParam
 
@@ -17,25 +17,29 @@ def match(model: ModelState, manifest: Manifest) -> dict[ShardedParam, Parameter
     """The model's parameters for which the checkpoint has weights of the right shape."""
     saved = {name: parameter for parameter in manifest.parameters for name in parameter.names}
     shapes, pairs = manifest.shapes(), {}
-    for placement, names in model.parameters.items():
+    for param, names in model.parameters.items():
         for name in reversed(names):
-            if shapes.get(name) == list(placement.segment.shape):
-                pairs[placement] = saved[name]
+            if shapes.get(name) == list(param.segment.shape):
+                pairs[param] = saved[name]
     return pairs
 
 
 def require_fit(
     model: ModelState, manifest: Manifest, others: Mapping[str, Any], strict: bool
 ) -> None:
-    """`others` are the checkpoint's buffers and extra state. `strict` is only about names."""
+    """Raise, listing the differences, unless the shapes agree. With `strict`, so must the names.
+
+    `others` are the checkpoint's buffers and extra state.
+    """
     saved = {name: parameter for parameter in manifest.parameters for name in parameter.names}
     theirs = manifest.shapes() | {name: _shape(name, value) for name, value in others.items()}
     ours = {name: _shape(name, value) for name, value in model.others.items()}
     untied, self_loading = [], model.self_loading()
-    for placement, names in model.parameters.items():
+    for param, names in model.parameters.items():
         sources = {saved[name].weights for name in names if name in saved}
-        if sources != {None} or not is_frozen(placement):  # it was left out on purpose
-            ours |= {name: list(placement.segment.shape) for name in names}
+        was_excluded = sources == {None} and is_frozen(param)
+        if not was_excluded:
+            ours |= {name: list(param.segment.shape) for name in names}
         if len(sources) > 1:
             untied.append(" and ".join(names))
     problems = {
@@ -62,5 +66,5 @@ def _shape(name: str, value: Any) -> list[int] | None:
 
 
 def _listed(names: list[str]) -> str:
-    rest = [f"and {len(names) - _SHOWN} more"] if len(names) > _SHOWN else []
-    return ", ".join(names[:_SHOWN] + rest)
+    shown = ", ".join(names[:_SHOWN])
+    return f"{shown}, and {len(names) - _SHOWN} more" if len(names) > _SHOWN else shown

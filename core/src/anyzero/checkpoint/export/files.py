@@ -9,10 +9,15 @@ from typing import Any, BinaryIO
 import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from anyzero.checkpoint import durable, tensor_file
+from anyzero.checkpoint.export.state_dict import (
+    LazyTensor,
+    byte_count,
+    lazy_state_dict,
+    materialize,
+)
+from anyzero.checkpoint.format import durable, tensor_file
+from anyzero.checkpoint.format.reader import Reader
 from anyzero.checkpoint.progress import Progress
-from anyzero.checkpoint.reader import Reader
-from anyzero.checkpoint.state_dict import LazyTensor, byte_count, lazy_state_dict, materialize
 from anyzero.errors import CheckpointError, warn
 
 _BY_PRECEDENCE = (  # in `from_pretrained`
@@ -36,13 +41,13 @@ def export(
     """Write files under the names that transformers looks for, in place of an earlier export."""
     stem, suffix = ("model", "safetensors") if safetensors else ("pytorch_model", "bin")
     state = lazy_state_dict(reader, dtype, exclude_frozen, extras=not safetensors)
-    shards = _shards(state, _bytes_in(max_shard_size))
+    parts = _split(state, _bytes_in(max_shard_size))
     total = sum(map(byte_count, state.values()))
-    files = {f"{stem}-{i:05}-of-{len(shards):05}.{suffix}": s for i, s in enumerate(shards, 1)}
+    files = {f"{stem}-{i:05}-of-{len(parts):05}.{suffix}": s for i, s in enumerate(parts, 1)}
     texts: dict[str, Any] = {}
-    if always_index or len(shards) > 1:
-        places = {key: name for name, shard in files.items() for key in shard}
-        index = {"metadata": {"total_size": total}, "weight_map": places}
+    if always_index or len(parts) > 1:
+        file_of = {key: name for name, part in files.items() for key in part}
+        index = {"metadata": {"total_size": total}, "weight_map": file_of}
         texts[f"{stem}.{suffix}.index.json"] = index
     else:
         files = {f"{stem}.{suffix}": state}
@@ -95,23 +100,24 @@ def _write_state(
         torch.save(materialize(state, progress), file)
 
 
-def _entry(name: str, value: Any) -> tensor_file.Entry:
+def _entry(name: str, value: Any) -> tensor_file.StreamedTensor:
     if getattr(value, "dtype", None) not in tensor_file.SAFETENSORS_DTYPES:
         raise CheckpointError(f"safetensors cannot hold {name}. Use torch's format instead.")
     chunks = value.chunks() if isinstance(value, LazyTensor) else [value]
-    return tensor_file.Entry(value.dtype, value.shape, chunks)
+    return tensor_file.StreamedTensor(value.dtype, value.shape, chunks)
 
 
-def _shards(state: dict[str, Any], limit: int) -> list[dict[str, Any]]:
-    shards: list[dict[str, Any]] = [{}]
+def _split(state: dict[str, Any], limit: int) -> list[dict[str, Any]]:
+    """Runs of entries with at most `limit` bytes each. A larger entry is alone in its own."""
+    parts: list[dict[str, Any]] = [{}]
     used = 0
     for name, value in state.items():
-        if shards[-1] and used + byte_count(value) > limit:
-            shards.append({})
+        if parts[-1] and used + byte_count(value) > limit:
+            parts.append({})
             used = 0
-        shards[-1][name] = value
+        parts[-1][name] = value
         used += byte_count(value)
-    return shards
+    return parts
 
 
 def _bytes_in(size: int | str) -> int:

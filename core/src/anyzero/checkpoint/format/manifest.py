@@ -33,7 +33,7 @@ Size = Annotated[int, Field(ge=0, lt=1 << 56)]
 
 
 class DamageError(CheckpointError):
-    """A file is missing, cut short or altered."""
+    """The error for a file that is missing, cut short or altered."""
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -45,6 +45,8 @@ def new_generation() -> str:
 
 
 class Tensor(BaseModel):
+    """The dtype and shape of a stored tensor. Its values are in one or more pieces."""
+
     dtype: str
     shape: Annotated[list[Size], Field(max_length=64)]
 
@@ -64,7 +66,7 @@ class Tensor(BaseModel):
 
 
 class Piece(BaseModel):
-    """A range of a flattened tensor."""
+    """A range of a flattened tensor that lies in one file, with a checksum for each chunk."""
 
     tensor: str
     start: Size
@@ -73,7 +75,7 @@ class Piece(BaseModel):
 
 
 class File(BaseModel):
-    """A safetensors header, and then the pieces end to end."""
+    """A file of tensors: a safetensors header, and then its pieces end to end."""
 
     header_bytes: Annotated[int, Field(ge=8, le=100_000_000)]
     header_checksum: str
@@ -81,11 +83,18 @@ class File(BaseModel):
 
 
 class OptimizerState(BaseModel):
+    """One parameter's optimizer state, by torch's keys.
+
+    `shaped` names the tensors that have the parameter's shape. `plain` has the rest, encoded.
+    """
+
     shaped: dict[str, str] = Field(default_factory=dict)
     plain: dict[str, Any] = Field(default_factory=dict)
 
 
 class Parameter(BaseModel):
+    """A parameter of the model: its names, and the tensors that hold its weights and state."""
+
     names: Annotated[list[str], Field(min_length=1)]
     frozen: bool
     weights: str | None
@@ -94,7 +103,7 @@ class Parameter(BaseModel):
 
 
 class Rank(BaseModel):
-    """The documents of what may differ from rank to rank."""
+    """The state that may differ from rank to rank, as the names of one rank's documents."""
 
     module: str
     client: str
@@ -104,6 +113,8 @@ class Rank(BaseModel):
 
 
 class Counters(BaseModel):
+    """The counts of steps and samples at the moment of the save."""
+
     global_steps: Size
     global_samples: Size
     skipped_steps: Size
@@ -111,6 +122,8 @@ class Counters(BaseModel):
 
 
 class Manifest(BaseModel):
+    """A checkpoint's table of contents. Replacing its file is what commits a save."""
+
     generation: str = Field(pattern=r"^[0-9a-f]{16}$", default_factory=new_generation)
     saved_at: AwareDatetime = Field(default_factory=lambda: datetime.now(timezone.utc))
     saved_by: str
@@ -140,6 +153,8 @@ class Manifest(BaseModel):
 
 
 class _Envelope(BaseModel):
+    """The manifest's first line, which is read before the rest is trusted."""
+
     format: Literal["anyzero-checkpoint"]
     version: Annotated[int, Field(ge=1)]
     checksum: str = ""

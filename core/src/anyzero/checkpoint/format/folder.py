@@ -4,8 +4,8 @@ import shlex
 from contextlib import suppress
 from pathlib import Path, PurePath
 
-from anyzero.checkpoint import manifest
-from anyzero.checkpoint.manifest import DamageError, Manifest
+from anyzero.checkpoint.format import manifest
+from anyzero.checkpoint.format.manifest import DamageError, Manifest
 from anyzero.errors import CheckpointError
 
 LATEST, SCRIPT = "latest", "zero_to_fp32.py"

@@ -6,50 +6,50 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyzero.checkpoint.model_state import ModelState, is_frozen
-from anyzero.checkpoint.team import Team
+from anyzero.checkpoint.failures import failing_together
+from anyzero.checkpoint.state.model import ModelState, is_frozen
+from anyzero.mesh.coordinator import Coordinator
 from anyzero.zero.access import GatheredParameters
 from anyzero.zero.model import ShardedModel
 
 
 def consolidate(
-    module: nn.Module, sharded: ShardedModel, exclude_frozen: bool
+    module: nn.Module, sharded: ShardedModel, exclude_frozen: bool, keep: bool
 ) -> dict[str, Any] | None:
-    """On rank 0's host, in the dtypes that the model computes in. Collective."""
+    """Gather the whole state dict, in the dtypes that the model computes in. Collective.
+
+    A rank that passes `keep` gets it in host memory. The others only help, and get `None`.
+    """
     sharded.settle()
-    model, is_first = ModelState(module), sharded.transport.rank == 0
+    model = ModelState(module)
     state: dict[str, Any] = {}
-    for placement, names in model.parameters.items():
-        if not (exclude_frozen and is_frozen(placement)):
-            _, flat, position = placement
+    for param, names in model.parameters.items():
+        if not (exclude_frozen and is_frozen(param)):
+            _, flat, position = param
             values = flat.assemble(flat.weights_of(position))
-            if is_first:
+            if keep:
                 state |= dict.fromkeys(names, values.to(flat.dtype).cpu())
     for name, value in model.others.items():
         is_tensor = isinstance(value, torch.Tensor)
         state[name] = value.detach().to("cpu", copy=True) if is_tensor else value
-    return state if is_first else None
+    return state if keep else None
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def load(
     module: nn.Module,
-    team: Team,
-    state: Callable[[], Mapping[str, Any]],
+    coordinator: Coordinator,
+    read_state: Callable[[], Mapping[str, Any]],
     strict: bool,
     custom_load_fn: Callable[..., Any] | None,
 ) -> None:
     """Every rank loads into whole parameters, and rank 0's are kept. Collective."""
-
-    def load_here() -> None:
+    model = ModelState(module)
+    with GatheredParameters(module.parameters(), modifier_rank=0), failing_together(coordinator):
         model.make_buffers_writable()
-        values = model.as_state_dict(state())
+        values = model.as_state_dict(read_state())
         if custom_load_fn:
             custom_load_fn(src=values, dst=module)
         else:
             module.load_state_dict(values, strict=strict)
-
-    model = ModelState(module)
-    with GatheredParameters(module.parameters(), modifier_rank=0):
-        team.each(load_here)

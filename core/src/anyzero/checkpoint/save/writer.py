@@ -4,6 +4,7 @@ New files go beside the old. Replacing rank 0's manifest commits them; then `lat
 then is anything old removed.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -11,13 +12,16 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-from anyzero.checkpoint import durable, housekeeping, manifest
-from anyzero.checkpoint.folder import LATEST, SCRIPT
-from anyzero.checkpoint.housekeeping import Garbage
+from anyzero.checkpoint.failures import failing_together, on_every_rank, on_rank_zero
+from anyzero.checkpoint.format import durable, manifest
+from anyzero.checkpoint.format.folder import LATEST, SCRIPT
+from anyzero.checkpoint.format.ranges import TensorRange, write_files
 from anyzero.checkpoint.progress import Progress
-from anyzero.checkpoint.spans import Span, write_files
-from anyzero.checkpoint.team import Team
+from anyzero.checkpoint.save import housekeeping
+from anyzero.checkpoint.save.housekeeping import Garbage
 from anyzero.errors import CheckpointError, warn
+from anyzero.hal.host import this_host
+from anyzero.mesh.coordinator import Coordinator
 
 Written = list[dict[str, Any]]
 """For each rank, the manifest's entries for its files."""
@@ -33,15 +37,42 @@ if __name__ == "__main__":
 
 
 @dataclass(frozen=True)
-class Publication:
+class SaveFolder:
+    """The `save_dir` as this rank sees it, and the ranks that see the same one."""
+
     root: Path
+    ranks: Sequence[int]
+    """The first of them writes the manifest there, and removes old files."""
+
+    @staticmethod
+    def shared(root: Path, coordinator: Coordinator) -> "SaveFolder":
+        """One folder for all the ranks."""
+        return SaveFolder(root, range(coordinator.size))
+
+    @staticmethod
+    def on_each_host(root: Path, coordinator: Coordinator) -> "SaveFolder":
+        """A folder on each host's own disk. Collective."""
+        here = [this_host().machine, os.environ.get("GROUP_RANK"), str(root)]
+        everyone = coordinator.exchange(here)
+        return SaveFolder(root, [rank for rank, there in enumerate(everyone) if there == here])
+
+
+@dataclass(frozen=True)
+class Writer:
+    """One rank's part in writing a checkpoint, and in committing it once all have written."""
+
+    destination: SaveFolder
     tag: str
     draft: manifest.Manifest
     """The same on every rank, and without its files."""
-    spans: Sequence[Span]
-    team: Team
+    ranges: Sequence[TensorRange]
+    coordinator: Coordinator
     save_latest: bool = True
     keep_last: int | None = None
+
+    @property
+    def root(self) -> Path:
+        return self.destination.root
 
     @property
     def folder(self) -> Path:
@@ -52,15 +83,20 @@ class Publication:
         self._tidy(lambda: housekeeping.leftovers(self.root))
         try:
             with ExitStack() as held:
-                self.team.first(lambda: self._lock(held))
-                written = self.team.each(self._write)
-                self.team.once_per_site(lambda: self._require_visible(written))
-                self.team.first(lambda: self._commit(written))
-                self.team.once_per_site(lambda: self._announce(written))
+                on_rank_zero(self.coordinator, lambda: self._lock(held))
+                written = on_every_rank(self.coordinator, self._write)
+                self._once_per_folder(lambda: self._require_visible(written))
+                on_rank_zero(self.coordinator, lambda: self._commit(written))
+                self._once_per_folder(lambda: self._announce(written))
         except CheckpointError as error:
             self._tidy(self._own_failure)
             raise CheckpointError(f"{self.folder} could not be saved. {error}") from error
         self._tidy(self._superseded)
+
+    def _once_per_folder(self, action: Callable[[], None]) -> None:
+        with failing_together(self.coordinator):
+            if self.coordinator.rank == self.destination.ranks[0]:
+                action()
 
     def _lock(self, held: ExitStack) -> None:
         durable.make_folder(self.folder)
@@ -68,17 +104,17 @@ class Publication:
 
     def _write(self) -> dict[str, Any]:
         durable.make_folder(self.folder)
-        total = sum(span.byte_count for span in self.spans)
-        progress = Progress(f"Saving {self.folder}", total, shown=self.team.rank == 0)
-        files = write_files(self.folder, self._prefix, self.spans, progress)
+        total = sum(each.byte_count for each in self.ranges)
+        progress = Progress(f"Saving {self.folder}", total, shown=self.coordinator.rank == 0)
+        files = write_files(self.folder, self._prefix, self.ranges, progress)
         return {name: file.model_dump() for name, file in files.items()}
 
     def _require_visible(self, written: Written) -> None:
-        for rank in self.team.site:
+        for rank in self.destination.ranks:
             if absent := [name for name in written[rank] if not (self.folder / name).exists()]:
                 raise CheckpointError(
-                    f"Rank {self.team.rank} cannot see {absent[0]}, which rank {rank} wrote. "
-                    "Give every rank the same folder on a shared file system, or set "
+                    f"Rank {self.coordinator.rank} cannot see {absent[0]}, which rank {rank} "
+                    "wrote. Give every rank the same folder on a shared file system, or set "
                     "checkpoint.use_node_local_storage in the config."
                 )
 
@@ -88,7 +124,8 @@ class Publication:
         self._replace(self.folder / manifest.NAME, text)
 
     def _announce(self, written: Written) -> None:
-        if self.team.rank != 0:
+        """Point `latest` at the committed checkpoint, and put the conversion script beside it."""
+        if self.coordinator.rank != 0:  # a host with its own disk gets a copy of the manifest
             self._commit(written)
         if self.save_latest:
             self._replace(self.root / LATEST, self.tag.encode())
@@ -104,7 +141,7 @@ class Publication:
 
     @property
     def _prefix(self) -> str:
-        return housekeeping.file_prefix(self.draft.generation, self.team.rank)
+        return housekeeping.file_prefix(self.draft.generation, self.coordinator.rank)
 
     def _own_failure(self) -> list[Garbage]:
         found = housekeeping.leftovers_in(self.folder)
@@ -124,7 +161,7 @@ class Publication:
                 housekeeping.remove(self.root, Garbage(*garbage))
 
         try:
-            if found := self.team.first(survey):
-                self.team.once_per_site(remove)
+            if found := on_rank_zero(self.coordinator, survey):
+                self._once_per_folder(remove)
         except CheckpointError as error:
             warn(f"Old files in {self.root} could not be removed. {error}")

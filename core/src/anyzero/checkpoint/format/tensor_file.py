@@ -8,8 +8,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from anyzero.checkpoint import durable
-from anyzero.checkpoint.manifest import checksum
+from anyzero.checkpoint.format import durable
+from anyzero.checkpoint.format.manifest import checksum
 from anyzero.checkpoint.progress import Progress
 
 SAFETENSORS_DTYPES = {
@@ -33,11 +33,13 @@ SAFETENSORS_DTYPES = {
 _WRITEBACK_BYTES = 32 << 20
 
 
-class Entry(NamedTuple):
+class StreamedTensor(NamedTuple):
+    """An entry of a safetensors file, whose values are produced while the file is written."""
+
     dtype: torch.dtype
     shape: Sequence[int]
     chunks: Iterable[torch.Tensor]
-    """Each is used before the next is asked for."""
+    """Each chunk is written before the next is asked for, so they may share a buffer."""
 
     @property
     def byte_count(self) -> int:
@@ -57,7 +59,7 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def write(
-    file: BinaryIO, entries: dict[str, Entry], progress: Progress
+    file: BinaryIO, entries: dict[str, StreamedTensor], progress: Progress
 ) -> tuple[bytes, dict[str, list[str]]]:
     """Returns the header, and the checksums of each entry's chunks in the file's order."""
     # With the widest first, every entry is aligned.
@@ -77,7 +79,7 @@ def write(
     return header, checksums
 
 
-def _header(entries: dict[str, Entry]) -> bytes:
+def _header(entries: dict[str, StreamedTensor]) -> bytes:
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for key, entry in entries.items():

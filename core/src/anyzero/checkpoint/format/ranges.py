@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyzero.checkpoint import durable, manifest, tensor_file
-from anyzero.checkpoint.manifest import CHUNK_BYTES
+from anyzero.checkpoint.format import durable, manifest, tensor_file
+from anyzero.checkpoint.format.manifest import CHUNK_BYTES
 from anyzero.checkpoint.progress import Progress
 
 MAX_FILE_BYTES = 2 << 30
@@ -21,8 +21,11 @@ def state_name(parameter: str, key: str) -> str:
     return f"optimizer/{parameter}/{key}"
 
 
-class Span(NamedTuple):
-    """Some elements of a flattened tensor."""
+class TensorRange(NamedTuple):
+    """The elements of a flattened tensor that a rank is to write, and a way to read them.
+
+    It is stored as one piece, or as several if it is larger than a file.
+    """
 
     tensor: str
     dtype: torch.dtype
@@ -33,9 +36,9 @@ class Span(NamedTuple):
     """Takes positions in the flattened tensor."""
 
     @staticmethod
-    def whole(name: str, tensor: torch.Tensor) -> "Span":
+    def whole(name: str, tensor: torch.Tensor) -> "TensorRange":
         flat = tensor.reshape(-1)
-        return Span(name, tensor.dtype, tensor.shape, 0, len(flat), flat.__getitem__)
+        return TensorRange(name, tensor.dtype, tensor.shape, 0, len(flat), flat.__getitem__)
 
     @property
     def byte_count(self) -> int:
@@ -45,18 +48,21 @@ class Span(NamedTuple):
         """Its tensor's entry in the manifest."""
         return {"dtype": tensor_file.dtype_name(self.dtype), "shape": list(self.shape)}
 
-    def parts(self, max_bytes: int) -> list[slice]:
+    def split(self, max_bytes: int) -> list[slice]:
+        """Its positions, as consecutive spans of at most that size."""
         step = max_bytes // self.dtype.itemsize
         return [slice(i, min(i + step, self.stop)) for i in range(self.start, self.stop, step)]
 
 
 def write_files(
-    folder: Path, prefix: str, spans: Sequence[Span], progress: Progress
+    folder: Path, prefix: str, ranges: Sequence[TensorRange], progress: Progress
 ) -> dict[str, manifest.File]:
     """The optimizer's state has files of its own, so that the model loads without them."""
+    by_kind: dict[str, list[TensorRange]] = {"model": [], "optimizer": []}
+    for each in ranges:
+        by_kind["optimizer" if each.tensor.startswith("optimizer/") else "model"].append(each)
     files = {}
-    for kind in ("model", "optimizer"):
-        chosen = (s for s in spans if s.tensor.startswith("optimizer/") == (kind == "optimizer"))
+    for kind, chosen in by_kind.items():
         for number, members in enumerate(_fill_files(chosen)):
             name = f"{prefix}-{kind}{number}.safetensors"
             files[name] = _write_file(folder / name, members, progress)
@@ -64,30 +70,32 @@ def write_files(
     return files
 
 
-def _fill_files(spans: Iterable[Span]) -> list[dict[str, Span]]:
-    files: list[dict[str, Span]] = []
+def _fill_files(ranges: Iterable[TensorRange]) -> list[dict[str, TensorRange]]:
+    """The pieces of each file, by their tensors' names."""
+    files: list[dict[str, TensorRange]] = []
     room = 0
-    parts = (s._replace(start=p.start, stop=p.stop) for s in spans for p in s.parts(MAX_FILE_BYTES))
-    for part in parts:
-        if part.byte_count > room:
-            files.append({})
-            room = MAX_FILE_BYTES
-        files[-1][part.tensor] = part
-        room -= part.byte_count
+    for each in ranges:
+        for span in each.split(MAX_FILE_BYTES):
+            piece = each._replace(start=span.start, stop=span.stop)
+            if piece.byte_count > room:
+                files.append({})
+                room = MAX_FILE_BYTES
+            files[-1][piece.tensor] = piece
+            room -= piece.byte_count
     return files
 
 
-def _write_file(path: Path, spans: dict[str, Span], progress: Progress) -> manifest.File:
+def _write_file(path: Path, ranges: dict[str, TensorRange], progress: Progress) -> manifest.File:
     entries = {
-        key: tensor_file.Entry(
-            span.dtype, [span.stop - span.start], map(span.read, span.parts(CHUNK_BYTES))
+        key: tensor_file.StreamedTensor(
+            each.dtype, [each.stop - each.start], map(each.read, each.split(CHUNK_BYTES))
         )
-        for key, span in spans.items()
+        for key, each in ranges.items()
     }
     with durable.new_file(path) as file:
         header, checksums = tensor_file.write(file, entries, progress)
     pieces = [
-        manifest.Piece(tensor=key, start=spans[key].start, stop=spans[key].stop, checksums=sums)
+        manifest.Piece(tensor=key, start=ranges[key].start, stop=ranges[key].stop, checksums=sums)
         for key, sums in checksums.items()
     ]
     return manifest.File(

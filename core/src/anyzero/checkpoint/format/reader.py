@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 import torch
 
-from anyzero.checkpoint.folder import latest_tag, newest_first, read_manifest, require_folder
-from anyzero.checkpoint.manifest import CHUNK_BYTES, NAME, DamageError, Manifest, Piece, checksum
+from anyzero.checkpoint.format.folder import latest_tag, newest_first, read_manifest, require_folder
+from anyzero.checkpoint.format.manifest import (
+    CHUNK_BYTES,
+    NAME,
+    DamageError,
+    Manifest,
+    Piece,
+    checksum,
+)
+from anyzero.checkpoint.format.tensor_file import memory_of
 from anyzero.checkpoint.progress import Progress
-from anyzero.checkpoint.tensor_file import memory_of
 
 _NODE_LOCAL = (
     " This checkpoint was saved to each host's own disk. Load it with the same layout, or first "
@@ -18,27 +25,31 @@ _NODE_LOCAL = (
 )
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
+    """Where a piece is: its file, and the offset of its first byte."""
+
     file: str
     offset: int
     piece: Piece
 
 
 class Reader:
+    """An open checkpoint, from which any range of any tensor can be read and verified."""
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self._checked: set[str] = set()
         self._buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu")
-        self._places = defaultdict[str, list[_Place]](list)
+        self._locations = defaultdict[str, list[_Location]](list)
         self.elsewhere = {
             name for name in manifest.files if manifest.node_local and not (folder / name).exists()
         }
         """The files that are presumably on other hosts."""
         here = [name for name in manifest.files if name not in self.elsewhere]
-        self._expected = here or list(manifest.files)
-        for name in sorted(manifest.files, key=self.elsewhere.__contains__):
-            for place in self._places_in(name):
-                self._places[place.piece.tensor].append(place)
+        self._expected = here or list(manifest.files)  # with none here, all are missing
+        for name in sorted(manifest.files, key=self.elsewhere.__contains__):  # those here first
+            for location in self._locations_in(name):
+                self._locations[location.piece.tensor].append(location)
 
     @staticmethod
     def open(path: Path, tag: object = None) -> "Reader":
@@ -53,8 +64,8 @@ class Reader:
 
     def chunks(self, tensor: str, span: slice | None = None) -> Iterator[tuple[int, torch.Tensor]]:
         """Positions and the flat values that begin there, each valid until the next read."""
-        for place, start, stop in self._cover(tensor, span):
-            yield from self._read(place, start, stop)
+        for location, start, stop in self._cover(tensor, span):
+            yield from self._read(location, start, stop)
 
     def whole(self, tensor: str, dtype: torch.dtype | None = None) -> torch.Tensor:
         dtype = dtype or self.dtype(tensor)
@@ -76,27 +87,32 @@ class Reader:
         for name in self._expected:
             try:
                 self._check_file(name)
-                for place in self._places_in(name):
-                    for _, chunk in self._read(place, place.piece.start, place.piece.stop):
+                for location in self._locations_in(name):
+                    for _, chunk in self._read(location, location.piece.start, location.piece.stop):
                         progress.advance(chunk.nbytes)
             except (DamageError, OSError) as error:
                 yield str(error)
 
-    def _places_in(self, name: str) -> Iterator[_Place]:
+    def _locations_in(self, name: str) -> Iterator[_Location]:
         offset = self.manifest.files[name].header_bytes
         for piece in self.manifest.files[name].pieces:
-            yield _Place(name, offset, piece)
+            yield _Location(name, offset, piece)
             offset += self.manifest.bytes_of(piece)
 
-    def _cover(self, tensor: str, span: slice | None) -> list[tuple[_Place, int, int]]:
-        """Pieces overlap where several hosts have a copy, and those that are here come first."""
+    def _cover(self, tensor: str, span: slice | None) -> list[tuple[_Location, int, int]]:
+        """The pieces to read for a span, each with the positions to take from it.
+
+        Pieces overlap where several hosts have a copy. One in a file that is here is preferred.
+        """
         span = span or slice(0, self.manifest.tensors[tensor].numel)
         parts, start = [], span.start
         while start < span.stop:
-            place = next(p for p in self._places[tensor] if p.piece.start <= start < p.piece.stop)
-            self._check_file(place.file)
-            parts.append((place, start, min(place.piece.stop, span.stop)))
-            start = place.piece.stop
+            location = next(
+                p for p in self._locations[tensor] if p.piece.start <= start < p.piece.stop
+            )
+            self._check_file(location.file)
+            parts.append((location, start, min(location.piece.stop, span.stop)))
+            start = location.piece.stop
         return parts
 
     def _check_file(self, name: str) -> None:
@@ -114,13 +130,15 @@ class Reader:
                 raise DamageError(f"{path} is damaged: its header does not match its checksum.")
         self._checked.add(name)
 
-    def _read(self, place: _Place, start: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
-        path, piece = self.folder / place.file, place.piece
+    def _read(
+        self, location: _Location, start: int, stop: int
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        path, piece = self.folder / location.file, location.piece
         buffer = self._buffer.view(self.dtype(piece.tensor))
         skipped = (start - piece.start) // len(buffer)
         positions = range(piece.start + skipped * len(buffer), stop, len(buffer))
         with path.open("rb") as file:
-            file.seek(place.offset + skipped * CHUNK_BYTES)
+            file.seek(location.offset + skipped * CHUNK_BYTES)
             for index, first in enumerate(positions, skipped):
                 chunk = buffer[: piece.stop - first]
                 memory = memory_of(chunk)

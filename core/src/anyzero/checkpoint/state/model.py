@@ -17,36 +17,40 @@ def plain_name(name: str) -> str:
 
 
 class ModelState:
+    """A module's state dict, sorted into its sharded parameters and everything else."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._state = module.state_dict(keep_vars=True)
         self.parameters: dict[ShardedParam, list[str]] = {}
-        """A tied parameter has several names."""
+        """Each parameter's names. A tied one has several."""
         self.others: dict[str, Any] = {}
         """Buffers, extra state, and parameters that came after `initialize`."""
         named = dict(module.named_parameters(remove_duplicate=False))
         for name, value in self._state.items():
             value = named.get(name, value)  # a state_dict method may ignore keep_vars
-            if isinstance(value, torch.Tensor) and (placement := sharded_param_of(value)):
-                self.parameters.setdefault(placement, []).append(plain_name(name))
+            if isinstance(value, torch.Tensor) and (param := sharded_param_of(value)):
+                self.parameters.setdefault(param, []).append(plain_name(name))
             else:
                 self.others[plain_name(name)] = value
-        for name, parameter in named.items():  # what a hook leaves out cannot be lost if it trains
-            placement = None if name in self._state else sharded_param_of(parameter)
-            if placement and placement.flat.trainable:
-                self.parameters.setdefault(placement, [plain_name(name)])
+        # A hook may leave a parameter out of the state dict. If it is trained, it is saved anyway.
+        for name, parameter in named.items():
+            if name in self._state:
+                continue
+            if (param := sharded_param_of(parameter)) and param.flat.trainable:
+                self.parameters.setdefault(param, [plain_name(name)])
 
     def as_state_dict(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Under the module's own names, with the versions that `load_state_dict` looks for."""
+        """The values under the module's own names, with the versions that loading looks for."""
         own = {plain_name(name): name for name in self._state}
         state: Any = OrderedDict((own.get(plain_name(n), n), value) for n, value in values.items())
         vars(state).update(getattr(self._state, "__dict__", {}))
         return state  # type: ignore[no-any-return]
 
     def self_loading(self) -> set[str]:
-        """Those of `others` that a module above them may resize as it loads."""
+        """The names in `others` that belong to a module which may resize them as it loads."""
         modules = self._module.named_modules(remove_duplicate=False)
-        prefixes = tuple(plain_name(n and f"{n}.") for n, m in modules if has_own_loading(m))
+        prefixes = tuple(plain_name(f"{n}." if n else "") for n, m in modules if has_own_loading(m))
         return {name for name in self.others if name.startswith(prefixes)}
 
     def make_buffers_writable(self) -> None:
@@ -63,5 +67,5 @@ class ModelState:
         self._module.load_state_dict(self.as_state_dict(known), strict=False)
 
 
-def is_frozen(placement: ShardedParam) -> bool:
-    return not placement.flat.trainable and not placement.parameter.requires_grad
+def is_frozen(param: ShardedParam) -> bool:
+    return not param.flat.trainable and not param.parameter.requires_grad

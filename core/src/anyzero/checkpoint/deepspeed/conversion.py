@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from anyzero.checkpoint import deepspeed_pickles, manifest
-from anyzero.checkpoint.deepspeed_layout import Partitions, Scattered
-from anyzero.checkpoint.folder import require_folder, tag_to_save
-from anyzero.checkpoint.model_state import plain_name
+from anyzero.checkpoint.deepspeed import pickles
+from anyzero.checkpoint.deepspeed.layout import Partitions, Scattered
+from anyzero.checkpoint.format import manifest
+from anyzero.checkpoint.format.folder import require_folder, tag_to_save
+from anyzero.checkpoint.format.ranges import TensorRange, state_name, weights_name
+from anyzero.checkpoint.format.values import Encoder
 from anyzero.checkpoint.progress import Progress
-from anyzero.checkpoint.publication import Publication
-from anyzero.checkpoint.spans import Span, state_name, weights_name
-from anyzero.checkpoint.team import Team
-from anyzero.checkpoint.values import Encoder
+from anyzero.checkpoint.save.writer import SaveFolder, Writer
+from anyzero.checkpoint.state.model import plain_name
 from anyzero.errors import CheckpointError, warn
+from anyzero.mesh.coordinator import Coordinator
 from anyzero.optim import settings
 
 # DeepSpeed stores the client's state among these.
@@ -44,18 +45,19 @@ def import_checkpoint(source: Path, out: Path, tag: str | None = None) -> Path:
         )
     progress = Progress(f"Reading {folder}", sum(p.stat().st_size for p in models + optimizers))
     try:
-        states = [deepspeed_pickles.load(path, progress) for path in models]
-        ranks = [deepspeed_pickles.load(p, progress)["optimizer_state_dict"] for p in optimizers]
+        states = [pickles.load(path, progress) for path in models]
+        ranks = [pickles.load(p, progress)["optimizer_state_dict"] for p in optimizers]
         partitions = Partitions(ranks)
         expected = states[0]["dp_world_size"]
         _require_ranks(optimizers, expected)
         _require_ranks(models, expected if partitions.shards_weights else 1)
-        draft, spans = _Conversion(states, partitions, ranks[0].get("loss_scaler")).run()
+        draft, ranges = _Conversion(states, partitions, ranks[0].get("loss_scaler")).run()
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"{folder} is not as DeepSpeed writes it: {error!r}.") from error
-    publication = Publication(out, tag_to_save(folder.absolute().name), draft, spans, Team())
-    publication.run()
-    return publication.folder
+    alone, tag = Coordinator.alone(), tag_to_save(folder.absolute().name)
+    writer = Writer(SaveFolder.shared(out, alone), tag, draft, ranges, alone)
+    writer.run()
+    return writer.folder
 
 
 def _by_rank(folder: Path, kind: str) -> list[Path]:
@@ -79,14 +81,16 @@ def _require_ranks(paths: list[Path], ranks: int) -> None:
 
 
 class _Conversion:
+    """The making of a manifest, and of the ranges to write, from DeepSpeed's unpickled files."""
+
     def __init__(self, states: list[dict[str, Any]], partitions: Partitions, scaler: Any) -> None:
         self._states, self._partitions, self._scaler = states, partitions, scaler
         self._first = states[0]
         self._aliases: dict[str, str] = self._first.get("shared_params") or {}
         self._encoder = Encoder()
-        self._spans: list[Span] = []
+        self._ranges: list[TensorRange] = []
 
-    def run(self) -> tuple[manifest.Manifest, list[Span]]:
+    def run(self) -> tuple[manifest.Manifest, list[TensorRange]]:
         first = self._first
         trained = {t.name: t for t in self._partitions.parameters(first["param_shapes"])}
         parameters = []
@@ -100,7 +104,9 @@ class _Conversion:
         for name, values in self._frozen({*trained, *self._aliases}):
             parameters.append(self._parameter(name, values, frozen=True))
         ranks = [self._rank(state) for state in self._states]
-        self._spans += [Span.whole(name, tensor) for name, tensor in self._encoder.tensors.items()]
+        self._ranges += [
+            TensorRange.whole(name, tensor) for name, tensor in self._encoder.tensors.items()
+        ]
         counters = manifest.Counters(
             global_steps=first["global_steps"],
             global_samples=first.get("global_samples", 0),
@@ -116,9 +122,9 @@ class _Conversion:
             parameters=parameters,
             groups=[list(map(plain_name, names)) for names in groups],
             ranks=ranks,
-            tensors={span.tensor: span.description() for span in self._spans},
+            tensors={each.tensor: each.description() for each in self._ranges},
         )
-        return draft, self._spans
+        return draft, self._ranges
 
     def _parameter(self, name: str, values: Scattered, frozen: bool) -> manifest.Parameter:
         aliases = [alias for alias, original in self._aliases.items() if original == name]
@@ -127,7 +133,7 @@ class _Conversion:
         return manifest.Parameter(names=names, frozen=frozen, weights=weights)
 
     def _add(self, name: str, values: Scattered) -> str:
-        self._spans.append(values.span(name))
+        self._ranges.append(values.as_range(name))
         return name
 
     def _is_parameter(self, name: str) -> bool:
@@ -180,9 +186,10 @@ def _loss_scaler(scaler: Any) -> dict[str, Any] | None:
 
 
 def _rebuilt(values: dict[str, Any], path: str) -> dict[str, Any]:
+    """The entries that could be unpickled without running code. It warns of the others."""
     kept = {}
     for key, value in values.items():
-        if origin := deepspeed_pickles.foreign_in([key, value]):
+        if origin := pickles.foreign_in([key, value]):
             warn(f"{path}[{key!r}] is left out: it holds {origin}, which only code could rebuild.")
         else:
             kept[key] = value

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import xxhash
 
-from anyzero.checkpoint.manifest import ITEM_SIZES
-from anyzero.checkpoint.reader import Reader
-from anyzero.checkpoint.tensor_file import dtype_name, memory_of
+from anyzero.checkpoint.format.manifest import ITEM_SIZES
+from anyzero.checkpoint.format.reader import Reader
+from anyzero.checkpoint.format.tensor_file import dtype_name, memory_of
 from anyzero.errors import CheckpointError
 from anyzero.hal.host import env_flag
 
@@ -31,7 +31,10 @@ _KINDS = {container: kind for kind, container in (_SEQUENCES | _MAPPINGS).items(
 
 
 class Encoder:
-    """Tensors and documents are named by their content, so equal ones are stored once."""
+    """A converter of Python values into JSON documents and the tensors that those refer to.
+
+    Tensors and documents are named by their content, so equal ones are stored once.
+    """
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
@@ -115,6 +118,8 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 class Decoder:
+    """A converter of a checkpoint's documents back into Python values."""
+
     def __init__(self, reader: Reader, allow_pickle: bool = False) -> None:
         self._reader = reader
         asked = env_flag(VARIABLE)

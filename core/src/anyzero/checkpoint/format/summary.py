@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from anyzero.checkpoint.folder import read_manifest, require_folder
+from anyzero.checkpoint.format.folder import read_manifest, require_folder
 
 
 def summarize(path: Path, tag: str | None) -> dict[str, Any]:

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+from anyzero.checkpoint.format.reader import Reader
+from anyzero.checkpoint.format.values import Decoder
 from anyzero.checkpoint.progress import Progress
-from anyzero.checkpoint.reader import Reader
-from anyzero.checkpoint.values import Decoder
 from anyzero.errors import warn
 
 
 @dataclass(frozen=True)
 class LazyTensor:
+    """A tensor of a checkpoint that is read, and cast to `dtype`, only when it is asked for."""
+
     reader: Reader
     name: str
     dtype: torch.dtype
@@ -24,7 +26,7 @@ class LazyTensor:
         return torch.Size(self.reader.manifest.tensors[self.name].shape)
 
     def contiguous(self) -> torch.Tensor:
-        """Read it."""
+        """Read all of it."""
         return self.reader.whole(self.name, self.dtype)
 
     def chunks(self) -> Iterator[torch.Tensor]:
@@ -38,7 +40,10 @@ def lazy_state_dict(
     extras: bool = True,
     decoder: Decoder | None = None,
 ) -> dict[str, Any]:
-    """`dtype` is for floating-point parameters. Without `extras` it holds only tensors."""
+    """The saved model's state dict, with a `LazyTensor` for each tensor.
+
+    Floating-point parameters are cast to `dtype`. Without `extras`, all but tensors are left out.
+    """
     state: dict[str, Any] = {}
     absent = []
     for parameter in reader.manifest.parameters:
@@ -48,8 +53,8 @@ def lazy_state_dict(
             absent += parameter.names
             continue
         saved = reader.dtype(parameter.weights)
-        is_cast = dtype and saved.is_floating_point and saved.itemsize > 1
-        lazy = LazyTensor(reader, parameter.weights, dtype if dtype and is_cast else saved)
+        can_cast = saved.is_floating_point and saved.itemsize > 1
+        lazy = LazyTensor(reader, parameter.weights, dtype if dtype and can_cast else saved)
         state |= dict.fromkeys(parameter.names, lazy)
     if absent:
         warn(f"{reader.folder} was saved without its frozen parameters, such as {absent[0]}.")
@@ -66,7 +71,7 @@ def lazy_state_dict(
 
 
 def materialize(state: dict[str, Any], progress: Progress | None = None) -> dict[str, Any]:
-    """Tied parameters share one tensor. Buffers that are merely equal do not."""
+    """Read every lazy tensor. Tied parameters share one, but buffers that are only equal do not."""
     progress = progress or Progress("Reading weights", sum(map(byte_count, state.values())))
     result, read = dict(state), {}
     for name, value in state.items():

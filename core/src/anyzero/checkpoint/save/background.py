@@ -5,54 +5,53 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from anyzero.checkpoint.publication import Publication
-from anyzero.checkpoint.spans import Span
-from anyzero.checkpoint.store_channel import StoreChannel
-from anyzero.comm import Group
+from anyzero.checkpoint.failures import failing_together
+from anyzero.checkpoint.format.ranges import TensorRange
+from anyzero.checkpoint.save.writer import Writer
 from anyzero.errors import CheckpointError
 from anyzero.zero.offload.staging import fresh_pages
 
 _ALIGNMENT, _COPY_BYTES = 64, 64 << 20
 _unreported: set["BackgroundSaver"] = set()
+"""Those whose save is running, or has failed without anyone being told."""
 
 
 class BackgroundSaver:
+    """The thread that writes one engine's saves, and the host memory that it writes from."""
+
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
-    def _snapshot(self, spans: Sequence[Span]) -> list[Span]:
+    def _snapshot(self, ranges: Sequence[TensorRange]) -> list[TensorRange]:
         """The buffer is kept for the next save, since fresh pages cost more than the copy does."""
-        sizes = [span.byte_count + -span.byte_count % _ALIGNMENT for span in spans]
+        sizes = [each.byte_count + -each.byte_count % _ALIGNMENT for each in ranges]
         if sum(sizes) > len(self._buffer):
             self._buffer = fresh_pages(sum(sizes) * 9 // 8)  # room to grow is free until written
         copies = []
-        for span, room in zip(spans, self._buffer[: sum(sizes)].split(sizes), strict=True):
-            copy = span._replace(read=partial(_read, room.view(span.dtype), span.start))
-            for part in span.parts(_COPY_BYTES):
-                copy.read(part).copy_(span.read(part))
+        for live, room in zip(ranges, self._buffer[: sum(sizes)].split(sizes), strict=True):
+            copy = live._replace(read=partial(_read, room.view(live.dtype), live.start))
+            for span in live.split(_COPY_BYTES):
+                copy.read(span).copy_(live.read(span))
             copies.append(copy)
         return copies
 
-    def start(self, publication: Publication, group: Group) -> None:
-        """Collective."""
-        team, opened = publication.team, ExitStack()
-        spans = team.own(lambda: self._snapshot(publication.spans))
-        channel = StoreChannel(publication.draft.generation, group)
-        team = replace(team, exchange=opened.enter_context(channel).exchange)
-        publication = replace(publication, spans=spans, team=team)
+    def start(self, writer: Writer) -> None:
+        """Copy what the writer would read, and run it on a thread. Collective."""
+        with failing_together(writer.coordinator):
+            copies = self._snapshot(writer.ranges)
+        writer = replace(writer, ranges=copies, coordinator=writer.coordinator.for_thread())
 
         def save() -> None:
             try:
-                with opened:
-                    publication.run()
+                with writer.coordinator.without_timeout():  # a disk may take any time
+                    writer.run()
             except Exception as error:
                 self._failure = error
             else:

@@ -11,21 +11,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from anyzero.checkpoint import durable, manifest
-from anyzero.checkpoint.folder import latest_tag, newest_first, subfolders
-from anyzero.checkpoint.reader import Reader
+from anyzero.checkpoint.format import durable, manifest
+from anyzero.checkpoint.format.folder import latest_tag, newest_first, subfolders
+from anyzero.checkpoint.format.reader import Reader
 from anyzero.errors import CheckpointError, warn
 
 _OURS = re.compile(r"anyzero-([0-9a-f]{16})-(?:lock|rank\d+-[\w.-]+\.(?:tmp|safetensors))")
 
 
 class Garbage(NamedTuple):
+    """The files of one generation in one tag's folder, which are to be removed."""
+
     tag: str
     generation: str
     is_committed: bool = False
-    """Then only its temporary files go."""
+    """It is the folder's checkpoint, so only its lock and its temporary files go."""
     is_pruned: bool = False
-    """Then its manifest goes too."""
+    """It is a whole checkpoint that `keep_last` drops, so its manifest goes too."""
 
 
 def file_prefix(generation: str, rank: int) -> str:
@@ -55,25 +57,26 @@ def leftovers(root: Path) -> list[Garbage]:
 
 def leftovers_in(folder: Path) -> list[Garbage]:
     generations = {generation for generation, _ in _our_files(folder)}
-    marked = {g for g in generations if _lock_path(folder, g).exists()}
-    if len(generations) < 2 and not marked:
+    locked = {g for g in generations if _lock_path(folder, g).exists()}
+    if len(generations) < 2 and not locked:
         return []
-    running = {g for g in marked if _is_held(_lock_path(folder, g))}
-    if not (folder / manifest.NAME).exists():  # without a mark, it may be a copy under way
-        return [Garbage(folder.name, g) for g in marked - running]
+    running = {g for g in locked if _is_held(_lock_path(folder, g))}
+    if not (folder / manifest.NAME).exists():  # without a lock file, a copy may be under way
+        return [Garbage(folder.name, g) for g in locked - running]
     committed = manifest.read(folder).generation
     return [Garbage(folder.name, g, g == committed) for g in generations - running]
 
 
 def surplus(root: Path, newest: manifest.Manifest, keep: int) -> list[Garbage]:
-    """The same model's checkpoints older than `keep` whole ones, but never that in `latest`."""
+    """This model's checkpoints beyond the newest `keep` whole ones. That in `latest` is spared."""
     shapes, latest = newest.shapes(), latest_tag(root)
     kept, unwanted = 1, []
     for folder, found in newest_first(root):
         if found.generation == newest.generation or found.shapes() != shapes:
             continue
         if kept < keep:
-            kept += _looks_whole(folder, found)
+            if _looks_whole(folder, found):
+                kept += 1
         elif not (latest and folder.resolve() == (root / latest).resolve()):  # it may be a link
             unwanted.append(Garbage(folder.name, found.generation, is_pruned=True))
     return unwanted
@@ -81,16 +84,16 @@ def surplus(root: Path, newest: manifest.Manifest, keep: int) -> list[Garbage]:
 
 def remove(root: Path, garbage: Garbage) -> None:
     folder = root / garbage.tag
-    mark = _lock_path(folder, garbage.generation)
+    lock_file = _lock_path(folder, garbage.generation)
     with suppress(FileNotFoundError):  # another host, or another job, was quicker
         if garbage.is_pruned:
-            (folder / manifest.NAME).replace(mark)
+            (folder / manifest.NAME).replace(lock_file)
         durable.sync_folder(folder)  # no manifest on the disk may name a file that is gone
     for generation, path in [*_our_files(root), *_our_files(folder)]:
         is_garbage = not garbage.is_committed or path.suffix == ".tmp"
-        if generation == garbage.generation and is_garbage and path != mark:
+        if generation == garbage.generation and is_garbage and path != lock_file:
             path.unlink(missing_ok=True)
-    mark.unlink(missing_ok=True)
+    lock_file.unlink(missing_ok=True)
     with suppress(OSError):  # it stays if anything is left in it
         folder.rmdir()
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyzero.checkpoint.manifest import ITEM_SIZES
+from anyzero.checkpoint.format.manifest import ITEM_SIZES
 from anyzero.checkpoint.progress import Progress
 from anyzero.errors import CheckpointError
 
 
 class Foreign:
-    """Stands in for an object of any class, and keeps only the data that would have made it."""
+    """A stand-in for an object of any class, which keeps only the data that would have made it."""
 
     origin = ""
     arguments: tuple[Any, ...] = ()
@@ -73,7 +73,10 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 
 
 class Unpickler(pickle.Unpickler):
-    """`torch.load` looks for this name in the module that it is given."""
+    """An unpickler that builds only tensors and plain containers, and `Foreign` for the rest.
+
+    `torch.load` looks for this name in the module that it is given.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         origin = f"{module.replace('__builtin__', 'builtins')}.{name}"

@@ -13,7 +13,7 @@ _PER_GROUP = re.compile(r"(^|_)(lr|momentum)s?(_|$)")
 
 
 def require_same_kind(saved: Any, saved_class: str | None, scheduler: Any) -> None:
-    """Another class will do if it keeps the same state, as a wrapper does."""
+    """Raise unless the state is of this class, or of one with the same keys, such as a wrapper."""
     own, own_class = scheduler.state_dict(), type(scheduler).__name__
     if not (isinstance(saved, Mapping) and isinstance(own, Mapping)):
         return
@@ -30,7 +30,7 @@ def require_same_kind(saved: Any, saved_class: str | None, scheduler: Any) -> No
 
 
 def arranged(saved: Any, own: Any, pairing: Pairing) -> Any:
-    """With its lists of a value for each group in the order of our groups."""
+    """The saved state, with each list that has a value for each group put in our groups' order."""
     if not (isinstance(saved, dict) and isinstance(own, dict)):
         return saved
     state = saved.copy()
@@ -45,6 +45,7 @@ def arranged(saved: Any, own: Any, pairing: Pairing) -> Any:
 
 
 def _telling_keys(state: Mapping[Any, Any]) -> set[str]:
+    """The keys that tell one kind of scheduler from another."""
     public = {key for key in map(str, state) if key == INNER_SCHEDULERS or key[:1] != "_"}
     return public.difference(_IN_EVERY_KIND)
 

@@ -1,0 +1,160 @@
+"""The calls that save and load a sharded model's run, each from start to end."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyzero.checkpoint.export import files, whole_weights
+from anyzero.checkpoint.export.state_dict import lazy_state_dict, materialize
+from anyzero.checkpoint.failures import failing_together, on_rank_zero
+from anyzero.checkpoint.format.folder import tag_to_save
+from anyzero.checkpoint.format.manifest import DamageError
+from anyzero.checkpoint.format.reader import Reader, intact_alternative
+from anyzero.checkpoint.format.values import Decoder
+from anyzero.checkpoint.load.loader import Loader, LoadOptions, find_checkpoint
+from anyzero.checkpoint.save import background
+from anyzero.checkpoint.save.background import BackgroundSaver
+from anyzero.checkpoint.save.capture import Capture
+from anyzero.checkpoint.save.writer import SaveFolder, Writer
+from anyzero.checkpoint.state import randomness
+from anyzero.checkpoint.state.components import Components
+from anyzero.errors import CheckpointError
+from anyzero.zero.model import ShardedModel
+
+
+class Checkpointer:
+    """One engine's entry point for saving and loading. It owns the save in the background.
+
+    Every rank makes each call that saves, loads or gathers. An error on one is raised on all.
+    """
+
+    def __init__(self, sharded: ShardedModel) -> None:
+        transport = sharded.transport
+        self._sharded, self._coordinator = sharded, transport.coordinator
+        self._config = sharded.policy.config
+        self._generators = randomness.generators(transport.accelerator, transport.device)
+        self._background = BackgroundSaver()
+
+    def save(
+        self,
+        components: Components,
+        root: Path,
+        tag: str,
+        client_state: Mapping[str, Any] | None,
+        save_latest: bool,
+        exclude_frozen: bool,
+    ) -> None:
+        settings, coordinator = self._config.checkpoint, self._coordinator
+        excluding = ", exclude_frozen_parameters=True" if exclude_frozen else ""
+        with self._call(f"save_checkpoint(tag={tag!r}{excluding})"):
+            root = root.absolute()
+            if settings.use_node_local_storage:
+                folder = SaveFolder.on_each_host(root, coordinator)
+            else:
+                folder = SaveFolder.shared(root, coordinator)
+            tag = tag_to_save(tag, save_latest)
+            self._sharded.settle()
+            capture = Capture(components, self._sharded, self._generators, coordinator)
+            draft, ranges = capture.take(dict(client_state or {}), exclude_frozen, folder.ranks)
+            writer = Writer(
+                folder, tag, draft, ranges, coordinator, save_latest, settings.keep_last
+            )
+            if settings.background:
+                self._background.start(writer)
+            else:
+                writer.run()
+
+    def load(
+        self, components: Components, root: Path, tag: str | None, options: LoadOptions
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """The checkpoint's folder and the client state, or two `None` if there is none."""
+        custom = ", custom_load_fn" if options.custom_load_fn else ""
+        with self._call(f"load_checkpoint(tag={tag!r}{custom})"):
+            return self._load(components, root, tag, options)
+
+    def whole_state_dict(self, module: nn.Module, exclude_frozen: bool) -> dict[str, Any] | None:
+        """The unsharded state dict on rank 0, and `None` on the others."""
+        with self._call("a call that gathers the whole state dict"):
+            keep = self._coordinator.rank == 0
+            return whole_weights.consolidate(module, self._sharded, exclude_frozen, keep)
+
+    def save_whole_state_dict(self, path: Path, state: dict[str, Any] | None) -> None:
+        """Rank 0 writes its `state` as one file."""
+        with self._call("save_16bit_model()"):
+            on_rank_zero(self._coordinator, lambda: files.write_file(path, state or {}))
+
+    def load_whole_state_dict(
+        self,
+        module: nn.Module,
+        read_state: Callable[[], Mapping[str, Any]],
+        strict: bool,
+        custom_load_fn: Callable[..., Any] | None,
+    ) -> None:
+        with self._call("load_module_state_dict()"):
+            whole_weights.load(module, self._coordinator, read_state, strict, custom_load_fn)
+
+    def wait(self) -> None:
+        """Return once the save in the background is on the disk, or raise its error."""
+        self._background.join()
+        self._background.raise_failure()
+
+    def raise_failure(self) -> None:
+        """Raise the error of a save in the background, if it has already failed."""
+        self._background.raise_failure()
+
+    def close(self) -> None:
+        """Wait for the save in the background, and free its copy of the state."""
+        self.wait()
+        self._background = BackgroundSaver()
+
+    @contextmanager
+    def _call(self, call: str) -> Iterator[None]:
+        """Begin once earlier saves have ended and every rank has reached the same call."""
+        background.join_all()
+        self.wait()
+        if not self._sharded.is_training:
+            raise CheckpointError(f"This engine was destroyed, so it is too late for {call}.")
+        with self._sharded.transport.together(call):
+            yield
+
+    @torch.inference_mode(False)  # the tensors that it makes will be trained
+    @torch.no_grad()
+    def _load(
+        self, components: Components, root: Path, tag: str | None, options: LoadOptions
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        coordinator = self._coordinator
+        try:
+            if (reader := find_checkpoint(root, tag, coordinator)) is None:
+                return None, None
+            saved_ranks = reader.manifest.ranks
+            random = randomness.documents_to_load(saved_ranks, self._generators, coordinator)
+            with failing_together(coordinator):
+                loader = Loader(components, self._sharded, reader, options, coordinator)
+                state = loader.validate(self._generators, random)
+        except DamageError as error:
+            other = on_rank_zero(coordinator, lambda: intact_alternative(root, tag))
+            raise CheckpointError(f"{error} Nothing was loaded.{other}") from None
+        try:
+            if options.custom_load_fn:
+                self._run_custom_load(components.module, reader, options)
+            with self._sharded.repairing(), failing_together(coordinator):
+                loader.apply(state)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{reader.folder} was only partly loaded, so load a checkpoint again before you "
+                f"train on. {error}"
+            ) from error
+        return str(reader.folder), state.client
+
+    def _run_custom_load(self, module: nn.Module, reader: Reader, options: LoadOptions) -> None:
+        def read_state() -> dict[str, Any]:
+            decoder = Decoder(reader, options.allow_pickle)
+            return materialize(lazy_state_dict(reader, decoder=decoder))
+
+        whole_weights.load(
+            module, self._coordinator, read_state, options.strict, options.custom_load_fn
+        )

@@ -1,0 +1,263 @@
+"""Load a checkpoint into a run's components: first check all that this rank needs, then write."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anyzero.checkpoint.failures import on_rank_zero
+from anyzero.checkpoint.format import folder
+from anyzero.checkpoint.format.manifest import Manifest
+from anyzero.checkpoint.format.reader import Reader
+from anyzero.checkpoint.format.values import Decoder
+from anyzero.checkpoint.load import fitting, schedules
+from anyzero.checkpoint.progress import Progress
+from anyzero.checkpoint.state.components import Components
+from anyzero.checkpoint.state.model import ModelState
+from anyzero.checkpoint.state.randomness import Generator
+from anyzero.errors import warn
+from anyzero.mesh.coordinator import Coordinator
+from anyzero.optim.groups import Pairing
+from anyzero.optim.optimizer import ShardedOptimizer
+from anyzero.zero.model import ShardedModel
+from anyzero.zero.owners import ShardedParam
+from anyzero.zero.params.local_slice import LocalSlice
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """What the caller of `load_checkpoint` asked for."""
+
+    strict: bool
+    optimizer: bool
+    scheduler: bool
+    train_state: bool
+    """The counters and the random number generators."""
+    allow_pickle: bool
+    custom_load_fn: Callable[..., Any] | None
+    """The caller's own way to load the model, in place of matching by name."""
+
+
+@dataclass
+class ValidatedState:
+    """All that a rank will load, decoded and checked, but for what is shaped like a parameter.
+
+    Those tensors are too large to keep twice, so `Loader.apply` reads them again.
+    """
+
+    others: dict[str, Any]
+    """The module's buffers and extra state."""
+    client: dict[str, Any]
+    was_damaged: bool
+    """Whether a step or a load had been cut short before this load began."""
+    optimizer: Any = None
+    """The optimizer's settings. If there are none, its state is not loaded either."""
+    plain: dict[ShardedParam, dict[str, Any]] = field(default_factory=dict)
+    """Each parameter's optimizer state that is not shaped like it, such as its step count."""
+    scheduler: Any = None
+    random: list[tuple[Generator, Any]] = field(default_factory=list)
+
+
+def find_checkpoint(root: Path, tag: str | None, coordinator: Coordinator) -> Reader | None:
+    """A reader of the checkpoint that rank 0 finds, if it finds one. Collective.
+
+    All ranks use rank 0's manifest, because another host's own copy may be out of date.
+    """
+
+    def find() -> tuple[str, str] | None:
+        if (path := folder.tag_folder(root, tag)) is None:
+            warn(folder.nothing_found(root, tag))
+            return None
+        return str(path.relative_to(root)), folder.read_manifest(path).model_dump_json()
+
+    if (found := on_rank_zero(coordinator, find)) is None:
+        return None
+    name, manifest = found
+    return Reader(root / name, Manifest.model_validate_json(manifest))
+
+
+class Loader:
+    """One rank's part in loading a checkpoint. It sends no message to the others.
+
+    `validate` changes nothing, so a checkpoint that any rank refuses leaves all as they were.
+    Call `apply` only once every rank has validated.
+    """
+
+    def __init__(
+        self,
+        components: Components,
+        sharded: ShardedModel,
+        reader: Reader,
+        options: LoadOptions,
+        coordinator: Coordinator,
+    ) -> None:
+        self._components, self._sharded = components, sharded
+        self._reader, self._options = reader, options
+        self._rank, self._ranks = coordinator.rank, coordinator.size
+        self._decoder = Decoder(reader, options.allow_pickle)
+        self._model = ModelState(components.module)
+        self._pairs = fitting.match(self._model, reader.manifest)
+
+    def validate(
+        self, generators: Mapping[str, Generator], random_documents: Mapping[str, str]
+    ) -> ValidatedState:
+        """Raise unless the checkpoint fits, and every byte that this rank needs is intact."""
+        manifest, decoder, options = self._reader.manifest, self._decoder, self._options
+        optimizer, scheduler = self._components.optimizer, self._components.lr_scheduler
+        documents = manifest.ranks[self._rank if len(manifest.ranks) == self._ranks else 0]
+
+        others = {n: decoder.decode(v) for n, v in decoder.document(documents.module).items()}
+        if options.custom_load_fn is None:
+            fitting.require_fit(self._model, manifest, others, options.strict)
+        state = ValidatedState(others, decoder.value(documents.client), bool(self._sharded.damage))
+
+        if options.optimizer and optimizer:
+            state.optimizer = self._decode_or_warn(documents.optimizer, "optimizer")
+        if options.scheduler and scheduler is not None:
+            state.scheduler = self._decode_or_warn(documents.scheduler, "scheduler")
+        pairing = self._pair_groups()
+        if state.scheduler is not None:
+            schedules.require_same_kind(state.scheduler, manifest.scheduler_class, scheduler)
+            state.scheduler = schedules.arranged(state.scheduler, scheduler.state_dict(), pairing)
+        if optimizer and state.optimizer:
+            state.optimizer = optimizer.fit_settings(state.optimizer, pairing)
+            state.plain = self._validate_optimizer_state(optimizer)
+        if options.train_state:
+            state.random = [
+                (generator, decoder.value(random_documents[name]))
+                for name, generator in generators.items()
+                if name in random_documents
+            ]
+
+        progress = self._progress("Verifying", state)
+        for tensor, span in self._needed_spans(state):
+            for _, chunk in self._reader.chunks(tensor, span):  # reading is what verifies
+                progress.advance(chunk.nbytes)
+        return state
+
+    def apply(self, state: ValidatedState) -> None:
+        """Replace the components' state. Call it within `ShardedModel.repairing`."""
+        if self._options.custom_load_fn is None:
+            self._model.load_others(state.others)
+        self._apply_settings(state)
+        progress = self._progress("Loading", state)
+        for param in self._model.parameters:
+            for tensor, local in self._prepare_optimizer_state(param, state):
+                for start, chunk in self._reader.chunks(tensor, local.span):
+                    local.write(start, chunk)
+                    progress.advance(chunk.nbytes)
+            self._apply_weights(param, progress)
+        self._apply_train_state()
+        for generator, saved in state.random:
+            generator.set(saved)
+
+    def _decode_or_warn(self, document: str | None, component: str) -> Any:
+        if document is None:
+            warn(f"{self._reader.folder} has no state for the {component}, which is left as it is.")
+        return self._decoder.value(document) if document else None
+
+    def _pair_groups(self) -> Pairing:
+        """Which of the saved optimizer's parameter groups goes with each of ours."""
+        optimizer = self._components.optimizer
+        names: dict[torch.Tensor, str] = {
+            param.parameter: saved.names[0] for param, saved in self._pairs.items()
+        }
+        return Pairing(self._reader.manifest.groups, optimizer.members(names) if optimizer else [])
+
+    def _validate_optimizer_state(
+        self, optimizer: ShardedOptimizer
+    ) -> dict[ShardedParam, dict[str, Any]]:
+        """Returns the state that is not shaped like its parameter."""
+        plain = {}
+        for param, saved in self._pairs.items():
+            state = saved.optimizer
+            optimizer.check_state(param.parameter, [*state.shaped, *state.plain])
+            plain[param] = {key: self._decoder.decode(value) for key, value in state.plain.items()}
+        return plain
+
+    def _needed_spans(self, state: ValidatedState) -> Iterator[tuple[str, slice]]:
+        """Each stored tensor that this rank reads, and the positions that it reads of it."""
+        for param, saved in self._pairs.items():
+            span = param.flat.weights_of(param.position).span
+            if saved.weights:
+                yield saved.weights, span
+            if param in state.plain and param.flat.trainable:
+                for tensor in saved.optimizer.shaped.values():
+                    yield tensor, span
+
+    def _progress(self, activity: str, state: ValidatedState) -> Progress:
+        total = sum(
+            (span.stop - span.start) * self._reader.dtype(tensor).itemsize
+            for tensor, span in self._needed_spans(state)
+        )
+        return Progress(f"{activity} {self._reader.folder}", total, shown=self._rank == 0)
+
+    def _apply_settings(self, state: ValidatedState) -> None:
+        optimizer, scheduler = self._components.optimizer, self._components.lr_scheduler
+        if state.scheduler is not None:
+            scheduler.load_state_dict(state.scheduler)
+        if optimizer and state.optimizer:
+            optimizer.load_settings(state.optimizer)
+        elif optimizer and state.scheduler is not None and hasattr(scheduler, "get_last_lr"):
+            # torch's schedulers leave the rate to the optimizer's state, which is not loaded.
+            settings = optimizer.settings()
+            for group, rate in zip(settings["param_groups"], scheduler.get_last_lr(), strict=False):
+                group["lr"] = float(rate)
+            optimizer.load_settings(settings)
+
+    def _prepare_optimizer_state(
+        self, param: ShardedParam, state: ValidatedState
+    ) -> list[tuple[str, LocalSlice]]:
+        """Make room for a parameter's state. Returns each stored tensor and where it goes.
+
+        A parameter that the checkpoint lacks starts its state afresh.
+        """
+        optimizer = self._components.optimizer
+        if not optimizer:
+            return []
+        if not state.optimizer:
+            if state.was_damaged:  # half-updated state is worse than none
+                optimizer.prepare_state(param.parameter, {}, {})
+            return []
+        shaped = self._pairs[param].optimizer.shaped if param in self._pairs else {}
+        dtypes = {key: self._reader.dtype(tensor) for key, tensor in shaped.items()}
+        prepared = optimizer.prepare_state(param.parameter, dtypes, state.plain.get(param, {}))
+        return [(shaped[key], local) for key, local in prepared.items()]
+
+    def _apply_weights(self, param: ShardedParam, progress: Progress) -> None:
+        if param not in self._pairs or not (tensor := self._pairs[param].weights):
+            return
+        local = param.flat.weights_of(param.position)
+        for start, chunk in self._reader.chunks(tensor, local.span):
+            if self._options.custom_load_fn is not None:
+                loaded = local.read(slice(start, start + len(chunk))).cpu()
+                chunk = _with_saved_precision(loaded, chunk, param.flat.dtype)
+            local.write(start, chunk)
+            progress.advance(chunk.nbytes)
+
+    def _apply_train_state(self) -> None:
+        train_state, manifest = self._components.train_state, self._reader.manifest
+        if self._options.train_state:
+            train_state.load_state_dict(manifest.counters.model_dump())
+            if manifest.dropped_gradients:
+                warn(
+                    f"{self._reader.folder} was saved in the middle of an accumulation, without "
+                    "its gradients. That accumulation begins again with the next micro-batch."
+                )
+        else:
+            train_state.restart_accumulation()
+        self._sharded.reducer.clear()
+
+
+def _with_saved_precision(
+    loaded: torch.Tensor, saved: torch.Tensor, compute_dtype: torch.dtype
+) -> torch.Tensor:
+    """The weights that a `custom_load_fn` loaded, with the digits that rounding took from them.
+
+    It writes to parameters of `compute_dtype`. Where it wrote the saved value, rounded, the exact
+    one takes its place. Where it wrote something else, that stays.
+    """
+    is_unchanged = saved.to(compute_dtype) == loaded.to(compute_dtype)
+    return torch.where(is_unchanged, saved.to(loaded), loaded)

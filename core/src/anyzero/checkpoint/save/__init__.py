@@ -1,0 +1,1 @@
+"""Saving: capture the state, write it, and remove what it replaces."""
