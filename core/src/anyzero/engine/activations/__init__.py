@@ -13,12 +13,14 @@ __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint
 
 
 @dataclass
-class _Settings:
+class _ActivationSettings:
+    """What `configure` and `initialize` have chosen, for the whole process."""
+
     configured: bool = False
     inputs_on_host: bool = False
 
 
-_settings = _Settings()
+_settings = _ActivationSettings()
 
 
 def configure(

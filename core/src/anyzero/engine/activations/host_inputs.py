@@ -16,25 +16,25 @@ _Fetch = Callable[[], torch.Tensor]
 
 @contextmanager
 def inputs_on_host(accelerator: Accelerator) -> Iterator[None]:
-    """Around one checkpoint. Its inputs are copied out on a side stream while its body runs."""
+    """Copy one checkpoint's inputs to the host, on a side stream, while its function runs."""
     side = _side_stream(accelerator, accelerator.current_device())
-    leaving: list[_Fetch] = []
+    originals: list[_Fetch] = []
 
     def pack(tensor: torch.Tensor) -> _Fetch:
         if not (accelerator.on_accelerator(tensor) and _is_activation(tensor)):
             return _unchanged(tensor)
-        leaving.append(_unchanged(tensor))
+        originals.append(_unchanged(tensor))
         return _download(tensor, accelerator, side)
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda fetch: fetch()):
             yield
-        for fetch in leaving:
-            fetch()
+        for require_unchanged in originals:  # the body may have written to one during its copy
+            require_unchanged()
     finally:
         # Compute may reuse the inputs' memory only once the copies are done.
         accelerator.current_stream().wait_stream(side)
-        leaving.clear()
+        originals.clear()
 
 
 @cache
@@ -49,7 +49,10 @@ def _is_activation(tensor: torch.Tensor) -> bool:
 
 
 def _unchanged(tensor: torch.Tensor) -> _Fetch:
-    """torch makes this check itself only for tensors that are saved without hooks."""
+    """A function that returns the tensor, or raises if it has been changed in place since now.
+
+    torch makes this check itself only for tensors that are saved without hooks.
+    """
     saved_version = version(tensor)
 
     def fetch() -> torch.Tensor:

@@ -1,7 +1,7 @@
 """One checkpointed call, which is replayed with the random numbers that it first had."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from anyzero.hal.accelerator import Accelerator, get_accelerator
 def run_region(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], on_host: bool
 ) -> Any:
+    """Call the function under torch's checkpoint. With `on_host`, its inputs wait on the host."""
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     # torch saves only positional inputs, and would take some keywords as its own.
@@ -28,14 +29,19 @@ def run_region(
     # torch restores autocast only for the devices of the inputs, so one of them is always there.
     marker = torch.empty(0, device=accelerator.current_device_name())
     repeatable = _Repeatable(call, accelerator)
-    with inputs_on_host(accelerator) if on_host and not marker.is_cpu else nullcontext():
+    with ExitStack() as stack:
+        if on_host and not marker.is_cpu:
+            stack.enter_context(inputs_on_host(accelerator))
         return checkpoint(
             repeatable, marker, *inputs, use_reentrant=False, preserve_rng_state=False
         )
 
 
 class _Repeatable:
-    """Every call draws the first one's random numbers. torch's own way skips some devices."""
+    """A function whose every call draws the random numbers that its first call drew.
+
+    torch's own `preserve_rng_state` skips some devices.
+    """
 
     def __init__(self, function: Callable[..., Any], accelerator: Accelerator) -> None:
         self._function, self._accelerator = function, accelerator
