@@ -8,9 +8,9 @@ from anyzero.accelerator import Accelerator
 from anyzero.comm import Collectives
 from anyzero.hal.ops import builders
 from anyzero.ops import OpBuilder
-from anyzero.tools.conformance.check import Skip
 from anyzero.tools.conformance.checks import CHECKS
-from anyzero.tools.conformance.rank import Seat
+from anyzero.tools.conformance.expectations import Skip
+from anyzero.tools.conformance.plan import RankSetup
 from anyzero.tools.conformance.subject import Subject
 from tests.support.ranks import run_alone
 
@@ -41,7 +41,7 @@ def test_every_name_that_deepspeed_has_is_checked(shared):
 def members_declared_but_not_used():
     used, unused = set(), {}
     with tempfile.TemporaryDirectory() as folder:
-        subject = Subject(Seat("sim", 0, 1, Path(folder), 60), lambda *where: None)
+        subject = Subject(RankSetup("sim", 0, 1, Path(folder), 60), lambda *where: None)
 
         class Spy:
             def __getattr__(self, member):
@@ -57,7 +57,7 @@ def members_declared_but_not_used():
             if declared := set(entry.members) & public_names(Accelerator):
                 used.clear()
                 with suppress(Skip):
-                    subject.undergo(CHECKS[entry.name], set())
+                    subject.undergo(entry, CHECKS[entry.name].body, set())
                 unused |= dict.fromkeys(declared - used, entry.name)
         subject.leave()
     return unused

@@ -12,6 +12,8 @@ from anyzero_cpu.storage import RecyclingPool
 
 
 class CpuAccelerator(Accelerator):
+    """The host's cores and memory, as one device that all local ranks share."""
+
     def __init__(self) -> None:
         super().__init__("cpu", HostModule())
 

@@ -10,6 +10,8 @@ from anyzero_cpu import host, native
 
 
 class _Kernel:
+    """The base of the ops that call the compiled module, on this rank's share of the cores."""
+
     device_type: str | None = "cpu"
 
     def __init__(self) -> None:
@@ -21,28 +23,32 @@ class _Kernel:
 
 
 class _Step(_Kernel, ops.StepOp[Any]):
+    """A step that calls the kernel named after its rule."""
+
     def run(self, chunk: ops.Chunk, control: ops.StepControl, groups: Sequence[Any]) -> None:
         addresses = ops.step_addresses(chunk, control, self._dtypes)
         getattr(self._module, self.rule)(self._kernels, self.threads, addresses, groups)
 
 
 class NativeAdam(_Step, ops.AdamOp):
-    pass
+    """Adam's step in C++."""
 
 
 class NativeLion(_Step, ops.LionOp):
-    pass
+    """Lion's step in C++."""
 
 
 class NativeAdagrad(_Step, ops.AdagradOp):
-    pass
+    """Adagrad's step in C++."""
 
 
 class NativeSgd(_Step, ops.SgdOp):
-    pass
+    """SGD's step in C++."""
 
 
 class NativeNorm(_Kernel, ops.NormOp):
+    """The norm op in C++."""
+
     def run(self, values: torch.Tensor, totals: torch.Tensor) -> None:
         self._module.norm(
             self._kernels,
@@ -55,6 +61,8 @@ class NativeNorm(_Kernel, ops.NormOp):
 
 
 class NativeAsyncIO(ops.AsyncIOOp):
+    """File I/O on the compiled module's threads, past the page cache where it can be."""
+
     uses_direct_io = True
 
     def __init__(self) -> None:
@@ -75,30 +83,42 @@ class NativeAsyncIO(ops.AsyncIOOp):
 
 
 class AdamBuilder(ops.AdamBuilder):
+    """The builder of `NativeAdam`."""
+
     def load_native(self) -> ops.AdamOp:
         return NativeAdam()
 
 
 class LionBuilder(ops.LionBuilder):
+    """The builder of `NativeLion`."""
+
     def load_native(self) -> ops.LionOp:
         return NativeLion()
 
 
 class AdagradBuilder(ops.AdagradBuilder):
+    """The builder of `NativeAdagrad`."""
+
     def load_native(self) -> ops.AdagradOp:
         return NativeAdagrad()
 
 
 class SgdBuilder(ops.SgdBuilder):
+    """The builder of `NativeSgd`."""
+
     def load_native(self) -> ops.SgdOp:
         return NativeSgd()
 
 
 class NormBuilder(ops.NormBuilder):
+    """The builder of `NativeNorm`."""
+
     def load_native(self) -> ops.NormOp:
         return NativeNorm()
 
 
 class AsyncIOBuilder(ops.AsyncIOBuilder):
+    """The builder of `NativeAsyncIO`."""
+
     def load_native(self) -> ops.AsyncIOOp:
         return NativeAsyncIO()

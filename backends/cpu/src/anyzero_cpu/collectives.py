@@ -19,6 +19,8 @@ def wants_shared_memory() -> bool:
 
 
 class SharedMemoryCollectives(Collectives):
+    """Collectives through shared memory where a group is on one host, and otherwise gloo."""
+
     def __init__(self) -> None:
         self._hosts = _Hosts(wants_shared_memory())
         self._network = Network(self._hosts.__getitem__)
@@ -46,7 +48,7 @@ class SharedMemoryCollectives(Collectives):
 
 
 class _Hosts(dict[Group, Neighbours | None]):
-    """The first look at a group is collective."""
+    """Each group's ranks on this host. The first look at a group is collective."""
 
     def __init__(self, wanted: bool) -> None:
         self._wanted = wanted

@@ -16,6 +16,8 @@ _ENTRY_BYTES = 8
 
 
 class Mapping(SharedBuffer):
+    """A shared buffer that is a file in memory, mapped by every rank."""
+
     def __init__(self, fd: int, seat: int, part_bytes: int) -> None:
         path, nbytes, start = f"/proc/self/fd/{fd}", os.fstat(fd).st_size, seat * part_bytes
         os.posix_fallocate(fd, start, part_bytes)

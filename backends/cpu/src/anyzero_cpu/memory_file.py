@@ -15,7 +15,7 @@ UNAVAILABLE = (OSError, ImportError, AttributeError, RuntimeError)
 
 
 class Invitation(NamedTuple):
-    """It holds for as long as the file's maker keeps `fd` open."""
+    """What another rank needs to open a file. It holds while the file's maker keeps `fd` open."""
 
     pid: int = 0
     fd: int = 0

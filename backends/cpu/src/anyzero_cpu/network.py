@@ -12,7 +12,10 @@ from anyzero_cpu.storage import RecyclingPool
 
 
 class Network(TorchCollectives):
-    """gloo's reduce-scatter is an all-reduce. Here each host sends each other host one sum."""
+    """gloo's collectives, with a reduce-scatter in which each host sends each other one sum.
+
+    gloo's own reduce-scatter is an all-reduce, which sends more.
+    """
 
     def __init__(self, neighbours: Callable[[Group], Neighbours | None]) -> None:
         self._neighbours, self._pool = neighbours, RecyclingPool()
@@ -49,6 +52,8 @@ class Network(TorchCollectives):
 
 @dataclass(frozen=True)
 class _Sum:
+    """The handle of a reduce-scatter, which adds up what the hosts sent when it is waited for."""
+
     work: Handle
     shard: torch.Tensor
     buffers: list[torch.Tensor]

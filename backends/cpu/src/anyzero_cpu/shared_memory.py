@@ -18,6 +18,8 @@ SUMS = (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE)
 
 
 class Neighbours(SharedMemory):
+    """The ranks of a group that are on this host, joined by a channel in shared memory."""
+
     def __init__(self, channel: Any, seat: int, ranks: int, is_whole_group: bool) -> None:
         super().__init__(ranks)
         self.is_whole_group = is_whole_group

@@ -15,7 +15,7 @@ _swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
 class RecyclingPool(StoragePool):
-    """Keeps freed memory. Of each rough size, it holds no more than was once in use together."""
+    """A pool that keeps freed memory: of each rough size, no more than was once in use together."""
 
     def __init__(self) -> None:
         self._spares: list[torch.UntypedStorage] = []

@@ -18,6 +18,8 @@ _PINNED_FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 
 
 class CudaAccelerator(Accelerator):
+    """NVIDIA's GPUs, and AMD's under ROCm, through `torch.cuda`."""
+
     def __init__(self, device_type: str = "cuda", module: Any = torch.cuda) -> None:
         super().__init__(device_type, module)
         self._kernels = builders.kernels_for(device_type, module)

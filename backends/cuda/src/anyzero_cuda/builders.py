@@ -9,6 +9,8 @@ from anyzero_cuda.visibility import is_rocm
 
 
 class CudaKernels(ops.PointerKernels):
+    """The CUDA kernels, which do not run under ROCm."""
+
     def load(self) -> Any:
         if is_rocm():
             raise NotImplementedError("the backend has no kernel for it on ROCm")
@@ -20,31 +22,41 @@ def kernels_for(device_type: str = "cuda", module: Any = torch.cuda) -> CudaKern
 
 
 class WithKernels:
-    """A builder whose accelerator points it at the right devices."""
+    """The base of this backend's builders. The accelerator points `kernels` at its own devices."""
 
     kernels = kernels_for()
 
 
 class AdamBuilder(WithKernels, ops.AdamBuilder):
+    """The builder of Adam's step, in CUDA or from torch's fused operator under ROCm."""
+
     def load_native(self) -> ops.AdamOp:
         return ops.TorchFusedAdam() if is_rocm() else ops.PointerAdam(self.kernels)
 
 
 class LionBuilder(WithKernels, ops.LionBuilder):
+    """The builder of Lion's step in CUDA."""
+
     def load_native(self) -> ops.LionOp:
         return ops.PointerLion(self.kernels)
 
 
 class AdagradBuilder(WithKernels, ops.AdagradBuilder):
+    """The builder of Adagrad's step in CUDA."""
+
     def load_native(self) -> ops.AdagradOp:
         return ops.PointerAdagrad(self.kernels)
 
 
 class SgdBuilder(WithKernels, ops.SgdBuilder):
+    """The builder of SGD's step in CUDA."""
+
     def load_native(self) -> ops.SgdOp:
         return ops.PointerSgd(self.kernels)
 
 
 class NormBuilder(WithKernels, ops.NormBuilder):
+    """The builder of the norm op, in CUDA or from torch's reductions under ROCm."""
+
     def load_native(self) -> ops.NormOp:
         return ops.TorchNorm() if is_rocm() else ops.PointerNorm(self.kernels)

@@ -16,7 +16,7 @@ _PCIE_PATHS = {
 
 
 class Unknown(Exception):
-    """NVML is absent, or has no answer."""
+    """The error of a question that NVML cannot answer, or of its absence."""
 
 
 def driver() -> str:

@@ -17,6 +17,8 @@ from anyzero_hpu.collectives import HcclCollectives
 
 
 class HpuAccelerator(Accelerator):
+    """Intel's Gaudi cards, through their bridge to torch."""
+
     def __init__(self, device_type: str = "hpu", module: Any = None) -> None:
         super().__init__(device_type, module or import_module("habana_frameworks.torch").hpu)
         self._card: int | None = None

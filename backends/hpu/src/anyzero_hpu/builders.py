@@ -9,7 +9,9 @@ from anyzero_hpu import bridge
 
 
 class GaudiAdam(ops.OperatorAdam):
-    """The operator divides by `sqrt(square) + eps`, with no bias correction of `square`.
+    """An Adam op on Gaudi's fused operator.
+
+    The operator divides by `sqrt(square) + eps`, with no bias correction of `square`.
 
     Shrinking eps would mend that, but eps is compiled into the graph, which would then change at
     each step. So the gradient and moments go in scaled up, by a factor that is passed as data.
@@ -50,6 +52,8 @@ class GaudiAdam(ops.OperatorAdam):
 
 
 class AdamBuilder(ops.AdamBuilder):
+    """The builder of `GaudiAdam`."""
+
     def load_native(self) -> ops.AdamOp:
         if not hasattr(torch.ops.hpu, "optimizer_adamw"):
             raise NotImplementedError("this Gaudi bridge has no hpu::optimizer_adamw")
@@ -57,5 +61,7 @@ class AdamBuilder(ops.AdamBuilder):
 
 
 class NormBuilder(ops.NormBuilder):
+    """The builder of the norm op, from torch's reductions."""
+
     def load_native(self) -> ops.NormOp:
         return ops.TorchNorm()

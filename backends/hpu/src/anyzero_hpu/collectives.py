@@ -17,6 +17,8 @@ _REDUCE: dict[Reduction, Callable[[torch.Tensor, int], torch.Tensor]] = {
 
 
 class HcclCollectives(TorchCollectives):
+    """HCCL's collectives, with integer reductions and odd counts of bytes done another way."""
+
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
 

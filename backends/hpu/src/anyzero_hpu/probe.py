@@ -16,7 +16,8 @@ def count_devices() -> int:
             "habana_frameworks is not installed. It comes as habana-torch-plugin, with Intel's "
             "Gaudi software or its Docker images, and not from PyPI"
         )
-    for folder in package.submodule_search_locations or ():
+    folders = package.submodule_search_locations or []  # a lone module has none
+    for folder in folders:
         _require_matching_torch(Path(folder, "torch", "required_version.txt"))
     cards.visible_modules()  # the import would stumble over a bad list
     found = cards.count(import_module("habana_frameworks.torch").hpu)

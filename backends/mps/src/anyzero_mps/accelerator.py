@@ -12,6 +12,8 @@ from anyzero_mps.storage import KeepingPool, SwappingPool
 
 
 class MpsAccelerator(Accelerator):
+    """Apple's GPU, through `torch.mps`."""
+
     def __init__(self, device_type: str = "mps", module: Any = None) -> None:
         super().__init__(device_type, module or torch.mps)
         self._peaks = Peaks(self.module)

@@ -10,6 +10,8 @@ from anyzero_mps._torch_private import swap_memory
 
 
 class SwappingPool(StoragePool):
+    """A pool that resizes a storage by swapping its memory with a new storage's."""
+
     def __init__(self, before_freeing: Callable[[], object]) -> None:
         self._before_freeing = before_freeing
 
@@ -26,7 +28,7 @@ class SwappingPool(StoragePool):
 
 
 class KeepingPool(StoragePool):
-    """For a torch that has no way at all to take an MPS storage's memory."""
+    """A pool that frees nothing, for a torch that has no way to take an MPS storage's memory."""
 
     def __init__(self) -> None:
         warn(

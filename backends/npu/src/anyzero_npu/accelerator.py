@@ -16,11 +16,15 @@ _PAGE = 4096
 
 
 class _OpenRanges(threading.local):
+    """The profiler ranges that a thread has pushed, and has not yet popped."""
+
     def __init__(self) -> None:
         self.ids: list[int] = []
 
 
 class NpuAccelerator(Accelerator):
+    """Huawei's Ascend devices, through `torch_npu`."""
+
     def __init__(self, device_type: str = "npu", module: Any = None) -> None:
         super().__init__(device_type, module or import_module("torch_npu").npu)
         self._ranges = _OpenRanges()

@@ -8,6 +8,8 @@ from anyzero.hal import ops
 
 
 class AscendAdam(ops.OperatorAdam):
+    """An Adam op on Ascend's fused operator."""
+
     def __init__(self) -> None:
         self._operator = import_module("torch_npu").npu_apply_adam_w
 
@@ -36,6 +38,8 @@ class AscendAdam(ops.OperatorAdam):
 
 
 class AdamBuilder(ops.AdamBuilder):
+    """The builder of `AscendAdam`."""
+
     def load_native(self) -> ops.AdamOp:
         if not hasattr(import_module("torch_npu"), "npu_apply_adam_w"):
             raise NotImplementedError("this torch_npu has no npu_apply_adam_w")
@@ -43,5 +47,7 @@ class AdamBuilder(ops.AdamBuilder):
 
 
 class NormBuilder(ops.NormBuilder):
+    """The builder of the norm op, from torch's reductions."""
+
     def load_native(self) -> ops.NormOp:
         return ops.TorchNorm()

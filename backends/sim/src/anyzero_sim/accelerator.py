@@ -12,6 +12,8 @@ from anyzero_sim.registration import register
 
 
 class SimAccelerator(Accelerator):
+    """The simulated devices, which record each misuse that real ones would let pass."""
+
     def __init__(self) -> None:
         module = register()
         super().__init__(DEVICE_TYPE, module)

@@ -9,7 +9,7 @@ from anyzero_sim import runtime
 
 
 class StreamCollectives(Collectives):
-    """Each call is enqueued on the current stream, and `host` moves its data."""
+    """Collectives that are enqueued on the current stream. `host` moves their data."""
 
     def __init__(self, host: Collectives) -> None:
         self._host = host
@@ -43,6 +43,8 @@ def _enqueue(call: Call) -> Call:
 
 
 class _Enqueued:
+    """The handle of an enqueued call. To wait is to order the current stream after it."""
+
     def __init__(self, unfinished: Handle | None) -> None:
         self._unfinished = unfinished
         self._stream = torch.accelerator.current_stream()
@@ -58,7 +60,7 @@ class _Enqueued:
 
 @dataclass(frozen=True)
 class _Delivery:
-    """A receive finishes only when it is awaited, so that two ranks may both post one first."""
+    """The handle of a receive. It ends only in `wait`, so two ranks may both post one first."""
 
     handle: Handle
     received: torch.Tensor

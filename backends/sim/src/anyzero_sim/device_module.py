@@ -16,6 +16,8 @@ Device: TypeAlias = torch.device | str | int | None
 
 
 class DeviceModule(ModuleType):
+    """The simulator's module under `torch`, shaped like `torch.cuda`."""
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(f"torch.{DEVICE_TYPE}")
         self.settings = settings

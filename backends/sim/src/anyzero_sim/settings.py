@@ -15,6 +15,8 @@ _FEWEST_DEVICES = 4
 
 @dataclass(frozen=True)
 class Settings:
+    """The machine to simulate."""
+
     devices: int
     capacity: int
     """Of each device, in bytes."""

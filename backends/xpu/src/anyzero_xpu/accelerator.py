@@ -22,6 +22,8 @@ _CCL_ADD_ON = "oneccl_bindings_for_pytorch"
 
 
 class XpuAccelerator(Accelerator):
+    """Intel's GPUs, through `torch.xpu`."""
+
     def __init__(self, device_type: str = "xpu", module: Any = torch.xpu) -> None:
         super().__init__(device_type, module)
         self._kernels = builders.kernels_for(device_type, module)

@@ -15,6 +15,8 @@ def torch_sycl_release() -> str:
 
 
 class SyclKernels(ops.PointerKernels):
+    """The SYCL kernels, which load only beside a torch of the same year's oneAPI."""
+
     def load(self) -> Any:
         # Each year's oneAPI has its own libsycl. Two in a process must not share a queue.
         ours, theirs = self.compiler_version(), torch_sycl_release()
@@ -28,12 +30,14 @@ def kernels_for(device_type: str = "xpu", module: Any = torch.xpu) -> SyclKernel
 
 
 class WithKernels:
-    """A builder whose accelerator points it at the right devices."""
+    """The base of this backend's builders. The accelerator points `kernels` at its own devices."""
 
     kernels = kernels_for()
 
 
 class AdamBuilder(WithKernels, ops.AdamBuilder):
+    """The builder of Adam's step, in SYCL or from IPEX's operator."""
+
     def load_native(self) -> ops.AdamOp:
         if self.kernels.compiler_version() is None and ipex.has_fused_adam():
             return ipex.IpexAdam()
@@ -41,20 +45,28 @@ class AdamBuilder(WithKernels, ops.AdamBuilder):
 
 
 class LionBuilder(WithKernels, ops.LionBuilder):
+    """The builder of Lion's step in SYCL."""
+
     def load_native(self) -> ops.LionOp:
         return ops.PointerLion(self.kernels)
 
 
 class AdagradBuilder(WithKernels, ops.AdagradBuilder):
+    """The builder of Adagrad's step in SYCL."""
+
     def load_native(self) -> ops.AdagradOp:
         return ops.PointerAdagrad(self.kernels)
 
 
 class SgdBuilder(WithKernels, ops.SgdBuilder):
+    """The builder of SGD's step in SYCL."""
+
     def load_native(self) -> ops.SgdOp:
         return ops.PointerSgd(self.kernels)
 
 
 class NormBuilder(WithKernels, ops.NormBuilder):
+    """The builder of the norm op in SYCL."""
+
     def load_native(self) -> ops.NormOp:
         return ops.PointerNorm(self.kernels)

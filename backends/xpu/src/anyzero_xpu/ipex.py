@@ -36,6 +36,8 @@ def has_fused_adam() -> bool:
 
 
 class IpexAdam(OperatorAdam):
+    """An Adam op on the fused operator of Intel's extension for PyTorch."""
+
     def update(
         self,
         master: torch.Tensor,

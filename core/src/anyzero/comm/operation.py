@@ -57,7 +57,10 @@ class Work:
 
 
 class Operation:
-    """The keywords after `async_op` are those that DeepSpeed adds to each call, for its logger."""
+    """One call of `anyzero.comm`: it stages the tensors, runs the library's call and logs it.
+
+    The keywords after `async_op` are those that DeepSpeed adds to each call, for its logger.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from anyzero.errors import ConfigError
 
 
 class _Variables(NamedTuple):
-    """What one scheduler calls them."""
+    """The names of the environment variables in which one scheduler describes a rank."""
 
     rank: str
     ranks: str

@@ -198,7 +198,8 @@ def _sources(homes: dict[str, str]) -> dict[str, tuple[str, str]]:
     found = {}
     for inner, names in homes.items():
         home = f"anyzero.{inner}"
-        for name in import_module(home).__all__ if names == "*" else names.split():
+        listed = import_module(home).__all__ if names == "*" else names.split()
+        for name in listed:
             theirs, _, ours = name.partition("=")
             found[theirs] = home, ours or theirs
     return found

@@ -17,7 +17,7 @@ class AnyzeroAccelerator(SelectedDevices, Accelerator):
 
 
 class AnyzeroStrategy(OnAnyBackend, DeepSpeedStrategy):
-    """For a `Trainer`."""
+    """The `Trainer`'s DeepSpeed strategy, on every backend."""
 
     def setup_environment(self) -> None:
         reset_seed()
@@ -26,7 +26,7 @@ class AnyzeroStrategy(OnAnyBackend, DeepSpeedStrategy):
 
 
 class AnyzeroFabricStrategy(OnAnyBackend, FabricStrategy):
-    """For `Fabric`."""
+    """`Fabric`'s DeepSpeed strategy, on every backend."""
 
     def all_reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return through_host_if_needed(super().all_reduce, tensor, *args, **kwargs)

@@ -18,6 +18,8 @@ _Betas = tuple[float, float]
 
 @thin_subclass
 class FusedAdam(classes.Adam):
+    """Adam, with the arguments of DeepSpeed's `FusedAdam`."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -36,6 +38,8 @@ class FusedAdam(classes.Adam):
 
 @thin_subclass
 class DeepSpeedCPUAdam(classes.Adam):
+    """Adam, with the arguments of DeepSpeed's `DeepSpeedCPUAdam`."""
+
     def __init__(
         self,
         model_params: Iterable[Any],
@@ -61,6 +65,8 @@ class DeepSpeedCPUAdam(classes.Adam):
 
 @thin_subclass
 class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
+    """Adagrad, with the arguments of DeepSpeed's `DeepSpeedCPUAdagrad`."""
+
     def __init__(
         self,
         model_params: Iterable[Any],
@@ -77,6 +83,8 @@ class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
 
 @thin_subclass
 class FusedLion(classes.Lion):
+    """Lion, with the arguments of DeepSpeed's `FusedLion`."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -90,6 +98,8 @@ class FusedLion(classes.Lion):
 
 @thin_subclass
 class DeepSpeedCPULion(classes.Lion):
+    """Lion, with the arguments of DeepSpeed's `DeepSpeedCPULion`."""
+
     def __init__(
         self,
         model_params: Iterable[Any],
@@ -105,6 +115,8 @@ class DeepSpeedCPULion(classes.Lion):
 
 @thin_subclass
 class FusedLamb(classes.Lamb):
+    """LAMB, with the arguments of DeepSpeed's `FusedLamb`."""
+
     def __init__(
         self,
         params: Iterable[Any],

@@ -58,7 +58,7 @@ def set_random_seed(seed: int) -> None:
 
 
 class RepeatingLoader:
-    """Starts the loader again whenever it ends."""
+    """An iterator over a loader, which starts it again whenever it ends."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader, self._batches = loader, iter(loader)

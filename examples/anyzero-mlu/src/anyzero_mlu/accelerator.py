@@ -10,6 +10,8 @@ from . import builders
 
 
 class MluAccelerator(Accelerator):
+    """Cambricon's devices, through `torch_mlu`."""
+
     def __init__(self, device_type: str = "mlu", module: Any = None) -> None:
         super().__init__(device_type, module or import_module("torch_mlu.mlu"))
 

@@ -7,6 +7,8 @@ _DECOUPLED, _BIAS_CORRECTED = 1, 1
 
 
 class CambriconAdam(ops.OperatorAdam):
+    """An Adam op on Cambricon's fused operator."""
+
     def update(
         self,
         master: torch.Tensor,
@@ -25,6 +27,8 @@ class CambriconAdam(ops.OperatorAdam):
 
 
 class AdamBuilder(ops.AdamBuilder):
+    """The builder of `CambriconAdam`."""
+
     def load_native(self) -> ops.AdamOp:
         if not hasattr(torch.ops.torch_mlu, "fused_adam"):
             raise NotImplementedError("this torch_mlu has no fused_adam")
@@ -32,5 +36,7 @@ class AdamBuilder(ops.AdamBuilder):
 
 
 class NormBuilder(ops.NormBuilder):
+    """The builder of the norm op, from torch's reductions."""
+
     def load_native(self) -> ops.NormOp:
         return ops.TorchNorm()

@@ -9,6 +9,8 @@ from . import builders
 
 
 class SdaaAccelerator(Accelerator):
+    """Tecorigin's devices, through `torch_sdaa`."""
+
     def __init__(self, device_type: str = "sdaa", module: Any = None) -> None:
         self._package = import_module("torch_sdaa")  # which gives torch its `sdaa` module
         super().__init__(device_type, module or import_module("torch").sdaa)

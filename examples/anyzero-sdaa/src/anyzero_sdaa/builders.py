@@ -5,6 +5,8 @@ from anyzero.hal import ops
 
 
 class TecoriginAdam(ops.OperatorAdam):
+    """An Adam op on Tecorigin's fused operator."""
+
     def update(
         self,
         master: torch.Tensor,
@@ -21,6 +23,8 @@ class TecoriginAdam(ops.OperatorAdam):
 
 
 class AdamBuilder(ops.AdamBuilder):
+    """The builder of `TecoriginAdam`."""
+
     def load_native(self) -> ops.AdamOp:
         if not hasattr(torch.ops.sdaa, "fused_adam"):
             raise NotImplementedError("this torch_sdaa has no fused_adam")
@@ -28,5 +32,7 @@ class AdamBuilder(ops.AdamBuilder):
 
 
 class NormBuilder(ops.NormBuilder):
+    """The builder of the norm op, from torch's reductions."""
+
     def load_native(self) -> ops.NormOp:
         return ops.TorchNorm()

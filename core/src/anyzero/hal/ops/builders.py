@@ -20,31 +20,43 @@ DEEPSPEED_NAMES = {
 
 
 class AdamBuilder(OpBuilder[AdamOp]):
+    """The builder of Adam's step."""
+
     name = "adam"
     load_reference = reference.ReferenceAdam
 
 
 class LionBuilder(OpBuilder[LionOp]):
+    """The builder of Lion's step."""
+
     name = "lion"
     load_reference = reference.ReferenceLion
 
 
 class AdagradBuilder(OpBuilder[AdagradOp]):
+    """The builder of Adagrad's step."""
+
     name = "adagrad"
     load_reference = reference.ReferenceAdagrad
 
 
 class SgdBuilder(OpBuilder[SgdOp]):
+    """The builder of SGD's step."""
+
     name = "sgd"
     load_reference = reference.ReferenceSgd
 
 
 class NormBuilder(OpBuilder[NormOp]):
+    """The builder of the norm op."""
+
     name = "norm"
     load_reference = reference.ReferenceNorm
 
 
 class AsyncIOBuilder(OpBuilder[AsyncIOOp]):
+    """The builder of the file I/O op."""
+
     name = "async_io"
     load_reference = ReferenceAsyncIO
 

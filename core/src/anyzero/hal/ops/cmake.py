@@ -19,6 +19,8 @@ _COUNTED_STEP = re.compile(r"\[ *\d+(%|/\d+)\]")  # as make and ninja write them
 
 @dataclass(frozen=True)
 class CMakeBuild:
+    """The CMake project of a backend's kernels, and the folder that they are installed in."""
+
     source_dir: Path
     """A CMake project that installs its extension modules at the top of the prefix."""
 
@@ -82,7 +84,8 @@ def _run(progress: Callable[[str], object], *command: str | Path) -> None:
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as process:
-        for line in process.stdout or ():
+        assert process.stdout is not None
+        for line in process.stdout:
             if _COUNTED_STEP.match(line):
                 progress(line.rstrip())
             else:

@@ -12,10 +12,10 @@ _SETTLED_STEP = 1 << 24  # so late that the bias corrections are 1, and still ex
 
 
 class OperatorAdam(AdamOp):
-    """Reduces the whole contract to `update`, a plain AdamW step on fp32 tensors.
+    """An Adam op that needs only `update`, a plain AdamW step on fp32 tensors.
 
-    Such operators take step counts as numbers, and not all honour a skip flag, so each call waits
-    for the device once.
+    A vendor's operators take step counts as numbers, and not all honour a skip flag, so each call
+    waits for the device once.
     """
 
     @abstractmethod
@@ -50,7 +50,7 @@ class OperatorAdam(AdamOp):
 
 
 class TorchFusedAdam(OperatorAdam):
-    """The operator behind `torch.optim.AdamW(fused=True)`."""
+    """An Adam op on the operator behind `torch.optim.AdamW(fused=True)`."""
 
     def update(
         self,
@@ -80,7 +80,7 @@ class TorchFusedAdam(OperatorAdam):
 
 
 class TorchNorm(NormOp):
-    """Two of torch's reductions, which unlike the reference make no fp32 copy on a GPU."""
+    """A norm op on two of torch's reductions. Unlike the reference, it makes no fp32 copy."""
 
     @torch.no_grad()
     def run(self, values: torch.Tensor, totals: torch.Tensor) -> None:

@@ -71,6 +71,8 @@ class PointerKernels:
 
 
 class _PointerOp(Op):
+    """The base of the ops that launch a kernel of `PointerKernels` on the current stream."""
+
     def __init__(self, kernels: PointerKernels, native: Any = None) -> None:
         self.device_type = kernels.device_type
         self._kernels, self._native = kernels, native or kernels.load()
@@ -106,6 +108,8 @@ def step_addresses(
 
 
 class _PointerStep(_PointerOp, StepOp[Any]):
+    """A step that launches the kernel named after its rule."""
+
     def run(self, chunk: Chunk, control: StepControl, groups: Sequence[Any]) -> None:
         self._launch(
             getattr(self._native, self.rule),
@@ -116,22 +120,24 @@ class _PointerStep(_PointerOp, StepOp[Any]):
 
 
 class PointerAdam(_PointerStep, AdamOp):
-    pass
+    """Adam's step, as one launch of the module's `adam`."""
 
 
 class PointerLion(_PointerStep, LionOp):
-    pass
+    """Lion's step, as one launch of the module's `lion`."""
 
 
 class PointerAdagrad(_PointerStep, AdagradOp):
-    pass
+    """Adagrad's step, as one launch of the module's `adagrad`."""
 
 
 class PointerSgd(_PointerStep, SgdOp):
-    pass
+    """SGD's step, as one launch of the module's `sgd`."""
 
 
 class PointerNorm(_PointerOp, NormOp):
+    """The norm op, as one launch of the module's `norm`."""
+
     def run(self, values: torch.Tensor, totals: torch.Tensor) -> None:
         # torch's allocator reuses it only for later work on the stream that the kernels run on.
         workspace = totals.new_empty(self._native.NORM_WORKSPACE_FLOATS)

@@ -27,6 +27,8 @@ PIECE = 1 << 22  # elements at a time, which bounds the temporaries
 
 
 class _ReferenceStep(StepOp[GroupT]):
+    """The base of the steps in plain torch. A subclass gives only the arithmetic."""
+
     @abstractmethod
     def updated(
         self, master: Tensor, state: list[Tensor], gradient: Tensor, step: Tensor, group: GroupT
@@ -53,6 +55,8 @@ class _ReferenceStep(StepOp[GroupT]):
 
 
 class ReferenceAdam(_ReferenceStep[AdamGroup], AdamOp):
+    """Adam's step in plain torch."""
+
     def updated(
         self, master: Tensor, state: list[Tensor], gradient: Tensor, step: Tensor, group: AdamGroup
     ) -> list[Tensor]:
@@ -72,6 +76,8 @@ class ReferenceAdam(_ReferenceStep[AdamGroup], AdamOp):
 
 
 class ReferenceLion(_ReferenceStep[LionGroup], LionOp):
+    """Lion's step in plain torch."""
+
     def updated(
         self, master: Tensor, state: list[Tensor], gradient: Tensor, step: Tensor, group: LionGroup
     ) -> list[Tensor]:
@@ -81,6 +87,8 @@ class ReferenceLion(_ReferenceStep[LionGroup], LionOp):
 
 
 class ReferenceAdagrad(_ReferenceStep[AdagradGroup], AdagradOp):
+    """Adagrad's step in plain torch."""
+
     def updated(
         self,
         master: Tensor,
@@ -96,6 +104,8 @@ class ReferenceAdagrad(_ReferenceStep[AdagradGroup], AdagradOp):
 
 
 class ReferenceSgd(_ReferenceStep[SgdGroup], SgdOp):
+    """SGD's step in plain torch."""
+
     def updated(
         self, master: Tensor, state: list[Tensor], gradient: Tensor, step: Tensor, group: SgdGroup
     ) -> list[Tensor]:
@@ -122,6 +132,8 @@ def _one_minus_power(beta: float, step: Tensor) -> Tensor:
 
 
 class ReferenceNorm(NormOp):
+    """The norm op in plain torch."""
+
     @torch.no_grad()
     def run(self, values: Tensor, totals: Tensor) -> None:
         squares, non_finite = totals.view(-1)

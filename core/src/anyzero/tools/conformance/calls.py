@@ -15,7 +15,7 @@ _WHOLE_IN_FP32 = 1 << 24  # some libraries reduce integers in fp32
 
 @dataclass(frozen=True)
 class Form:
-    """`length` is that of one rank's part."""
+    """One way to make a collective call. `length` is that of one rank's part."""
 
     member: str
     dtype: torch.dtype = torch.float32
@@ -28,14 +28,22 @@ class Form:
 
     def __str__(self) -> str:
         words = [f"{self.length} x {str(self.dtype).removeprefix('torch.')}"]
-        words += [self.reduction.value] * ("reduce" in self.member)
-        words += [f"from rank {self.source}"] * (self.member in ("broadcast", "send"))
-        words += ["in place"] * self.in_place + ["in a subgroup"] * (self.group is not None)
+        if "reduce" in self.member:
+            words.append(self.reduction.value)
+        if self.member in ("broadcast", "send"):
+            words.append(f"from rank {self.source}")
+        if self.in_place:
+            words.append("in place")
+        if self.group is not None:
+            words.append("in a subgroup")
         return ", ".join([*words, f"{self.shift} off alignment"])
 
 
 class Trial:
-    """Every rank draws every rank's input from one seed, so each can work out the answer."""
+    """One collective call, with the answer that it must give.
+
+    Every rank draws every rank's input from one seed, so each can work out the answer.
+    """
 
     def __init__(self, subject: Subject, form: Form) -> None:
         subject.join()

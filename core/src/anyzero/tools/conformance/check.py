@@ -1,34 +1,21 @@
-"""How a check is declared, and how it ends."""
-
-from __future__ import annotations
+"""How a check is declared."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from anyzero.tools.conformance.plan import Entry
+from anyzero.tools.conformance.results import Timing
+from anyzero.tools.conformance.subject import Subject
 
-if TYPE_CHECKING:
-    from anyzero.tools.conformance.results import Timing
-    from anyzero.tools.conformance.subject import Subject
-
-Body: TypeAlias = "Callable[[Subject], str | Timing | None]"
+Body: TypeAlias = Callable[[Subject], str | Timing | None]
 BodyT = TypeVar("BodyT", bound=Body)
-
-
-class Failure(Exception):
-    def __init__(self, member: str | None, problem: str) -> None:
-        """Without a member, the one that the check used last is at fault."""
-        super().__init__(member, problem)
-        self.member, self.problem = member, problem
-
-
-class Skip(Exception):
-    """The backend lacks a capability. The message says which."""
 
 
 @dataclass(frozen=True)
 class Check:
+    """One check: what describes it, and the function that carries it out."""
+
     entry: Entry
     body: Body
     """It may return a note of what it covered."""
@@ -58,17 +45,3 @@ class Checks:
             return body
 
         return declare
-
-
-def expect(member: str, holds: object, problem: str) -> None:
-    if not holds:
-        raise Failure(member, problem)
-
-
-def expect_equal(member: str, found: object, wanted: object, what: str = "returned") -> None:
-    expect(member, found == wanted, f"{what} {found!r}, and not {wanted!r}")
-
-
-def skip_unless(holds: object, reason: str) -> None:
-    if not holds:
-        raise Skip(reason)

@@ -1,7 +1,8 @@
-"""What is asked for, and which checks that comes to."""
+"""What is asked for, and which checks and ranks that comes to."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from anyzero.errors import ConfigError
 
@@ -13,6 +14,8 @@ BENCH = "bench"
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """The arguments of `run`."""
+
     backend: str | None = None
     ranks: int | None = None
     only: tuple[str, ...] = ()
@@ -45,6 +48,22 @@ class Offer:
     devices: int
     ranks_can_share_device: bool
     entries: tuple[Entry, ...]
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    """What a rank's process is told as it starts."""
+
+    backend: str | None
+    rank: int
+    ranks: int
+    folder: Path
+    """A folder that is new for each set of ranks."""
+    timeout: float
+
+    @property
+    def log(self) -> Path:
+        return self.folder / f"rank{self.rank}.log"
 
 
 def choose_entries(request: Request, offer: Offer) -> list[Entry]:

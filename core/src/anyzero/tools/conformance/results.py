@@ -9,6 +9,8 @@ from anyzero._text import printable
 
 
 class Status(str, Enum):
+    """How a check ended."""
+
     PASSED = "passed"
     FAILED = "failed"
     SKIPPED = "skipped"
@@ -32,6 +34,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Result:
+    """What one check found."""
+
     name: str
     status: Status
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -19,12 +19,9 @@ from anyzero.hal.accelerator import Accelerator, get_accelerator
 from anyzero.hal.accelerator.interface import device_for, sharing_was_asked_for
 from anyzero.hal.collectives import Collectives
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
-from anyzero.tools.conformance.check import Check, Failure, Skip, expect, skip_unless
-from anyzero.tools.conformance.plan import Entry, Offer
-
-if TYPE_CHECKING:
-    from anyzero.tools.conformance.rank import Seat
-    from anyzero.tools.conformance.results import Timing
+from anyzero.tools.conformance.expectations import Failure, Skip, expect, skip_unless
+from anyzero.tools.conformance.plan import Entry, Offer, RankSetup
+from anyzero.tools.conformance.results import Timing
 
 FLOATS = {
     "fp32": torch.float32,
@@ -35,13 +32,15 @@ FLOATS = {
 
 
 class Subject:
-    def __init__(self, seat: Seat, focus: Callable[..., None]) -> None:
-        self.rank, self.ranks, self._seat = seat.rank, seat.ranks, seat
+    """The backend under test on one rank: its accelerator, device and collectives."""
+
+    def __init__(self, setup: RankSetup, focus: Callable[..., None]) -> None:
+        self.rank, self.ranks, self._setup = setup.rank, setup.ranks, setup
         self.focus = focus
         """`focus(member, case)` says what to blame for a crash, a hang or an exception."""
         self._failed: set[str] = set()
         self._exchanges = count()
-        torch.set_num_threads(max(1, torch.get_num_threads() // seat.ranks))
+        torch.set_num_threads(max(1, torch.get_num_threads() // setup.ranks))
 
         self._backend = selected_backend()
         refuse_accidental_host(self._backend)
@@ -61,12 +60,15 @@ class Subject:
         can_share = self.accelerator.ranks_can_share_device() or sharing_was_asked_for()
         return Offer(self._backend.name, devices, can_share, tuple(entries))
 
-    def undergo(self, check: Check, failed: set[str]) -> str | Timing | None:
+    def undergo(
+        self, entry: Entry, body: Callable[[Subject], str | Timing | None], failed: set[str]
+    ) -> str | Timing | None:
+        """Run one check. `failed` names those that have failed so far."""
         self._failed = failed
-        self.focus(check.entry.members[0])
+        self.focus(entry.members[0])
         torch.default_generator.manual_seed(0)  # so that every rank can make every rank's input
         try:
-            outcome = check.body(self)
+            outcome = body(self)
         except (Failure, Skip):
             self.expect_no_faults()  # a fault explains a wrong value better than the value does
             raise
@@ -87,8 +89,8 @@ class Subject:
         os.environ.update(
             {f"{name.upper()}_SOCKET_IFNAME": loopback for name in ["gloo", *libraries]}
         )
-        meeting = (self._seat.meeting / "group").as_uri()
-        init_distributed(init_method=meeting, timeout=self._patience)
+        init_method = (self._setup.folder / "group").as_uri()
+        init_distributed(init_method=init_method, timeout=self._patience)
 
     def leave(self) -> None:
         if dist.is_initialized():
@@ -105,9 +107,10 @@ class Subject:
 
     def floats(self, *names: str) -> dict[str, torch.dtype]:
         """Those of the dtypes that the backend declares, less any that failed their own check."""
+        wanted = names or tuple(FLOATS)
         return {
             name: FLOATS[name]
-            for name in names or FLOATS
+            for name in wanted
             if self._declares(name) and f"dtypes.{name}" not in self._failed
         }
 
@@ -118,20 +121,20 @@ class Subject:
     def exchange(self, value: str) -> list[str]:
         """Every rank's value, by a road that does not use the backend."""
         turn = next(self._exchanges)
-        self.board.set(f"{turn}/{self.rank}", value)
-        return [self.board.get(f"{turn}/{rank}").decode() for rank in range(self.ranks)]
+        self.store.set(f"{turn}/{self.rank}", value)
+        return [self.store.get(f"{turn}/{rank}").decode() for rank in range(self.ranks)]
 
     @cached_property
-    def board(self) -> Any:
+    def store(self) -> Any:
         """A store that the ranks share."""
-        board = dist.FileStore(str(self._seat.meeting / "board"), self.ranks)  # type: ignore[attr-defined]
-        board.set_timeout(self._patience)
-        return board
+        store = dist.FileStore(str(self._setup.folder / "store"), self.ranks)  # type: ignore[attr-defined]
+        store.set_timeout(self._patience)
+        return store
 
     @property
     def _patience(self) -> timedelta:
         # Longer than the supervisor's, so that every hang is reported in the same way.
-        return timedelta(seconds=2 * self._seat.timeout)
+        return timedelta(seconds=2 * self._setup.timeout)
 
     def _declares(self, name: str) -> bool:
         return name == "fp32" or bool(getattr(self.unwatched, f"is_{name}_supported")())

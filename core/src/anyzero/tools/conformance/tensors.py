@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import torch
 
-from anyzero.tools.conformance.check import Failure, expect, expect_equal
+from anyzero.tools.conformance.expectations import Failure, expect, expect_equal
 
 _GUARD = 64  # elements: wider than any vector store, and a multiple of any alignment
 _SENTINEL = 123  # exact in every dtype; unlike NaN, arithmetic changes it
 
 
 class Tolerance(NamedTuple):
+    """How far a value may be from the one that is wanted."""
+
     relative: float = 0.0
     absolute: float = 0.0
 

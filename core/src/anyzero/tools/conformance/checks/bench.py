@@ -10,10 +10,11 @@ import torch
 from anyzero.hal.ops import Chunk, SegmentTable, StepControl
 from anyzero.hal.ops.reference import ReferenceNorm
 from anyzero.tools.conformance.calls import Form, Trial
-from anyzero.tools.conformance.check import Checks, skip_unless
+from anyzero.tools.conformance.check import Checks
 from anyzero.tools.conformance.checks.builders import native_op
 from anyzero.tools.conformance.checks.collectives import MEMBERS
 from anyzero.tools.conformance.checks.optimizers import OPTIMIZERS, Optimizer
+from anyzero.tools.conformance.expectations import skip_unless
 from anyzero.tools.conformance.plan import BENCH
 from anyzero.tools.conformance.results import Timing
 from anyzero.tools.conformance.subject import Subject

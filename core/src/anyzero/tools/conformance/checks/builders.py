@@ -5,7 +5,8 @@ from typing import Any
 
 from anyzero.hal import ops
 from anyzero.hal.ops.builders import DEEPSPEED_NAMES
-from anyzero.tools.conformance.check import Checks, Failure, Skip, expect, expect_equal
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import Failure, Skip, expect, expect_equal
 from anyzero.tools.conformance.subject import Subject
 
 checks = Checks("ops")

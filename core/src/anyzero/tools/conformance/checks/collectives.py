@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from anyzero.hal.collectives import Collectives, Group, Reduction
 from anyzero.tools.conformance.calls import Form, Trial
-from anyzero.tools.conformance.check import Checks, expect, expect_equal, skip_unless
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import expect, expect_equal, skip_unless
 from anyzero.tools.conformance.subject import Subject
 
 checks = Checks(
@@ -83,10 +84,10 @@ def barrier(subject: Subject) -> None:
         subject.exchange("ready")
         if subject.rank == latecomer:
             time.sleep(_LATENESS)
-        subject.board.add("arrivals", 1)
+        subject.store.add("arrivals", 1)
         collectives.barrier().wait()
         subject.unwatched.synchronize()
-        missing = turn * subject.ranks - subject.board.add("arrivals", 0)
+        missing = turn * subject.ranks - subject.store.add("arrivals", 0)
         expect("barrier", missing <= 0, f"returned before {missing} of the ranks had reached it")
 
 
@@ -145,7 +146,8 @@ def subgroups(subject: Subject) -> str:
     groups = [dist.new_group(ranks) for ranks in splits]
     group = groups[min(subject.rank, 1)]
     ranks = dist.get_world_size(group)
-    for member in (*MEMBERS, "send") if ranks > 1 else MEMBERS:
+    members = (*MEMBERS, "send") if ranks > 1 else MEMBERS
+    for member in members:
         for form in _forms(member, [torch.float32], ranks, group):
             Trial(subject, form).run()
     subject.focus("barrier", "in a subgroup")

@@ -5,7 +5,8 @@ import os
 import torch
 
 from anyzero.hal.plugins.selection import selected_backend
-from anyzero.tools.conformance.check import Checks, expect, expect_equal, skip_unless
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import expect, expect_equal, skip_unless
 from anyzero.tools.conformance.subject import Subject
 from anyzero.tools.conformance.tensors import expect_close, expect_on
 

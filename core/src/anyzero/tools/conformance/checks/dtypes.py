@@ -4,7 +4,8 @@ from functools import partial
 
 import torch
 
-from anyzero.tools.conformance.check import Checks, expect, expect_equal, skip_unless
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import expect, expect_equal, skip_unless
 from anyzero.tools.conformance.subject import FLOATS, Subject
 from anyzero.tools.conformance.tensors import Tolerance, expect_close, expect_on
 

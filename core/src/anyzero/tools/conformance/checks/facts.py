@@ -1,6 +1,7 @@
 """What the backend tells `anyzero report`."""
 
-from anyzero.tools.conformance.check import Checks, expect
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import expect
 from anyzero.tools.conformance.subject import Subject
 
 checks = Checks("report")

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from anyzero.hal.ops import AsyncIOBuilder, AsyncIOOp
-from anyzero.tools.conformance.check import Checks, Failure
+from anyzero.tools.conformance.check import Checks
 from anyzero.tools.conformance.checks.builders import native_op
+from anyzero.tools.conformance.expectations import Failure
 from anyzero.tools.conformance.subject import Subject
 from anyzero.tools.conformance.tensors import Guarded, expect_close
 

@@ -3,7 +3,8 @@
 import torch
 
 from anyzero.errors import AcceleratorError
-from anyzero.tools.conformance.check import Checks, Failure, expect, expect_equal, skip_unless
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import Failure, expect, expect_equal, skip_unless
 from anyzero.tools.conformance.subject import Subject
 from anyzero.tools.conformance.tensors import expect_close
 

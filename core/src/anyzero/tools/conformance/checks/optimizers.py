@@ -23,6 +23,8 @@ def _odd_eighths(length: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Optimizer:
+    """An optimizer's op, and the settings and values to try it with."""
+
     builder: type[ops.OpBuilder[Any]]
     groups: tuple[Any, Any, Any]
     """Large rates, decays and epsilons, so that a mistake in any term outgrows the tolerance."""

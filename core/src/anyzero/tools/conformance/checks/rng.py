@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from anyzero.tools.conformance.check import Checks, expect, expect_equal
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import expect, expect_equal
 from anyzero.tools.conformance.subject import Subject
 from anyzero.tools.conformance.tensors import expect_close
 

@@ -3,7 +3,8 @@
 import torch
 
 from anyzero.hal.collectives import SharedMemory, Term
-from anyzero.tools.conformance.check import Checks, Skip, expect, skip_unless
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import Skip, expect, skip_unless
 from anyzero.tools.conformance.subject import Subject
 
 checks = Checks("shared_memory", needs="collectives.setup collectives.barrier", on_all_ranks=True)

@@ -21,6 +21,8 @@ _STEPS = (1, 7, 2, 0, 100_000)
 
 @dataclass(frozen=True)
 class _Case:
+    """The layout, dtypes and values of one call of a step op."""
+
     title: str
     length: int
     gradient: str

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from anyzero.tools.conformance.check import Checks, expect, expect_equal, skip_unless
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import expect, expect_equal, skip_unless
 from anyzero.tools.conformance.subject import Subject
 from anyzero.tools.conformance.tensors import expect_close
 

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from anyzero.compat.utils import safe_get_full_fp32_param
 from anyzero.engine.initialization import initialize
-from anyzero.tools.conformance.check import Checks, expect
+from anyzero.tools.conformance.check import Checks
+from anyzero.tools.conformance.expectations import expect
 from anyzero.tools.conformance.subject import Subject
+from anyzero.zero.whole_values import safe_get_full_fp32_param
 
 checks = Checks(
     "training",
@@ -31,6 +32,8 @@ _FEATURES, _WIDTH = 7, 13
 
 
 class _Block(nn.Module):
+    """A residual block of two layers."""
+
     def __init__(self) -> None:
         super().__init__()
         self.up, self.down = nn.Linear(_WIDTH, 2 * _WIDTH + 1), nn.Linear(2 * _WIDTH + 1, _WIDTH)
@@ -41,7 +44,10 @@ class _Block(nn.Module):
 
 
 class _Autoencoder(nn.Module):
-    """Its sizes divide by nothing, and its decoder is tied to its encoder."""
+    """The model that every stage trains.
+
+    Its sizes divide by nothing, and its decoder is tied to its encoder.
+    """
 
     def __init__(self) -> None:
         super().__init__()

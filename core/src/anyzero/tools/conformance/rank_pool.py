@@ -17,8 +17,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from anyzero.tools.conformance.plan import LOAD, Offer
-from anyzero.tools.conformance.rank import Focus, Seat, serve
+from anyzero.tools.conformance.plan import LOAD, Offer, RankSetup
+from anyzero.tools.conformance.rank import Focus, serve
 from anyzero.tools.conformance.results import Result, Status
 
 _GRACE = 0.2  # seconds for a rank's death to show, after a peer has complained of it
@@ -27,20 +27,23 @@ _PARTING = 5.0  # seconds for a rank to leave by itself
 _LOG_LINES = 40
 
 
-class Team:
-    """Its ranks start on first use, and again after a failure, which may have damaged them."""
+class RankPool:
+    """A set of rank processes that run each check together.
+
+    They start on first use, and again after a failure, which may have damaged them.
+    """
 
     def __init__(self, backend: str | None, ranks: int, folder: Path, timeout: float) -> None:
         self._backend, self._size, self._folder, self._timeout = backend, ranks, folder, timeout
         self._ranks: list[_Rank] = []
 
-    def __enter__(self) -> Team:
+    def __enter__(self) -> RankPool:
         return self
 
     def __exit__(self, *exception: object) -> None:
         for rank in self._ranks:
             rank.ask(None)
-        self._disband(patience=0 if any(exception) else _PARTING)
+        self._stop(patience=0 if any(exception) else _PARTING)
 
     def load(self) -> tuple[Result, Offer | None]:
         answer = self._ask(LOAD, set())
@@ -58,14 +61,14 @@ class Team:
         timeout = self._timeout
         if not self._ranks:
             timeout = max(timeout, _STARTING)
-            meeting = Path(tempfile.mkdtemp(dir=self._folder))
+            folder = Path(tempfile.mkdtemp(dir=self._folder))
             for index in range(self._size):
-                seat = Seat(self._backend, index, self._size, meeting, timeout)
-                self._ranks.append(_Rank(seat))
+                setup = RankSetup(self._backend, index, self._size, folder, timeout)
+                self._ranks.append(_Rank(setup))
         for rank in self._ranks:
             rank.ask((name, failed))
         if failure := self._first_failure(name, timeout):
-            self._disband(patience=0)
+            self._stop(patience=0)
             return failure
         assert self._ranks[0].answer is not None
         return self._ranks[0].answer
@@ -83,10 +86,11 @@ class Team:
                     return rank.death(name)
             if any(rank.failure for rank in self._ranks):
                 deadline = min(deadline, time.monotonic() + _GRACE)
-        failures = [rank.failure for rank in self._ranks if rank.failure]
-        return failures[0] if failures else busy[0].hang(name, timeout) if busy else None
+        if failures := [rank.failure for rank in self._ranks if rank.failure]:
+            return failures[0]
+        return busy[0].hang(name, timeout) if busy else None
 
-    def _disband(self, patience: float) -> None:
+    def _stop(self, patience: float) -> None:
         deadline = time.monotonic() + patience
         for rank in self._ranks:
             rank.process.join(max(0, deadline - time.monotonic()))
@@ -98,13 +102,15 @@ class Team:
 
 
 class _Rank:
-    def __init__(self, seat: Seat) -> None:
+    """The supervisor's handle on one rank's process."""
+
+    def __init__(self, setup: RankSetup) -> None:
         context = _process_context()
-        self._seat, self._focus = seat, Focus(context.RawArray(ctypes.c_char, 512))
+        self._setup, self._focus = setup, Focus(context.RawArray(ctypes.c_char, 512))
         self.answer: Result | Offer | None = None
         self.connection: Connection
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(seat, theirs, self._focus))
+        self.process = context.Process(target=serve, args=(setup, theirs, self._focus))
         self.process.start()
         theirs.close()
 
@@ -114,7 +120,7 @@ class _Rank:
 
     def ask(self, question: object) -> None:
         self.answer = None
-        self._seat.log.write_bytes(b"")  # so that a failure shows only this check's output
+        self._setup.log.write_bytes(b"")  # so that a failure shows only this check's output
         with suppress(OSError):  # its death is noticed in the wait for its answer
             self.connection.send(question)
 
@@ -141,9 +147,9 @@ class _Rank:
         return self._lost(name, f"hung: no answer in {timeout:g} s")
 
     def _lost(self, name: str, problem: str) -> Result:
-        log = self._seat.log.read_text(errors="replace")
+        log = self._setup.log.read_text(errors="replace")
         trace = "\n".join(log.splitlines()[-_LOG_LINES:])
-        return self._focus.failure(name, self._seat, problem, trace)
+        return self._focus.failure(name, self._setup, problem, trace)
 
 
 @cache
