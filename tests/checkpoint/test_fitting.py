@@ -24,6 +24,7 @@ from tests.checkpoint.support import (
 )
 from tests.support.parity import weights_of
 from tests.support.ranks import run_ranks
+from tests.support.scenarios import run_scenarios
 
 
 def grouped(change=list, kind=optim.AdamW):
@@ -161,18 +162,17 @@ def inference_mode(folder):
         assert_identical(state_of(train(engine, 1)), expected)
 
 
-def each_situation(folder):
-    for situation in (
-        groups_in_another_order_or_empty,
-        groups_with_other_members,
-        an_optimizer_that_remembers,
-        another_kind_of_optimizer,
-        another_kind_of_scheduler,
-        buffers_that_change_shape,
-        inference_mode,
-    ):
-        situation(folder / situation.__name__)
+SITUATIONS = [
+    groups_in_another_order_or_empty,
+    groups_with_other_members,
+    an_optimizer_that_remembers,
+    another_kind_of_optimizer,
+    another_kind_of_scheduler,
+    buffers_that_change_shape,
+    inference_mode,
+]
 
 
-def test_a_checkpoint_is_fitted_to_the_run_or_refused(tmp_path):
-    run_ranks(2, each_situation, tmp_path, timeout=300)
+def test_a_checkpoint_is_fitted_to_the_run_or_refused(tmp_path, subtests):
+    scenarios = [partial(situation, tmp_path / situation.__name__) for situation in SITUATIONS]
+    run_scenarios(subtests, partial(run_ranks, 2), scenarios, timeout=300)

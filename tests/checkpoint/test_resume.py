@@ -31,6 +31,7 @@ from tests.checkpoint.support import (
 from tests.sim.support import on_sim_ranks
 from tests.support.parity import weights_of
 from tests.support.ranks import TRANSPORTS, run_ranks
+from tests.support.scenarios import run_scenarios
 
 STAGES = range(4)
 OPTIMIZERS = {0: nadam, 1: sgd, 2: nadam, 3: adamw}
@@ -50,27 +51,26 @@ def lamb(model):
     return classes.Lamb(two_groups(model))
 
 
-def resume_with_dropout(folder, cases):
+def resume_with_dropout(folder, stage, optimizer, config):
     def finish(engine):
         train(engine, 2)
         draws = [random.random(), np.random.rand(), engine.optimizer.loss_scale]
         return state_of(engine), draws, engine.global_samples
 
-    for stage, optimizer, config in cases:
-        engine = new_engine(stage, new_model(dropout=0.3), optimizer, **config)
-        table = engine.module.table.clone()
-        torch.manual_seed(100 + dist.get_rank())
-        assert train(engine, 2).save_checkpoint(folder) is True
-        expected = finish(engine)
-        resumed = new_engine(stage, new_model(seed=1, dropout=0.3), optimizer, **config)
-        assert resumed.load_checkpoint(folder) == (str(folder / "global_step2"), {})
-        assert_identical(finish(resumed), expected)
-        assert_identical(resumed.module.table, table)
-        assert table.dtype == torch.float32
+    engine = new_engine(stage, new_model(dropout=0.3), optimizer, **config)
+    table = engine.module.table.clone()
+    torch.manual_seed(100 + dist.get_rank())
+    assert train(engine, 2).save_checkpoint(folder) is True
+    expected = finish(engine)
+    resumed = new_engine(stage, new_model(seed=1, dropout=0.3), optimizer, **config)
+    assert resumed.load_checkpoint(folder) == (str(folder / "global_step2"), {})
+    assert_identical(finish(resumed), expected)
+    assert_identical(resumed.module.table, table)
+    assert table.dtype == torch.float32
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_the_same_layout_resumes_bit_for_bit(tmp_path, transport):
+def test_the_same_layout_resumes_bit_for_bit(tmp_path, transport, subtests):
     cases = [(3, adamw, BF16), (2, sgd, {"gradient_accumulation_steps": 3})]
     if transport == "shm":
         cases += [(stage, OPTIMIZERS[stage], {}) for stage in STAGES]
@@ -81,7 +81,13 @@ def test_the_same_layout_resumes_bit_for_bit(tmp_path, transport):
             (3, lamb, {}),
             (3, adamw, {"checkpoint": {"background": True}}),
         ]
-    run_ranks(2, resume_with_dropout, tmp_path, cases, env=TRANSPORTS[transport])
+    scenarios = {
+        f"stage {stage}, {optimizer.__name__}, {list(config)}": partial(
+            resume_with_dropout, tmp_path, stage, optimizer, config
+        )
+        for stage, optimizer, config in cases
+    }
+    run_scenarios(subtests, partial(run_ranks, 2), scenarios, env=TRANSPORTS[transport])
 
 
 def save_each_stage(folder):

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import anyzero
 from anyzero import comm
 from anyzero.comm import ReduceOp
 from tests.support.ranks import run_ranks
+from tests.support.scenarios import run_scenarios
 
 SIM = {"DS_ACCELERATOR": "sim"}
 BACKENDS = {"cpu": {}, "sim": SIM, "sim-staged": SIM | {"ANYZERO_SIM_WITHOUT": "collectives"}}
@@ -171,23 +173,36 @@ def check_that_async_calls_wait_for_no_peer(folder):
     same(whole, case.values[:, 0])
 
 
-def check_every_call(folder):
-    anyzero.init_distributed()
-    check_that_async_calls_wait_for_no_peer(folder)
+def in_each_group(check):
     pair = comm.new_group([1, 2])
     for group in [None, pair] if comm.get_rank() else [None]:
-        for async_op, strided in itertools.product([False, True], repeat=2):
-            for check in (check_reductions, check_copies, check_uneven_parts, check_messages):
-                check(Case(group, async_op, strided))
-        check_objects(group)
-    comm.all_reduce(tensor := torch.ones(1), group=pair)  # a host tensor, whatever the backend
+        check(group)
+
+
+def in_every_form(check, group):
+    for async_op, strided in itertools.product([False, True], repeat=2):
+        check(Case(group, async_op, strided))
+
+
+def check_a_host_tensor_in_a_pair():
+    comm.all_reduce(tensor := torch.ones(1), group=comm.new_group([1, 2]))
     assert tensor.item() == (2 if comm.get_rank() else 1)
-    return anyzero.get_accelerator().take_faults()
+
+
+def after_init_distributed(function, *args):
+    anyzero.init_distributed()
+    return function(*args)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_every_call_in_every_form(backend, tmp_path):
-    assert run_ranks(3, check_every_call, tmp_path, env=BACKENDS[backend]) == [[]] * 3
+def test_every_call_in_every_form(backend, tmp_path, subtests):
+    scenarios = {"async": partial(check_that_async_calls_wait_for_no_peer, tmp_path)}
+    for check in (check_reductions, check_copies, check_uneven_parts, check_messages):
+        scenarios[check.__name__] = partial(in_each_group, partial(in_every_form, check))
+    scenarios["objects"] = partial(in_each_group, check_objects)
+    scenarios["a host tensor"] = check_a_host_tensor_in_a_pair
+    launch = partial(run_ranks, 3, after_init_distributed)
+    run_scenarios(subtests, launch, scenarios, env=BACKENDS[backend])
 
 
 def check_particulars():

@@ -22,6 +22,7 @@ from anyzero.optim import classes
 from anyzero.optim.kinds import is_known
 from tests.support.models import Block, LanguageModel, tokens_for
 from tests.support.ranks import run_ranks
+from tests.support.scenarios import for_each, run_scenarios
 
 ADAM = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
 LION = {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.1}
@@ -45,26 +46,23 @@ def new_model():
     return LanguageModel(depth=2)
 
 
-def train_with_each_optimizer():
-    results = []
-    for new_optimizer, _ in OPTIMIZERS:
-        with deepspeed.zero.Init():
-            model = new_model()
-        optimizer = new_optimizer(model.parameters())
-        assert is_known(optimizer)
-        config = {"train_batch_size": 6, "gradient_clipping": 0, "zero_optimization": STAGE_3}
-        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-        for step in range(3):
-            engine.backward(engine(tokens_for(step, 0, engine.global_rank)))
-            engine.step()
-        results.append(engine._consolidated_16bit_state_dict())
-    return results
+def train_with_optimizer(index):
+    new_optimizer, _ = OPTIMIZERS[index]
+    with deepspeed.zero.Init():
+        model = new_model()
+    optimizer = new_optimizer(model.parameters())
+    assert is_known(optimizer)
+    config = {"train_batch_size": 6, "gradient_clipping": 0, "zero_optimization": STAGE_3}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    for step in range(3):
+        engine.backward(engine(tokens_for(step, 0, engine.global_rank)))
+        engine.step()
+    return engine._consolidated_16bit_state_dict()
 
 
-def test_the_optimizer_classes_step_on_shards_as_the_plain_ones_do():
-    for found, (_, plain) in zip(
-        run_ranks(2, train_with_each_optimizer)[0], OPTIMIZERS, strict=True
-    ):
+def test_the_optimizer_classes_step_on_shards_as_the_plain_ones_do(subtests):
+    def check(index, results):
+        found, (_, plain) = results[0], OPTIMIZERS[index]
         optimizer = plain((model := new_model()).parameters())
         for step in range(3):
             model(torch.cat([tokens_for(step, 0, rank) for rank in range(2)])).backward()
@@ -72,6 +70,9 @@ def test_the_optimizer_classes_step_on_shards_as_the_plain_ones_do():
             optimizer.zero_grad()
         errors = [(found[name] - values).abs().max() for name, values in model.state_dict().items()]
         assert max(errors) < 2e-5, plain
+
+    scenarios = for_each(range(len(OPTIMIZERS)), train_with_optimizer)
+    run_scenarios(subtests, partial(run_ranks, 2), scenarios, check)
 
 
 def test_an_optimizer_refuses_a_setting_that_it_would_ignore():

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from anyzero.errors import AnyzeroWarning
 from tests.offload.support import Offloading, tiers, use_small_chunks
 from tests.support.models import LanguageModel, tokens_for
 from tests.support.parity import adamw, assert_matches_reference, run_steps, sgd, train, weights_of
+from tests.support.scenarios import for_each, run_scenarios
 from tests.support.setups import run_on
 from tests.zero.test_divergence import RoutesToExperts, tagged
 
@@ -46,30 +48,32 @@ def train_with_a_skipped_step(recipe, stage):
     return (weights_of(engine), norms), engine.footprint()
 
 
-def train_in_every_combination(recipe, folder):
+def train_in_tiers(combination, recipe, folder):
     use_small_chunks()
-    results = []
-    for stage, optimizer, weights in COMBINATIONS:
-        offloading = replace(recipe, offload=tiers(optimizer, weights, folder))
-        result, footprint = train_with_a_skipped_step(offloading, stage)
-        assert bool(footprint.disk) == ("nvme" in (optimizer, weights))
-        if anyzero.get_accelerator().device_type != "cpu":
-            assert bool(footprint.host) == ("cpu" in (optimizer, weights))
-        results.append(result)
-    return results
+    stage, optimizer, weights = combination
+    offloading = replace(recipe, offload=tiers(optimizer, weights, folder))
+    result, footprint = train_with_a_skipped_step(offloading, stage)
+    assert bool(footprint.disk) == ("nvme" in (optimizer, weights))
+    if anyzero.get_accelerator().device_type != "cpu":
+        assert bool(footprint.host) == ("cpu" in (optimizer, weights))
+    return [result]
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=["accumulating", "bf16"])
 @pytest.mark.parametrize("setup", ["shm", "sim"])
-def test_each_combination_of_tiers_matches_the_reference(setup, recipe, tmp_path):
+def test_each_combination_of_tiers_matches_the_reference(setup, recipe, tmp_path, subtests):
+    def check(_, results):
+        assert_matches_reference(recipe, results)
+
     folder = tmp_path / "not made yet" / "with spaces"
-    assert_matches_reference(recipe, run_on(setup, 2, train_in_every_combination, recipe, folder))
+    scenarios = for_each(COMBINATIONS, train_in_tiers, recipe, folder)
+    run_scenarios(subtests, partial(run_on, setup, 2), scenarios, check)
     assert not list(folder.iterdir())
 
 
-def train_each(recipes, stage):
+def train_in_small_chunks(recipe):
     use_small_chunks()
-    return [[train_with_a_skipped_step(recipe, stage)[0]] for recipe in recipes]
+    return [train_with_a_skipped_step(recipe, 3)[0]]
 
 
 def adagrad(model):
@@ -81,7 +85,7 @@ def rmsprop(model):
 
 
 @pytest.mark.parametrize("setup", ["gloo", "sim"])
-def test_other_optimizers_and_ranks_that_diverge(setup, tmp_path):
+def test_other_optimizers_and_ranks_that_diverge(setup, tmp_path, subtests):
     files, host = tiers("nvme", "nvme", tmp_path), tiers("cpu", "cpu", tmp_path, ratio=0.5)
     recipes = [
         Offloading(PartlyFrozen, adagrad, steps=2, offload=files),
@@ -90,9 +94,12 @@ def test_other_optimizers_and_ranks_that_diverge(setup, tmp_path):
         Offloading(PartlyFrozen, adamw, steps=2, offload=host),
         Offloading(RoutesToExperts, adamw, steps=2, batch=tagged, offload=files),
     ]
-    results = run_on(setup, 2, train_each, recipes, 3)
-    for recipe, on_each_rank in zip(recipes, zip(*results, strict=True), strict=True):
-        assert_matches_reference(recipe, on_each_rank)
+
+    def check(index, on_each_rank):
+        assert_matches_reference(recipes[index], on_each_rank)
+
+    scenarios = {i: partial(train_in_small_chunks, recipe) for i, recipe in enumerate(recipes)}
+    run_scenarios(subtests, partial(run_on, setup, 2), scenarios, check)
 
 
 def train_with_whole_tensor_steps():

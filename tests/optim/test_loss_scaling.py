@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import replace
+from functools import partial
 from logging.handlers import BufferingHandler
 
 import pytest
@@ -23,6 +24,7 @@ from tests.optim.support import (
 from tests.support.models import tokens_for
 from tests.support.parity import Recipe, adamw, run_steps, train_each, weights_of
 from tests.support.ranks import run_ranks
+from tests.support.scenarios import for_each, run_scenarios
 from tests.support.setups import STAGES, run_on
 
 FAINT = 2.0**-24  # the smallest number in fp16
@@ -55,18 +57,18 @@ SCALED = {
 }
 
 
-def train_scaled(is_sim):
-    recipes = {name: r for name, r in SCALED.items() if not (is_sim and name == "autocast")}
-    return {
-        name: train_each(r, STAGES if name == "growing" else [3]) for name, r in recipes.items()
-    }
+def train_scaled(name):
+    return train_each(SCALED[name], STAGES if name == "growing" else [3])
 
 
 @pytest.mark.parametrize("setup", RANKS)
-def test_fp16_follows_the_reference_and_reports_unscaled_norms(setup):
-    results = run_on(setup, RANKS[setup], train_scaled, setup == "sim", timeout=300)
-    for name, runs in results[0].items():
-        assert_within_fp16_rounding(SCALED[name], runs, len(results))
+def test_fp16_follows_the_reference_and_reports_unscaled_norms(setup, subtests):
+    def check(name, results):
+        assert_within_fp16_rounding(SCALED[name], results[0], len(results))
+
+    names = [name for name in SCALED if (setup, name) != ("sim", "autocast")]
+    launch = partial(run_on, setup, RANKS[setup])
+    run_scenarios(subtests, launch, for_each(names, train_scaled), check, timeout=300)
 
 
 def step_badly(engine, value=math.inf):

@@ -30,6 +30,7 @@ from tests.support.parity import (
     train_reference,
 )
 from tests.support.ranks import run_ranks
+from tests.support.scenarios import run_scenarios
 from tests.support.setups import STAGES, run_on
 
 ADAM = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.3}
@@ -148,32 +149,31 @@ def train_all(recipes, stages):
     return {name: train_each(recipe, stages) for name, recipe in recipes.items()}
 
 
-@pytest.fixture(scope="module", params=RANKS)
-def trained(request):
-    setup = request.param
-    return setup, run_on(setup, RANKS[setup], train_all, RULES, STAGES, timeout=300)
+def training_each(recipes, stages):
+    return {name: partial(train_each, recipe, stages) for name, recipe in recipes.items()}
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_each_rule_matches_the_reference_at_every_stage(trained, name):
-    setup, on_each_rank = trained
-    recipe, results = RULES[name], [on_rank[name] for on_rank in on_each_rank]
-    if (setup, name) == ("sim", "muon"):  # on a device, it orthogonalises in fp16
-        assert_within_fp16_rounding(recipe, results[0], len(results))
-    else:
-        assert_matches_reference(recipe, results)
-    for key, start in recipe.new_model().named_parameters():
-        assert all(torch.equal(run[0][key], start) == ("unused" in key) for run in results[0])
+@pytest.mark.parametrize("setup", RANKS)
+def test_each_rule_matches_the_reference_at_every_stage(setup, subtests):
+    def check(name, results):
+        recipe = RULES[name]
+        if (setup, name) == ("sim", "muon"):  # on a device, it orthogonalises in fp16
+            assert_within_fp16_rounding(recipe, results[0], len(results))
+        else:
+            assert_matches_reference(recipe, results)
+        for key, start in recipe.new_model().named_parameters():
+            assert all(torch.equal(run[0][key], start) == ("unused" in key) for run in results[0])
+
+    launch = partial(run_on, setup, RANKS[setup])
+    run_scenarios(subtests, launch, training_each(RULES, STAGES), check, timeout=300)
 
 
-@pytest.fixture(scope="module")
-def trained_with_settings():
-    return run_ranks(2, train_all, SETTINGS, [0, 3], timeout=300)
+def test_each_setting_means_what_it_does_in_torch(subtests):
+    def check(name, results):
+        assert_matches_reference(SETTINGS[name], results)
 
-
-@pytest.mark.parametrize("name", SETTINGS)
-def test_each_setting_means_what_it_does_in_torch(trained_with_settings, name):
-    assert_matches_reference(SETTINGS[name], [on_rank[name] for on_rank in trained_with_settings])
+    scenarios = training_each(SETTINGS, [0, 3])
+    run_scenarios(subtests, partial(run_ranks, 2), scenarios, check, timeout=300)
 
 
 @pytest.mark.parametrize(

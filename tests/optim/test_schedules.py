@@ -5,6 +5,7 @@ the groups of `new_optimizer`: the two rates, and the first group's betas.
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,8 @@ from anyzero import lr_schedules
 from anyzero.config import parse_config
 from anyzero.errors import ConfigError
 from anyzero.optim.from_config.factory import build_scheduler
-from tests.support.ranks import run_alone
+from tests.support.ranks import run_ranks
+from tests.support.scenarios import run_scenarios
 
 CASES = json.loads(Path(__file__).with_name("deepspeed_schedules.json").read_text())
 
@@ -51,14 +53,15 @@ def applied_by_engine(case):
     return applied
 
 
-def applied_in_each_case():
-    return [applied_by_engine(case) for case in CASES]
-
-
-def test_the_engine_applies_deepspeeds_values_from_the_first_step():
-    assert {case["type"] for case in CASES} == set(lr_schedules.VALID_LR_SCHEDULES)
-    for case, applied in zip(CASES, run_alone(applied_in_each_case), strict=True):
+def test_the_engine_applies_deepspeeds_values_from_the_first_step(subtests):
+    def check(name, results):
+        case, (applied,) = cases[name], results
         assert applied == [pytest.approx(step, rel=1e-7) for step in case["applied"]], case
+
+    assert {case["type"] for case in CASES} == set(lr_schedules.VALID_LR_SCHEDULES)
+    cases = {f"{index}: {case['type']}": case for index, case in enumerate(CASES)}
+    scenarios = {name: partial(applied_by_engine, case) for name, case in cases.items()}
+    run_scenarios(subtests, partial(run_ranks, 1), scenarios, check)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["type"])

@@ -3,6 +3,7 @@
 import copy
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.sim.support import synchronisations_in
 from tests.support.models import tokens_for
 from tests.support.parity import run_steps, weights_of
 from tests.support.ranks import GLOO, run_ranks
+from tests.support.scenarios import run_scenarios
 from tests.support.setups import run_on
 
 
@@ -71,17 +73,20 @@ def resume(first, second, stage):
     torch.testing.assert_close(weights_of(target), weights_of(source))
 
 
-def resume_each():
-    for fused, unfused in FUSED_AND_NOT:
-        resume(fused, unfused, 3)
-        resume(unfused, fused, 1)
-    for recipe in OTHERS:
-        resume(recipe, recipe, 0)
-        resume(recipe, recipe, 2)
+def resume_both_ways(fused, unfused):
+    resume(fused, unfused, 3)
+    resume(unfused, fused, 1)
 
 
-def test_state_moves_between_the_fused_rule_and_torchs():
-    run_ranks(3, resume_each, env=GLOO, timeout=300)
+def resume_itself(recipe):
+    resume(recipe, recipe, 0)
+    resume(recipe, recipe, 2)
+
+
+def test_state_moves_between_the_fused_rule_and_torchs(subtests):
+    pairs = {f"pair {i}": partial(resume_both_ways, *pair) for i, pair in enumerate(FUSED_AND_NOT)}
+    others = {f"other {i}": partial(resume_itself, recipe) for i, recipe in enumerate(OTHERS)}
+    run_scenarios(subtests, partial(run_ranks, 3), pairs | others, env=GLOO, timeout=300)
 
 
 def reset_and_step():

@@ -1,6 +1,6 @@
 """Run a function on real ranks: fresh processes that meet over loopback."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import sys
@@ -42,8 +42,7 @@ def run_ranks(ranks, function, *args, env=None, timeout=120, may_die=(), process
         for process in processes:
             process.start()
         try:
-            for process in processes:
-                process.join(max(0, deadline - time.monotonic()))
+            _wait_for(processes, deadline, may_die)
             return _results(Path(folder), [process.exitcode for process in processes], may_die)
         finally:
             for process in processes:
@@ -65,6 +64,15 @@ def wait_for_gloo():
 
     while any(map(is_busy, Path("/proc/self/task").glob("*"))):
         time.sleep(0.001)
+
+
+def _wait_for(processes, deadline, may_die):
+    """Once a rank has crashed the test has failed, so the others get only a moment to report."""
+    while running := [process.sentinel for process in processes if process.is_alive()]:
+        if any(p.exitcode for rank, p in enumerate(processes) if rank not in may_die):
+            deadline = min(deadline, time.monotonic() + 2)
+        if not multiprocessing.connection.wait(running, max(0, deadline - time.monotonic())):
+            return
 
 
 def _results(folder, exit_codes, may_die):

@@ -110,8 +110,3 @@ def every_rounding_of_the_weights(accelerator):
 
 
 CHECKS = [many_groups_and_segments, a_long_norm, every_rounding_of_the_weights]
-
-
-def run_all(accelerator):
-    for check in CHECKS:
-        check(accelerator)

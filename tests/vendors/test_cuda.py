@@ -65,8 +65,9 @@ def test_it_trains_on_its_kernels(built):
     built.assert_trains()
 
 
-def test_the_kernels_tile_correctly(built):
-    built.run(cuda_kernel_checks.run_all)
+@pytest.mark.parametrize("check", cuda_kernel_checks.CHECKS)
+def test_the_kernels_tile_correctly(built, check):
+    built.run(check)
 
 
 def _streams_launched_on(accelerator):

@@ -1,6 +1,7 @@
 """Gradients add up however they are accumulated, and what DDP's users expect holds."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from anyzero import utils
 from anyzero.errors import AnyzeroError, ConfigError
 from tests.support.models import LanguageModel, tokens_for
 from tests.support.parity import Recipe, adamw, assert_matches_reference, run_steps, weights_of
+from tests.support.scenarios import run_scenarios
 from tests.support.setups import SETUPS, STAGES, run_on
 
 THREE = Recipe(accumulation=3, steps=2, clipping=0.5)
@@ -62,23 +64,26 @@ WAYS = {
 }
 
 
-def accumulate_in_every_way():
+def accumulate(way):
     results = []
-    for way, recipe in WAYS.items():
-        for stage in STAGES:
-            engine, norms = recipe.new_engine(stage), []
-            for step in range(THREE.steps):
-                batches = (tokens_for(step, micro, engine.global_rank) for micro in range(3))
-                way(engine, (engine(batch.to(engine.device)) for batch in batches))
-                assert engine.was_step_applied()
-                norms.append(engine.get_global_grad_norm())
-            results.append((weights_of(engine), norms))
+    for stage in STAGES:
+        engine, norms = WAYS[way].new_engine(stage), []
+        for step in range(THREE.steps):
+            batches = (tokens_for(step, micro, engine.global_rank) for micro in range(3))
+            way(engine, (engine(batch.to(engine.device)) for batch in batches))
+            assert engine.was_step_applied()
+            norms.append(engine.get_global_grad_norm())
+        results.append((weights_of(engine), norms))
     return results
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_every_way_of_accumulating_equals_one_large_batch(setup):
-    assert_matches_reference(THREE, run_on(setup, 2, accumulate_in_every_way))
+def test_every_way_of_accumulating_equals_one_large_batch(setup, subtests):
+    def check(_, results):
+        assert_matches_reference(THREE, results)
+
+    scenarios = {way.__name__: partial(accumulate, way) for way in WAYS}
+    run_scenarios(subtests, partial(run_on, setup, 2), scenarios, check)
 
 
 def run_alone_inside_no_sync():

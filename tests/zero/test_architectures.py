@@ -10,6 +10,7 @@ from torch import nn
 from tests.support.gathered import Gauge, assert_right, train_gauged
 from tests.support.models import VOCABULARY, tokens_for
 from tests.support.parity import Recipe
+from tests.support.scenarios import for_each, run_scenarios
 from tests.support.setups import run_on
 
 DEPTH = 6
@@ -112,13 +113,16 @@ def generates_the_same_tokens():
     return [train_gauged(engine, recipe)]
 
 
-def train_all():
-    runs = {name: [train_gauged(recipe.new_engine(3), recipe)] for name, recipe in RECIPES.items()}
-    runs["llama"] += generates_the_same_tokens()
+def train_architecture(name):
+    runs = [train_gauged(RECIPES[name].new_engine(3), RECIPES[name])]
+    if name == "llama":
+        runs += generates_the_same_tokens()
     return runs
 
 
-def test_they_match_the_reference_within_the_bound():
-    results = run_on("gloo", 2, train_all, timeout=900)
-    for name, recipe in RECIPES.items():
-        assert_right(name, recipe, [own[name] for own in results])
+def test_they_match_the_reference_within_the_bound(subtests):
+    def check(name, runs):
+        assert_right(name, RECIPES[name], runs)
+
+    scenarios = for_each(RECIPES, train_architecture)
+    run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios, check, timeout=900)

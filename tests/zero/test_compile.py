@@ -15,6 +15,7 @@ from tests.support import awkward
 from tests.support.gathered import assert_right, train_gauged
 from tests.support.models import LanguageModel, tokens_for
 from tests.support.parity import Recipe
+from tests.support.scenarios import run_scenarios
 from tests.support.setups import STAGES, run_on
 
 RECIPE = Recipe()
@@ -107,14 +108,19 @@ CASES += [
 ]
 
 
-def train_cases():
-    return [train_compiled(recipe, stage, **WAYS[way]) for recipe, way, stage in CASES]
+def train_case(index):
+    recipe, way, stage = CASES[index]
+    return [train_compiled(recipe, stage, **WAYS[way])]
 
 
-def test_every_way_of_compiling_matches_the_reference():
-    results = run_on("gloo", 2, train_cases, timeout=900)
-    for (recipe, way, stage), *runs in zip(CASES, *results, strict=True):
-        assert_right(f"{way} at stage {stage}", recipe, [[run] for run in runs])
+def test_every_way_of_compiling_matches_the_reference(subtests):
+    indices = {f"{i}: {way} at stage {stage}": i for i, (_, way, stage) in enumerate(CASES)}
+
+    def check(name, runs):
+        assert_right(name, CASES[indices[name]][0], runs)
+
+    scenarios = {name: partial(train_case, index) for name, index in indices.items()}
+    run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios, check, timeout=900)
 
 
 OUTSIDE = Recipe(awkward.ReadsFromOutside)

@@ -1,5 +1,7 @@
 """Ranks that take different paths train to the reference's weights, and never hang."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +17,7 @@ from tests.support.parity import (
     train_reference,
     weights_of,
 )
+from tests.support.scenarios import for_each, run_scenarios
 from tests.support.setups import SETUPS, STAGES, run_on
 
 
@@ -93,15 +96,17 @@ def train_with_evaluation(recipe, stage):
     return weights_of(engine), norms
 
 
-def train_each_recipe():
-    return [[train_with_evaluation(recipe, stage) for stage in STAGES] for recipe in RECIPES]
+def train_recipe(index):
+    return [train_with_evaluation(RECIPES[index], stage) for stage in STAGES]
 
 
 @pytest.mark.parametrize(("setup", "ranks"), [("shm", 3), ("gloo", 2), ("sim", 2)])
-def test_ranks_on_different_paths_match_the_reference(setup, ranks):
-    results = run_on(setup, ranks, train_each_recipe)
-    for recipe, on_each_rank in zip(RECIPES, zip(*results, strict=True), strict=True):
-        assert_matches_reference(recipe, on_each_rank)
+def test_ranks_on_different_paths_match_the_reference(setup, ranks, subtests):
+    def check(index, on_each_rank):
+        assert_matches_reference(RECIPES[index], on_each_rank)
+
+    scenarios = for_each(range(len(RECIPES)), train_recipe)
+    run_scenarios(subtests, partial(run_on, setup, ranks), scenarios, check)
 
 
 def train_twice():
@@ -189,15 +194,17 @@ WITH_COLLECTIVES = [
 ]
 
 
-def train_with_collectives(stages):
-    return [[train_with_evaluation(r, stage) for stage in stages] for r in WITH_COLLECTIVES]
+def train_with_collectives(index, stages):
+    return [train_with_evaluation(WITH_COLLECTIVES[index], stage) for stage in stages]
 
 
 @pytest.mark.parametrize(("setup", "stages"), [("shm", [1, 3]), ("gloo", [2, 3]), ("sim", [3])])
-def test_the_users_own_collectives_inside_forward_and_backward(setup, stages):
-    results = run_on(setup, 2, train_with_collectives, stages)
-    for recipe, on_each_rank in zip(WITH_COLLECTIVES, zip(*results, strict=True), strict=True):
-        assert_matches_reference(recipe, on_each_rank)
+def test_the_users_own_collectives_inside_forward_and_backward(setup, stages, subtests):
+    def check(index, on_each_rank):
+        assert_matches_reference(WITH_COLLECTIVES[index], on_each_rank)
+
+    scenarios = for_each(range(len(WITH_COLLECTIVES)), train_with_collectives, stages)
+    run_scenarios(subtests, partial(run_on, setup, 2), scenarios, check)
 
 
 def evaluate_on_rank_zero():

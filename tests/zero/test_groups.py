@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.support.parity import (
     weights_of,
 )
 from tests.support.ranks import run_ranks
+from tests.support.scenarios import run_scenarios
 from tests.support.setups import run_on
 from tests.zero.test_divergence import RoutesToExperts, tagged
 
@@ -74,21 +76,29 @@ def sizes_of_a_step():
     return engine.footprint(), bool(comm.log_summary(return_dict=True)["summary"])
 
 
-def run_all(folder, ranks_per_host):
+def on_hosts_of(ranks_per_host, function, *args):
     pretend_hosts_have(ranks_per_host)
-    every_group_sees_new_weights(folder)
-    return sizes_of_a_step(), [train(recipe, 3) for recipe in RECIPES]
+    return function(*args)
 
 
 @pytest.mark.parametrize(("setup", "ranks_per_host"), [("shm", 2), ("sim", 4)])
-def test_groups_train_save_and_load(setup, ranks_per_host, tmp_path):
-    results = run_on(setup, 4, run_all, tmp_path, ranks_per_host, timeout=400)
-    sizes, runs = zip(*results, strict=True)
-    for recipe, on_each_rank in zip(RECIPES, zip(*runs, strict=True), strict=True):
-        assert_matches_reference(recipe, [[run] for run in on_each_rank])
-    for footprint, forward_sends in sizes:
-        assert footprint.weights == 2 * footprint.gradients
-        assert forward_sends == (setup == "sim")
+def test_groups_train_save_and_load(setup, ranks_per_host, tmp_path, subtests):
+    def check(name, results):
+        if name in recipes:
+            assert_matches_reference(recipes[name], [[run] for run in results])
+        if name == "sizes":
+            for footprint, forward_sends in results:
+                assert footprint.weights == 2 * footprint.gradients
+                assert forward_sends == (setup == "sim")
+
+    recipes = {f"recipe {index}": recipe for index, recipe in enumerate(RECIPES)}
+    scenarios = {
+        "new weights": partial(every_group_sees_new_weights, tmp_path),
+        "sizes": sizes_of_a_step,
+        **{name: partial(train, recipe, 3) for name, recipe in recipes.items()},
+    }
+    launch = partial(run_on, setup, 4, on_hosts_of, ranks_per_host)
+    run_scenarios(subtests, launch, scenarios, check, timeout=400)
 
 
 def ask_for_groups_that_cannot_be():

@@ -4,6 +4,7 @@ import gc
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from anyzero.utils import safe_get_full_fp32_param, safe_get_full_grad
 from tests.support.models import Block, LanguageModel, tokens_for
 from tests.support.parity import Recipe, assert_matches_reference, run_steps, train, weights_of
 from tests.support.ranks import SHARED_MEMORY, run_ranks
+from tests.support.scenarios import run_scenarios
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
@@ -148,14 +150,20 @@ def train_with_room_for_only_some_flats():
         return train(Recipe(optimizer=rmsprop), 3)
 
 
-def run_all():
-    nothing_is_gathered_or_left_behind()
-    an_edit_counts_once_however_far_apart_the_ranks_are()
-    new_values_show_through_an_edit()
-    ranks_agree_on_a_frozen_weight_after_a_step()
-    gradients_that_do_not_lie_in_memory_are_read_properly()
-    return [train_in_lockstep_with_a_slow_step(), train_with_room_for_only_some_flats()]
+def test_mapped_weights(subtests):
+    scenarios = [
+        nothing_is_gathered_or_left_behind,
+        an_edit_counts_once_however_far_apart_the_ranks_are,
+        new_values_show_through_an_edit,
+        ranks_agree_on_a_frozen_weight_after_a_step,
+        gradients_that_do_not_lie_in_memory_are_read_properly,
+    ]
+    run_scenarios(subtests, partial(run_ranks, 2), scenarios, env=SHARED_MEMORY)
 
 
-def test_mapped_weights():
-    assert_matches_reference(Recipe(optimizer=rmsprop), run_ranks(2, run_all, env=SHARED_MEMORY))
+def test_training_on_mapped_weights(subtests):
+    def check(_, runs):
+        assert_matches_reference(Recipe(optimizer=rmsprop), [[run] for run in runs])
+
+    scenarios = [train_in_lockstep_with_a_slow_step, train_with_room_for_only_some_flats]
+    run_scenarios(subtests, partial(run_ranks, 2), scenarios, check, env=SHARED_MEMORY)

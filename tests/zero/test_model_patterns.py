@@ -13,6 +13,7 @@ from tests.support import awkward
 from tests.support.gathered import Gauge, assert_right, plainly, train_gauged
 from tests.support.models import Block, LanguageModel, tokens_for
 from tests.support.parity import Recipe, adamw, run_steps, weights_of
+from tests.support.scenarios import for_each, run_scenarios
 from tests.support.setups import SETUPS, STAGES, run_on
 
 MODELS = {
@@ -51,42 +52,35 @@ def reference_for(recipe):
     return replace(recipe, model=partial(awkward.Lookups, sparse=False)) if is_sparse else recipe
 
 
-def train_all():
-    return {
-        name: [
-            train_gauged(recipe.new_engine(s), recipe) for s in STAGES if name in MODELS or s == 3
-        ]
-        for name, recipe in RECIPES.items()
-    }
+def train_pattern(name):
+    recipe = RECIPES[name]
+    return [train_gauged(recipe.new_engine(s), recipe) for s in STAGES if name in MODELS or s == 3]
+
+
+def check_pattern(recipes, name, runs):
+    assert_right(name, reference_for(recipes[name]), runs, bounded=name not in UNBOUNDED)
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_they_match_the_reference(setup):
-    results = run_on(setup, 2, train_all, timeout=600)
-    for name, recipe in RECIPES.items():
-        runs = [own[name] for own in results]
-        assert_right(name, reference_for(recipe), runs, bounded=name not in UNBOUNDED)
+def test_they_match_the_reference(setup, subtests):
+    scenarios, check = for_each(RECIPES, train_pattern), partial(check_pattern, RECIPES)
+    run_scenarios(subtests, partial(run_on, setup, 2), scenarios, check, timeout=600)
 
 
 PLAIN = {name: replace(recipe, accumulation=2) for name, recipe in RECIPES.items()}
 
 
-def train_all_plainly():
-    return {
-        name: [
-            train_gauged(recipe.new_engine(stage), recipe, plainly)
-            for stage in (STAGES if name == "reentrant" else [3])
-        ]
-        for name, recipe in PLAIN.items()
-    }
+def train_pattern_plainly(name):
+    return [
+        train_gauged(PLAIN[name].new_engine(stage), PLAIN[name], plainly)
+        for stage in (STAGES if name == "reentrant" else [3])
+    ]
 
 
 @pytest.mark.parametrize("setup", ["gloo", "sim"])
-def test_they_match_it_after_a_plain_backward(setup):
-    results = run_on(setup, 2, train_all_plainly, timeout=600)
-    for name, recipe in PLAIN.items():
-        runs = [own[name] for own in results]
-        assert_right(name, reference_for(recipe), runs, bounded=name not in UNBOUNDED)
+def test_they_match_it_after_a_plain_backward(setup, subtests):
+    scenarios, check = for_each(PLAIN, train_pattern_plainly), partial(check_pattern, PLAIN)
+    run_scenarios(subtests, partial(run_on, setup, 2), scenarios, check, timeout=600)
 
 
 TWICE = Recipe(model=awkward.TwiceUnderAutocast, steps=1)
@@ -287,17 +281,18 @@ def a_copy_of_the_model_has_its_own_weights():
         torch.testing.assert_close(twin(batch(engine)).cpu(), reference(tokens_for(0, 0, 0)))
 
 
-def run_habits():
-    hooks_see_whole_weights()
-    a_hook_may_keep_a_view()
-    writes_through_data_take_effect()
-    a_loss_may_use_only_what_a_hook_saw()
-    interruptions_leave_it_sane()
-    parameters_may_be_frozen_later()
-    a_loss_may_need_no_gradient()
-    a_copy_of_the_model_has_its_own_weights()
+HABITS = [
+    hooks_see_whole_weights,
+    a_hook_may_keep_a_view,
+    writes_through_data_take_effect,
+    a_loss_may_use_only_what_a_hook_saw,
+    interruptions_leave_it_sane,
+    parameters_may_be_frozen_later,
+    a_loss_may_need_no_gradient,
+    a_copy_of_the_model_has_its_own_weights,
+]
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_what_scripts_do_to_a_model_works(setup):
-    run_on(setup, 2, run_habits, timeout=600)
+def test_what_scripts_do_to_a_model_works(setup, subtests):
+    run_scenarios(subtests, partial(run_on, setup, 2), HABITS, timeout=600)

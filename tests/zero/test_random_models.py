@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.gathered import assert_right, plainly, through_the_engine, train_gauged
 from tests.support.models import LanguageModel, tokens_for
 from tests.support.parity import Recipe
+from tests.support.scenarios import for_each, run_scenarios
 from tests.support.setups import run_on
 
 WIDTH = 19
@@ -105,18 +106,18 @@ def case(seed):
     return recipe, [choose.randrange(3), 3], choose.choice([through_the_engine, plainly])
 
 
-def train_seeds(seeds):
-    return [
-        [train_gauged(recipe.new_engine(stage), recipe, backward) for stage in stages]
-        for recipe, stages, backward in map(case, seeds)
-    ]
+def train_seed(seed):
+    recipe, stages, backward = case(seed)
+    return [train_gauged(recipe.new_engine(stage), recipe, backward) for stage in stages]
 
 
 @pytest.mark.parametrize(
     ("setup", "ranks", "seeds"),
     [("shm", 3, range(6)), ("gloo", 2, range(6, 14)), ("sim", 2, range(14, 18))],
 )
-def test_random_models_match_the_reference(setup, ranks, seeds):
-    results = run_on(setup, ranks, train_seeds, seeds, timeout=600)
-    for seed, *runs in zip(seeds, *results, strict=True):
+def test_random_models_match_the_reference(setup, ranks, seeds, subtests):
+    def check(seed, runs):
         assert_right(f"seed {seed}", case(seed)[0], runs)
+
+    scenarios = for_each(seeds, train_seed)
+    run_scenarios(subtests, partial(run_on, setup, ranks), scenarios, check, timeout=600)

@@ -3,6 +3,7 @@
 import copy
 import gc
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.support.awkward import Affine, ReadsFromOutside
 from tests.support.gathered import Gauge, plainly, through_the_engine, train_gauged
 from tests.support.models import Block, tokens_for
 from tests.support.parity import Recipe, run_steps, weights_of
+from tests.support.scenarios import run_scenarios
 from tests.support.setups import SETUPS, STAGES, run_on
 from tests.zero.test_memory import live_bytes
 
@@ -128,14 +130,16 @@ def scale_by_hand():
         engine(tokens_for(0, 0, 0).to(engine.device)).backward()
 
 
-def run_all():
+def counting_only_its_own(scenario):
+    gc.collect()
     gc.freeze()  # leaves what the imports made out of every count
-    come_and_go()
-    teach()
-    chain()
-    scale_by_hand()
+    scenario()
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_each_engine_matches_its_reference_and_memory_stays_flat(setup):
-    run_on(setup, RANKS, run_all, timeout=600)
+def test_each_engine_matches_its_reference_and_memory_stays_flat(setup, subtests):
+    scenarios = {
+        scenario.__name__: partial(counting_only_its_own, scenario)
+        for scenario in (come_and_go, teach, chain, scale_by_hand)
+    }
+    run_scenarios(subtests, partial(run_on, setup, RANKS), scenarios, timeout=600)
