@@ -265,3 +265,32 @@ def change_what_is_trained():
 
 def test_what_would_silently_train_wrongly_is_refused():
     run_ranks(1, change_what_is_trained)
+
+
+def change_the_micro_batch_size():
+    engine = Recipe(accumulation=2).new_engine(3)
+    assert engine.get_batch_info() == (12, 3, 2)
+    norms = run_steps(engine, [0])
+
+    engine.set_train_micro_batch_size(5)
+    assert engine.get_batch_info() == (20, 5, 2)
+    assert (engine.train_batch_size(), engine.train_micro_batch_size_per_gpu()) == (20, 5)
+    norms += run_steps(engine, [1, 2], five_rows_after_the_first_step)
+    assert (engine.global_steps, engine.global_samples) == (3, 12 + 20 + 20)
+
+    with pytest.raises(ConfigError, match="which is 10, and 12 is not"):
+        engine.set_train_batch_size(12)
+    assert engine.get_batch_info() == (20, 5, 2)
+    engine.set_train_batch_size(30)
+    assert engine.get_batch_info() == (30, 5, 3)
+    return [(weights_of(engine), norms)]
+
+
+def five_rows_after_the_first_step(step, micro_step, rank):
+    tokens = tokens_for(step, micro_step, rank)
+    return torch.cat([tokens, tokens[:2].flip(1)]) if step else tokens
+
+
+def test_a_new_micro_batch_size_changes_the_whole_batch_and_not_the_accumulation():
+    recipe = Recipe(accumulation=2, batch=five_rows_after_the_first_step)
+    assert_matches_reference(recipe, run_ranks(2, change_the_micro_batch_size))
