@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 import anyzero
-from anyzero.zero.agreement.board import Kind
+from anyzero.zero.agreement.interface import RequestKind
 from anyzero.zero.transport import Transport
 from engines import step_of, zero_config
 from harness import Report, join_ranks, milliseconds, random_tokens, report_from, workload_parser
@@ -30,7 +30,7 @@ def agreement_ms(transport: Transport) -> float:
     dist.barrier()
     start = time.perf_counter()
     for _ in range(AGREEMENTS_IN_A_BURST):
-        transport.agree(Kind.CALL, "the benchmark")
+        transport.agree(RequestKind.CALL, "the benchmark")
     return 1e3 * (time.perf_counter() - start) / AGREEMENTS_IN_A_BURST
 
 

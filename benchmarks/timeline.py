@@ -11,32 +11,29 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from anyzero.engine.engine import Engine
-from anyzero.ops import NormOp, StepOp
+from anyzero.hal.ops import NormOp, StepOp
 from anyzero.zero.backward import Backward
-from anyzero.zero.gather.call_wrapper import Watch
+from anyzero.zero.gather.call_wrapper import CallWrapper
 from anyzero.zero.gather.gatherer import Gatherer
-from anyzero.zero.gathered_flat import GatheredFlat
-from anyzero.zero.mapped_flat import MappedFlat
-from anyzero.zero.params.flat import Flat
+from anyzero.zero.params.flat import Flat, GatheredFlat, MappedFlat, ResidentFlat
 from anyzero.zero.reduce.gradient import FlatGradient
 from anyzero.zero.reduce.reducer import Reducer
-from anyzero.zero.resident_flat import ResidentFlat
 from anyzero.zero.transport import Transport
 
 METHODS: dict[str, list[tuple[type, str]]] = {
     "compute": [(Engine, "forward backward")],
     "gather": [
-        (Flat, "await_arrival"),
-        (ResidentFlat, "publish"),
-        (GatheredFlat, "fetch"),
-        (MappedFlat, "fetch settle"),
+        (Flat, "wait_for_gather"),
+        (ResidentFlat, "gather_updates"),
+        (GatheredFlat, "start_gather"),
+        (MappedFlat, "start_gather commit_edits"),
     ],
     "reduce": [(FlatGradient, "add start_reducing finish_reducing")],
     "optimizer": [(NormOp, "__call__"), (StepOp, "__call__")],
     "agreement": [(Transport, "agree")],
     "python": [
         (Engine, "step"),
-        (Watch, "_enter _leave _unwind"),
+        (CallWrapper, "_enter _leave _unwind"),
         (Gatherer, "_enter_backward"),
         (Backward, "survey finish"),
         (Reducer, "take"),

@@ -108,11 +108,11 @@ def start_again():
         with pytest.raises(ConfigError, match="belongs to another engine"):
             anyzero.initialize(model=model, optimizer=spent, config=recipe.config(3))
 
-    lend = Flat.lend
-    Flat.lend = lambda flat, position: (run_out_of_memory if position else lend)(flat, position)
+    summon = Flat.summon
+    Flat.summon = lambda flat, position: (run_out_of_memory if position else summon)(flat, position)
     with pytest.raises(torch.OutOfMemoryError), anyzero.zero.GatheredParameters(model.parameters()):
         pass
-    Flat.lend = lend
+    Flat.summon = summon
     norms += run_steps(engine, [1, 2])
     return [(weights_of(engine), norms)]
 

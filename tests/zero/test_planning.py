@@ -54,9 +54,9 @@ def test_the_ranks_parts_cover_every_parameter_once(sizes, ranks):
     whole, covered = torch.arange(layout.size), list(layout.padding())
     for segment in layout.segments:
         rebuilt = torch.full(segment.shape, -1)
-        for rank in layout.parts_of(segment):
-            in_parameter, in_part = segment.overlap(layout.part(rank))
-            rebuilt[in_parameter] = whole[layout.part(rank)][in_part]
+        for rank in layout.shards_of(segment):
+            in_parameter, in_part = segment.overlap(layout.shard(rank))
+            rebuilt[in_parameter] = whole[layout.shard(rank)][in_part]
         assert torch.equal(rebuilt, segment.view(whole))
         covered += rebuilt.tolist()
     assert sorted(covered) == whole.tolist()

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.autograd.graph import Node
-from torch.distributed.distributed_c10d import _get_process_group_store as store_of
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as _modules
 from torch.nn.modules.batchnorm import _NormBase as NormWithRunningStatistics
@@ -29,7 +28,6 @@ __all__ = [
     "node_number",
     "running_node",
     "storage_users",
-    "store_of",
     "version",
     "view_base",
     "without_subclass_dispatch",

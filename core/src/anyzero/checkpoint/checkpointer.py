@@ -51,13 +51,14 @@ class Checkpointer:
         settings, coordinator = self._config.checkpoint, self._coordinator
         excluding = ", exclude_frozen_parameters=True" if exclude_frozen else ""
         with self._call(f"save_checkpoint(tag={tag!r}{excluding})"):
+            self._refuse_split_model()
             root = root.absolute()
             if settings.use_node_local_storage:
                 folder = SaveFolder.on_each_host(root, coordinator)
             else:
                 folder = SaveFolder.shared(root, coordinator)
             tag = tag_to_save(tag, save_latest)
-            self._sharded.settle()
+            self._sharded.commit_edits()
             capture = Capture(components, self._sharded, self._generators, coordinator)
             draft, ranges = capture.take(dict(client_state or {}), exclude_frozen, folder.ranks)
             writer = Writer(
@@ -74,6 +75,7 @@ class Checkpointer:
         """The checkpoint's folder and the client state, or two `None` if there is none."""
         custom = ", custom_load_fn" if options.custom_load_fn else ""
         with self._call(f"load_checkpoint(tag={tag!r}{custom})"):
+            self._refuse_split_model()
             return self._load(components, root, tag, options)
 
     def whole_state_dict(self, module: nn.Module, exclude_frozen: bool) -> dict[str, Any] | None:
@@ -110,6 +112,14 @@ class Checkpointer:
         """Wait for the save in the background, and free its copy of the state."""
         self.wait()
         self._background = BackgroundSaver()
+
+    def _refuse_split_model(self) -> None:
+        """The format holds one range of a tensor for each rank, which a box is not."""
+        if name := next(iter(self._sharded.boxes), None):
+            raise CheckpointError(
+                f"A checkpoint cannot hold {name}, because param_specs= splits it. "
+                "Use save_16bit_model, which writes the unsplit model's weights."
+            )
 
     @contextmanager
     def _call(self, call: str) -> Iterator[None]:

@@ -42,7 +42,8 @@ MOVED: dict[str, str | dict[str, str]] = {
     "zero.init": {"zero": "Init"},
     "zero.marks": {"zero.params.marks": "Share ZeroParamStatus"},
     "zero.placeholder": {"zero.params.placeholder": "guard_state_dict"},
-    "zero.watching": {"zero.gather.call_wrapper": "Watch"},
+    "zero.redirects": {"zero.params.placeholder": "_load_state_dict"},
+    "zero.watching": {"zero.gather.call_wrapper": "Watch=CallWrapper"},
     "zero.whole_values": {
         "compat.utils": "safe_get_full_fp32_param safe_get_full_grad safe_set_full_fp32_param "
         "safe_set_full_grad"

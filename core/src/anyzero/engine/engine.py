@@ -1,7 +1,6 @@
 """The engine, which is all that a training script sees: forward, backward, step and save."""
 
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,9 +21,9 @@ from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.backward import Scaling, run_backward, scaled_for_plain_backward
 from anyzero.zero.gather.compiling import compile_blocks
 from anyzero.zero.model import ShardedModel
-from anyzero.zero.offload.parking import State
+from anyzero.zero.offload.state_offloader import State
+from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.plan.precision import autocast_of, cast_inputs
-from anyzero.zero.redirects import guard_load_state_dict
 
 Folder = str | os.PathLike[str]
 
@@ -48,18 +47,18 @@ class Engine(nn.Module):
         self.device = sharded.transport.device
         coordinator = sharded.transport.coordinator
         self.global_rank, self.world_size = coordinator.rank, coordinator.size
+        mesh = sharded.transport.mesh
+        self.dp_rank, self.dp_world_size = mesh.data_rank, mesh.data_size
+        """Which of the job's different micro-batches this rank runs, and how many there are."""
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self._sharded, self._batch_sizes = sharded, batch_sizes
-        self._cadence, self._settings = sharded.cadence, sharded.policy.config
+        self._accumulation, self._settings = sharded.accumulation, sharded.policy.config
         self._autocast = autocast_of(self._settings, self.device.type)
-        self._train_state = TrainState(self._cadence)
+        self._train_state = TrainState(self._accumulation)
         self._checkpointer = Checkpointer(sharded)
-        self._watcher = Monitor(module, sharded)
+        self._monitor = Monitor(module, sharded)
         self._was_step_applied = self.is_compiled = False
         guard_load_state_dict(self)
-        if optimizer:
-            stepper = weakref.ref(optimizer)  # the model, which keeps the cadence, may outlive it
-            self._cadence.loss_scale = lambda: getattr(stepper(), "loss_scale", 1.0)
 
     # ---- Training --------------------------------------------------------------------------------
 
@@ -74,11 +73,14 @@ class Engine(nn.Module):
         """Add the loss's gradients to those accumulated. Return its share of the accumulation."""
         loss_scale = self._training_optimizer().loss_scale
         divisor = self.gradient_accumulation_steps() if scale_wrt_gas else 1
-        self._watcher.note_loss(loss, is_divided=not scale_wrt_gas)
+        self._monitor.note_loss(loss, is_divided=not scale_wrt_gas)
         with self._phase("backward"):
-            self._sharded.parking.bring_back(State.lp_params)
+            self._sharded.offloader.reload(State.lp_params)
             run_backward(
-                self._sharded, loss, Scaling(loss_scale, divisor, scale_wrt_gas), retain_graph
+                self._sharded.reducer,
+                loss,
+                Scaling(loss_scale, divisor, scale_wrt_gas),
+                retain_graph,
             )
         self._sharded.transport.accelerator.mark_step()
         return loss / divisor if divisor > 1 else loss
@@ -91,7 +93,7 @@ class Engine(nn.Module):
         """End a micro-batch. After the last of an accumulation, update the weights."""
         optimizer = self._training_optimizer()
         self._was_step_applied = False
-        if not self._cadence.end_micro_step():
+        if not self._accumulation.end_micro_step():
             return
         with self._phase("step"):
             optimizer.step()
@@ -103,7 +105,7 @@ class Engine(nn.Module):
             self.lr_scheduler.step(**lr_kwargs or {})
         counts = self.global_steps, self.global_samples, self.skipped_steps
         report = StepReport(*counts, self.get_lr(), outcome.norm, optimizer.loss_scale)
-        self._watcher.note_step(report)
+        self._monitor.note_step(report)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module.zero_grad(set_to_none)
@@ -111,18 +113,18 @@ class Engine(nn.Module):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Gradients add up as ever. Below stage 2, they are not sent until the block has ended."""
-        synced, self._cadence.syncs = self._cadence.syncs, False
+        synced, self._accumulation.syncs = self._accumulation.syncs, False
         try:
             yield
         finally:
-            self._cadence.syncs = synced
+            self._accumulation.syncs = synced
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        return self._cadence.at_boundary
+        return self._accumulation.at_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Say whether `step` updates the weights, from now on. `None` goes back to counting."""
-        self._cadence.forced_boundary = is_boundary
+        self._accumulation.forced_boundary = is_boundary
 
     def compile(
         self,
@@ -170,11 +172,11 @@ class Engine(nn.Module):
 
     @property
     def micro_steps(self) -> int:
-        return self._cadence.micro_steps
+        return self._accumulation.micro_steps
 
     @micro_steps.setter
     def micro_steps(self, count: int) -> None:
-        self._cadence.micro_steps = count
+        self._accumulation.micro_steps = count
 
     def was_step_applied(self) -> bool:
         return self._was_step_applied
@@ -205,19 +207,19 @@ class Engine(nn.Module):
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of accumulation steps to suit. Call it between two updates."""
-        at_once = self._batch_sizes.micro * self.world_size
+        at_once = self._batch_sizes.micro * self.dp_world_size
         steps, rest = divmod(train_batch_size, at_once)
         if rest or steps < 1:
             raise ConfigError(
                 f"train_batch_size must be a multiple of the micro-batch size times the ranks, "
                 f"which is {at_once}, and {train_batch_size} is not."
             )
-        self._cadence.set_accumulation_steps(steps)
+        self._accumulation.set_accumulation_steps(steps)
         self._batch_sizes = BatchSizes(train_batch_size, self._batch_sizes.micro, steps)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """The number of accumulation steps stays, so the whole batch changes."""
-        total = micro_batch_size * self.gradient_accumulation_steps() * self.world_size
+        total = micro_batch_size * self.gradient_accumulation_steps() * self.dp_world_size
         self._batch_sizes = replace(self._batch_sizes, total=total, micro=micro_batch_size)
 
     # ---- Settings --------------------------------------------------------------------------------
@@ -360,17 +362,17 @@ class Engine(nn.Module):
         non_blocking: bool = False,
     ) -> None:
         """Move state to host memory until it is next needed. Every rank must call it."""
-        offloaded_states.park(self._sharded, self.optimizer, include, device, pin_memory)
+        offloaded_states.offload_states(self._sharded, self.optimizer, include, device, pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Bring it all back now. Every rank must call it."""
         with self._sharded.transport.together("reload_states()"):
-            self._sharded.parking.bring_back()
+            self._sharded.offloader.reload()
 
     def destroy(self) -> None:
         """Free the gradients, master weights and optimizer state. The model keeps its weights."""
         self._checkpointer.close()
-        self._watcher.close()
+        self._monitor.close()
         if self.optimizer is not None:
             self.optimizer.release()
         self._sharded.stop_training()
@@ -385,7 +387,7 @@ class Engine(nn.Module):
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
-        with self._sharded.transport.agreement.reporting(name), self._watcher.phase(name):
+        with self._sharded.transport.agreement.reporting(name), self._monitor.phase(name):
             self._checkpointer.raise_failure()
             self._sharded.refuse_if_damaged()
             yield

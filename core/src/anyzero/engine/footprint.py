@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from anyzero.zero.model import ShardedModel
+from anyzero.zero.offload.arrays import Array, FileArray
 from anyzero.zero.offload.places import Place
-from anyzero.zero.offload.store import FileArray, Store
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Footprint:
         return self.weights + self.gradients + self.optimizer
 
 
-def measure(model: ShardedModel, optimizer_state: Iterable[Store]) -> Footprint:
+def measure(model: ShardedModel, optimizer_state: Iterable[Array]) -> Footprint:
     gradients, device = model.reducer.gradients, model.transport.device
     masters = [flat.master for flat in model.flats if flat.master is not flat.shard]
     weights = _bytes_behind((flat.shard for flat in model.flats), device)
@@ -54,12 +54,12 @@ def measure(model: ShardedModel, optimizer_state: Iterable[Store]) -> Footprint:
     )
 
 
-def _bytes_behind(stores: Iterable[Store], device: torch.device) -> Counter[Place]:
+def _bytes_behind(arrays: Iterable[Array], device: torch.device) -> Counter[Place]:
     totals = Counter[Place]()
-    for store in stores:
-        if isinstance(store, FileArray):
-            totals[Place.DISK] += store.nbytes
+    for array in arrays:
+        if isinstance(array, FileArray):
+            totals[Place.DISK] += array.nbytes
         else:
-            place = Place.DEVICE if store.device.type == device.type else Place.HOST
-            totals[place] += store.untyped_storage().nbytes()
+            place = Place.DEVICE if array.device.type == device.type else Place.HOST
+            totals[place] += array.untyped_storage().nbytes()
     return totals

@@ -7,12 +7,12 @@ import torch
 
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.model import ShardedModel
-from anyzero.zero.offload.parking import State
-from anyzero.zero.offload.store import Store
+from anyzero.zero.offload.arrays import Array
+from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.params.buffer import WholeBuffer
 
 
-def park(
+def offload_states(
     model: ShardedModel,
     optimizer: ShardedOptimizer | None,
     include: Iterable[State | str] | None,
@@ -26,31 +26,38 @@ def park(
     model.reducer.reduce_all()
     with model.transport.together(f"offload_states({', '.join(states)})"):
         for flat in model.flats:
-            flat.refuse_if_lent()
-            flat.settle()
-        for state in states if place == "cpu" else ():
-            stores = _stores(state, model, optimizer)
-            model.parking.park(state, (s for s in stores if isinstance(s, torch.Tensor)), pinned)
+            flat.refuse_if_summoned()
+            flat.commit_edits()
+        if place == "cpu":
+            for state in states:
+                arrays = _arrays(state, model, optimizer)
+                tensors = (array for array in arrays if isinstance(array, torch.Tensor))
+                model.offloader.offload(state, tensors, pinned)
         if State.lp_params in states and any(flat.resident for flat in model.flats):
             for module in model.module.modules():
-                model.parking.bring_back_before(module, State.lp_params)
+                model.offloader.reload_before(module, State.lp_params)
         model.pool.clear()
         model.transport.accelerator.empty_cache()
 
 
-def _stores(
+def _arrays(
     state: State, model: ShardedModel, optimizer: ShardedOptimizer | None
-) -> Iterator[Store]:
+) -> Iterator[Array]:
     if state is State.optim_states and optimizer:
         yield from optimizer.state_tensors()
-    for gradient in model.reducer.gradients if state is State.lp_grads else ():
-        yield from (gradient.shard, *_tensors_of(gradient.whole))
-    for flat in model.flats if state in (State.lp_params, State.hp_params) else ():
-        if (state is State.lp_params) == (flat.master is flat.shard):
-            yield from (flat.master, *(optimizer.views_of_master(flat) if optimizer else ()))
+    if state is State.lp_grads:
+        for gradient in model.reducer.gradients:
+            yield from (gradient.shard, *_tensors_of(gradient.whole))
+    for flat in model.flats:
+        # A master that is the shard itself moves with the weights.
+        if state is (State.lp_params if flat.master is flat.shard else State.hp_params):
+            yield flat.master
+            if optimizer:
+                yield from optimizer.views_of_master(flat)
         if state is State.lp_params:
-            yield from (flat.shard, flat.piece, *_tensors_of(flat.whole))
-            yield from flat.parameters if flat.resident else ()
+            yield from (flat.shard, flat.partition, *_tensors_of(flat.whole))
+            if flat.resident:
+                yield from flat.parameters
 
 
 def _tensors_of(buffer: WholeBuffer) -> list[torch.Tensor]:

@@ -1,1 +1,5 @@
-"""How the ranks of a job are arranged, and how they tell each other things."""
+"""How the ranks of a job are arranged, and how a parameter is divided among them."""
+
+from anyzero.mesh.param_spec import ParamSpec
+
+__all__ = ["ParamSpec"]

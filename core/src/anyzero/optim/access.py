@@ -7,44 +7,45 @@ import torch
 
 from anyzero.errors import AnyzeroError
 from anyzero.optim.optimizer import optimizer_of
-from anyzero.zero.owners import ShardedParam, sharded_param_of
+from anyzero.zero.model import ShardedParam, sharded_param_of
 from anyzero.zero.params.local_slice import LocalSlice
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
     """A copy of state such as "exp_avg", or `None` if no engine holds the parameter. Collective."""
-    if (placement := sharded_param_of(param)) is None:
+    if (owner := sharded_param_of(param)) is None:
         return None
-    with _state(placement, optim_state_key, "safe_get_full_optimizer_state") as holding:
-        return placement.flat.assemble(holding)
+    with _state(owner, optim_state_key, "safe_get_full_optimizer_state") as local:
+        return owner.unsplit(owner.flat.assemble(local))
 
 
 def safe_set_full_optimizer_state(
     param: torch.Tensor, value: torch.Tensor, optim_state_key: str
 ) -> None:
     """Replace state such as "exp_avg" by a value that is the same on every rank. Collective."""
-    if (placement := sharded_param_of(param)) is None:
+    if (owner := sharded_param_of(param)) is None:
         raise AnyzeroError("No engine holds this parameter, so it has no optimizer state to set.")
-    shape = placement.segment.shape
+    shape = torch.Size(owner.unsplit_shape)
     call = f"safe_set_full_optimizer_state with {value.numel()} values"
-    with _state(placement, optim_state_key, call) as holding:
+    with _state(owner, optim_state_key, call) as local:
         if fits := value.shape in (shape, (shape.numel(),)):
-            holding.write_share_of(value)
+            local.write_share_of(owner.own_box(value.reshape(shape)))
     if not fits:
         raise ValueError(
-            f"{placement.segment.name} has the shape {tuple(shape)}, not {tuple(value.shape)}."
+            f"{owner.segment.name} has the shape {tuple(shape)}, not {tuple(value.shape)}."
         )
 
 
 @contextmanager
-def _state(placement: ShardedParam, key: str, call: str) -> Iterator[LocalSlice]:
-    """This rank's share. A rank that holds none of the parameter learns from the others."""
-    transport, segment = placement.model.transport, placement.segment
-    optimizer = optimizer_of(placement.model)
-    state = optimizer.state_of(placement.parameter) if optimizer else {}
+def _state(owner: ShardedParam, key: str, call: str) -> Iterator[LocalSlice]:
+    """This rank's slice of the state. A rank that has none learns its dtype from the others."""
+    transport, segment = owner.model.transport, owner.segment
+    optimizer = optimizer_of(owner.model)
+    state = optimizer.state_of(owner.parameter) if optimizer else {}
     mine = {k: str(v.dtype) for k, v in state.items() if isinstance(v, LocalSlice)}
     with transport.together(f"{call} for the {key} of {segment.name}"):
-        dtypes = {k: dtype for theirs in transport.exchange(mine) for k, dtype in theirs.items()}
+        everyone = transport.coordinator.exchange(mine)
+        dtypes = {k: dtype for theirs in everyone for k, dtype in theirs.items()}
         if key in dtypes:
             dtype = getattr(torch, dtypes[key].removeprefix("torch."))
             nothing = torch.empty(0, dtype=dtype, device=transport.device)

@@ -8,12 +8,15 @@ import torch
 
 from anyzero.hal.ops import NormOp
 from anyzero.hal.ops.checks import FLOATS
-from anyzero.optim.shards import Shard
+from anyzero.optim.shards import FlatShard
+from anyzero.zero.reduce.gradient import FlatGradient
 from anyzero.zero.transport import Transport
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A step's statistics, once the host has read them."""
+
     norm: float
     skipped: bool
     used: list[bool]
@@ -25,32 +28,33 @@ class Outcome:
 
 
 class GradStats:
-    """Its tensors are on the device, so a step can be launched before the host has seen them."""
+    """The norm of the whole model's gradient, over every axis, and what follows from it.
+
+    Its tensors are on the device, so a step can be launched before the host has seen them.
+    """
 
     def __init__(
         self,
-        shards: Sequence[Shard],
+        shards: Sequence[FlatShard],
         norm_op: NormOp,
         transport: Transport,
         max_norm: float,
         loss_scale: float,
     ) -> None:
-        fingerprints = [0] * transport.ranks
-        fingerprints[transport.rank] = transport.take_fingerprint(
-            [s.gradient.history for s in shards]
-        )
-        used = [i in shard.gradient.used for shard in shards for i in range(len(shard.pieces))]
-        self._shards, self._transport = shards, transport
+        self._shards, self._norm_op, self._transport = shards, norm_op, transport
+        mesh = transport.mesh
+        fingerprints = [0] * mesh.size
+        fingerprints[mesh.rank] = transport.take_fingerprint([s.gradient.history for s in shards])
+        used = [i in shard.gradient.used for shard in shards for i in range(len(shard.params))]
         gradients = [shard.gradient for shard in shards if shard.gradient.is_reduced]
-        on_host = {g: totals for g in gradients if (totals := g.totals_on_host()) is not None}
-        away = sum(on_host.values(), torch.zeros(2, dtype=torch.float32, device="cpu")).tolist()
-        shared = self.send([*away, *fingerprints, *used], torch.float32)
-        totals, all_fingerprints, users = shared.split([2, transport.ranks, len(used)])
-        for gradient in gradients:
-            if gradient not in on_host:
-                values = gradient.own_part()
-                norm_op(values if values.dtype in FLOATS else values.float(), totals)
-        transport.reduce("the norm", shared, shared).wait()
+        counted = [gradient for gradient in gradients if gradient.flat.group.counts_in_norm]
+        shared = self._measure(counted, followed_by=[*fingerprints, *used])
+        totals, all_fingerprints, users = shared.split([2, mesh.size, len(used)])
+        if len(counted) < len(gradients):
+            # Another rank counts these in the norm, but an overflow here alone must stop the step.
+            duplicates = [g for g in gradients if not g.flat.group.counts_in_norm]
+            totals[1:].add_(self._measure(duplicates, followed_by=[])[1:])
+        transport.all_reduce("the norm", shared)
 
         self._norm = totals[:1].sqrt() / loss_scale
         self._diverged = (all_fingerprints != all_fingerprints[0]).any(0, keepdim=True)
@@ -74,18 +78,32 @@ class GradStats:
 
     @cached_property
     def outcome(self) -> Outcome:
-        """Reading it is the step's one wait for the device."""
+        """The statistics on the host. Reading them is the step's one wait for the device."""
         flags = torch.cat([self._diverged, self.skip, self.used]).float()
         norm, diverged, skipped, *used = torch.cat([self._norm, flags]).tolist()
         return Outcome(norm, bool(skipped), list(map(bool, used)), bool(diverged))
 
     def worst_parameter(self) -> str:
         """The name of one whose gradient is not finite, or else is the largest. Collective."""
-        pieces = [piece for shard in self._shards for piece in shard.pieces]
-        norms = torch.zeros(len(pieces), dtype=torch.float32, device=self._transport.device)
+        params = [param for shard in self._shards for param in shard.params]
+        norms = torch.zeros(len(params), dtype=torch.float32, device=self._transport.device)
         for shard in self._shards:
-            for piece in shard.pieces if shard.gradient.is_reduced else ():
-                with piece.flat.tiers.putting_off_failure():
-                    norms[piece.index] = shard.gradient.shard[piece.in_shard].float().norm()
-        self._transport.reduce("the gradients' norms", norms, norms).wait()
-        return pieces[int(norms.cpu().nan_to_num(torch.inf).argmax())].segment.name
+            if not shard.gradient.is_reduced:
+                continue
+            for param in shard.params:
+                with param.flat.tiers.putting_off_failure():
+                    norms[param.index] = shard.gradient.shard[param.in_shard].float().norm()
+        self._transport.all_reduce("the gradients' norms", norms)
+        return params[int(norms.cpu().nan_to_num(torch.inf).argmax())].segment.name
+
+    def _measure(self, gradients: list[FlatGradient], followed_by: list[int]) -> torch.Tensor:
+        """A device tensor: the gradients' sum of squares and overflow flag, and then the rest."""
+        on_host = {g: totals for g in gradients if (totals := g.totals_on_host()) is not None}
+        known = sum(on_host.values(), torch.zeros(2, dtype=torch.float32, device="cpu"))
+        result = self.send([*known.tolist(), *followed_by], torch.float32)
+        totals = result[:2]
+        for gradient in gradients:
+            if gradient not in on_host:
+                values = gradient.values_for_norm()
+                self._norm_op(values if values.dtype in FLOATS else values.float(), totals)
+        return result

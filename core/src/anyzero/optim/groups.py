@@ -10,6 +10,8 @@ Members = Sequence[Sequence[str]]
 
 
 class Pairing:
+    """For each of an optimizer's parameter groups, the saved group that it corresponds to."""
+
     def __init__(self, saved: Members, ours: Members) -> None:
         self.saved_count = len(saved)
         self._saved = {name: index for index, names in enumerate(saved) for name in names}

@@ -13,6 +13,8 @@ _logger = logging.getLogger("anyzero")
 
 
 class LossScaler:
+    """The loss scale, which falls after overflows and rises again after a run of good steps."""
+
     def __init__(self, config: Config, device: torch.device) -> None:
         fp16 = self._settings = config.fp16
         is_needed = fp16.enabled or _autocasts_to_fp16(config, device)

@@ -1,21 +1,26 @@
 """The optimizer that `initialize` returns."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch.optim import Optimizer
 
-from anyzero.errors import AnyzeroError, CommunicationError, ConfigError
+from anyzero.errors import AnyzeroError, CheckpointError, CommunicationError, ConfigError
+from anyzero.optim import settings
 from anyzero.optim.grad_stats import GradStats, Outcome
-from anyzero.optim.kinds import is_known
+from anyzero.optim.groups import Pairing
+from anyzero.optim.kinds import family_of, is_known
 from anyzero.optim.loss_scaler import LossScaler
+from anyzero.optim.rules.base import Rule
 from anyzero.optim.rules.choice import choose_rule
 from anyzero.optim.rules.kernels import Kernels
-from anyzero.optim.shards import shards_of
-from anyzero.optim.state_methods import StateMethods
+from anyzero.optim.shards import ParamShard, shards_of
 from anyzero.zero.model import ShardedModel
+from anyzero.zero.offload.arrays import Array
+from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
 from anyzero.zero.redirects import redirect_zero_grad, refuse_direct_steps
 
@@ -23,10 +28,10 @@ _by_model = WeakValueDictionary[int, "ShardedOptimizer"]()
 _spent = WeakSet[Optimizer]()
 
 
-class ShardedOptimizer(StateMethods):
-    """Steps on this rank's shards with the settings of a torch optimizer, whose groups it shares.
+class ShardedOptimizer(Optimizer):
+    """An optimizer that steps on this rank's shards, with the settings of a torch optimizer.
 
-    A scheduler may therefore be attached to either of the two.
+    The two share their parameter groups, so a scheduler may be attached to either.
     """
 
     def __init__(self, optimizer: Optimizer, model: ShardedModel, kernels: Kernels) -> None:
@@ -36,11 +41,14 @@ class ShardedOptimizer(StateMethods):
         self.last_outcome: Outcome | None = None
         self._model, self._norm_op = model, kernels.norm
         self._scaler = LossScaler(model.policy.config, model.transport.device)
+        model.reducer.use_scaler(self._scaler)
         self._shards = shards_of(model.reducer.gradients, optimizer)
-        self._pieces = {piece.parameter: piece for shard in self._shards for piece in shard.pieces}
-        self._rule = choose_rule(optimizer, self._shards, model, kernels)
-        for piece in self._pieces.values():
-            self._rule.adopt_state(piece)
+        self._params: dict[torch.Tensor, ParamShard] = {
+            param.parameter: param for shard in self._shards for param in shard.params
+        }
+        self._rule: Rule | None = choose_rule(optimizer, self._shards, model, kernels)
+        for param in self._params.values():
+            self._rule.adopt_state(param)
         if not is_known(optimizer) and not model.policy.shards_optimizer:
             self._take_rank_zeros_state()
         redirect_zero_grad(optimizer)
@@ -67,20 +75,20 @@ class ShardedOptimizer(StateMethods):
         self._refuse_changed_parameters()
         transport, max_norm = self._model.transport, self._model.policy.config.gradient_clipping
         with self._model.stepping():
-            verdict = GradStats(self._shards, self._norm_op, transport, max_norm, self.loss_scale)
-            self._rule.step(verdict)
-            culprit = verdict.worst_parameter() if verdict.outcome.skipped else None
+            stats = GradStats(self._shards, self._norm_op, transport, max_norm, self.loss_scale)
+            self._rule.step(stats)
+            culprit = stats.worst_parameter() if stats.outcome.skipped else None
         transport.accelerator.mark_step()
-        if verdict.outcome.diverged:
+        if stats.outcome.diverged:
             raise CommunicationError(
                 "The ranks' gradients do not belong together, so this step was not applied. Every "
                 "rank must call zero_grad at the same points and, with ranks_may_diverge off, "
                 "run the same modules in the same order."
             )
-        self.last_outcome = verdict.outcome
+        self.last_outcome = stats.outcome
         if culprit is not None:
             self._scaler.note_overflow(culprit)
-        elif verdict.outcome.applied:
+        elif stats.outcome.applied:
             self._scaler.update(overflow=False)
             if self.optimizer not in _spent and self.state_tensors():
                 _spent.add(self.optimizer)
@@ -94,19 +102,152 @@ class ShardedOptimizer(StateMethods):
         super().add_param_group(param_group)
 
     def release(self) -> None:
-        self._rule, self._shards, self._pieces = None, [], {}
+        self._rule, self._shards, self._params = None, [], {}
         self.state.clear()
+
+    # ---- State and settings, whatever the rule. None of these is collective. ---------------------
+
+    def state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
+        """A `LocalSlice` for each tensor shaped like the parameter, and other values as they are.
+
+        It is empty before the parameter's first step, and may be on a rank that holds none of it.
+        """
+        param = self._params.get(parameter)
+        return self._rule.state_of(param) if param and self._rule else {}
+
+    def check_state(self, parameter: torch.Tensor, keys: Collection[str]) -> None:
+        """Raise if state with these keys is another optimizer's."""
+        if not keys or not self._rule or not (param := self._params.get(parameter)):
+            return
+        given, expected = set(keys) - {"step"}, set(self._rule.keys_of(param)) - {"step"}
+        # A stranger's keys may vary with a tensor's size or age, so any in common will do.
+        may_fit = not is_known(self.optimizer) and (given & expected or not expected)
+        if given != expected and not may_fit:
+            raise CheckpointError(
+                f"The optimizer state of {param.segment.name} has {sorted(given)}, but this "
+                f"{type(self.optimizer).__name__} keeps {sorted(expected)}. {settings.ADVICE}"
+            )
+
+    @torch.no_grad()
+    def prepare_state(
+        self, parameter: torch.Tensor, shaped: Mapping[str, torch.dtype], plain: Mapping[str, Any]
+    ) -> dict[str, LocalSlice]:
+        """Replace the parameter's state, and return a `LocalSlice` to write for each of `shaped`.
+
+        Empty arguments reset it. A parameter that is not trained has no state, and gets none.
+        """
+        self.check_state(parameter, [*shaped, *plain])
+        param, plain = self._params.get(parameter), {k: self._placed(v) for k, v in plain.items()}
+        return self._rule.replace_state(param, shaped, plain) if param and self._rule else {}
+
+    def settings(self) -> dict[str, Any]:
+        """A copy of all that belongs to no one parameter."""
+        return {
+            "family": family_of(self.optimizer),
+            "param_groups": [settings.of_group(group) for group in self.param_groups],
+            "shared_state": copy.deepcopy(self._shared_state()),
+            "loss_scaler": self._scaler.state(),
+        }
+
+    def members(self, names: Mapping[torch.Tensor, str]) -> list[list[str]]:
+        """For each group, the names of those of its parameters that train and have one."""
+        named = self._params.keys() & names.keys()
+        return [[names[p] for p in group["params"] if p in named] for group in self.param_groups]
+
+    def fit_settings(self, saved: Mapping[str, Any], pairing: Pairing) -> dict[str, Any]:
+        """The saved settings in the order of our groups. It raises if they are another's."""
+        pairing.require_same_groups()
+        own = [settings.of_group(group) for group in self.param_groups]
+        fitted = {**saved, "param_groups": pairing.arrange(saved["param_groups"], own)}
+        self._check_settings(fitted)
+        return fitted
+
+    def load_settings(self, saved: Mapping[str, Any]) -> None:
+        self._check_settings(saved)
+        for group, values in zip(self.param_groups, saved["param_groups"], strict=True):
+            settings.load_group(group, values)
+        for key in self._shared_state():
+            del self.state[key]
+        for key, value in copy.deepcopy(saved.get("shared_state", {})).items():
+            self.state[key] = self._placed(value)
+        self._scaler.load(saved.get("loss_scaler"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and this rank's share of the state. As in torch, tensors are not copies."""
+        state = {}
+        for parameter, param in self._params.items():
+            if values := self.state_of(parameter):
+                shaped = {k: v.read() for k, v in values.items() if isinstance(v, LocalSlice)}
+                plain = {key: value for key, value in values.items() if key not in shaped}
+                state[param.segment.name] = {"shaped": shaped, "plain": plain}
+        about = {"layout": self._layout(), "members": self._own_members()}
+        return {**about, "state": state, **self.settings()}
+
+    @torch.inference_mode(False)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("layout") != self._layout():
+            raise CheckpointError(
+                "This is not the state of this rank's shards: it is from another rank, stage, "
+                "number of ranks or model, or from a torch optimizer. Use engine.save_checkpoint "
+                "and engine.load_checkpoint, or load a torch optimizer's state before initialize."
+            )
+        nothing: dict[str, Any] = {"shaped": {}, "plain": {}}
+        saved = {
+            p: state_dict["state"].get(x.segment.name, nothing) for p, x in self._params.items()
+        }
+        for parameter, state in saved.items():
+            self.check_state(parameter, [*state["shaped"], *state["plain"]])
+        pairing = Pairing(state_dict["members"], self._own_members())
+        self.load_settings(self.fit_settings(state_dict, pairing))
+        for parameter, state in saved.items():
+            # They may be views of the very state that is being replaced.
+            shaped = {key: values.clone() for key, values in state["shaped"].items()}
+            dtypes = {key: values.dtype for key, values in shaped.items()}
+            for key, local in self.prepare_state(parameter, dtypes, state["plain"]).items():
+                local.write(local.span.start, shaped[key])
+
+    def state_tensors(self) -> list[Array]:
+        return self._rule.state_tensors() if self._rule else []
+
+    def views_of_master(self, flat: Flat) -> list[torch.Tensor]:
+        return self._rule.views_of_master(flat) if self._rule else []
+
+    # ---- Internals -------------------------------------------------------------------------------
+
+    def _check_settings(self, saved: Mapping[str, Any]) -> None:
+        settings.check(saved, self.param_groups, family_of(self.optimizer))
+
+    def _shared_state(self) -> dict[Any, Any]:
+        """What the optimizer keeps under other keys than parameters, such as a count of steps."""
+        return {k: v for k, v in self.state.items() if not isinstance(k, torch.Tensor)}
+
+    def _placed(self, value: Any) -> Any:
+        is_array = isinstance(value, torch.Tensor) and value.dim()
+        return value.to(self._model.transport.device) if is_array else value
+
+    def _own_members(self) -> list[list[str]]:
+        return self.members({p: param.segment.name for p, param in self._params.items()})
+
+    def _layout(self) -> dict[str, str]:
+        return {
+            p.segment.name: f"{p.in_parameter.start}:{p.in_parameter.stop} of {[*p.segment.shape]}"
+            for p in self._params.values()
+        }
 
     def _take_rank_zeros_state(self) -> None:
         """It may have been made from this rank's weights, which rank 0's have since replaced."""
-        transport = self._model.transport
-        values = (value for p in self._pieces for value in self.state_of(p).values())
-        tensors = [value.read() for value in values if isinstance(value, LocalSlice)]
-        sizes = [tensor.nbytes for tensor in tensors]
-        if any(theirs != sizes for theirs in transport.exchange(sizes)):
+        transport, state = self._model.transport, []
+        for parameter, param in self._params.items():
+            slices = (v for v in self.state_of(parameter).values() if isinstance(v, LocalSlice))
+            state.append((param.flat.group.copies, [local.read() for local in slices]))
+        sizes = [[tensor.nbytes for tensor in tensors] for _, tensors in state]
+        everyone = transport.coordinator.exchange(sizes)
+        firsts = [everyone[copies.members[0]][i] for i, (copies, _) in enumerate(state)]
+        if any(transport.coordinator.exchange(firsts != sizes)):
             raise ConfigError("The ranks' optimizers have different state. Load it on every rank.")
-        for tensor in tensors:
-            transport.broadcast("optimizer state", tensor, source=0)
+        for copies, tensors in state:
+            for tensor in tensors:
+                transport.broadcast(tensor, copies)
 
     def _membership(self) -> list[int]:
         return [len(group["params"]) for group in self.optimizer.param_groups]

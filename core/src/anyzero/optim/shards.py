@@ -1,4 +1,4 @@
-"""The pieces of each trainable parameter that this rank updates."""
+"""The part of each trainable parameter that this rank updates."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,8 +15,8 @@ from anyzero.zero.reduce.gradient import FlatGradient
 
 
 @dataclass(frozen=True)
-class Piece:
-    """This rank's share of one parameter. It may be empty."""
+class ParamShard:
+    """The part of one parameter that lies in this rank's shard of its flat. It may be empty."""
 
     parameter: nn.Parameter
     segment: Segment
@@ -35,8 +35,8 @@ class Piece:
     def is_whole(self) -> bool:
         return self.in_parameter == slice(0, self.segment.shape.numel())
 
-    def holding(self, values: torch.Tensor) -> LocalSlice:
-        """`values` has one element for each of this piece's."""
+    def local_slice(self, values: torch.Tensor) -> LocalSlice:
+        """A slice over `values`, which has one element for each of this shard's."""
         start, span = self.segment.start, self.in_parameter
         return LocalSlice(
             self.segment, slice(start + span.start, start + span.stop), [values.view(-1)]
@@ -44,25 +44,34 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Shard:
+class FlatShard:
+    """This rank's shard of one trainable flat, with the part of each parameter that is in it."""
+
     gradient: FlatGradient
-    pieces: list[Piece]
+    params: list[ParamShard]
     indices: slice
     """Where its parameters are in the step's per-parameter vectors."""
 
 
-def shards_of(gradients: Sequence[FlatGradient], optimizer: Optimizer) -> list[Shard]:
+def shards_of(gradients: Sequence[FlatGradient], optimizer: Optimizer) -> list[FlatShard]:
     groups = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
     shards, count = [], 0
     for gradient in gradients:
         flat = gradient.flat
         members = zip(flat.parameters, flat.layout.segments, strict=True)
-        pieces = [
-            Piece(parameter, segment, groups[parameter], *segment.overlap(flat.owned), flat, index)
+        params = [
+            ParamShard(
+                parameter,
+                segment,
+                groups[parameter],
+                *segment.overlap(flat.shard_range),
+                flat,
+                index,
+            )
             for index, (parameter, segment) in enumerate(members, count)
         ]
-        shards.append(Shard(gradient, pieces, slice(count, count + len(pieces))))
-        count += len(pieces)
+        shards.append(FlatShard(gradient, params, slice(count, count + len(params))))
+        count += len(params)
     return shards
 
 

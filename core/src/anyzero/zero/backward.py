@@ -1,21 +1,41 @@
 """One pass of autograd, through the models of any number of engines, whoever started it."""
 
 import weakref
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.autograd.graph import Node
 
 from anyzero._torch_private import after_backward, running_node
-from anyzero.errors import AnyzeroError
-from anyzero.zero.agreement.board import Kind
+from anyzero.zero.agreement.interface import RequestKind
+from anyzero.zero.transport import Transport
 
-if TYPE_CHECKING:
-    from anyzero.zero.gather.gatherer import Gatherer
-    from anyzero.zero.model import ShardedModel
 
-gatherers: "weakref.WeakSet[Gatherer]" = weakref.WeakSet()
-"""A loss may have come through any of them."""
+class BackwardGatherer(Protocol):
+    """A model's gatherer, as a pass of autograd sees it."""
+
+    def expect_backward_from(self, root: Node) -> None: ...
+
+    def finish_backward(self) -> None: ...
+
+
+class BackwardReducer(Protocol):
+    """A model's reducer, as a pass of autograd sees it."""
+
+    serial_number: int
+    gatherer: BackwardGatherer
+    transport: Transport
+
+    @property
+    def reduces_now(self) -> bool: ...
+
+    def factor_for(self, applied: "Scaling") -> float: ...
+
+    def finish_backward(self) -> None: ...
+
+
+gatherers: "weakref.WeakSet[BackwardGatherer]" = weakref.WeakSet()
+"""Every model's. A loss may have come through any of them."""
 
 
 class Scaling(NamedTuple):
@@ -28,11 +48,11 @@ class Scaling(NamedTuple):
 
 
 def run_backward(
-    model: "ShardedModel", loss: torch.Tensor, scaling: Scaling, retain_graph: bool
+    reducer: BackwardReducer, loss: torch.Tensor, scaling: Scaling, retain_graph: bool
 ) -> None:
     backward, factor = Backward(scaling), (scaling.loss_scale or 1) / scaling.divisor
     try:
-        backward.factor_for(model)
+        backward.factor_for(reducer)
         if loss.requires_grad:  # if not, other ranks may still have gradients
             backward.survey(loss)
             (loss if factor == 1 else _widened(loss) * factor).backward(retain_graph=retain_graph)
@@ -58,14 +78,16 @@ def _widened(loss: torch.Tensor) -> torch.Tensor:
 
 
 class Backward:
+    """One pass of autograd, with the models that it has entered and must finish at its end."""
+
     # Weak, because only autograd knows when a plain `loss.backward()` has raised.
     running: "weakref.ref[Backward] | None" = None
 
     def __init__(self, scaling: Scaling) -> None:
         self._scaling = scaling
         self.is_surveyed = False
-        self._entered: dict[Gatherer, None] = {}
-        self._factors: dict[ShardedModel, float] = {}
+        self._entered: dict[BackwardGatherer, None] = {}
+        self._factors: dict[BackwardReducer, float] = {}
         Backward.running = weakref.ref(self)
 
     @staticmethod
@@ -83,29 +105,19 @@ class Backward:
             for gatherer in list(gatherers):
                 gatherer.expect_backward_from(root)
 
-    def enter(self, gatherer: "Gatherer") -> bool:
-        """Whether it is the first time."""
+    def enter(self, gatherer: BackwardGatherer) -> bool:
+        """Note that the pass has entered a model, and say whether that is the first time."""
         is_new = gatherer not in self._entered
         self._entered[gatherer] = None
         return is_new
 
-    def factor_for(self, model: "ShardedModel") -> float:
-        """What turns this pass's gradients into those that the model's engine expects."""
-        if model not in self._factors:
-            self._factors[model] = self._work_out_factor(model)
-            if model.reducer.reduces_now:
-                model.transport.agreement.begin_backward()
-        return self._factors[model]
-
-    def _work_out_factor(self, model: "ShardedModel") -> float:
-        applied, cadence = self._scaling, model.cadence
-        if applied.loss_scale is None and cadence.loss_scale() != 1:
-            raise AnyzeroError(
-                "Small fp16 gradients vanish unless the loss is scaled. Call engine.backward(loss) "
-                "or engine.scale(loss).backward() in place of loss.backward()."
-            )
-        divisor = cadence.accumulation_steps if applied.averages else 1
-        return cadence.loss_scale() / (applied.loss_scale or 1) * applied.divisor / divisor
+    def factor_for(self, reducer: BackwardReducer) -> float:
+        """What turns this pass's gradients into those that the reducer's engine expects."""
+        if reducer not in self._factors:
+            self._factors[reducer] = reducer.factor_for(self._scaling)
+            if reducer.reduces_now:
+                reducer.transport.agreement.begin_backward()
+        return self._factors[reducer]
 
     def _finish_if_outermost(self) -> None:
         if (outer := running_node()) is None:
@@ -123,15 +135,15 @@ class Backward:
         hooks = [later.register_prehook(resume) for later, _ in node.next_functions if later]
 
     def release(self) -> None:
-        for gatherer in self._entered | {model.gatherer: None for model in self._factors}:
+        for gatherer in self._entered | {reducer.gatherer: None for reducer in self._factors}:
             gatherer.finish_backward()
 
     def finish(self) -> None:
         self.release()
-        trained = sorted(self._factors, key=lambda model: -model.serial_number)
-        for model in trained:
-            model.reducer.finish_backward()
+        trained = sorted(self._factors, key=lambda reducer: -reducer.serial_number)
+        for reducer in trained:
+            reducer.finish_backward()
         # Ranks that still have gradients need this one, which may next wait in a user's collective.
-        reducing = {m.transport.agreement: m.transport for m in trained if m.reducer.reduces_now}
+        reducing = {r.transport.agreement: r.transport for r in trained if r.reduces_now}
         for transport in reducing.values():
-            transport.agree(Kind.END_OF_BACKWARD, "the end of backward")
+            transport.agree(RequestKind.END_OF_BACKWARD, "the end of backward")

@@ -1,107 +1,101 @@
 """Put a model's parameters under ZeRO's care, and give them back."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from anyzero.errors import DamagedStateError
-from anyzero.zero import owners as registry
-from anyzero.zero.agreement.board import Kind
+from anyzero.mesh.mesh import RankGroup
+from anyzero.mesh.param_spec import Distribution
+from anyzero.mesh.shard_group import ShardGroup
+from anyzero.zero import owners
+from anyzero.zero.agreement.interface import RequestKind
+from anyzero.zero.gather.call_wrapper import wrap_calls
 from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.gather.prefetcher import Prefetcher
-from anyzero.zero.gathered_flat import GatheredFlat
 from anyzero.zero.init.early import EarlyShard
-from anyzero.zero.mapped_flat import MappedFlat
-from anyzero.zero.offload.parking import Parking, State
-from anyzero.zero.offload.places import Place
+from anyzero.zero.offload.state_offloader import State, StateOffloader
 from anyzero.zero.offload.tiers import Tiers
-from anyzero.zero.offloaded_gradient import OffloadedGradient
 from anyzero.zero.params import marks
-from anyzero.zero.params.buffer import WholeBuffer
-from anyzero.zero.params.flat import Flat
+from anyzero.zero.params.boxes import Boxes
+from anyzero.zero.params.flat import Flat, FlatContext, make_flat
+from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.params.unit import Unit
-from anyzero.zero.plan.blueprint import Blueprint, FlatPlan
+from anyzero.zero.plan.blueprint import Blueprint
+from anyzero.zero.plan.layout import Segment
 from anyzero.zero.plan.units import Parameters
-from anyzero.zero.redirects import guard_load_state_dict, redirect_zero_grad
 from anyzero.zero.reduce.accumulation import AccumulationState
-from anyzero.zero.reduce.gradient import FlatGradient
+from anyzero.zero.reduce.gradient import make_gradient
 from anyzero.zero.reduce.reducer import Reducer
-from anyzero.zero.resident_flat import ResidentFlat
 from anyzero.zero.transport import Transport
 
 _serial_numbers = itertools.count()
 
 
 class ShardedModel:
-    def __init__(self, model: nn.Module, blueprint: Blueprint, transport: Transport) -> None:
-        self.policy, self.transport = (policy := blueprint.policy), transport
+    """A model whose parameters are in flats, with the gatherer and the reducer that serve them.
+
+    It makes these parts, and none of them knows of it. Making it is collective.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blueprint: Blueprint,
+        groups: Mapping[Distribution, ShardGroup],
+        transport: Transport,
+    ) -> None:
+        self.module, self.policy, self.transport = model, blueprint.policy, transport
         self.serial_number = next(_serial_numbers)
         self.is_training = True
         self.damage: str | None = None
         """Why the state cannot be trusted, until a checkpoint is loaded."""
-        self.cadence = AccumulationState(policy.accumulation_steps)
-        accelerator, config = transport.accelerator, policy.config
-        self.pool, self.parking = accelerator.create_storage_pool(), Parking(accelerator)
+        accelerator, config = transport.accelerator, self.policy.config
+        self.accumulation = AccumulationState(self.policy.accumulation_steps)
+        self.pool, self.offloader = accelerator.create_storage_pool(), StateOffloader(accelerator)
         self.tiers = Tiers(
             config.parameter_offload, config.optimizer_offload, accelerator, transport.device
         )
-        self.module = model
+        self.boxes: dict[str, Boxes] = {}
+        """For each parameter or buffer that is split, by name."""
+        specs = blueprint.specs
+        for tensor, split in specs.splits.items():
+            among = groups[specs.distribution_of(tensor)].split
+            assert among is not None
+            self.boxes[specs.names[tensor]] = Boxes(split, among, transport)
+        self._buffer_copies = {
+            name: groups[specs.distribution_of(buffer)].copies
+            for name, buffer in model.named_buffers()
+        }
         for buffer in model.buffers():
             buffer.data = buffer.to(transport.device, blueprint.dtypes[buffer])
         self._broadcast_buffers()
-        self.flats: list[Flat] = []
-        units = [Unit([]) for _ in blueprint.plan.sharded]
-        for spec in blueprint.flats:
-            self.flats.append(flat := self._flat_for(spec))
-            if spec.unit is not None:
-                units[spec.unit].flats.append(flat)
-                units[spec.unit].may_be_written = spec.may_be_written
-        self._units = {flat: unit for unit in units for flat in unit.flats}
-        transport.agreement.has_shards |= bool(units)
-        fetcher = Prefetcher(transport, policy.config.zero_optimization.max_live_parameters)
-        self.gatherer = Gatherer(_units_by_module(blueprint.plan.needs, units), fetcher)
-        gradients = [self._gradient_for(flat) for flat in self.flats if flat.trainable]
-        untrained = [p for f in self._units if not f.trainable for p in f.parameters]
-        untrained = [parameter for parameter in untrained if parameter.requires_grad]
-        self.reducer = Reducer(gradients, untrained, self.cadence, transport)
-        for module in model.modules():
-            redirect_zero_grad(module)
-            if units:
+
+        context = FlatContext(self.policy, transport, self.pool, self.tiers, self.offloader)
+        self.flats = [make_flat(p, groups[p.distribution], context) for p in blueprint.flats]
+        self._units = _units_of(self.flats)
+        if self._units:
+            transport.agreement.expect_borrowers()
+            for module in model.modules():
                 guard_load_state_dict(module)
-        registry.register(self)
-        for parameter in model.parameters():
-            marks.unmark(parameter)
-            if policy.shards_weights:
-                marks.mark(parameter, registry.shape_of(parameter), transport.ranks)
+        gradients = [make_gradient(flat) for flat in self.flats if flat.trainable]
+        needs = _units_by_module(blueprint.units.needs, self._units)
+        prefetcher = Prefetcher(transport.overlaps, config.zero_optimization.max_live_parameters)
+        self.gatherer = Gatherer(needs, prefetcher, is_trained=bool(gradients))
+        # The model needs all of this to run, so it keeps it, even once the engine is gone.
+        self._wrappers = wrap_calls(needs, self.gatherer, keep_alive=self)
+        untrained = [p for flat in self._units if not flat.trainable for p in flat.parameters]
+        untrained = [parameter for parameter in untrained if parameter.requires_grad]
+        self.reducer = Reducer(gradients, untrained, self.accumulation, self.gatherer, transport)
+        self._register_parameters()
 
-    def _flat_for(self, spec: FlatPlan) -> Flat:
-        transport, is_resident = self.transport, spec.unit is None
-        # Mapped weights that forward writes to cost each rank a copy until the step.
-        if not (is_resident or spec.may_be_written) and spec.places.weights is Place.DEVICE:
-            piece_bytes = spec.layout.size // transport.grid.size * spec.dtype.itemsize
-            if shared := transport.allocate_shared(piece_bytes):
-                return MappedFlat(spec, self, shared)
-        whole = WholeBuffer(spec.layout, spec.dtype, transport.device, self.pool)
-        return (ResidentFlat if is_resident else GatheredFlat)(spec, self, whole)
-
-    def _gradient_for(self, flat: Flat) -> FlatGradient:
-        is_offloaded = self.policy.shards_gradients and flat.places.optimizer is not Place.DEVICE
-        return OffloadedGradient(flat) if is_offloaded else FlatGradient(flat)
-
-    @torch.no_grad()
-    def _broadcast_buffers(self) -> None:
-        for name, buffer in self.module.named_buffers():
-            if buffer.layout == torch.strided:
-                values = buffer.to(self.transport.device).contiguous()
-                self.transport.broadcast(name, values, source=0)
-                if values is not buffer:
-                    buffer.data = values.to(buffer.device)
-
-    def gather_if_running(self, flat: Flat) -> bool:
+    def unshard_if_running(self, flat: Flat) -> bool:
         """Inside forward or backward, make a flat whole until they no longer need it."""
         if not flat.resident and self.gatherer.is_running:
             self.gatherer.keep(self._units[flat])
@@ -118,10 +112,10 @@ class ShardedModel:
         self.reducer.reduce_all()
         with self.transport.together("step()", every_step=True):
             for flat in (*flats, *(flat for flat in self._units if not flat.trainable)):
-                flat.settle()
+                flat.commit_edits()
             self.damage = "A step was cut short"
             try:
-                self.tiers.finish_departure()
+                self.tiers.finish_offload()
                 self._share_failure()
                 with self.tiers.putting_off_failure():
                     yield
@@ -129,27 +123,28 @@ class ShardedModel:
             finally:
                 self.reducer.clear()
         # Only now is it known that no rank failed, and that all will come to these collectives.
-        with self._changing_pieces():
-            self._publish(flats)
+        with self._changing_partitions():
+            _gather_updates(flats)
         self.damage = None
         if self.policy.config.broadcast_buffers:
             self._broadcast_buffers()
 
-    def settle(self) -> None:
+    def commit_edits(self) -> None:
         """Make the shards fit to be read, by taking in the user's own edits. Use it `together`."""
         self._come_to_rest(self.flats)
         for flat in self.flats:
-            flat.settle()
+            flat.commit_edits()
 
     @contextmanager
     def repairing(self) -> Iterator[None]:
         """The body replaces this rank's state, and so undoes any damage. Use it `together`."""
         self.reducer.clear()
-        self.damage = self.tiers.failure = None
-        self.settle()
+        self.tiers.forget_failure()
+        self.damage = None
+        self.commit_edits()
         self.damage = "A checkpoint was only partly loaded"
         yield
-        self._publish(self.flats)
+        _gather_updates(self.flats)
         self.damage = None
 
     def refuse_if_damaged(self) -> None:
@@ -159,75 +154,196 @@ class ShardedModel:
                 "trained on nor saved. Mend the cause, and load a checkpoint."
             )
 
-    def _come_to_rest(self, flats: Sequence[Flat]) -> None:
-        self.refuse_if_damaged()
-        self.gatherer.release_all()
-        self.parking.bring_back()
-        for flat in flats:
-            flat.refuse_if_lent()
-
-    def _changing_pieces(self) -> AbstractContextManager[None]:
-        """With one group a piece is a shard, which publishing only reads."""
-        if self.transport.grid.groups == 1:
-            return nullcontext()
-        return self.transport.together("step(), sharing weights between groups", every_step=True)
-
-    def _publish(self, flats: Sequence[Flat]) -> None:
-        for flat in flats:
-            flat.publish()
-        for flat in flats:
-            flat.await_arrival()
-
-    def _share_failure(self) -> None:
-        if not self.tiers.has_files:
-            return
-        self.transport.agree(Kind.CALL, "step(), checking its files")
-        for rank, failure in enumerate(self.transport.exchange(self.tiers.failure)):
-            if failure:
-                self.damage = f"An offload file of rank {rank} failed: {failure}"
-                self.refuse_if_damaged()
-
     def stop_training(self) -> None:
         """Free all but the weights. Sharded ones can still be gathered, so the model still runs."""
         self.is_training = False
-        self.gatherer.release_all()
+        self.gatherer.stop_training()
         self.reducer.detach()
-        self.parking.bring_back(State.lp_params)
-        self.parking = Parking(self.transport.accelerator)
+        self.offloader.reload(State.lp_params)
+        self.offloader.discard()
         self.tiers.optimizer.let_go()
         self.pool.clear()
         for flat in self.flats:
-            flat.master = flat.shard
+            flat.drop_master()
         if not self._units:
             self._let_go()
 
     def dissolve(self, staying_sharded: Collection[torch.Tensor]) -> None:
         """Make the parameters ordinary again, or as `zero.Init` leaves them. Collective."""
         self.gatherer.detach()
-        self.parking.bring_back(State.lp_params, State.hp_params)
+        for wrapper in self._wrappers:
+            wrapper.stop()
+        self.offloader.reload(State.lp_params, State.hp_params)
         for flat in self.flats:
             flat.restore()
             allocate = partial(self.tiers.weights.allocate, flat.places.weights)
             for parameter, segment in zip(flat.parameters, flat.layout.segments, strict=True):
                 if parameter in staying_sharded and not flat.resident:
-                    EarlyShard(parameter, segment.name, self.transport, allocate).shard()
+                    copies = flat.group.copies
+                    EarlyShard(parameter, segment.name, self.transport, copies, allocate).shard()
         self.stop_training()
         self._let_go()
 
+    def _register_parameters(self) -> None:
+        weak_self = weakref.ref(self)
+        for index, flat in enumerate(self.flats):
+            for position, parameter in enumerate(flat.parameters):
+                owners.register(parameter, partial(_find, weak_self, index, position))
+        for parameter in self.module.parameters():  # in this order, which numbers them
+            marks.unmark(parameter)
+            if self.policy.shards_weights and (param := sharded_param_of(parameter)):
+                marks.mark(parameter, param.shape, param.flat.group.ranks.size)
+
     def _let_go(self) -> None:
-        registry.unregister(self)
         for flat in self.flats:
             for parameter in flat.parameters:
                 marks.unmark(parameter)
+                if sharded_param_of(parameter):  # one that stays sharded has a new owner
+                    owners.unregister(parameter)
         self.transport.close()
         self.flats, self._units = [], {}
 
+    @torch.no_grad()
+    def _broadcast_buffers(self) -> None:
+        for name, buffer in self.module.named_buffers():
+            if buffer.layout == torch.strided:
+                values = buffer.to(self.transport.device).contiguous()
+                copies = self._buffer_copies.get(name, self.transport.mesh.job)
+                self.transport.broadcast(values, copies)
+                if values is not buffer:
+                    buffer.data = values.to(buffer.device)
+
+    def _come_to_rest(self, flats: Sequence[Flat]) -> None:
+        self.refuse_if_damaged()
+        self.gatherer.release_all()
+        self.offloader.reload()
+        for flat in flats:
+            flat.refuse_if_summoned()
+
+    def _changing_partitions(self) -> AbstractContextManager[None]:
+        """Around `gather_updates`, which writes to a partition only if it is more than a shard."""
+        if not self.policy.replicates_weights:
+            return nullcontext()
+        return self.transport.together("step(), sharing weights between groups", every_step=True)
+
+    def _share_failure(self) -> None:
+        if not self.tiers.has_files:
+            return
+        self.transport.agree(RequestKind.CALL, "step(), checking its files")
+        for rank, failure in enumerate(self.transport.coordinator.exchange(self.tiers.failure)):
+            if failure:
+                self.damage = f"An offload file of rank {rank} failed: {failure}"
+                self.refuse_if_damaged()
+
+
+class ShardedParam(NamedTuple):
+    """The `ParamOwner` of a parameter that an engine has: its flat, and its position in that."""
+
+    model: ShardedModel
+    flat: Flat
+    position: int
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return self.flat.parameters[self.position]
+
+    @property
+    def segment(self) -> Segment:
+        return self.flat.layout.segments[self.position]
+
+    @property
+    def name(self) -> str:
+        return self.segment.name
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return self.model.serial_number, self.name
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.segment.shape
+
+    @property
+    def transport(self) -> Transport:
+        return self.model.transport
+
+    @property
+    def copies(self) -> RankGroup:
+        return self.flat.group.copies
+
+    @property
+    def is_sharded(self) -> bool:
+        return not self.flat.resident
+
+    @property
+    def is_running(self) -> bool:
+        return self.model.gatherer.is_running
+
+    def unshard_if_running(self) -> bool:
+        return self.model.unshard_if_running(self.flat)
+
+    def summon(self) -> None:
+        self.model.gatherer.free_idle()  # so that ranks stay alike if only some run the model
+        self.flat.summon(self.position)
+
+    def dismiss(self) -> bool:
+        return self.flat.dismiss(self.position)
+
+    def overwrite(self, values: torch.Tensor) -> None:
+        self.flat.overwrite(self.position, values)
+
+    def exact_values(self) -> torch.Tensor:
+        self.flat.commit_edits()
+        return self.flat.assemble(self.flat.weights_of(self.position))
+
+    @property
+    def unsplit_shape(self) -> tuple[int, ...]:
+        """Its shape in the unsplit model, which is its own unless a `ParamSpec` splits it."""
+        boxes = self.model.boxes.get(self.name)
+        return boxes.split.shape if boxes else tuple(self.shape)
+
+    def unsplit(self, own: torch.Tensor) -> torch.Tensor:
+        """From this rank's weights, gradient or state, those of the unsplit model. Collective."""
+        boxes = self.model.boxes.get(self.name)
+        return boxes.join(own) if boxes else own
+
+    def own_box(self, unsplit: torch.Tensor) -> torch.Tensor:
+        boxes = self.model.boxes.get(self.name)
+        return boxes.own(unsplit) if boxes else unsplit
+
+
+def sharded_param_of(parameter: torch.Tensor) -> ShardedParam | None:
+    owner = owners.owner_of(parameter)
+    return owner if isinstance(owner, ShardedParam) else None
+
+
+def _find(
+    weak_model: "weakref.ref[ShardedModel]", flat_index: int, position: int
+) -> ShardedParam | None:
+    model = weak_model()
+    return ShardedParam(model, model.flats[flat_index], position) if model else None
+
+
+def _gather_updates(flats: Sequence[Flat]) -> None:
+    for flat in flats:
+        flat.gather_updates()
+    for flat in flats:
+        flat.wait_for_gather()
+
+
+def _units_of(flats: Sequence[Flat]) -> dict[Flat, Unit]:
+    """The unit of each flat that is not resident. The flats of a unit are neighbours."""
+    sharded = [flat for flat in flats if not flat.resident]
+    runs = itertools.groupby(sharded, lambda flat: flat.plan.unit)
+    units = [Unit(list(members)) for _, members in runs]
+    return {flat: unit for unit in units for flat in unit.flats}
+
 
 def _units_by_module(
-    needs: dict[nn.Module, Parameters], units: list[Unit]
+    needs: Mapping[nn.Module, Parameters], units: Mapping[Flat, Unit]
 ) -> dict[nn.Module, list[Unit]]:
     """Every module above a sharded parameter is listed, so that we know when forward is running."""
-    unit_of = {p: unit for unit in units for flat in unit.flats for p in flat.parameters}
+    unit_of = {parameter: unit for flat, unit in units.items() for parameter in flat.parameters}
     return {
         module: list(dict.fromkeys(unit_of[p] for p in parameters if p in unit_of))
         for module, parameters in needs.items()

@@ -1,142 +1,75 @@
 """From a parameter to whatever keeps its weights: an engine's flat, or `zero.Init`."""
 
-from __future__ import annotations
-
-import weakref
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-if TYPE_CHECKING:
-    from anyzero.zero.init.early import EarlyShard
-    from anyzero.zero.model import ShardedModel
-    from anyzero.zero.params.flat import Flat
-    from anyzero.zero.plan.layout import Segment
-    from anyzero.zero.transport import Transport
+from anyzero.mesh.mesh import RankGroup
+from anyzero.zero.transport import Transport
 
 
 class ParamOwner(Protocol):
+    """What keeps one parameter's weights, and can make them whole."""
+
     @property
     def name(self) -> str: ...
+
     @property
-    def shape(self) -> torch.Size: ...
+    def key(self) -> tuple[int, str]:
+        """What owners are sorted by. The order is the same on every rank."""
+
+    @property
+    def shape(self) -> torch.Size:
+        """The parameter's shape when it is whole."""
+
     @property
     def transport(self) -> Transport: ...
 
     @property
-    def key(self) -> tuple[int, str]:
-        """It sorts alike on every rank."""
+    def copies(self) -> RankGroup:
+        """The ranks on which the whole parameter has the same values."""
+
+    @property
+    def is_sharded(self) -> bool: ...
 
     @property
     def is_running(self) -> bool:
         """Whether the model's own code is running, which must find its parameters whole."""
 
-    def gather_if_running(self) -> bool:
-        """Make the parameter whole for as long as that code may need it."""
+    def unshard_if_running(self) -> bool:
+        """Make the parameter whole for as long as that code may need it, and say if it is."""
 
-    @property
-    def is_sharded(self) -> bool: ...
+    def summon(self) -> None:
+        """Give the parameter whole values of its own, until it is dismissed. Collective."""
 
-    def lend(self) -> None:
-        """Give the parameter whole values of its own. Collective."""
-
-    def take_back(self) -> bool:
-        """Whether that ended the last loan, and so dropped the whole values."""
+    def dismiss(self) -> bool:
+        """Undo one `summon`. Say whether that was the last, so that the values are gone."""
 
     def overwrite(self, values: torch.Tensor) -> None:
-        """Give the parameter new values, which must be the same on every rank."""
+        """Give the parameter new values, which must be the same on all of its copies."""
 
     def exact_values(self) -> torch.Tensor:
         """A whole copy, of the master weights if there are any. Collective."""
 
 
-class ShardedParam(NamedTuple):
-    model: ShardedModel
-    flat: Flat
-    position: int
-
-    @property
-    def parameter(self) -> torch.nn.Parameter:
-        return self.flat.parameters[self.position]
-
-    @property
-    def segment(self) -> Segment:
-        return self.flat.layout.segments[self.position]
-
-    @property
-    def name(self) -> str:
-        return self.segment.name
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.segment.shape
-
-    @property
-    def transport(self) -> Transport:
-        return self.model.transport
-
-    @property
-    def key(self) -> tuple[int, str]:
-        return self.model.serial_number, self.name
-
-    @property
-    def is_running(self) -> bool:
-        return self.model.gatherer.is_running
-
-    def gather_if_running(self) -> bool:
-        return self.model.gather_if_running(self.flat)
-
-    @property
-    def is_sharded(self) -> bool:
-        return not self.flat.resident
-
-    def lend(self) -> None:
-        self.model.gatherer.drop_idle()  # so that ranks stay alike if only some run the model
-        self.flat.lend(self.position)
-
-    def take_back(self) -> bool:
-        self.flat.take_back(self.position)
-        return self.position not in self.flat.borrowers
-
-    def overwrite(self, values: torch.Tensor) -> None:
-        self.flat.overwrite(self.position, values)
-
-    def exact_values(self) -> torch.Tensor:
-        self.flat.settle()
-        return self.flat.assemble(self.flat.weights_of(self.position))
+# Not an attribute of the parameter, which would be pickled with it.
+_finders = WeakTensorKeyDictionary()
 
 
-# Weak on both sides, and not an attribute, so it neither keeps a model alive nor gets pickled.
-# The model's hooks hold the flats, so an entry lasts while they do, even once the engine is gone.
-_places = WeakTensorKeyDictionary()
-early_shards = WeakTensorKeyDictionary()
+def register(parameter: torch.Tensor, find: Callable[[], ParamOwner | None]) -> None:
+    """`find` must not keep the parameter alive. It gives `None` once the owner is gone."""
+    _finders[parameter] = find
 
 
-def register(model: ShardedModel) -> None:
-    for flat in model.flats:
-        for position, parameter in enumerate(flat.parameters):
-            _places[parameter] = (weakref.ref(flat), position)
-
-
-def unregister(model: ShardedModel) -> None:
-    for flat in model.flats:
-        for parameter in flat.parameters:
-            del _places[parameter]
-
-
-def sharded_param_of(parameter: torch.Tensor) -> ShardedParam | None:
-    if (place := _places.get(parameter)) is None or (flat := place[0]()) is None:
-        return None
-    return ShardedParam(flat.model, flat, place[1])
-
-
-def early_shard_of(parameter: torch.Tensor) -> EarlyShard | None:
-    return early_shards.get(parameter)  # type: ignore[no-any-return]
+def unregister(parameter: torch.Tensor) -> None:
+    del _finders[parameter]
 
 
 def owner_of(parameter: torch.Tensor) -> ParamOwner | None:
-    return sharded_param_of(parameter) or early_shard_of(parameter)
+    find = _finders.get(parameter)
+    return find() if find else None
 
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:

@@ -1,62 +1,56 @@
-"""The choke point: every collective that the engine makes passes through here."""
+"""The choke point: every collective that ZeRO makes passes through here."""
 
-import json
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from anyzero.comm import Group, Handle, SharedBuffer, Term
 from anyzero.errors import CommunicationError
 from anyzero.hal.accelerator import Accelerator
-from anyzero.mesh.coordinator import Coordinator
-from anyzero.zero.agreement.board import Kind, describe_mismatch
-from anyzero.zero.agreement.lockstep import Lockstep
-from anyzero.zero.comm_stream import CommStream
-from anyzero.zero.grid import Grid
-from anyzero.zero.stopwatch import Stopwatch
+from anyzero.hal.collectives import Handle, SharedBuffer, Term
+from anyzero.mesh.mesh import Mesh, RankGroup
+from anyzero.mesh.shard_group import ShardGroup
+from anyzero.zero.agreement.interface import Agreement, RequestKind, describe_mismatch
 
 
 class Transport:
-    """All ranks make each collective: inside `together`, or once `agree` has granted it."""
+    """One engine's way of moving tensors between the ranks of a mesh. Making it is collective.
 
-    def __init__(self, accelerator: Accelerator, group: Group = None) -> None:
-        self.accelerator, self.group = accelerator, group
+    All the ranks of a group must make each collective. So a collective is made either inside
+    `together`, or once `agree` has granted it.
+    """
+
+    def __init__(self, accelerator: Accelerator, mesh: Mesh, agreement: Agreement) -> None:
+        self.accelerator, self.mesh, self.agreement = accelerator, mesh, agreement
+        self.coordinator = mesh.coordinator
         self.device = torch.device(accelerator.current_device_name())
-        self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
-        self.grid = Grid(self.rank, self.ranks, groups=1, within=group)
-        self.agreement, self.coordinator = Lockstep(), Coordinator.of(group)
         self._collectives = accelerator.create_collectives()
-        self._waiting = Stopwatch()
+        self.overlaps = self._collectives.overlaps(mesh.job.process_group)
+        """Whether a collective runs beside compute, so that starting it early saves time."""
+        self.shards_written: Any = None
+        """An event that compute reaches when the last `together` is done with the shards."""
+        self._waiting = _WaitClock()
         self._gathers = CommStream(accelerator, self._in_collective)
         self._reductions = CommStream(accelerator, self._in_collective)
         self._history = 0
-        self._is_read_by_others = False
-
-    @property
-    def process_group(self) -> Any:
-        return self.group or dist.group.WORLD
-
-    @cached_property
-    def overlaps(self) -> bool:
-        """The first time, it is collective."""
-        return self._collectives.overlaps(self.group)
-
-    @cached_property
-    def reduces_terms(self) -> bool:
-        """Whether `reduce_terms` can be used. The first time, it is collective."""
-        return self.grid.groups == 1 and self._collectives.shared_memory(self.group) is not None
+        self._has_shared_memory = False
 
     @property
     def waited_seconds(self) -> float:
         """How long the host has been in collectives, or waiting for other ranks."""
         return self._waiting.seconds
 
-    def agree(self, kind: Kind, about: str, *subject: Any, **options: Any) -> bool:
+    def close(self) -> None:
+        self._collectives.close()
+
+    # ---- Keeping the ranks in step ---------------------------------------------------------------
+
+    def agree(self, kind: RequestKind, about: str, *subject: Any, **options: Any) -> bool:
+        """As `Agreement.request`."""
         try:
             with self._waiting:
                 return self.agreement.request(kind, about, *subject, **options)
@@ -66,106 +60,124 @@ class Transport:
 
     def meet(self, call: str) -> None:
         """Wait until every rank is in this call. Ranks in different ones all raise, naming both."""
-        self.agree(Kind.CALL, call)
-        if type(self.agreement) is Lockstep and self.ranks > 1:
-            calls = self.exchange(call)
-            for rank, other in enumerate(calls):
-                if other != calls[0]:
-                    raise CommunicationError(describe_mismatch(calls[0], rank, other))
+        self.agree(RequestKind.CALL, call)
+        if self.agreement.waits_for_ranks or self.mesh.size == 1:
+            return
+        # A rank that is in a collective instead never comes to the coordinator. A library that
+        # checks its calls can tell at once, which is better than waiting for the timeout.
+        self._barrier(call)
+        calls = self.coordinator.exchange(call)
+        for rank, other in enumerate(calls):
+            if other != calls[0]:
+                raise CommunicationError(describe_mismatch(calls[0], rank, other))
 
     @contextmanager
     def together(self, call: str, *, every_step: bool = False) -> Iterator[None]:
         """A call that every rank makes. Meanwhile none runs the model, so shards may be written.
 
-        Ranks in lockstep can compare calls only through the device, which is too slow `every_step`.
+        Ranks in lockstep do not compare the names of a call that comes `every_step`, to save time.
         """
-        self._line_up(call) if every_step else self.meet(call)
+        if every_step:
+            self._line_up(call)
+        else:
+            self.meet(call)
         with self.agreement.reporting(call):
             yield
         self.shards_written = self.accelerator.current_stream().record_event()
         self._line_up(f"the end of {call}")
 
-    def allocate_shared(self, piece_bytes: int) -> SharedBuffer | None:
-        """Memory of which the ranks of a group have a piece each, if all groups can have it."""
-        if self.grid.size == 1:  # it would save little, and a forked child would share it
-            return None
-        with self._in_collective():
-            memory = self._collectives.shared_memory(self.grid.within)
-            shared = memory.allocate(piece_bytes) if memory else None
-        if self.grid.groups > 1 and not all(self.exchange(shared is not None)):
-            return None
-        self._is_read_by_others |= shared is not None
-        return shared
-
-    @torch.inference_mode(False)  # gloo's threads may not write to views made in inference mode
-    def gather(
-        self, subject: str, whole: torch.Tensor, shard: torch.Tensor, among: Group
-    ) -> Handle:
-        self._note("gather", subject)
-        return self._gathers.start(
-            lambda: self._collectives.all_gather(as_bytes(whole), as_bytes(shard), among)
-        )
-
-    def reduce(self, subject: str, shard: torch.Tensor, whole: torch.Tensor) -> Handle:
-        """Sum `whole` over the ranks into `shard`, which is one part of it or is all of it."""
-        self._note("reduce", subject)
-        if shard is whole:
-            return self._reductions.start(lambda: self._collectives.all_reduce(whole, self.group))
-        return self._reductions.start(lambda: self._reduce_scatter(shard, whole))
-
-    def reduce_terms(
-        self, subject: str, shard: torch.Tensor, terms: Sequence[Term]
-    ) -> torch.Tensor:
-        """As `SharedMemory.reduce_scatter`."""
-        self._note("reduce", subject)
-        with self._in_collective():
-            memory = self._collectives.shared_memory(self.group)
-            assert memory is not None
-            return memory.reduce_scatter(shard, terms)
-
-    def broadcast(self, subject: str, tensor: torch.Tensor, source: int) -> None:
-        self._note("broadcast", subject)
-        with self._in_collective():
-            self._collectives.broadcast(as_bytes(tensor), source, self.group).wait()
-
-    def share(self, value: Any, source: int) -> Any:
-        """Give every rank the source's value, which is anything that JSON can hold."""
-        encoded = json.dumps(value).encode()
-        length = torch.tensor([len(encoded)], device=self.device)
-        self.broadcast("a length", length, source)
-        text = self._on_device(encoded if self.rank == source else b"", int(length))
-        self.broadcast("a message", text, source)
-        return json.loads(text.cpu().numpy().tobytes())
-
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value, which is anything that JSON can hold."""
-        encoded = json.dumps(value).encode()
-        lengths = self._stack("lengths", torch.tensor([len(encoded)], device=self.device))
-        texts = self._stack("messages", self._on_device(encoded, int(lengths.max())))
-        return [json.loads(text.tobytes()) for text in texts.numpy()]
-
     def take_fingerprint(self, more: object) -> int:
-        """A digest of `more`, and of the calls since the last one. It is exact in fp32."""
+        """A digest of `more`, and of the collectives since the last one. It is exact in fp32."""
         self._note("check", str(more))
         fingerprint, self._history = self._history % (1 << 24), 0
         return fingerprint
 
-    def close(self) -> None:
-        self._collectives.close()
+    # ---- Collectives -----------------------------------------------------------------------------
+
+    @torch.inference_mode(False)  # gloo's threads may not write to views made in inference mode
+    def gather(
+        self, subject: str, whole: torch.Tensor, own: torch.Tensor, among: RankGroup
+    ) -> Handle:
+        """Start filling `whole` with each rank's `own`, in the order of their ranks."""
+        self._note("gather", subject)
+        all_gather, group = self._collectives.all_gather, among.process_group
+        return self._gathers.start(lambda: all_gather(as_bytes(whole), as_bytes(own), group))
+
+    def reduce(
+        self, subject: str, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup
+    ) -> Handle:
+        """Start summing a flat's `whole` gradient into `shard`, which at stage 0 is all of it."""
+        self._note("reduce", subject)
+        return self._reductions.start(lambda: self._start_reduction(shard, whole, group))
+
+    def all_reduce(self, subject: str, tensor: torch.Tensor) -> None:
+        """Sum a tensor over the whole job, in place."""
+        self._note("reduce", subject)
+        job = self.mesh.job.process_group
+        self._reductions.start(lambda: self._collectives.all_reduce(tensor, job)).wait()
+
+    def broadcast(self, tensor: torch.Tensor, among: RankGroup, source: int = 0) -> None:
+        """Give the group the values of its rank `source`."""
+        with self._in_collective():
+            self._collectives.broadcast(as_bytes(tensor), source, among.process_group).wait()
+
+    # ---- Shared memory ---------------------------------------------------------------------------
+
+    def allocate_shared(self, partition_bytes: int, among: RankGroup) -> SharedBuffer | None:
+        """Memory with a partition for each rank of the group, if every such group can have it."""
+        if among.size == 1:  # it would save little, and a forked child would share it
+            return None
+        with self._in_collective():
+            memory = self._collectives.shared_memory(among.process_group)
+            shared = memory.allocate(partition_bytes) if memory else None
+        if among.size < self.mesh.size and not all(self.coordinator.exchange(shared is not None)):
+            return None
+        self._has_shared_memory |= shared is not None
+        return shared
+
+    def can_reduce_terms(self, group: ShardGroup) -> bool:
+        """Whether `reduce_terms` can serve that group. The first time, it is collective."""
+        if group.across or group.summed:
+            return False
+        return self._collectives.shared_memory(group.ranks.process_group) is not None
+
+    def reduce_terms(
+        self, subject: str, shard: torch.Tensor, terms: Sequence[Term], group: ShardGroup
+    ) -> torch.Tensor:
+        """As `SharedMemory.reduce_scatter`."""
+        self._note("reduce", subject)
+        with self._in_collective():
+            memory = self._collectives.shared_memory(group.ranks.process_group)
+            assert memory is not None
+            return memory.reduce_scatter(shard, terms)
+
+    # ---- Internals -------------------------------------------------------------------------------
 
     def _line_up(self, call: str) -> None:
-        self.agree(Kind.CALL, call)
-        if self._is_read_by_others and type(self.agreement) is Lockstep:  # which never waits
-            nothing = torch.zeros(1, device=self.device)
-            self.reduce(call, nothing, nothing).wait()
+        """Make sure that no other rank is still reading this one's shards."""
+        self.agree(RequestKind.CALL, call)
+        if self._has_shared_memory and not self.agreement.waits_for_ranks:
+            self._barrier(call)
 
-    def _reduce_scatter(self, shard: torch.Tensor, whole: torch.Tensor) -> Handle:
-        grid, reduce_scatter = self.grid, self._collectives.reduce_scatter
-        if grid.groups == 1:
-            return reduce_scatter(shard, whole, self.group)
-        piece = whole[grid.piece_of(len(whole))]
-        reduce_scatter(piece, whole, grid.within).wait()
-        return reduce_scatter(shard, piece, grid.across)
+    def _barrier(self, call: str) -> None:
+        self.all_reduce(call, torch.zeros(1, device=self.device))
+
+    def _start_reduction(
+        self, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup
+    ) -> Handle:
+        collectives = self._collectives
+        if shard is whole:
+            handle = collectives.all_reduce(whole, group.ranks.process_group)
+        elif group.across is None:
+            handle = collectives.reduce_scatter(shard, whole, group.ranks.process_group)
+        else:
+            partition = whole[group.partition_of(len(whole))]
+            collectives.reduce_scatter(partition, whole, group.within.process_group).wait()
+            handle = collectives.reduce_scatter(shard, partition, group.across.process_group)
+        if group.summed is None:
+            return handle
+        handle.wait()
+        return collectives.all_reduce(shard, group.summed.process_group)
 
     @contextmanager
     def _in_collective(self) -> Iterator[None]:
@@ -176,16 +188,71 @@ class Transport:
             self.agreement.raise_if_broken("a collective")
             raise
 
-    def _on_device(self, text: bytes, length: int) -> torch.Tensor:
-        return torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8).to(self.device)
-
-    def _stack(self, subject: str, own: torch.Tensor) -> torch.Tensor:
-        rows = own.new_empty(self.ranks, len(own))
-        self.gather(subject, rows, own, self.group).wait()
-        return rows.cpu()
-
     def _note(self, action: str, subject: str) -> None:
         self._history = zlib.crc32(f"{action} {subject}".encode(), self._history)
+
+
+class CommStream:
+    """A side stream for collectives, so that they overlap with compute.
+
+    It makes the engine's only two stream waits: one as a call starts, and one as it is awaited.
+    Buffers are allocated and freed on the compute stream, and never between those two waits, so
+    the allocator needs no `record_stream`, which would make it hold on to memory.
+    """
+
+    def __init__(
+        self, accelerator: Accelerator, around: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Each start and each wait happens within `around()`."""
+        self._accelerator, self._around = accelerator, around
+        self._stream = accelerator.Stream()
+
+    def start(self, call: Callable[[], Handle]) -> Handle:
+        self.follow_compute()
+        with self._around(), self._accelerator.stream(self._stream):
+            return _StreamHandle(self, call())
+
+    def finish(self, handle: Handle) -> None:
+        with self._around(), self._accelerator.stream(self._stream):
+            handle.wait()
+        self.lead_compute()
+
+    def follow_compute(self) -> None:
+        """Compute wrote the call's input, and may still be reading the memory of its output."""
+        self._stream.wait_event(self._accelerator.current_stream().record_event())
+
+    def lead_compute(self) -> None:
+        """Compute is about to read the call's output, or to reuse its buffers."""
+        self._accelerator.current_stream().wait_event(self._stream.record_event())
+
+
+@dataclass(frozen=True)
+class _StreamHandle:
+    """A collective that has been started on a side stream."""
+
+    stream: CommStream
+    handle: Handle
+
+    def wait(self) -> None:
+        self.stream.finish(self.handle)
+
+
+class _WaitClock:
+    """A running total of the time spent inside `with` blocks, which may nest."""
+
+    def __init__(self) -> None:
+        self.seconds = self._start = 0.0
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        if not self._depth:
+            self._start = perf_counter()
+        self._depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self.seconds += perf_counter() - self._start
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

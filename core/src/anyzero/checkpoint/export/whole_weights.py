@@ -9,29 +9,32 @@ from torch import nn
 from anyzero.checkpoint.failures import failing_together
 from anyzero.checkpoint.state.model import ModelState, is_frozen
 from anyzero.mesh.coordinator import Coordinator
-from anyzero.zero.access import GatheredParameters
+from anyzero.zero.gathered_parameters import GatheredParameters
 from anyzero.zero.model import ShardedModel
 
 
 def consolidate(
     module: nn.Module, sharded: ShardedModel, exclude_frozen: bool, keep: bool
 ) -> dict[str, Any] | None:
-    """Gather the whole state dict, in the dtypes that the model computes in. Collective.
+    """Gather the unsplit model's state dict, in the dtypes that the model computes in. Collective.
 
     A rank that passes `keep` gets it in host memory. The others only help, and get `None`.
     """
-    sharded.settle()
+    sharded.commit_edits()
     model = ModelState(module)
     state: dict[str, Any] = {}
     for param, names in model.parameters.items():
         if not (exclude_frozen and is_frozen(param)):
             _, flat, position = param
-            values = flat.assemble(flat.weights_of(position))
+            values = param.unsplit(flat.assemble(flat.weights_of(position)))
             if keep:
                 state |= dict.fromkeys(names, values.to(flat.dtype).cpu())
+    split = {b: sharded.boxes[name] for name, b in module.named_buffers() if name in sharded.boxes}
     for name, value in model.others.items():
-        is_tensor = isinstance(value, torch.Tensor)
-        state[name] = value.detach().to("cpu", copy=True) if is_tensor else value
+        if isinstance(value, torch.Tensor):
+            value = split[value].join(value) if value in split else value
+            value = value.detach().to("cpu", copy=True)
+        state[name] = value
     return state if keep else None
 
 

@@ -21,8 +21,7 @@ from anyzero.errors import warn
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.optim.groups import Pairing
 from anyzero.optim.optimizer import ShardedOptimizer
-from anyzero.zero.model import ShardedModel
-from anyzero.zero.owners import ShardedParam
+from anyzero.zero.model import ShardedModel, ShardedParam
 from anyzero.zero.params.local_slice import LocalSlice
 
 

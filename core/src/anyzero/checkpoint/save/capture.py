@@ -16,8 +16,7 @@ from anyzero.checkpoint.state.components import Components
 from anyzero.checkpoint.state.model import ModelState, is_frozen
 from anyzero.errors import warn
 from anyzero.mesh.coordinator import Coordinator
-from anyzero.zero.model import ShardedModel
-from anyzero.zero.owners import ShardedParam
+from anyzero.zero.model import ShardedModel, ShardedParam
 from anyzero.zero.params.local_slice import LocalSlice
 
 _Report = dict[str, Any]

@@ -4,15 +4,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from anyzero.comm import Group
 from anyzero.config import BatchSizes, Config, ConfigSource
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
+from anyzero.mesh.mesh import Mesh
 from anyzero.optim.from_config.factory import build_optimizer
 from anyzero.optim.optimizer import ShardedOptimizer, has_lost_its_state
 from anyzero.optim.probe.elementwise import require_steppable
@@ -54,7 +53,7 @@ def data_loader(
     collate_fn: Callable[[list[Any]], Any] | None,
     batch_sizes: BatchSizes,
     config: Config,
-    group: Group = None,
+    mesh: Mesh,
 ) -> DataLoader[Any] | None:
     if dataset is None:
         return None
@@ -63,7 +62,7 @@ def data_loader(
     return DataLoader(
         dataset,
         batch_sizes.micro,
-        sampler=DistributedSampler(dataset, dist.get_world_size(group), dist.get_rank(group)),
+        sampler=DistributedSampler(dataset, mesh.data_size, mesh.data_rank),
         collate_fn=collate_fn,
         drop_last=config.dataloader_drop_last,
     )

@@ -10,9 +10,12 @@ from torch.optim import Optimizer
 from anyzero.config import BatchSizes, Config
 from anyzero.errors import AcceleratorError, ConfigError
 from anyzero.hal.accelerator import Accelerator
-from anyzero.zero.owners import early_shard_of, owner_of, shape_of
-from anyzero.zero.params.placeholder import is_hidden
-from anyzero.zero.plan.policy import DTYPES
+from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.optim.probe.elementwise import require_elementwise, require_fit_for_boxes
+from anyzero.zero.init.early import early_shard_of
+from anyzero.zero.owners import owner_of, shape_of
+from anyzero.zero.params.placeholder import is_placeholder
+from anyzero.zero.plan.policy import DTYPES, Policy
 from anyzero.zero.plan.precision import check_autocast
 
 _SHARED_SECTIONS = set(
@@ -50,12 +53,17 @@ def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> N
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ConfigError(f"{name} has no values yet. Materialise the model before initialize.")
-        if (early := early_shard_of(parameter)) and (early.is_running or early.borrowers):
+        if hasattr(parameter, "device_mesh"):  # importing DTensor takes a second
+            raise ConfigError(
+                f"{name} is a DTensor. Make its local tensor the parameter, and describe that in "
+                "param_specs=."
+            )
+        if (early := early_shard_of(parameter)) and (early.is_running or early.summons):
             raise ConfigError(
                 f"{name} is still inside zero.Init or GatheredParameters. "
                 "Call initialize after the `with` block."
             )
-        if is_hidden(parameter) and not owner_of(parameter):
+        if is_placeholder(parameter) and not owner_of(parameter):
             raise ConfigError(
                 f"{name} lost its values in an initialize that failed. Build the model again."
             )
@@ -71,8 +79,18 @@ def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> N
             )
 
 
+def check_optimizer(
+    optimizer: Optimizer | None, policy: Policy, specs: ModelSpecs, device: torch.device
+) -> None:
+    if optimizer and specs.splits:
+        require_fit_for_boxes(optimizer, device)
+    elif optimizer and policy.shards_optimizer:
+        require_elementwise(optimizer, device)
+
+
 def shared_facts(
     model: nn.Module,
+    specs: ModelSpecs,
     optimizer: Optimizer | None,
     trainable: dict[torch.Tensor, int],
     config: Config,
@@ -87,7 +105,9 @@ def shared_facts(
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         role = f"in group {trainable[tensor]}" if tensor in trainable else "not trained"
         role += ", from zero.Init" if early_shard_of(tensor) else ""
-        yield f"{name} ({tuple(shape_of(tensor))}, {tensor.dtype}, {role})"
+        role += f", {spec}" if (spec := specs.describe(tensor)) else ""
+        shape = specs.splits[tensor].shape if tensor in specs.splits else tuple(shape_of(tensor))
+        yield f"{name} ({shape}, {tensor.dtype}, {role})"
 
 
 def _settings(section: dict[str, Any], prefix: str = "") -> Iterator[str]:

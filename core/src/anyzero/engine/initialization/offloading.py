@@ -1,6 +1,5 @@
 """What must hold before state can be offloaded."""
 
-import socket
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +7,14 @@ from pathlib import Path
 from torch.optim import Optimizer
 
 from anyzero.errors import warn
+from anyzero.hal.host import this_host
+from anyzero.mesh.coordinator import Coordinator
 from anyzero.optim.rules.formulas import formula_of
 from anyzero.optim.rules.kernels import Kernels
-from anyzero.zero.consensus import failing_together
 from anyzero.zero.offload.folders import check_folder, disk_of
 from anyzero.zero.offload.places import Place
 from anyzero.zero.plan.blueprint import Blueprint
 from anyzero.zero.plan.policy import Policy
-from anyzero.zero.transport import Transport
 
 
 def suited_to(policy: Policy, optimizer: Optimizer | None) -> Policy:
@@ -26,11 +25,11 @@ def suited_to(policy: Policy, optimizer: Optimizer | None) -> Policy:
             f"This {type(optimizer).__name__} has no fused op, so its state cannot go in files, "
             "and stays in host memory. Adam, AdamW, Lion, Adagrad and SGD have one."
         )
-    return replace(policy, can_stream_optimizer=False)
+    return replace(policy, can_step_in_chunks=False)
 
 
-def check_folders(blueprint: Blueprint, kernels: Kernels, transport: Transport) -> None:
-    """Collective."""
+def check_folders(blueprint: Blueprint, kernels: Kernels, coordinator: Coordinator) -> None:
+    """Raise unless the folders have room for all the ranks of each host. Collective."""
     config = blueprint.policy.config
     state_tensors = len(kernels.step.state_names) if kernels.step else 0
     wanted = {
@@ -42,8 +41,9 @@ def check_folders(blueprint: Blueprint, kernels: Kernels, transport: Transport) 
     }
     if not folders:
         return
-    neighbours = transport.exchange(socket.gethostname()).count(socket.gethostname())
-    with failing_together(transport):
+    machine = this_host().machine
+    neighbours = coordinator.exchange(machine).count(machine)
+    with coordinator.failing_together():
         needed = Counter[int]()
         for key, folder in folders.items():
             needed[disk_of(folder)] += neighbours * wanted[key][1][Place.DISK]

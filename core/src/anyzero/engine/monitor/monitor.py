@@ -11,7 +11,7 @@ from torch import nn
 
 from anyzero import comm
 from anyzero.engine.monitor.log import logger, make_visible
-from anyzero.engine.monitor.stopwatch import Stopwatch
+from anyzero.engine.monitor.phase_timer import PhaseTimer
 from anyzero.engine.monitor.writers import Writers
 from anyzero.zero.model import ShardedModel
 
@@ -20,6 +20,8 @@ _NOTHING = nullcontext()
 
 @dataclass(frozen=True)
 class StepReport:
+    """The engine's figures after one update."""
+
     steps: int
     samples: int
     skipped_steps: int
@@ -29,17 +31,19 @@ class StepReport:
 
 
 class Monitor:
+    """What prints an engine's progress, times it and writes it out, as the config asks."""
+
     def __init__(self, module: nn.Module, sharded: ShardedModel) -> None:
         config, transport = sharded.policy.config, sharded.transport
         calls = config.comms_logger
         if calls.enabled:  # a config that is silent leaves what the script chose
             comm.configure(**calls.model_dump(include=set(type(calls).model_fields)))
-        reports = transport.rank == 0
+        reports = transport.mesh.rank == 0
         interval = config.steps_per_print or math.inf
         self._interval = math.ceil(interval) if reports and interval < math.inf else 0
         self._breakdown = reports and config.wall_clock_breakdown
         self._scales_loss = config.fp16.enabled
-        self._stopwatch = Stopwatch(transport)
+        self._timer = PhaseTimer(transport)
         self._writers = Writers(config) if reports else None
         self._profiler = None
         if reports and config.flops_profiler.enabled:
@@ -73,7 +77,7 @@ class Monitor:
         if prints:
             self._print(report, figures)
         if self._breakdown or self._profiler:
-            times = self._stopwatch.take()
+            times = self._timer.take()
             if self._breakdown:
                 figures |= times.events()
                 if prints or not self._interval:
@@ -94,7 +98,7 @@ class Monitor:
     def _measuring(self, name: str) -> Iterator[None]:
         with ExitStack() as stack:
             if self._breakdown or (self._profiler and self._profiler.is_timing):
-                stack.enter_context(self._stopwatch.timing(name))
+                stack.enter_context(self._timer.timing(name))
             if self._profiler and self._profiler.is_counting and name != "step":
                 stack.enter_context(self._profiler.counting(name))
             yield

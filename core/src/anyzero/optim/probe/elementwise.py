@@ -4,11 +4,12 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero.errors import ConfigError
-from anyzero.optim.kinds import is_known
+from anyzero.optim.kinds import ELEMENTWISE, is_known, kind_of
 from anyzero.optim.probe.trials import samples, small_shape, try_out
 from anyzero.optim.rules.base import is_made_for_placeholder
 
 _SHAPE, _CUT = (160, 144), 1000  # large enough that factored optimizers do factor it
+_NOT_ELEMENTWISE = "its step depends on more than one element at a time"
 
 
 def require_steppable(optimizer: Optimizer, device: torch.device) -> None:
@@ -34,8 +35,26 @@ def require_steppable(optimizer: Optimizer, device: torch.device) -> None:
 
 def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
     """From stage 1, each rank gives it flat slices. LAMB and Muon have rules of their own."""
-    if is_known(optimizer):
+    if not is_known(optimizer) and (reason := _why_not_elementwise(optimizer, device)):
+        raise ConfigError(
+            f"{type(optimizer).__name__} cannot step on flat shards: {reason}. "
+            "Use an element-wise optimizer, such as AdamW or SGD, or use stage 0."
+        )
+
+
+def require_fit_for_boxes(optimizer: Optimizer, device: torch.device) -> None:
+    """With split parameters, it sees only this rank's box of each, at any stage."""
+    if kind_of(optimizer) in ELEMENTWISE:
         return
+    reason = _NOT_ELEMENTWISE if is_known(optimizer) else _why_not_elementwise(optimizer, device)
+    if reason:
+        raise ConfigError(
+            f"{type(optimizer).__name__} cannot step on a model that param_specs= splits: "
+            f"{reason}. Use an element-wise optimizer, such as AdamW or SGD."
+        )
+
+
+def _why_not_elementwise(optimizer: Optimizer, device: torch.device) -> str | None:
     given = samples(_SHAPE, device)
     slices = given.flatten(1).tensor_split([_CUT], dim=1)
     try:
@@ -43,12 +62,10 @@ def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
             whole = try_out(optimizer, group, given)[0].flatten()
             sliced = torch.cat([try_out(optimizer, group, part)[0] for part in slices])
             if not (whole - sliced).norm() < 1e-4 * whole.norm():
-                raise ValueError("its step depends on more than one element at a time")
+                return _NOT_ELEMENTWISE
     except Exception as error:
-        raise ConfigError(
-            f"{type(optimizer).__name__} cannot step on flat shards: {_reason(error)}. "
-            "Use an element-wise optimizer, such as AdamW or SGD, or use stage 0."
-        ) from error
+        return _reason(error) or type(error).__name__
+    return None
 
 
 def _reason(error: Exception) -> str:

@@ -12,12 +12,12 @@ from anyzero.optim.rules.fused import FusedRule
 from anyzero.optim.rules.kernels import Kernels
 from anyzero.optim.rules.torch_rule import TorchRule
 from anyzero.optim.rules.whole_tensor import LambRule, MuonRule
-from anyzero.optim.shards import Shard
+from anyzero.optim.shards import FlatShard
 from anyzero.zero.model import ShardedModel
 
 
 def choose_rule(
-    optimizer: Optimizer, shards: Sequence[Shard], model: ShardedModel, kernels: Kernels
+    optimizer: Optimizer, shards: Sequence[FlatShard], model: ShardedModel, kernels: Kernels
 ) -> Rule:
     if kernels.step and (formula := formula_of(optimizer)):
         return FusedRule(optimizer, shards, formula, kernels.step)

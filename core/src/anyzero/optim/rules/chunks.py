@@ -5,37 +5,41 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from anyzero.hal.ops import Chunk
-from anyzero.optim.shards import Piece, Shard
-from anyzero.zero.offload import store
+from anyzero.optim.shards import FlatShard, ParamShard
+from anyzero.zero.offload import arrays
+from anyzero.zero.offload.arrays import Array
 from anyzero.zero.offload.places import Place
-from anyzero.zero.offload.ring import Job, Operand, Ring
+from anyzero.zero.offload.ring import Operand, Ring, Window
 from anyzero.zero.offload.staging import spans
-from anyzero.zero.offload.store import Store
 from anyzero.zero.params.local_slice import LocalSlice
 
 
 class ShardState:
-    def __init__(self, shard: Shard) -> None:
+    """The optimizer state of one flat's shard: an array for each key, in the shard's place."""
+
+    def __init__(self, shard: FlatShard) -> None:
         self._gradient, self._flat = shard.gradient, shard.gradient.flat
         self.is_offloaded = self._flat.places.optimizer is not Place.DEVICE
-        self.tensors: dict[str, Store] = {}
+        self.tensors: dict[str, Array] = {}
 
     def allocate(self, keys: Sequence[str], value: float) -> None:
         flat, place = self._flat, self._flat.places.optimizer
-        for key in () if self.tensors else keys:
+        if self.tensors:
+            return
+        for key in keys:
             self.tensors[key] = flat.tiers.optimizer.allocate(
                 place, len(flat.master), torch.float32
             )
             if value or place is not Place.DISK:
-                store.fill(self.tensors[key], slice(None), value)
+                arrays.fill(self.tensors[key], slice(None), value)
 
-    def reset(self, piece: Piece, value: float) -> None:
+    def reset(self, param: ParamShard, value: float) -> None:
         for tensor in self.tensors.values():
-            store.fill(tensor, piece.in_shard, value)
+            arrays.fill(tensor, param.in_shard, value)
 
-    def holdings(self, piece: Piece) -> dict[str, LocalSlice]:
+    def local_slices(self, param: ParamShard) -> dict[str, LocalSlice]:
         return {
-            key: LocalSlice(piece.segment, self._flat.owned, [tensor])
+            key: LocalSlice(param.segment, self._flat.shard_range, [tensor])
             for key, tensor in self.tensors.items()
         }
 
@@ -50,20 +54,20 @@ class ShardState:
             weights=flat.shard[:] if writes_weights else None,
         )
 
-    def jobs(self) -> list[Job]:
+    def windows(self) -> list[Window]:
         flat = self._flat
         operands = [Operand(flat.master), Operand(self._gradient.shard, is_written=False)]
         operands += map(Operand, self.tensors.values())
         if flat.master is not flat.shard:
             operands.append(Operand(flat.shard, is_read=False))
-        return [Job(operands, span) for span in spans(len(flat.master))]
+        return [Window(operands, span) for span in spans(len(flat.master))]
 
 
 def chunks_on_host(states: Sequence[ShardState], ring: Ring) -> Iterator[tuple[ShardState, Chunk]]:
-    """The op must be run on each before the next is asked for."""
-    owners = [(state, job) for state in states for job in state.jobs()]
-    stream = ring.stream([job for _, job in owners])
-    for (master, gradient, *rest), (state, job) in zip(stream, owners, strict=True):
+    """The offloaded shards, a chunk at a time. Run the op on each before asking for the next."""
+    owners = [(state, window) for state in states for window in state.windows()]
+    loaded = ring.iterate([window for _, window in owners])
+    for (master, gradient, *rest), (state, window) in zip(loaded, owners, strict=True):
         count = len(state.tensors)
         yield (
             state,
@@ -72,6 +76,6 @@ def chunks_on_host(states: Sequence[ShardState], ring: Ring) -> Iterator[tuple[S
                 gradient=gradient,
                 state=rest[:count],
                 weights=rest[count] if len(rest) > count else None,
-                offset=job.span.start,
+                offset=window.span.start,
             ),
         )

@@ -18,6 +18,8 @@ _Group = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Formula:
+    """The op that can stand in for an optimizer, and how to read that optimizer's settings."""
+
     builder: type[ops.OpBuilder[Any]]
     read: Callable[[_Group], Any]
     """A group's settings, as the op takes them."""

@@ -13,6 +13,8 @@ from anyzero.optim.rules.formulas import Formula, formula_of
 
 
 class Kernels(NamedTuple):
+    """The ops that an engine's step uses."""
+
     norm: NormOp
     step: StepOp[Any] | None = None
     """The op that stands in for the optimizer, if one can."""

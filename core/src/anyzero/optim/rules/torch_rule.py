@@ -11,35 +11,38 @@ from anyzero.optim.grad_stats import GradStats
 from anyzero.optim.kinds import start_state
 from anyzero.optim.probe.trials import samples, small_shape, try_out
 from anyzero.optim.rules.base import Rule
-from anyzero.optim.shards import Piece, Shard, standing_in
-from anyzero.zero.offload.store import Store
+from anyzero.optim.shards import FlatShard, ParamShard, standing_in
+from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
 
 
 class TorchRule(Rule):
-    """The optimizer keeps each piece's state under a view of its master weights."""
+    """The rule for an optimizer with no fused op, whose own `step` is run.
 
-    def __init__(self, optimizer: Optimizer, shards: Sequence[Shard]) -> None:
+    The optimizer keeps each parameter's state under a view of its shard of the master weights.
+    """
+
+    def __init__(self, optimizer: Optimizer, shards: Sequence[FlatShard]) -> None:
         super().__init__(optimizer, shards)
-        self._masters = [_stand_in(piece) for shard in shards for piece in shard.pieces]
+        self._masters = [_stand_in(param) for shard in shards for param in shard.params]
         self._views = {shard.gradient.flat: self._masters[shard.indices] for shard in shards}
         self._examples: dict[tuple[int, int, torch.dtype], dict[str, Any]] = {}
         self._counts: dict[torch.Tensor, int] | None = None
 
-    def step(self, verdict: GradStats) -> None:
-        if not verdict.outcome.applied:
+    def step(self, stats: GradStats) -> None:
+        if not stats.outcome.applied:
             return
         self._counts, used = None, []
         reduced = [shard for shard in self._shards if shard.gradient.is_reduced]
         for shard in reduced:
             gradient = shard.gradient.shard[:].to(shard.gradient.flat.master[:])
-            gradient.mul_(verdict.scale.to(gradient.device))
-            for piece in shard.pieces:
-                if verdict.outcome.used[piece.index]:
-                    master = self._masters[piece.index]
-                    master.grad = gradient[piece.in_shard].view(master.shape)
-                    used.append(piece)
+            gradient.mul_(stats.scale.to(gradient.device))
+            for param in shard.params:
+                if stats.outcome.used[param.index]:
+                    master = self._masters[param.index]
+                    master.grad = gradient[param.in_shard].view(master.shape)
+                    used.append(param)
         try:
             self._update(used)
         finally:
@@ -51,28 +54,30 @@ class TorchRule(Rule):
     def views_of_master(self, flat: Flat) -> list[torch.Tensor]:
         return self._views.get(flat, [])
 
-    def _update(self, pieces: list[Piece]) -> None:
-        """`pieces` are of the same parameters on every rank, and their masters have gradients."""
-        self._step_on([piece for piece in pieces if not piece.is_empty])
+    def _update(self, params: list[ParamShard]) -> None:
+        """`params` are of the same parameters on every rank, and their masters have gradients."""
+        self._step_on([param for param in params if not param.is_empty])
 
-    def _step_on(self, pieces: list[Piece], **options: Any) -> None:
+    def _step_on(self, params: list[ParamShard], **options: Any) -> None:
         groups: list[list[torch.Tensor]] = [[] for _ in self._optimizer.param_groups]
-        for piece in pieces:
-            master = self._masters[piece.index]
-            groups[piece.group].append(master)
+        for param in params:
+            master = self._masters[param.index]
+            groups[param.group].append(master)
             start_state(self._optimizer, master)
         with standing_in(self._optimizer, groups):
             self._optimizer.step(**options)
 
-    def keys_of(self, piece: Piece) -> dict[str, bool]:
-        shape = small_shape(len(piece.segment.shape))
-        return {k: getattr(v, "shape", None) == shape for k, v in self._example(piece).items()}
+    def keys_of(self, param: ParamShard) -> dict[str, bool]:
+        shape = small_shape(len(param.segment.shape))
+        return {k: getattr(v, "shape", None) == shape for k, v in self._example(param).items()}
 
-    def state_of(self, piece: Piece) -> dict[str, Any]:
-        master = self._masters[piece.index]
-        state = {} if piece.is_empty else self._optimizer.state.get(master, {})
+    def state_of(self, param: ParamShard) -> dict[str, Any]:
+        master = self._masters[param.index]
+        state = {} if param.is_empty else self._optimizer.state.get(master, {})
         state = {
-            key: piece.holding(value) if self.is_shaped(piece, key, value, master.shape) else value
+            key: param.local_slice(value)
+            if self.is_shaped(param, key, value, master.shape)
+            else value
             for key, value in state.items()
             if value is not None
         }
@@ -81,19 +86,19 @@ class TorchRule(Rule):
         return state
 
     def replace_state(
-        self, piece: Piece, shaped: Mapping[str, torch.dtype], plain: Mapping[str, Any]
+        self, param: ParamShard, shaped: Mapping[str, torch.dtype], plain: Mapping[str, Any]
     ) -> dict[str, LocalSlice]:
-        master, example = self._masters[piece.index], self._example(piece)
+        master, example = self._masters[param.index], self._example(param)
         state: dict[str, Any] = {
             key: torch.zeros_like(master, dtype=getattr(example.get(key), "dtype", dtype))
             for key, dtype in shaped.items()
         }
-        holdings = {key: piece.holding(values) for key, values in state.items()}
+        local_slices = {key: param.local_slice(values) for key, values in state.items()}
         state |= {key: _like(example.get(key), value) for key, value in plain.items()}
         self._optimizer.state[master], self._counts = state, None
-        return holdings
+        return local_slices
 
-    def state_tensors(self) -> list[Store]:
+    def state_tensors(self) -> list[Array]:
         values = (v for m in self._masters for v in self._optimizer.state.get(m, {}).values())
         return [value for value in values if isinstance(value, torch.Tensor)]
 
@@ -107,10 +112,10 @@ class TorchRule(Rule):
             self._counts = dict(zip(found, map(int, counts), strict=True))
         return self._counts
 
-    def _example(self, piece: Piece) -> dict[str, Any]:
+    def _example(self, param: ParamShard) -> dict[str, Any]:
         """The state of a small tensor like the parameter. It is empty if a twin cannot step."""
-        master, dimensions = self._masters[piece.index], len(piece.segment.shape)
-        key = piece.group, dimensions, master.dtype
+        master, dimensions = self._masters[param.index], len(param.segment.shape)
+        key = param.group, dimensions, master.dtype
         if key not in self._examples:
             self._examples[key] = {}
             given = samples(small_shape(dimensions), master.device).to(master.dtype)[:2]
@@ -120,10 +125,10 @@ class TorchRule(Rule):
         return self._examples[key]
 
 
-def _stand_in(piece: Piece) -> torch.Tensor:
-    master = piece.flat.master[piece.in_shard]
-    master = master.view(piece.segment.shape) if piece.is_whole else master
-    vars(master).update(vars(piece.parameter))  # some optimizers read marks on the parameters
+def _stand_in(param: ParamShard) -> torch.Tensor:
+    master = param.flat.master[param.in_shard]
+    master = master.view(param.segment.shape) if param.is_whole else master
+    vars(master).update(vars(param.parameter))  # some optimizers read marks on the parameters
     return master
 
 

@@ -10,6 +10,8 @@ from torch import nn
 
 from anyzero.config import parse_config
 from anyzero.hal.ops.reference import PIECE
+from anyzero.mesh.axes import MeshShape
+from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.zero.offload import staging
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.ring import SLOTS
@@ -56,7 +58,8 @@ def needs_of(
 ) -> Needs:
     """`overlaps` is whether collectives run beside compute, as all but shared memory's do."""
     policy = Policy(parse_config(config), config["gradient_accumulation_steps"], device_is_host)
-    blueprint = Blueprint(model, {p for p in model.parameters() if p.requires_grad}, policy, ranks)
+    trainable = {p for p in model.parameters() if p.requires_grad}
+    blueprint = Blueprint(model, trainable, policy, ModelSpecs(MeshShape.data_parallel(ranks)))
     in_step = 0 if has_kernels else _peak_of_reference_step(blueprint, state_tensors)
     return Needs(
         blueprint.bytes_per_rank(state_tensors),
@@ -107,7 +110,7 @@ def _peak_of_reference_step(blueprint: Blueprint, state_tensors: int) -> int:
 
 
 def _owned(flat: FlatPlan, policy: Policy) -> int:
-    return flat.layout.part_size if policy.shards_optimizer else flat.layout.size
+    return flat.layout.shard_size if policy.shards_optimizer else flat.layout.size
 
 
 def _units_in_backward(blueprint: Blueprint) -> list[list[FlatPlan]]:
@@ -147,7 +150,7 @@ def _ring_bytes(blueprint: Blueprint, state_tensors: int) -> int:
         operands = [master, gradient, *[(optimizer, flat.exact_dtype)] * state_tensors]
         if not flat.shares_master:
             operands.append((weights, flat.dtype))
-        part, chunk = flat.layout.part_size, staging.CHUNK
+        part, chunk = flat.layout.shard_size, staging.CHUNK
         for job, start in enumerate(range(0, part, chunk)[:SLOTS], start=jobs):
             largest |= Counter(
                 {
@@ -183,4 +186,4 @@ def _offloaded(blueprint: Blueprint) -> list[FlatPlan]:
 
 
 def _chunk(flat: FlatPlan) -> int:
-    return min(staging.CHUNK, flat.layout.part_size)
+    return min(staging.CHUNK, flat.layout.shard_size)

@@ -1,1 +1,1 @@
-"""How ranks that take different paths still make the same collective calls. It is private."""
+"""How ranks that take different paths still make the same collective calls."""

@@ -10,17 +10,12 @@ from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-
-class Kind(IntEnum):
-    """What a rank waits for. An earlier kind is served first."""
-
-    GATHER = 0
-    REDUCE = 1
-    END_OF_BACKWARD = 2
-    CALL = 3
+from anyzero.zero.agreement.interface import RequestKind, describe_mismatch, describe_wait
 
 
 class Post(NamedTuple):
+    """One rank's request, as it stands on the board."""
+
     kind: int
     order: int
     """Lower for a rank that is further behind, so that serving it lets it catch up."""
@@ -32,6 +27,8 @@ class Post(NamedTuple):
 
 
 class Reply(IntEnum):
+    """What the board answers a request with."""
+
     GRANTED = 0
     SERVE = 1
     GO_ALONE = 2
@@ -48,7 +45,10 @@ RECOVERY_SECONDS = 5.0
 
 
 class Board:
-    """Its public methods are the messages that a rank can send."""
+    """The ranks' open requests, and what is known of the ranks that have made none.
+
+    Its public methods are the messages that a rank can send.
+    """
 
     def __init__(self, ranks: int, reply: Callable[[int, Reply, object], None]) -> None:
         self._ranks, self._reply = range(ranks), reply
@@ -67,7 +67,7 @@ class Board:
     def post(self, rank: int, *fields: object) -> None:
         self.resume(rank)
         self._posts[rank] = post = Post(*fields)  # type: ignore[arg-type]
-        if post.kind >= Kind.END_OF_BACKWARD:
+        if post.kind >= RequestKind.END_OF_BACKWARD:
             self._in_backward.discard(rank)
         if len(self._posts) == len(self._ranks):
             self._decide()
@@ -137,7 +137,7 @@ class Board:
             # A user's collective is under way on some ranks only. Ours would pair up with it.
             return self._answer(impatient, Reply.GO_ALONE)
         first = min(posts.values())
-        if first.kind >= Kind.END_OF_BACKWARD:
+        if first.kind >= RequestKind.END_OF_BACKWARD:
             return self._meet(first)
         for rank in reversed(self._ranks):
             is_own = posts[rank].subject == first.subject
@@ -149,7 +149,7 @@ class Board:
         self._collectives_at_meeting = [posts[rank].collectives for rank in self._ranks]
         self._failures.clear()
         others = [rank for rank in self._ranks if posts[rank].about != posts[0].about]
-        if first.kind == Kind.CALL and others:
+        if first.kind == RequestKind.CALL and others:
             mismatch = describe_mismatch(posts[0].about, others[0], posts[others[0]].about)
             self._answer(self._ranks, Reply.REFUSED, mismatch)
         else:  # a rank that is already in its next call goes on waiting there
@@ -163,8 +163,9 @@ class Board:
         # Only a rank that is in backward can be waiting for one that has a gradient to reduce.
         are_suspect = are_silent and self._in_backward.issuperset(missing)
         for rank, post in list(self._posts.items()):
-            if post.kind == Kind.GATHER:
-                self._answer([rank] if are_silent else [], Reply.GO_ALONE)
+            if post.kind == RequestKind.GATHER:
+                if are_silent:
+                    self._answer([rank], Reply.GO_ALONE)
             elif post.may_go_alone and are_suspect:
                 self._answer([rank], Reply.SUSPECT, missing[0])
                 self._heard[missing[0]], self._silence[missing[0]] = time.monotonic(), 0.0
@@ -192,15 +193,6 @@ class Board:
         for rank in sorted(ranks, reverse=True):  # rank 0 last, since it may then exit
             self._posts.pop(rank, None)
             self._reply(rank, reply, detail)
-
-
-def describe_wait(rank: int, about: str, cause: str) -> str:
-    return f"Rank {rank} is in {about}, but {cause.rstrip('.')}."
-
-
-def describe_mismatch(rank_zeros_call: str, rank: int, call: str) -> str:
-    cause = f"rank {rank} is in {call}. Every rank must make these calls, in the same order"
-    return describe_wait(0, rank_zeros_call, cause)
 
 
 def _named(ranks: Iterable[int]) -> str:

@@ -1,7 +1,9 @@
-"""Gathering without the other ranks' help: a thread of each lends its shard, through the host."""
+"""Gathering alone: a rank borrows each partition from a thread of its owner, through the host."""
 
 import ctypes
+import itertools
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import cast
@@ -10,18 +12,43 @@ import torch
 
 from anyzero.errors import CommunicationError
 from anyzero.zero.agreement._torch_private import collectives_by_group
-from anyzero.zero.agreement.subjects import Lendable, Subjects
+from anyzero.zero.agreement.interface import Lendable, Subject
 from anyzero.zero.agreement.wire import Connection, Introduction
 
-GREETING = "loans"
+GREETING = "shards"
 
 
-class Lender:
+class Subjects:
+    """The things that ranks agree on, numbered alike on every rank. They are held weakly."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._numbers = itertools.count()
+        self._subjects = weakref.WeakValueDictionary[int, Subject]()
+
+    def add(self, subject: Subject) -> int:
+        self._subjects[number := next(self._numbers)] = subject
+        return number
+
+    def __getitem__(self, number: int) -> Subject:
+        try:
+            return self._subjects[number]
+        except KeyError:
+            raise CommunicationError(
+                f"Rank {self._rank} has let go of a sharded model that another rank still runs. "
+                "Keep the model on every rank until all are done with it."
+            ) from None
+
+
+class ShardServer:
+    """What lends this rank's partitions to others, in the background."""
+
     def __init__(self, subjects: Subjects) -> None:
         self._subjects = subjects
         self.last_loan = 0.0
 
     def serve(self, borrower: Connection) -> None:
+        """Answer one rank until it hangs up. `None` asks how many collectives this one has made."""
         while True:
             if (number := borrower.receive()) is None:
                 borrower.send(collectives_by_group())
@@ -30,16 +57,18 @@ class Lender:
 
     def _lend(self, borrower: Connection, number: int) -> None:
         try:
-            shard = cast(Lendable, self._subjects[number]).shard_on_host()
+            partition = cast(Lendable, self._subjects[number]).partition_on_host()
         except Exception as error:
             borrower.send(str(error))
             return
         borrower.send(None)
-        borrower.send_bytes(_memory_of(shard))
+        borrower.send_bytes(_memory_of(partition))
         self.last_loan = time.monotonic()
 
 
-class Borrower:
+class ShardClient:
+    """What borrows partitions from the other ranks' servers, and keeps the connections open."""
+
     def __init__(self, rank: int, lenders: Sequence[Introduction], timeout: float) -> None:
         self._rank, self._lenders, self._timeout = rank, lenders, timeout
         self._connections: dict[int, Connection] = {}

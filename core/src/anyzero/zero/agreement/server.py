@@ -1,38 +1,57 @@
-"""What a rank does for the others in the background: it lends, and rank 0 also keeps the board."""
+"""Rank 0's service that takes each rank's messages to the board, and sends back its replies."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from enum import IntEnum
 
-from anyzero.zero.agreement import peer_fetch as loans
 from anyzero.zero.agreement.board import Board, Reply
-from anyzero.zero.agreement.subjects import Subjects
-from anyzero.zero.agreement.wire import Connection, Listener
+from anyzero.zero.agreement.wire import Connection
 
 
-class Office:
-    def __init__(self, host: str, ranks: int, subjects: Subjects) -> None:
-        self.lender = loans.Lender(subjects)
-        self._board, self._lock = Board(ranks, self._reply), threading.Lock()
-        self._members: dict[int, Connection] = {}
-        self.listener = Listener(host, self._serve)
+class Message(IntEnum):
+    """What a client can tell the board. Each is the `Board` method of that name."""
 
-    def _serve(self, greeting: str | int, caller: Connection) -> None:
-        if greeting == loans.GREETING:
-            self.lender.serve(caller)
-        else:
-            self._serve_member(int(greeting), caller)
+    POST = 0
+    WAIT = 1
+    WITHDRAW = 2
+    BEGIN_BACKWARD = 3
+    FAIL = 4
+    RESUME = 5
+    FINISH = 6
+    LEAVE = 7
 
-    def _serve_member(self, rank: int, member: Connection) -> None:
-        self._members[rank] = member
+
+class BoardServer:
+    """The board, behind a lock, with a connection to each rank's client."""
+
+    def __init__(self, ranks: int) -> None:
+        self._board = board = Board(ranks, self._reply)
+        self._lock = threading.Lock()
+        self._clients: dict[int, Connection] = {}
+        self._handlers: dict[Message, Callable[..., None]] = {
+            Message.POST: board.post,
+            Message.WAIT: board.wait,
+            Message.WITHDRAW: board.withdraw,
+            Message.BEGIN_BACKWARD: board.begin_backward,
+            Message.FAIL: board.fail,
+            Message.RESUME: board.resume,
+            Message.FINISH: board.finish,
+            Message.LEAVE: board.leave,
+        }
+
+    def serve(self, rank: int, client: Connection) -> None:
+        """Take one rank's messages until it goes. Each rank has a thread of its own for this."""
+        self._clients[rank] = client
         try:
             while True:
-                message, *arguments = member.receive()
+                message, *arguments = client.receive()
                 with self._lock:
-                    getattr(self._board, message)(rank, *arguments)
+                    self._handlers[message](rank, *arguments)
         finally:
             with self._lock:
                 self._board.leave(rank)
 
     def _reply(self, rank: int, reply: Reply, detail: object) -> None:
         with suppress(OSError, KeyError):  # its own thread will find that it has gone
-            self._members[rank].send([reply, detail])
+            self._clients[rank].send([reply, detail])

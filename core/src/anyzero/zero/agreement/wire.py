@@ -29,7 +29,7 @@ class Introduction(NamedTuple):
 
 
 class Connection:
-    """Any call raises OSError once the other end has gone."""
+    """One end of a socket between two ranks. Any call raises OSError once the other has gone."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -78,7 +78,7 @@ class Connection:
 
 
 class Listener:
-    """Calls `serve(greeting, connection)`, in a thread of its own, for each caller."""
+    """A rank's port. It calls `serve(greeting, connection)`, in a new thread, for each caller."""
 
     def __init__(self, host: str, serve: Callable[[Any, Connection], None]) -> None:
         family, *_ = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]

@@ -5,9 +5,9 @@ torch.compile. This traces as a plain call when there is nothing to gather, and 
 the graph around the module.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,38 +20,52 @@ from anyzero._torch_private import (
     forward_hooks,
     never_compiled,
 )
-from anyzero.zero.gather.calls import Call
+from anyzero.zero.gather.calls import ModuleCall
+from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.params.placeholder import keep_from_compiler
 from anyzero.zero.params.unit import Unit
 from anyzero.zero.plan.data_writes import mentions_data
 
-if TYPE_CHECKING:
-    from anyzero.zero.gather.gatherer import Gatherer
+
+def wrap_calls(
+    needs: Mapping[nn.Module, Sequence[Unit]], gatherer: Gatherer, keep_alive: object
+) -> list["CallWrapper"]:
+    """Wrap the modules that need units, and their children. They then hold on to `keep_alive`."""
+    wrappers = []
+    for module in {child: None for parent in needs for child in (parent, *parent.children())}:
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        is_compiled = vars(module).get(COMPILED_CALL) is not None
+        attributes = [CALL, COMPILED_CALL] if is_compiled else [CALL]
+        for wrapper in [CallWrapper(module, attribute) for attribute in attributes]:
+            wrapper.start(gatherer, needs.get(module, ()), keep_alive)
+            wrappers.append(wrapper)
+    return wrappers
 
 
-class Watch:
+class CallWrapper:
+    """What tells the gatherer when one module is entered and left.
+
+    Until `start`, and in a copy of the model, it only passes calls on.
+    """
+
     def __init__(self, module: nn.Module, attribute: str = CALL) -> None:
-        """Until `start`, and in a copy of the model, it only passes calls on."""
         self._module, self._attribute = module, attribute
         self._replaced = vars(module).get(attribute)
         self._inner = self._replaced or MethodType(getattr(type(module), CALL), module)
         self._gatherer: Gatherer | None = None
         self._units: Sequence[Unit] = ()
+        self._keep_alive: object = None
 
-    @classmethod
-    def of(cls, module: nn.Module) -> list["Watch"]:
-        is_compiled = vars(module).get(COMPILED_CALL) is not None
-        return [cls(module), cls(module, COMPILED_CALL)] if is_compiled else [cls(module)]
-
-    def start(self, gatherer: "Gatherer", units: Sequence[Unit]) -> None:
-        self._gatherer, self._units = gatherer, units
+    def start(self, gatherer: Gatherer, units: Sequence[Unit], keep_alive: object) -> None:
+        self._gatherer, self._units, self._keep_alive = gatherer, units, keep_alive
         keep_from_compiler()
-        for method in (Watch.call, _HookedForward.call):
+        for method in (CallWrapper.call, _HookedForward.call):
             compile_callees_only(method)
         vars(self._module)[self._attribute] = self.call
 
     def stop(self) -> None:
-        self._gatherer, self._units = None, ()
+        self._gatherer, self._units, self._keep_alive = None, (), None
         attributes = vars(self._module)
         if attributes.get(self._attribute) == self.call:
             _restore(attributes, self._attribute, self._replaced)
@@ -74,22 +88,22 @@ class Watch:
             self._unwind(gatherer, hooked, depth)
 
     @never_compiled
-    def _is_unseen(self, gatherer: "Gatherer") -> bool:
+    def _is_unseen(self, gatherer: Gatherer) -> bool:
         return bool(gatherer.calls) and not forward_hooks(self._module)
 
     @never_compiled
-    def _enter(self, gatherer: "Gatherer") -> "_HookedForward | None":
+    def _enter(self, gatherer: Gatherer) -> "_HookedForward | None":
         call = gatherer.enter_forward(self._units)
         if not (hooks := forward_hooks(self._module)):
             return None
         if any(map(mentions_data, hooks)):
             for unit in call.held:
-                unit.may_be_written = True
+                unit.expect_writes()
         return _HookedForward(self._module, call)
 
     @never_compiled
     def _leave(
-        self, gatherer: "Gatherer", hooked: "_HookedForward | None", inputs: list[Any], output: Any
+        self, gatherer: Gatherer, hooked: "_HookedForward | None", inputs: list[Any], output: Any
     ) -> None:
         if hooked:
             hooked.protect_views()
@@ -97,19 +111,19 @@ class Watch:
         gatherer.prepare_backward(self._module, inputs, output)
 
     @never_compiled
-    def _unwind(self, gatherer: "Gatherer", hooked: "_HookedForward | None", depth: int) -> None:
+    def _unwind(self, gatherer: Gatherer, hooked: "_HookedForward | None", depth: int) -> None:
         if hooked:
             hooked.remove()
         gatherer.leave_forward(depth)
 
     def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
-        return Watch, (self._module,)
+        return CallWrapper, (self._module,)
 
 
 class _HookedForward:
-    """Stands in for one call's `forward`, to count the views of weights that its hooks keep."""
+    """A stand-in for one call's `forward`, which counts the views of weights that hooks keep."""
 
-    def __init__(self, module: nn.Module, call: Call) -> None:
+    def __init__(self, module: nn.Module, call: ModuleCall) -> None:
         self._buffers = [flat.whole for unit in call.held for flat in unit.flats]
         self._attributes = vars(module)
         self._replaced = self._attributes.get("forward")
@@ -134,7 +148,7 @@ class _HookedForward:
         self._count()
         for buffer, *counts in zip(self._buffers, *self._counts, strict=True):
             if counts[1] > counts[0] or counts[-1] > counts[-2] or not COUNTS_STORAGE_USERS:
-                buffer.has_escaped = True
+                buffer.protect_views()
 
     @never_compiled
     def _count(self) -> None:

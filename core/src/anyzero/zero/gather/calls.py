@@ -1,27 +1,38 @@
 """A module's call in forward, and where a backward will first meet the nodes that it made."""
 
+import gc
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 
+import torch
+from torch import nn
 from torch.autograd.graph import Node
 
-from anyzero._torch_private import node_number
+from anyzero._torch_private import node_number, view_base
 from anyzero.zero.params.unit import Unit
 
 _LEAVES = 1 << 63  # the nodes that accumulate gradients have numbers above it
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_NOT_DATA = (nn.Module, type, ModuleType, FunctionType, MethodType, CodeType, FrameType)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_MOST_OBJECTS = 10_000  # an output may refer to a whole data set
 
 
 @dataclass(eq=False)
-class Call:
-    """Autograd's hooks keep it alive, so it holds only the numbers of nodes, and never a node."""
+class ModuleCall:
+    """One call of a module in forward: the units that it used, and the graph nodes that it made.
+
+    Autograd's hooks keep it alive, so it holds only the numbers of nodes, and never a node.
+    """
 
     units: list[Unit]
-    """Those that the module needs and that no caller was already holding."""
+    """The units that the module needs and that no caller was already holding."""
     held: set[Unit]
-    """Those, and its callers'."""
+    """All that stay unsharded while it runs: its own units, and those of its callers."""
     kept: set[Unit]
-    """Those read from outside their modules. All the calls of one forward share the set."""
+    """The units that were read from outside their modules. The calls of a forward share the set."""
     first_node: int
     last_node: int = -1
     hooked: set[int] = field(default_factory=set)
@@ -33,7 +44,7 @@ class Call:
         return self.last_node >= self.first_node and self.last_node not in self.hooked
 
 
-def ways_in(root: Node, calls: Iterable[Call]) -> Iterator[tuple[Call, Node]]:
+def ways_in(root: Node, calls: Iterable[ModuleCall]) -> Iterator[tuple[ModuleCall, Node]]:
     """For each call that a backward from `root` reaches, the first of its nodes that it will run.
 
     That is the one with the highest number. The search heads straight for each call's last node,
@@ -53,3 +64,32 @@ def ways_in(root: Node, calls: Iterable[Call]) -> Iterator[tuple[Call, Node]]:
             return
         if (highest := frontier[min(above, len(frontier) - 1)]) >= call.first_node:
             yield call, nodes[highest]
+
+
+def tensors_in(values: Iterable[object], but_not_in: Iterable[object] = ()) -> list[torch.Tensor]:
+    """The tensors among the values, or in containers and objects of any kind, the nearest first."""
+    tensors, queue, seen = [], list(values), set(map(id, but_not_in))
+    for value in queue:
+        if type(value) in _PLAIN:
+            continue
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif id(value) not in seen and not isinstance(value, _NOT_DATA):
+            seen.add(id(value))
+            if len(queue) < _MOST_OBJECTS:
+                queue += gc.get_referents(value)
+    return tensors
+
+
+def stashed_on(module: nn.Module) -> list[object]:
+    """The module's own attributes. Parameters, buffers and children are not among them."""
+    attributes = vars(module)
+    return [attributes[name] for name in attributes.keys() - _OF_EVERY_MODULE]
+
+
+def entry_nodes(outputs: list[torch.Tensor], first_node: int) -> list[Node]:
+    """The nodes by which backward enters the call that made `outputs`. Inputs passed on are not."""
+    # Editing a view in place drops its node from the graph, but its base's node stays.
+    tensors = [*outputs, *(base for output in outputs if (base := view_base(output)) is not None)]
+    nodes = (tensor.grad_fn for tensor in tensors)
+    return [node for node in nodes if node is not None and node_number(node) >= first_node]

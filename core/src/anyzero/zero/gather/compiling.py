@@ -20,7 +20,10 @@ def compile_blocks(module: nn.Module, policy: Policy, **options: Any) -> None:
 
 
 class _CompiledForward:
-    """`Module.compile` would pass over torch's own blocks, and would compile the user's hooks."""
+    """A block's compiled `forward`.
+
+    `Module.compile` would pass over torch's own blocks, and would compile the user's hooks.
+    """
 
     def __init__(self, block: nn.Module, options: dict[str, Any]) -> None:
         update_wrapper(self, block.forward, updated=())

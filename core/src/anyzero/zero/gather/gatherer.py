@@ -16,35 +16,35 @@ from anyzero._torch_private import (
     running_node,
 )
 from anyzero.zero.backward import Backward, gatherers
-from anyzero.zero.gather.call_wrapper import Watch
-from anyzero.zero.gather.calls import Call, ways_in
+from anyzero.zero.gather.calls import ModuleCall, entry_nodes, stashed_on, tensors_in, ways_in
 from anyzero.zero.gather.prefetcher import Prefetcher
-from anyzero.zero.outputs import entry_nodes, stashed_on, tensors_in
-from anyzero.zero.params.placeholder import guard_state_dict, is_hidden
+from anyzero.zero.params.placeholder import guard_state_dict, is_placeholder
 from anyzero.zero.params.unit import Unit, gradient_nodes
 
 _MOST_PENDING = 1 << 13  # a model that never steps cannot tell which calls still have a graph
 
 
 class Gatherer:
-    """A unit is whole while forward is in one of its modules, and while backward is."""
+    """What knows which units forward and backward are using, and keeps just those unsharded."""
 
-    def __init__(self, needs: Mapping[nn.Module, Sequence[Unit]], fetcher: Prefetcher) -> None:
-        self.calls: list[Call] = []
-        """Those that are running, the outermost first."""
-        self._fetcher = fetcher
-        self._pending: dict[Call, None] = {}
-        self._recomputed: list[Call] = []
+    def __init__(
+        self, needs: Mapping[nn.Module, Sequence[Unit]], prefetcher: Prefetcher, is_trained: bool
+    ) -> None:
+        self.calls: list[ModuleCall] = []
+        """The calls that are running, the outermost first."""
+        self._prefetcher, self._is_trained = prefetcher, is_trained
+        self._pending: dict[ModuleCall, None] = {}
+        """The calls that backward has yet to enter."""
+        self._recomputed: list[ModuleCall] = []
+        """The calls that an activation checkpoint has made again, during this backward."""
+        # The units that stay unsharded, besides those of `calls`, by what ends their use.
         self._in_backward: set[Unit] = set()
         self._until_backward_ends: set[Unit] = set()
         self._until_step: set[Unit] = set()
         self._is_in_pass = self._builds_second_order = False
-        self._flats = [flat for unit in set(chain(*needs.values())) for flat in unit.flats]
-        self._gradient_nodes = [gradient_nodes(flat) for flat in self._flats]
+        flats = [flat for unit in set(chain(*needs.values())) for flat in unit.flats]
+        self._gradient_nodes = [gradient_nodes(flat) for flat in flats]
         self._hooks = [module.register_state_dict_post_hook(guard_state_dict) for module in needs]
-        self._watches: list[Watch] = []
-        for module in {child: None for parent in needs for child in (parent, *parent.children())}:
-            self._watch(module, needs.get(module, ()))
         gatherers.add(self)
 
     @property
@@ -53,40 +53,37 @@ class Gatherer:
 
     def keep(self, unit: Unit) -> None:
         """Make a unit whole for a use outside its modules, until this forward or backward ends."""
-        if unit.is_lent:
+        if unit.is_summoned:
             return
         if self.calls:
             self.calls[0].kept.add(unit)
         if in_backward():
             self._enter_pass()
             self._until_backward_ends.add(unit)
-        self._fetcher.show([unit])
-        for flat in unit.flats:
-            flat.whole.has_escaped = True
+        self._prefetcher.unshard([unit])
+        unit.protect_views()
 
-    def enter_forward(self, needed: Sequence[Unit]) -> Call:
+    def enter_forward(self, needed: Sequence[Unit]) -> ModuleCall:
+        """A module has been called. This is where a gather in forward starts."""
         if self._is_in_pass and not self.is_running:
             self.finish_backward()  # a plain `loss.backward()` raised
         units = [unit for unit in needed if not unit.is_in_forward]
         callers, kept = (self.calls[-1].held, self.calls[0].kept) if self.calls else (set(), set())
-        call = Call(units, {*callers, *units}, kept, next_node_number())
+        call = ModuleCall(units, {*callers, *units}, kept, next_node_number())
         self.calls.append(call)
-        for caller in callers:
-            caller.nested_with.update(units)
         for unit in units:
-            unit.nested_with.update(callers)
-            unit.is_in_forward = True
-        self._fetcher.show(units)
+            unit.enter_forward(callers)
+        self._prefetcher.unshard(units)
         return call
 
     def expose(self, inputs: list[object], output: object) -> None:
-        """A user's hook has seen them, so a loss may use them and not the enclosing output."""
+        """Note the tensors that a user's hook has seen, since a loss may be made from them."""
         call = next((call for call in reversed(self.calls) if call.units), self.calls[0])
         seen = tensors_in([*inputs, output], but_not_in=inputs)
         self._hook(call, entry_nodes(seen, call.first_node))
 
     def prepare_backward(self, module: nn.Module, inputs: list[object], output: object) -> None:
-        """The innermost call has returned."""
+        """The innermost call has returned. Hook the nodes by which backward can enter it."""
         call, is_outermost = self.calls[-1], len(self.calls) == 1
         if not (call.units or is_outermost):
             return
@@ -118,12 +115,12 @@ class Gatherer:
         """End all but that many calls, whether they returned or raised."""
         while len(self.calls) > depth:
             for unit in self.calls[-1].units:
-                unit.is_in_forward = False
+                unit.leave_forward()
             call = self.calls.pop()
             if call.units or not self.calls:
-                self._hide_unused()
-            if not self.is_running and not (call in self._pending and self._steps):
-                self._fetcher.end_pass()
+                self._reshard_unused()
+            if not self.is_running and not (call in self._pending and self._is_trained):
+                self._prefetcher.end_pass()
 
     def expect_backward_from(self, root: Node) -> None:
         for call, node in ways_in(root, self._pending):
@@ -134,14 +131,14 @@ class Gatherer:
             self._forget(call)
         for held in (self._recomputed, self._in_backward, self._until_backward_ends):
             held.clear()
-        if self._until_step and not (self._steps or self._builds_second_order):
+        if self._until_step and not (self._is_trained or self._builds_second_order):
             self._until_step.clear()
         self._is_in_pass = self._builds_second_order = False
-        self._hide_unused()
-        self._fetcher.end_pass()
+        self._reshard_unused()
+        self._prefetcher.end_pass()
 
-    def drop_idle(self) -> None:
-        self._fetcher.end_pass()
+    def free_idle(self) -> None:
+        self._prefetcher.end_pass()
 
     def release_all(self) -> None:
         for call in list(self._pending):
@@ -149,37 +146,28 @@ class Gatherer:
         self._until_step.clear()
         self.finish_backward()
 
+    def stop_training(self) -> None:
+        self.release_all()
+        self._is_trained = False
+
     def detach(self) -> None:
         self.release_all()
         self._gradient_nodes.clear()
         for hook in self._hooks:
             hook.remove()
-        for watch in self._watches:
-            watch.stop()
-
-    @property
-    def _steps(self) -> bool:
-        return bool(self._flats[0].model.reducer.gradients)
 
     def _expects_backward(self, inputs: list[object]) -> bool:
-        return self._steps or any(tensor.requires_grad for tensor in tensors_in(inputs))
+        return self._is_trained or any(tensor.requires_grad for tensor in tensors_in(inputs))
 
-    def _watch(self, module: nn.Module, units: Sequence[Unit]) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
-            return
-        for watch in Watch.of(module):
-            watch.start(self, units)
-            self._watches.append(watch)
-
-    def _hook(self, call: Call, nodes: Iterable[Node]) -> None:
+    def _hook(self, call: ModuleCall, nodes: Iterable[Node]) -> None:
         for node in nodes:
             if (number := node_number(node)) not in call.hooked:
                 call.hooked.add(number)
                 node.register_prehook(partial(self._enter_backward, call))
 
-    def _await_backward(self, call: Call) -> None:
+    def _await_backward(self, call: ModuleCall) -> None:
         for unit in call.units:
-            unit.backwards_due.add(call)
+            unit.expect_backward(call)
         if in_backward():  # a checkpoint's recompute, whose own backward we cannot survey
             self._recomputed.append(call)
             if call.has_tail:
@@ -189,14 +177,14 @@ class Gatherer:
         if len(self._pending) > _MOST_PENDING:
             self._forget(next(iter(self._pending)))
 
-    def _forget(self, call: Call) -> None:
+    def _forget(self, call: ModuleCall) -> None:
         self._pending.pop(call, None)
         for unit in call.units:
-            unit.backwards_due.discard(call)
+            unit.forget_backward(call)
 
     def _hold_for_tails(self, until: set[Unit]) -> None:
         until.update(*(call.held | call.kept for call in self._pending if call.has_tail))
-        self._fetcher.show(_in_order(until))
+        self._prefetcher.unshard(_in_order(until))
 
     def _enter_pass(self) -> None:
         self._is_in_pass = True
@@ -207,7 +195,8 @@ class Gatherer:
                 self.expect_backward_from(node)
             self._hold_for_tails(self._until_backward_ends)
 
-    def _enter_backward(self, call: Call, gradients: object) -> None:
+    def _enter_backward(self, call: ModuleCall, gradients: object) -> None:
+        """Backward has come to a node of that call. This is where a gather in backward starts."""
         self._enter_pass()
         if not (keeps_graph() or call.has_tail):
             self._forget(call)
@@ -218,14 +207,14 @@ class Gatherer:
             self._in_backward &= {other for unit in call.units for other in unit.nested_with}
         self._in_backward |= call.held
         self._until_backward_ends |= call.kept
-        self._hide_unused()
-        self._fetcher.show(_in_order(call.held | call.kept))
+        self._reshard_unused()
+        self._prefetcher.unshard(_in_order(call.held | call.kept))
 
-    def _hide_unused(self) -> None:
+    def _reshard_unused(self) -> None:
         in_use = self._in_backward | self._until_backward_ends | self._until_step
         if self.calls:
             in_use |= self.calls[-1].held | self.calls[0].kept
-        self._fetcher.hide_all_but(in_use)
+        self._prefetcher.reshard_all_but(in_use)
 
 
 def _in_order(units: Iterable[Unit]) -> list[Unit]:
@@ -234,6 +223,6 @@ def _in_order(units: Iterable[Unit]) -> list[Unit]:
 
 
 def _viewed_by(tensors: Sequence[torch.Tensor], units: Iterable[Unit]) -> list[Unit]:
-    plain = (t for t in tensors if t.layout == torch.strided and not is_hidden(t))
+    plain = (t for t in tensors if t.layout == torch.strided and not is_placeholder(t))
     storages = {id(tensor.untyped_storage()) for tensor in plain}
     return [u for u in units if any(id(flat.whole.storage) in storages for flat in u.flats)]

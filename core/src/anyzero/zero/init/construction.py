@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -18,17 +17,19 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from anyzero._torch_private import is_viewed
 from anyzero.config.zero_schema import Offload
-from anyzero.zero.init.early import EarlyShard
+from anyzero.zero.init.early import EarlyShard, early_shard_of
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.tiers import Tier
-from anyzero.zero.owners import early_shard_of, early_shards, owner_of
+from anyzero.zero.owners import owner_of, unregister
 from anyzero.zero.params import marks, placeholder
+from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.plan.external import external_parameters
-from anyzero.zero.redirects import guard_load_state_dict
 from anyzero.zero.transport import Transport, summary
 
 
 class Construction:
+    """One outermost `zero.Init` block, with the modules and parameters made in it so far."""
+
     def __init__(self, transport: Transport, offload: Offload, dtype: torch.dtype | None) -> None:
         self._transport, self._dtype = transport, dtype
         # Pinning would only slow it down: the shards move again in `initialize`.
@@ -43,8 +44,9 @@ class Construction:
     def begin(self) -> None:
         self._patches.enter_context(register_module_parameter_registration_hook(self._adopt))
         for start in ("__init__", "__setstate__"):  # deep copies start with the second
-            method = self._noting_module(getattr(nn.Module, start))
-            self._patches.enter_context(patch.object(nn.Module, start, method))
+            original = getattr(nn.Module, start)
+            setattr(nn.Module, start, self._noting_module(original))
+            self._patches.callback(setattr, nn.Module, start, original)
 
     def end(self, *, failed: bool) -> None:
         self._patches.close()
@@ -57,19 +59,19 @@ class Construction:
             for parameter in _computed_from_outside(modules):
                 self._give_back(parameter)
         for shard in list(self._shards):
-            shard.construction = None
-            if placeholder.is_hidden(shard.parameter):
-                shard.hide(self._transport.device, self._dtype)
+            shard.end_construction()
+            if placeholder.is_placeholder(shard.parameter):
+                shard.reshard(self._transport.device, self._dtype)
 
     def adopt_all(self, module: nn.Module) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             self._adopt(module, name, parameter)
 
     def open(self, shard: EarlyShard) -> None:
-        if placeholder.is_hidden(shard.parameter):
+        if placeholder.is_placeholder(shard.parameter):
             self._close_idle()
             self._transport.meet(f"zero.Init, which needs all of {shard.name}")
-            shard.show()
+            shard.unshard()
             self._open[shard] = shard.parameter
 
     def _noting_module(self, start: Callable[..., None]) -> Callable[..., None]:
@@ -85,7 +87,10 @@ class Construction:
         if parameter is None or owner_of(parameter) or not _has_dense_values(parameter):
             return
         name = f"{type(module).__name__}.{name}"
-        shard = EarlyShard(parameter, name, self._transport, self._allocate, self)
+        transport = self._transport
+        shard = EarlyShard(
+            parameter, name, transport, transport.mesh.job, self._allocate, self.open
+        )
         self._shards[shard], self._open[shard] = None, parameter
 
     def _close_idle(self) -> None:
@@ -93,15 +98,15 @@ class Construction:
 
     def _is_idle(self, shard: EarlyShard) -> bool:
         parameter = shard.parameter
-        return not (shard.borrowers or placeholder.is_in_use(parameter) or is_viewed(parameter))
+        return not (shard.summons or placeholder.is_in_use(parameter) or is_viewed(parameter))
 
     def _close(self, votes: dict[EarlyShard, bool]) -> None:
-        """Those that every rank votes for. A library's thread may still view one on some rank."""
+        """Shard those that every rank votes for. A library's thread may still view one on some."""
         if not votes:
             return
         described = [f"{s.name} ({tuple(s.shape)}, {s.parameter.dtype})" for s in votes]
         self._transport.meet(f"zero.Init, which has made {summary(described)}")
-        ballots = zip(*self._transport.exchange(list(votes.values())), strict=True)
+        ballots = zip(*self._transport.coordinator.exchange(list(votes.values())), strict=True)
         for shard, ballot in zip(votes, ballots, strict=True):
             if all(ballot):
                 shard.shard()
@@ -110,7 +115,8 @@ class Construction:
     def _give_back(self, parameter: nn.Parameter) -> None:
         if (shard := early_shard_of(parameter)) and shard in self._shards:
             self.open(shard)
-            del self._open[shard], self._shards[shard], early_shards[parameter]
+            del self._open[shard], self._shards[shard]
+            unregister(parameter)
             marks.unmark(parameter)
             parameter.data = parameter.data.to(self._transport.device, self._dtype)
 

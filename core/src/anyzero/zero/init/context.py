@@ -12,9 +12,11 @@ from anyzero.config import Config, ConfigSource, parse_config, read_config
 from anyzero.config.zero_schema import Offload
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
-from anyzero.zero.consensus import failing_together
+from anyzero.mesh.axes import MeshShape
+from anyzero.mesh.coordinator import Coordinator
+from anyzero.mesh.mesh import Mesh
+from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.init.construction import Construction
-from anyzero.zero.joining import meet_earlier_engines, settle_agreement
 from anyzero.zero.offload.folders import check_folder
 from anyzero.zero.transport import Transport
 
@@ -62,12 +64,14 @@ class Init(ContextDecorator):
 
     def _begin(self) -> Construction:
         init_distributed()
-        transport = Transport(get_accelerator(), self._group)
-        meet_earlier_engines(transport, "zero.Init()")
-        with failing_together(transport):
+        meet_earlier_engines(self._group, "zero.Init()")
+        coordinator = Coordinator.of(self._group)
+        with coordinator.failing_together():
             config = Config() if self._config is None else parse_config(read_config(self._config))
             offload = self._offload(config)
-        settle_agreement(transport, config.ranks_may_diverge)
+        mesh = Mesh(MeshShape.data_parallel(coordinator.size), self._group)
+        agreement = agreement_of(self._group, config.ranks_may_diverge)
+        transport = Transport(get_accelerator(), mesh, agreement)
         construction = Construction(transport, offload, self._dtype)
         construction.begin()
         return construction

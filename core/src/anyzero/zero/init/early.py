@@ -3,27 +3,27 @@
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from anyzero.hal.accelerator import get_host_accelerator
-from anyzero.zero import owners as registry
-from anyzero.zero.offload import store
-from anyzero.zero.offload.store import Store
+from anyzero.mesh.mesh import RankGroup
+from anyzero.zero import owners
+from anyzero.zero.offload import arrays
+from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params import marks, placeholder
 from anyzero.zero.transport import Transport
-
-if TYPE_CHECKING:
-    from anyzero.zero.init.construction import Construction
 
 _WORTH_RETURNING = 1 << 18  # bytes
 _serial_numbers = itertools.count()
 
 
 class EarlyShard:
-    """It starts whole, with no shard. It is a `ParamOwner`."""
+    """The `ParamOwner` of a parameter that is sharded by itself, over the ranks of `copies`.
+
+    The parameter starts whole, and stays so until `shard` is first called.
+    """
 
     is_sharded = True
 
@@ -32,18 +32,20 @@ class EarlyShard:
         parameter: nn.Parameter,
         name: str,
         transport: Transport,
-        allocate: Callable[[int, torch.dtype], Store],
-        construction: "Construction | None" = None,
+        copies: RankGroup,
+        allocate: Callable[[int, torch.dtype], Array],
+        on_use: Callable[["EarlyShard"], None] | None = None,
     ) -> None:
-        self.name, self.transport = name, transport
+        """While a constructor runs, `on_use` is called to unshard the parameter for it."""
+        self.name, self.transport, self.copies = name, transport, copies
         self.key = (-1, f"{next(_serial_numbers):012}")
-        self.construction = construction
-        self.borrowers = 0
+        self._on_use = on_use
+        self.summons = 0
         self._parameter = weakref.ref(parameter)
         self._allocate = allocate
-        self._shard: Store = torch.empty(0, device="cpu")
+        self._shard: Array = torch.empty(0, device="cpu")
         self._shape = parameter.shape
-        registry.early_shards[parameter] = self
+        owners.register(parameter, lambda: self)
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -53,77 +55,85 @@ class EarlyShard:
 
     @property
     def shape(self) -> torch.Size:
-        return self._shape if placeholder.is_hidden(self.parameter) else self.parameter.shape
+        return self._shape if placeholder.is_placeholder(self.parameter) else self.parameter.shape
 
     @property
     def is_running(self) -> bool:
-        return self.construction is not None
+        return self._on_use is not None
 
-    def gather_if_running(self) -> bool:
-        if self.construction:
-            self.construction.open(self)
+    def unshard_if_running(self) -> bool:
+        if self._on_use:
+            self._on_use(self)
         return self.is_running
 
-    def lend(self) -> None:
-        self.show()
-        self.borrowers += 1
+    def end_construction(self) -> None:
+        self._on_use = None
 
-    def take_back(self) -> bool:
-        self.borrowers -= 1
-        if not self.borrowers:
-            self.hide(self.parameter.device)
-        return not self.borrowers
+    def summon(self) -> None:
+        self.unshard()
+        self.summons += 1
+
+    def dismiss(self) -> bool:
+        self.summons -= 1
+        if not self.summons:
+            self.reshard(self.parameter.device)
+        return not self.summons
 
     @torch.no_grad()
     def overwrite(self, values: torch.Tensor) -> None:
         self._keep_part_of(values)
-        if not placeholder.is_hidden(self.parameter):
+        if not placeholder.is_placeholder(self.parameter):
             self.parameter.copy_(values)
 
     def exact_values(self) -> torch.Tensor:
-        if not placeholder.is_hidden(self.parameter):
+        if not placeholder.is_placeholder(self.parameter):
             return self.parameter.detach().clone()
-        transport, shard = self.transport, self._shard
-        whole = torch.empty(transport.ranks, len(shard), dtype=shard.dtype, device=transport.device)
-        own = store.read_into(whole[transport.rank], shard)
-        transport.gather(self.name, whole, own, transport.group).wait()
+        transport, copies, shard = self.transport, self.copies, self._shard
+        whole = torch.empty(copies.size, len(shard), dtype=shard.dtype, device=transport.device)
+        own = arrays.read_into(whole[copies.rank], shard)
+        transport.gather(self.name, whole, own, copies).wait()
         # `Module.to` changes only the placeholder's dtype.
         return whole.view(-1)[: self._shape.numel()].view(self._shape).to(self.parameter.dtype)
 
     @torch.inference_mode(False)
-    def show(self) -> None:
-        """Collective."""
-        if placeholder.is_hidden(self.parameter):
-            placeholder.show(self.parameter, self.exact_values().to(self.parameter.device))
+    def unshard(self) -> None:
+        """Make the parameter whole. Collective."""
+        if placeholder.is_placeholder(self.parameter):
+            placeholder.set_values(self.parameter, self.exact_values().to(self.parameter.device))
 
     def shard(self) -> None:
         """Keep a part of the values that the whole parameter has on rank 0. Collective."""
         is_large = self.parameter.nbytes >= _WORTH_RETURNING
         self._keep_part_of(self._rank_zeros_values())
-        self.hide(self.parameter.device)
-        if is_large and store.in_host_memory(self._shard):
+        self.reshard(self.parameter.device)
+        if is_large and arrays.in_host_memory(self._shard):
             get_host_accelerator().empty_cache()  # the hole among the shards would stay resident
 
     def _rank_zeros_values(self) -> torch.Tensor:
         values = self.parameter.detach().to(self.transport.device).contiguous()
-        self.transport.broadcast(self.name, values, source=0)
+        self.transport.broadcast(values, self.copies)
         return values
 
-    def hide(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    def reshard(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         parameter = self.parameter
         if dtype and parameter.is_floating_point():
             if dtype != self._shard.dtype:
                 values, self._shard = self._shard[:], self._allocate(len(self._shard), dtype)
-                store.write(self._shard, 0, values)
+                arrays.write(self._shard, 0, values)
         else:
             dtype = parameter.dtype
-        placeholder.hide(parameter, torch.empty(0, dtype=dtype, device=device))
+        placeholder.make_placeholder(parameter, torch.empty(0, dtype=dtype, device=device))
 
     def _keep_part_of(self, values: torch.Tensor) -> None:
-        self._shape, rank, ranks = values.shape, self.transport.rank, self.transport.ranks
+        self._shape, rank, ranks = values.shape, self.copies.rank, self.copies.size
         length = -(-values.numel() // ranks)
         if (len(self._shard), self._shard.dtype) != (length, values.dtype):
             self._shard = self._allocate(length, values.dtype)
         part = values.reshape(-1)[rank * length : (rank + 1) * length]
-        store.write(self._shard, 0, part)
+        arrays.write(self._shard, 0, part)
         marks.mark(self.parameter, self._shape, ranks)
+
+
+def early_shard_of(parameter: torch.Tensor) -> EarlyShard | None:
+    owner = owners.owner_of(parameter)
+    return owner if isinstance(owner, EarlyShard) else None

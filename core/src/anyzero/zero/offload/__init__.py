@@ -1,1 +1,1 @@
-"""Host memory and files as places for shards, and the moving between them. It is private."""
+"""Host memory and files as places for shards, and the moving between them."""

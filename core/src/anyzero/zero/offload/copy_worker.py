@@ -6,35 +6,37 @@ from dataclasses import dataclass
 
 import torch
 
-from anyzero.comm import Handle
 from anyzero.hal.accelerator import Accelerator
+from anyzero.hal.collectives import Handle
 
 
 class CopyWorker:
-    """A thread with a stream of its own. Its errands run in order, and may block as they please."""
+    """A thread with a stream of its own. Its copies run in order, and may block as they please."""
 
     def __init__(self, accelerator: Accelerator, device: torch.device) -> None:
         self._accelerator, self._device = accelerator, device
         self._stream = accelerator.Stream()
-        self._thread = ThreadPoolExecutor(1, "anyzero-courier")
+        self._thread = ThreadPoolExecutor(1, "anyzero-copy")
 
-    def start(self, errand: Callable[[], object]) -> Handle:
+    def start(self, copy: Callable[[], object]) -> Handle:
         """It follows the work that compute has so far. Waiting for it blocks the host."""
         ready = self._accelerator.current_stream().record_event()
-        return _Underway(self._thread.submit(self._run, errand, ready))
+        return _CopyHandle(self._thread.submit(self._run, copy, ready))
 
-    def _run(self, errand: Callable[[], object], ready: object) -> None:
+    def _run(self, copy: Callable[[], object], ready: object) -> None:
         self._accelerator.set_device(self._device.index or 0)
         with self._accelerator.stream(self._stream), torch.no_grad():
             self._stream.wait_event(ready)
             try:
-                errand()
+                copy()
             finally:
                 self._stream.synchronize()
 
 
 @dataclass(frozen=True)
-class _Underway:
+class _CopyHandle:
+    """A copy that has been given to a worker."""
+
     future: Future[None]
 
     def wait(self) -> None:

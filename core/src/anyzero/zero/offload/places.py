@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 
 class Place(Enum):
+    """Where a shard is kept. The values are those of the config's `device` keys."""
+
     DEVICE = "none"
     HOST = "cpu"
     DISK = "nvme"
 
 
 class Places(NamedTuple):
+    """Where a flat's weights are kept, and where its optimizer state is."""
+
     weights: Place = Place.DEVICE
     optimizer: Place = Place.DEVICE
     """Also that of the gradient's shard, where it is not part of a whole gradient."""

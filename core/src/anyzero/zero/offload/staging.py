@@ -17,7 +17,7 @@ def spans(length: int) -> list[slice]:
 
 
 class Staging:
-    """It grows to the most that it has been asked for."""
+    """A host buffer that copies pass through. It grows to the most that it has been asked for."""
 
     def __init__(self, accelerator: Accelerator, pinned: bool) -> None:
         self._accelerator, self._pinned = accelerator, pinned and accelerator.has_pinned_memory()
@@ -43,6 +43,8 @@ class Staging:
 
 
 class PerThread(threading.local):
+    """Two staging buffers for each thread that uses it."""
+
     def __init__(self, accelerator: Accelerator, pinned: bool) -> None:
         self.first, self.second = Staging(accelerator, pinned), Staging(accelerator, pinned)
 

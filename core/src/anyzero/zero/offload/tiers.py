@@ -7,19 +7,19 @@ from pathlib import Path
 
 import torch
 
-from anyzero.comm import DONE
 from anyzero.config.zero_schema import Offload
 from anyzero.hal.accelerator import Accelerator, get_host_accelerator
 from anyzero.hal.accelerator.interface import builder_for
+from anyzero.hal.collectives import DONE
 from anyzero.hal.ops import NormBuilder, NormOp
+from anyzero.zero.offload.arrays import Array, SwapFile, write
 from anyzero.zero.offload.copy_worker import CopyWorker
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.staging import PerThread, host_memory
-from anyzero.zero.offload.store import Store, SwapFile, write
 
 
 class Tier:
-    """Makes stores as one of the config's offload sections says."""
+    """What makes arrays in the place that one of the config's offload sections names."""
 
     def __init__(self, section: Offload, accelerator: Accelerator, device: torch.device) -> None:
         self.accelerator, self.is_pinned = accelerator, section.pin_memory
@@ -28,7 +28,7 @@ class Tier:
         self._swap: SwapFile | None = None
 
     @torch.inference_mode(False)
-    def allocate(self, place: Place, length: int, dtype: torch.dtype) -> Store:
+    def allocate(self, place: Place, length: int, dtype: torch.dtype) -> Array:
         """In a file it starts as zeros, and elsewhere uninitialised."""
         if place is Place.DISK:
             self._swap = self._swap or SwapFile(self._folder, self.staging)
@@ -37,15 +37,17 @@ class Tier:
             return host_memory(self.accelerator, length, dtype, self.is_pinned)
         return torch.empty(length, dtype=dtype, device=self._device)
 
-    def keep(self, place: Place, values: torch.Tensor, dtype: torch.dtype) -> Store:
-        write(store := self.allocate(place, len(values), dtype), 0, values)
-        return store
+    def keep(self, place: Place, values: torch.Tensor, dtype: torch.dtype) -> Array:
+        write(array := self.allocate(place, len(values), dtype), 0, values)
+        return array
 
     def let_go(self) -> None:
         self._swap = None
 
 
 class Tiers:
+    """An engine's two tiers, for weights and optimizer state, and the workers that copy to them."""
+
     def __init__(
         self, weights: Offload, optimizer: Offload, accelerator: Accelerator, device: torch.device
     ) -> None:
@@ -55,7 +57,7 @@ class Tiers:
         self.failure: str | None = None
         """The first error of a file that the other ranks have not heard of yet."""
         self._accelerator, self._device = accelerator, device
-        self._departure, self._after_departure = DONE, _nothing
+        self._offload, self._after_offload = DONE, _nothing
 
     @cached_property
     def inbound(self) -> CopyWorker:
@@ -69,21 +71,24 @@ class Tiers:
     def host_norm(self) -> NormOp:
         return builder_for(get_host_accelerator(), NormBuilder).load()
 
-    def depart(self, errand: Callable[[], None], afterwards: Callable[[], None]) -> None:
+    def start_offload(self, copy: Callable[[], None], afterwards: Callable[[], None]) -> None:
         """Send something off the device. One goes at a time, which bounds what waits there."""
-        self.finish_departure()
-        self._departure, self._after_departure = self.outbound.start(errand), afterwards
+        self.finish_offload()
+        self._offload, self._after_offload = self.outbound.start(copy), afterwards
 
-    def finish_departure(self) -> None:
-        departure, afterwards = self._departure, self._after_departure
-        self._departure, self._after_departure = DONE, _nothing
+    def finish_offload(self) -> None:
+        offload, afterwards = self._offload, self._after_offload
+        self._offload, self._after_offload = DONE, _nothing
         with self.putting_off_failure():
-            departure.wait()
+            offload.wait()
         afterwards()
+
+    def forget_failure(self) -> None:
+        self.failure = None
 
     @contextmanager
     def putting_off_failure(self) -> Iterator[None]:
-        """For where this rank must go on with its collectives. All raise it at the step."""
+        """Keep a file's error until the step, where all ranks raise it, and go on meanwhile."""
         try:
             yield
         except OSError as error:

@@ -3,13 +3,13 @@
 import torch
 
 from anyzero._torch_private import storage_users
-from anyzero.comm import SharedBuffer
 from anyzero.hal.accelerator import StoragePool
+from anyzero.hal.collectives import SharedBuffer
 from anyzero.zero.plan.layout import Layout
 
 
 class WholeBuffer:
-    """All of a layout, with a view for each parameter.
+    """A buffer for all of a flat, with a view for each parameter.
 
     Autograd saves views of the weights that forward used, so backward has to find them in the same
     storage object. That object therefore stays, and only its memory comes and goes.
@@ -32,10 +32,14 @@ class WholeBuffer:
     def outside_views(self) -> int:
         return storage_users(self.storage) - self._own_users
 
+    def protect_views(self) -> None:
+        """Views are held where we cannot refill them in time, so they keep their memory."""
+        self._protects_views = True
+
     def free(self) -> None:
         if not self.is_allocated:
             return
-        if self.has_escaped or not self.storage.resizable():  # as after Tensor.numpy()
+        if self._protects_views or not self.storage.resizable():  # as after Tensor.numpy()
             self._start_afresh()
         else:
             self._pool.free(self.storage)
@@ -51,8 +55,7 @@ class WholeBuffer:
         self._view(torch.empty(self._layout.size, dtype=self.dtype, device=self._device))
         self._pool.discard(self.storage)
         self.is_allocated = False
-        self.has_escaped = False
-        """Set once views may be held where we cannot refill them before they are read."""
+        self._protects_views = False
 
     def _view(self, tensor: torch.Tensor) -> None:
         self.tensor, self.storage = tensor, tensor.untyped_storage()
@@ -61,7 +64,7 @@ class WholeBuffer:
 
 
 class MappedBuffer(WholeBuffer):
-    """Its memory is always there, so views that autograd or the user keeps need no refilling."""
+    """A whole buffer that maps shared memory, so the views that others keep need no refilling."""
 
     def __init__(
         self, layout: Layout, dtype: torch.dtype, device: torch.device, shared: SharedBuffer

@@ -9,6 +9,8 @@ import torch
 
 
 class ZeroParamStatus(Enum):
+    """A parameter's `ds_status`: whether its weights are whole on this rank."""
+
     AVAILABLE = 1
     NOT_AVAILABLE = 2
     INFLIGHT = 3
@@ -16,7 +18,7 @@ class ZeroParamStatus(Enum):
 
 @dataclass(frozen=True)
 class Share:
-    """`ds_tensor`, for its size only: units are split between the ranks, and parameters are not."""
+    """A parameter's `ds_tensor`. It has only a size, since flats are sharded and parameters not."""
 
     ds_numel: int
 

@@ -1,8 +1,8 @@
 """What a parameter is while its weights are not gathered: an empty tensor that notices its use."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -30,19 +30,20 @@ _EMPTY = f"it is empty outside the model's forward, and before initialize. Use i
 _arguments: list[torch.Tensor] = []
 
 
-def hide(parameter: nn.Parameter, empty: torch.Tensor) -> None:
-    show(parameter, empty)
-    parameter.__class__ = _hidden_class(type(parameter))
+def make_placeholder(parameter: nn.Parameter, empty: torch.Tensor) -> None:
+    set_values(parameter, empty)
+    parameter.__class__ = _placeholder_class(type(parameter))
 
 
-def show(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    if isinstance(parameter, _Hidden):
+def set_values(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    """Make it an ordinary parameter that views `values`."""
+    if isinstance(parameter, _Placeholder):
         parameter.__class__ = type(parameter).__bases__[1]
     parameter.data = values
 
 
-def is_hidden(parameter: torch.Tensor) -> bool:
-    return isinstance(parameter, _Hidden)
+def is_placeholder(parameter: torch.Tensor) -> bool:
+    return isinstance(parameter, _Placeholder)
 
 
 def is_in_use(parameter: torch.Tensor) -> bool:
@@ -53,23 +54,46 @@ def is_in_use(parameter: torch.Tensor) -> bool:
 def guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     """A `state_dict` hook. Taking one is harmless, but its placeholders must not reach a file."""
     for name, _parameter in module.named_parameters(recurse=False):
-        if isinstance(state.get(prefix + name), _HiddenData):
-            state[prefix + name].__class__ = _HiddenState
+        if isinstance(state.get(prefix + name), _PlaceholderData):
+            state[prefix + name].__class__ = _PlaceholderState
+
+
+def guard_load_state_dict(module: nn.Module) -> None:
+    """Make the module refuse to load into placeholders.
+
+    It is not a hook, which would also stop transformers from loading one gathered module at a time.
+    """
+    vars(module)["load_state_dict"] = partial(_load_state_dict, module)
+
+
+def _load_state_dict(
+    module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name in state_dict and is_placeholder(parameter):
+            raise AnyzeroError(
+                f"{name} is sharded, so nothing was loaded. Call load_state_dict inside "
+                "`with anyzero.zero.GatheredParameters(model.parameters(), modifier_rank=0):`, "
+                "or use engine.load_module_state_dict."
+            )
+    return type(module).load_state_dict(module, state_dict, *args, **kwargs)
 
 
 @cache
 def keep_from_compiler() -> None:
     """Using a placeholder then breaks the graph. `zero.Init` is spared importing the compiler."""
-    method = vars(_Hidden)["__torch_function__"].__func__
-    _Hidden.__torch_function__ = classmethod(never_compiled(method))  # type: ignore[method-assign,assignment]
+    method = vars(_Placeholder)["__torch_function__"].__func__
+    _Placeholder.__torch_function__ = classmethod(never_compiled(method))  # type: ignore[method-assign,assignment]
 
 
 @cache
-def _hidden_class(original: type[nn.Parameter]) -> type[nn.Parameter]:
-    return type(original.__name__, (_Hidden, original), {})
+def _placeholder_class(original: type[nn.Parameter]) -> type[nn.Parameter]:
+    return type(original.__name__, (_Placeholder, original), {})
 
 
-class _Hidden:
+class _Placeholder:
+    """What a parameter's class gains while it is empty. It gathers on use, or explains why not."""
+
     @property
     def ds_status(self) -> ZeroParamStatus:
         return ZeroParamStatus.NOT_AVAILABLE
@@ -80,12 +104,12 @@ class _Hidden:
     ) -> Any:
         kwargs, name = kwargs or {}, _name_of(func)
         if name in _ABOUT_SHAPE and args:
-            keeper = owner_of(args[0])
+            owner = owner_of(args[0])
             # Scripts choose what to decay by `ndim`, and take a `numel` of 0 to mean sharded.
-            if keeper and (keeper.is_running or name in ("ndim", "dim")):
-                args = (torch.empty(keeper.shape, device="meta"), *args[1:])
+            if owner and (owner.is_running or name in ("ndim", "dim")):
+                args = (torch.empty(owner.shape, device="meta"), *args[1:])
         elif name not in _INDIFFERENT:
-            _gather_if_running([*args, *kwargs.values()])
+            _unshard_if_running([*args, *kwargs.values()])
             _refuse(_written_by(name, args, kwargs), f"a write would be lost. Write {_CURE}")
         with without_subclass_dispatch():
             try:
@@ -93,8 +117,8 @@ class _Hidden:
             except RuntimeError:
                 _refuse(args, _EMPTY)
                 raise
-            if name in ("data", "detach") and isinstance(args[0], _Hidden):
-                return result.as_subclass(_HiddenData)
+            if name in ("data", "detach") and isinstance(args[0], _Placeholder):
+                return result.as_subclass(_PlaceholderData)
             if isinstance(result, torch.Tensor) and result.grad_fn is not None:
                 _refuse(args, _EMPTY)
             return result
@@ -103,16 +127,16 @@ class _Hidden:
         _refuse_saving()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        _gather_if_running([self])
-        return _refuse_saving() if isinstance(self, _Hidden) else copy.deepcopy(self, memo)
+        _unshard_if_running([self])
+        return _refuse_saving() if isinstance(self, _Placeholder) else copy.deepcopy(self, memo)
 
 
-class _HiddenData(_Hidden, torch.Tensor):
-    """A hidden parameter's `.data`, which is as little use for writing or saving."""
+class _PlaceholderData(_Placeholder, torch.Tensor):
+    """A placeholder's `.data`, which is as little use for writing or saving."""
 
 
-class _HiddenState(_HiddenData):
-    """A hidden parameter in a state dict."""
+class _PlaceholderState(_PlaceholderData):
+    """A placeholder in a state dict."""
 
     @classmethod
     def __torch_function__(
@@ -144,13 +168,13 @@ def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return kwargs.get("out")
 
 
-def _gather_if_running(values: list[Any]) -> None:
+def _unshard_if_running(values: list[Any]) -> None:
     outer = len(_arguments)
     _arguments.extend(_tensors_among(values))
     try:
-        for parameter in filter(is_hidden, _arguments[outer:]):
-            if keeper := owner_of(parameter):
-                keeper.gather_if_running()
+        for parameter in filter(is_placeholder, _arguments[outer:]):
+            if owner := owner_of(parameter):
+                owner.unshard_if_running()
     finally:
         del _arguments[outer:]
 
@@ -164,9 +188,9 @@ def _tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 
 def _refuse(tensors: Any, consequence: str) -> None:
-    """Raise if any of the tensors is still hidden."""
-    for parameter in filter(is_hidden, _tensors_among([tensors])):
-        name = keeper.name if (keeper := owner_of(parameter)) else "This parameter"
+    """Raise if any of the tensors is still a placeholder."""
+    for parameter in filter(is_placeholder, _tensors_among([tensors])):
+        name = owner.name if (owner := owner_of(parameter)) else "This parameter"
         raise AnyzeroError(f"{name} is sharded, so {consequence}.")
 
 

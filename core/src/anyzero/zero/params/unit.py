@@ -1,7 +1,7 @@
-"""A unit: the flats that are gathered together."""
+"""A unit: the flats that are unsharded and resharded together."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Collection
+from enum import Enum, auto
 
 import torch
 from torch.autograd.graph import get_gradient_edge
@@ -10,56 +10,105 @@ from anyzero.zero.params import placeholder
 from anyzero.zero.params.flat import Flat
 
 
-@dataclass(eq=False)
-class Unit:
-    flats: list[Flat]
-    nested_with: set["Unit"] = field(default_factory=set, repr=False)
-    """The units whose modules have run inside or around this one's."""
-    backwards_due: set[object] = field(default_factory=set, repr=False)
-    """The forward calls that backward has yet to enter."""
-    is_in_forward: bool = False
-    may_be_written: bool = False
-    """Whether code that runs while it is shown may write through `.data`."""
+class UnitState(Enum):
+    """How much of a unit is on this rank, and whether its parameters can be used."""
 
-    @cached_property
-    def numel(self) -> int:
-        return sum(flat.layout.size for flat in self.flats)
+    SHARDED = auto()
+    """The rank has only its partitions, and the parameters are placeholders."""
+    GATHERED = auto()
+    """The whole weights are in memory or on their way, but the parameters are placeholders."""
+    UNSHARDED = auto()
+    """The parameters view the whole weights."""
+
+
+class Unit:
+    """The flats of one block of the model, and what is known of their use.
+
+    Others may read its attributes, but only its own methods change them.
+
+        SHARDED --start_gather--> GATHERED --unshard--> UNSHARDED
+        SHARDED <------free------ GATHERED <--reshard-- UNSHARDED
+    """
+
+    def __init__(self, flats: list[Flat]) -> None:
+        self.flats = flats
+        self.state = UnitState.SHARDED
+        self.numel = sum(flat.plan.nominal_size for flat in flats)
+        self.is_in_forward = False
+        self.nested_with: set[Unit] = set()
+        """The units whose modules have run inside or around this one's."""
+        self._backwards_due: set[object] = set()
+        self._may_be_written = any(flat.plan.may_be_written for flat in flats)
 
     @property
-    def is_lent(self) -> bool:
-        """If so, one rank may run its modules alone, which must not change later gathers."""
-        return all(flat.is_lent for flat in self.flats)
+    def is_summoned(self) -> bool:
+        """Whether `GatheredParameters` has made all of its parameters whole.
 
-    def fetch(self) -> None:
-        for flat in self.flats:
-            flat.fetch()
+        One rank may then run its modules alone, so that must not change which gathers come later.
+        """
+        return all(flat.is_summoned for flat in self.flats)
 
-    def show(self) -> None:
+    def start_gather(self) -> None:
+        if self.state is UnitState.SHARDED:
+            self.state = UnitState.GATHERED
         for flat in self.flats:
-            flat.show()
+            flat.start_gather()
 
-    def hide(self) -> None:
+    def unshard(self) -> None:
+        self.state = UnitState.UNSHARDED  # first, so that it is resharded even if a flat raises
         for flat in self.flats:
-            flat.hide(self.may_be_written)
+            flat.unshard()
 
-    def drop(self) -> None:
+    def reshard(self) -> None:
         for flat in self.flats:
-            flat.drop(backward_is_due=bool(self.backwards_due))
+            flat.reshard(self._may_be_written)
+        self.state = UnitState.GATHERED
+
+    def free(self) -> None:
+        for flat in self.flats:
+            flat.free(backward_is_due=bool(self._backwards_due))
+        self.state = UnitState.SHARDED
+
+    def enter_forward(self, callers: Collection["Unit"]) -> None:
+        """One of its modules has been called, from inside those of `callers`."""
+        self.is_in_forward = True
+        self.nested_with.update(callers)
+        for caller in callers:
+            caller.nested_with.add(self)
+
+    def leave_forward(self) -> None:
+        self.is_in_forward = False
+
+    def expect_backward(self, call: object) -> None:
+        """Backward has yet to enter that forward call, so autograd may be viewing the weights."""
+        self._backwards_due.add(call)
+
+    def forget_backward(self, call: object) -> None:
+        self._backwards_due.discard(call)
+
+    def expect_writes(self) -> None:
+        """Code that runs while it is unsharded may write through `.data`."""
+        self._may_be_written = True
+
+    def protect_views(self) -> None:
+        """Views of its weights may be read at any time, so they must outlast `free`."""
+        for flat in self.flats:
+            flat.whole.protect_views()
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
 def gradient_nodes(flat: Flat) -> list[object]:
-    """Make the nodes that take the hidden parameters' gradients, while they have whole shapes.
+    """Make the nodes that take the placeholders' gradients, while those have whole shapes.
 
     A custom autograd function notes its inputs' shapes before we hear of it. It would expect a
-    hidden parameter's gradient to be empty, unless that parameter already has its node. Keep them.
+    placeholder's gradient to be empty, unless that parameter already has its node. Keep them.
     """
     nodes: list[object] = []
     for parameter, segment in zip(flat.parameters, flat.layout.segments, strict=True):
         if parameter.requires_grad:
             empty = parameter.new_empty(0)
-            placeholder.show(parameter, parameter.new_empty(()).expand(segment.shape))
+            placeholder.set_values(parameter, parameter.new_empty(()).expand(segment.shape))
             nodes.append(get_gradient_edge(parameter).node)
-            placeholder.hide(parameter, empty)
+            placeholder.make_placeholder(parameter, empty)
     return nodes

@@ -7,19 +7,26 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
+from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.mesh.param_spec import Distribution
 from anyzero.zero.offload.places import Place, Places
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.data_writes import may_write_data
 from anyzero.zero.plan.layout import Layout
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import compute_dtypes
-from anyzero.zero.plan.units import Parameters, plan_units
+from anyzero.zero.plan.units import Parameters, nominal_numel, plan_units
 
 
 @dataclass(frozen=True, eq=False)
 class FlatPlan:
+    """All that is decided about one flat before it has any memory."""
+
     parameters: Parameters
     layout: Layout
+    nominal_size: int
+    """The layout's size for average boxes. Choices that every rank must make alike go by it."""
+    distribution: Distribution
     dtype: torch.dtype
     order: int
     """How many of the model's parameters come before its first."""
@@ -37,29 +44,35 @@ class FlatPlan:
 
 
 class Blueprint:
+    """The plan of a model's units and flats, which the engine and `anyzero plan` both use."""
+
     def __init__(
-        self, model: nn.Module, trainable: Collection[torch.Tensor], policy: Policy, ranks: int
+        self,
+        model: nn.Module,
+        trainable: Collection[torch.Tensor],
+        policy: Policy,
+        specs: ModelSpecs,
     ) -> None:
-        self.group_size = policy.group_size or ranks
-        self.policy, self._ranks, self._trainable = policy, ranks, trainable
-        self.plan, self.dtypes = plan_units(model, policy), compute_dtypes(model, policy.config)
+        self.policy, self.specs, self._trainable = policy, specs, trainable
+        self.units = plan_units(model, policy, specs)
+        self.dtypes = compute_dtypes(model, policy.config)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._orders = {parameter: order for order, parameter in enumerate(self._names)}
-        needs = self.plan.needs if self.plan.sharded else {}
+        needs = self.units.needs if self.units.sharded else {}
         self._written = {p for m, own in needs.items() if own and may_write_data(m) for p in own}
-        flats = [flat for bucket in self.plan.resident for flat in self._flatten(bucket, None)]
-        for index, unit in enumerate(self.plan.sharded):
+        flats = [flat for bucket in self.units.resident for flat in self._flatten(bucket, None)]
+        for index, unit in enumerate(self.units.sharded):
             flats += self._flatten(unit, index)
         self.flats = self._place_optimizer(flats)
 
     def bytes_per_rank(self, state_tensors: int = 2) -> Counter[Place]:
-        """For an optimizer with that many tensors of state for each parameter, as Adam has two."""
+        """The bytes in each place, if each parameter has that many tensors of optimizer state."""
         return self.weight_bytes() + self.training_bytes(state_tensors)
 
     def weight_bytes(self) -> Counter[Place]:
         totals = Counter[Place]()
         for flat in self.flats:
-            length = flat.layout.size // (1 if flat.unit is None else self.group_size)
+            length = flat.layout.size // self._partitions_of(flat)
             totals[flat.places.weights] += length * flat.dtype.itemsize
         return totals
 
@@ -68,7 +81,7 @@ class Blueprint:
         totals, policy = Counter[Place](), self.policy
         for flat in (flat for flat in self.flats if flat.trainable):
             layout, place = flat.layout, flat.places.optimizer
-            length = layout.part_size if policy.shards_optimizer else layout.size
+            length = layout.shard_size if policy.shards_optimizer else layout.size
             copies = state_tensors + (not flat.shares_master)
             totals[place] += copies * length * flat.exact_dtype.itemsize
             if policy.shards_gradients:
@@ -77,34 +90,45 @@ class Blueprint:
                 totals[Place.DEVICE] += layout.size * policy.reduction_dtype(flat.dtype).itemsize
         return totals
 
+    def _partitions_of(self, flat: FlatPlan) -> int:
+        if flat.unit is None:
+            return 1
+        axes = flat.distribution.partition_axes(self.policy.replicates_weights)
+        return self.specs.mesh.size_of(axes)
+
     def _flatten(self, parameters: Parameters, unit: int | None) -> list[FlatPlan]:
-        kinds = defaultdict[tuple[torch.dtype, bool], Parameters](list)
-        for parameter in parameters:
-            kinds[self.dtypes[parameter], parameter in self._trainable].append(parameter)
-        return [
-            FlatPlan(
-                members,
-                Layout(((self._names[p], shape_of(p)) for p in members), self._ranks),
-                dtype,
-                min(self._orders[p] for p in members),
-                trainable,
-                unit,
-                Places(Place.DEVICE if unit is None else self.policy.weights_place),
-                not self._written.isdisjoint(parameters),
+        kinds = defaultdict[tuple[torch.dtype, bool, Distribution], Parameters](list)
+        for p in parameters:
+            kinds[self.dtypes[p], p in self._trainable, self.specs.distribution_of(p)].append(p)
+        flats = []
+        for (dtype, trainable, distribution), members in kinds.items():
+            shards = self.specs.mesh.size_of(distribution.shard_axes)
+            nominal = (("", torch.Size([nominal_numel(p, self.specs)])) for p in members)
+            flat = FlatPlan(
+                parameters=members,
+                layout=Layout(((self._names[p], shape_of(p)) for p in members), shards),
+                nominal_size=Layout(nominal, shards).size,
+                distribution=distribution,
+                dtype=dtype,
+                order=min(self._orders[p] for p in members),
+                trainable=trainable,
+                unit=unit,
+                places=Places(Place.DEVICE if unit is None else self.policy.weights_place),
+                may_be_written=not self._written.isdisjoint(parameters),
             )
-            for (dtype, trainable), members in kinds.items()
-        ]
+            flats.append(flat)
+        return flats
 
     def _place_optimizer(self, flats: list[FlatPlan]) -> list[FlatPlan]:
         """The last flats are offloaded, because backward is done with them first."""
         policy, placed = self.policy, {}
         trained = sorted((f for f in flats if f.trainable), key=lambda flat: -flat.order)
-        left = policy.config.optimizer_offload.ratio * sum(f.layout.size for f in trained)
+        left = policy.config.optimizer_offload.ratio * sum(f.nominal_size for f in trained)
         for flat in trained:
             places = flat.places
-            if left > flat.layout.size / 2:
+            if left > flat.nominal_size / 2:
                 places = places._replace(optimizer=policy.optimizer_place)
-                left -= flat.layout.size
+                left -= flat.nominal_size
             shares = flat.dtype == flat.exact_dtype and places.can_share_master(
                 policy.device_is_host
             )

@@ -10,6 +10,8 @@ ALIGNMENT = 16  # elements; matrix kernels take slow paths on unaligned weights
 
 @dataclass(frozen=True)
 class Segment:
+    """The place of one parameter in a flat."""
+
     name: str
     shape: torch.Size
     start: int
@@ -27,7 +29,7 @@ class Segment:
 
 
 class Layout:
-    """Parameters end to end, padded so that the buffer splits evenly among the ranks."""
+    """The places of a flat's parameters: end to end, and padded to make equal shards."""
 
     def __init__(self, shapes: Iterable[tuple[str, torch.Size]], ranks: int) -> None:
         self.segments: list[Segment] = []
@@ -37,14 +39,14 @@ class Layout:
             end = start + shape.numel()
             self.segments.append(Segment(name, shape, start, end))
         self.size = _round_up(max(end, 1), ranks * ALIGNMENT)
-        self.part_size = self.size // ranks
+        self.shard_size = self.size // ranks
 
-    def part(self, index: int) -> slice:
-        return slice(index * self.part_size, (index + 1) * self.part_size)
+    def shard(self, index: int) -> slice:
+        return slice(index * self.shard_size, (index + 1) * self.shard_size)
 
-    def parts_of(self, segment: Segment) -> range:
-        """The parts that hold some of the segment."""
-        return range(segment.start // self.part_size, -(-segment.stop // self.part_size))
+    def shards_of(self, segment: Segment) -> range:
+        """The indices of the shards that hold some of the segment."""
+        return range(segment.start // self.shard_size, -(-segment.stop // self.shard_size))
 
     def padding(self) -> Iterator[int]:
         """The positions that belong to no parameter."""

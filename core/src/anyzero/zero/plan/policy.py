@@ -12,13 +12,15 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Policy:
+    """The config's choices, as the questions that the rest of ZeRO asks."""
+
     config: Config
     accumulation_steps: int
     device_is_host: bool = False
-    can_stream_optimizer: bool = True
+    can_step_in_chunks: bool = True
     """Whether the optimizer can step on a chunk at a time, as state in a file needs."""
-    group_size: int | None = None
-    """How many ranks divide one copy of the weights among them, if not all do."""
+    replicates_weights: bool = False
+    """Whether the ranks along `dp_replicate` all keep the same weights, as with hpZ."""
 
     @property
     def shards_optimizer(self) -> bool:
@@ -39,7 +41,7 @@ class Policy:
     @property
     def optimizer_place(self) -> Place:
         place = Place(self.config.optimizer_offload.device)
-        is_too_far = place is Place.DISK and not self.can_stream_optimizer
+        is_too_far = place is Place.DISK and not self.can_step_in_chunks
         return self._nearest(Place.HOST if is_too_far else place)
 
     def _nearest(self, place: Place) -> Place:

@@ -1,13 +1,15 @@
 """Divide a model's parameters into units, the sets that are gathered and reduced together."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from inspect import getattr_static
 
 import torch
 from torch import nn
 
+from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.external import external_parameters
 from anyzero.zero.plan.policy import Policy
@@ -20,10 +22,13 @@ FEWEST_BUCKETS = 16  # so that a small model's gradients are not all whole at on
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 Parameters = list[nn.Parameter]
+_Size = Callable[[Iterable[nn.Parameter]], int]
 
 
 @dataclass(frozen=True)
-class Plan:
+class UnitPlan:
+    """A model's parameters, divided into units."""
+
     sharded: list[Parameters]
     """Units whose weights are whole only while they are in use."""
 
@@ -34,43 +39,44 @@ class Plan:
     """The parameters that must be whole while each module runs."""
 
 
-def plan_units(model: nn.Module, policy: Policy) -> Plan:
-    total = _size(model.parameters())
-    resident = _resident_parameters(model, policy)
-    needs = dict(_scopes(model, _block_limit(model)))
+def plan_units(model: nn.Module, policy: Policy, specs: ModelSpecs | None = None) -> UnitPlan:
+    size = partial(_size, specs=specs)
+    total = size(model.parameters())
+    resident = _resident_parameters(model, policy, size)
+    needs = dict(_scopes(model, _block_limit(total), size))
     taken, blocks = set(resident), []
     for parameters in needs.values():
         # A tied parameter belongs to the first block that has it.
         blocks.append([p for p in dict.fromkeys(parameters) if p not in taken])
         taken.update(parameters)
     # Merging never makes a unit larger than the largest block, so it leaves the peak as it was.
-    merge_limit = min(LARGEST_MERGE, max(map(_size, blocks), default=0))
+    merge_limit = min(LARGEST_MERGE, max(map(size, blocks), default=0))
     bucket_limit = min(total // FEWEST_BUCKETS, _asked_bucket_size(policy))
     # A module inside a block may also be called by itself.
     inner = {m: _own_parameters(m) for m in model.modules() if _has_forward(m)}
-    return Plan(
-        sharded=_merge(blocks, merge_limit),
-        resident=_merge(([p] for p in resident), bucket_limit),
+    return UnitPlan(
+        sharded=_merge(blocks, merge_limit, size),
+        resident=_merge(([p] for p in resident), bucket_limit, size),
         needs={m: [*own, *external_parameters(m)] for m, own in (inner | needs).items()},
     )
 
 
 def blocks_of(model: nn.Module, policy: Policy) -> list[nn.Module]:
     """The outermost modules that run from start to end with nothing to gather."""
-    limit = _block_limit(model) if policy.shards_weights else _size(model.parameters())
-    scopes = dict(_scopes(model, limit))
+    total = _size(model.parameters())
+    scopes = dict(_scopes(model, _block_limit(total) if policy.shards_weights else total, _size))
     return [m for m in scopes if _has_forward(m) and scopes.keys().isdisjoint(m.children())]
 
 
-def _block_limit(model: nn.Module) -> int:
-    return min(LARGEST_BLOCK, _size(model.parameters()) // 2)
+def _block_limit(total: int) -> int:
+    return min(LARGEST_BLOCK, total // 2)
 
 
 def _asked_bucket_size(policy: Policy) -> int:
     return int(min(policy.config.zero_optimization.reduce_bucket_size, LARGEST_BUCKET))
 
 
-def _resident_parameters(model: nn.Module, policy: Policy) -> Parameters:
+def _resident_parameters(model: nn.Module, policy: Policy, size: _Size) -> Parameters:
     if not policy.shards_weights:
         return list(model.parameters())
     zero = policy.config.zero_optimization
@@ -79,31 +85,32 @@ def _resident_parameters(model: nn.Module, policy: Policy) -> Parameters:
     scripted = {parameter for module in scripts for parameter in module.parameters()}
     resident, budget = [], zero.model_persistence_threshold
     for parameter in model.parameters():
-        size = _size([parameter])
-        is_small = size < zero.param_persistence_threshold
-        if parameter in scripted or (is_small and size <= budget):
+        numel = size([parameter])
+        is_small = numel < zero.param_persistence_threshold
+        if parameter in scripted or (is_small and numel <= budget):
             resident.append(parameter)
-            budget -= size
+            budget -= numel
     return resident
 
 
 def _scopes(
-    module: nn.Module, limit: int, repeated: bool = False
+    module: nn.Module, limit: int, size: _Size, repeated: bool = False
 ) -> Iterator[tuple[nn.Module, Parameters]]:
     """Each block with all of its parameters, and each module above the blocks with its own."""
     parameters = list(module.parameters())
-    is_block = _has_forward(module) and (repeated or not _holds_blocks(module))
-    if is_block and _size(parameters) <= limit:
+    is_block = _has_forward(module) and (repeated or not _holds_blocks(module, size))
+    if is_block and size(parameters) <= limit:
         yield module, parameters
         return
     yield module, _own_parameters(module)
     kinds = Counter(map(type, module.children()))
     for child in module.children():
-        yield from _scopes(child, limit, isinstance(module, _CONTAINERS) and kinds[type(child)] > 1)
+        is_repeated = isinstance(module, _CONTAINERS) and kinds[type(child)] > 1
+        yield from _scopes(child, limit, size, is_repeated)
 
 
-def _holds_blocks(module: nn.Module) -> bool:
-    return any(isinstance(m, _CONTAINERS) and _size(m.parameters()) for m in module.modules())
+def _holds_blocks(module: nn.Module, size: _Size) -> bool:
+    return any(isinstance(m, _CONTAINERS) and size(m.parameters()) for m in module.modules())
 
 
 def _own_parameters(module: nn.Module) -> Parameters:
@@ -116,18 +123,25 @@ def _has_forward(module: nn.Module) -> bool:
     return getattr_static(module, "forward") is not vars(nn.Module)["forward"]
 
 
-def _merge(neighbours: Iterable[Parameters], limit: int) -> list[Parameters]:
+def _merge(neighbours: Iterable[Parameters], limit: int, size: _Size) -> list[Parameters]:
     merged: list[Parameters] = []
     room = -1
     for parameters in filter(None, neighbours):
-        size = _size(parameters)
-        if size > room:
+        numel = size(parameters)
+        if numel > room:
             merged.append([])
             room = limit
         merged[-1] += parameters
-        room -= size
+        room -= numel
     return merged
 
 
-def _size(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(shape_of(parameter).numel() for parameter in parameters)
+def nominal_numel(parameter: nn.Parameter, specs: ModelSpecs | None) -> int:
+    """The size that planning goes by. It is alike on every rank, even if their boxes are not."""
+    if specs and parameter in specs.splits:
+        return specs.mean_numel(parameter)
+    return shape_of(parameter).numel()
+
+
+def _size(parameters: Iterable[nn.Parameter], specs: ModelSpecs | None = None) -> int:
+    return sum(nominal_numel(parameter, specs) for parameter in parameters)

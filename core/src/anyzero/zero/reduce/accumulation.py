@@ -1,6 +1,5 @@
-"""Where an engine is in its round of micro-batches, and how its loss is scaled."""
+"""Where an engine is in its round of micro-batches."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from anyzero.errors import AnyzeroError
@@ -8,6 +7,8 @@ from anyzero.errors import AnyzeroError
 
 @dataclass
 class AccumulationState:
+    """The count of micro-batches, from which follows whether the next step updates the weights."""
+
     accumulation_steps: int
     micro_steps: int = 0
     counted_from: int = 0
@@ -16,7 +17,6 @@ class AccumulationState:
     """The caller's own answer to whether the next step updates the weights."""
     syncs: bool = True
     is_mid_accumulation: bool = False
-    loss_scale: Callable[[], float] = lambda: 1.0
 
     @property
     def at_boundary(self) -> bool:

@@ -1,34 +1,116 @@
 """A flat's gradient, on its way from the parameters to this rank's shard."""
 
+from collections.abc import Iterable
+from functools import partial
+
 import torch
 
-from anyzero.comm import DONE, Handle
+from anyzero.hal.collectives import DONE, Handle, Term
 from anyzero.hal.ops.checks import FLOATS
-from anyzero.zero.agreement.board import Kind
-from anyzero.zero.offload.parking import State
-from anyzero.zero.offload.store import Store
+from anyzero.zero.agreement.interface import RequestKind
+from anyzero.zero.offload.arrays import Array, in_host_memory, read_into, write
+from anyzero.zero.offload.places import Place
+from anyzero.zero.offload.staging import spans
+from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.params.buffer import WholeBuffer
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
-from anyzero.zero.reduce.local_gradient import LocalGradient
+from anyzero.zero.plan.layout import Layout
+
+
+class LocalGradient:
+    """What autograd has given this rank for a flat, and no reduction has taken yet.
+
+    Each parameter's gradient is copied into the whole buffer, unless a reduction can read it
+    where it is.
+    """
+
+    def __init__(self, layout: Layout, whole: WholeBuffer) -> None:
+        self._segments, self._whole = layout.segments, whole
+        self._copied: set[int] = set()
+        self._held: dict[int, Term] = {}
+        padding = list(layout.padding())
+        self._padding = torch.tensor(padding, dtype=torch.int64, device=whole.tensor.device)
+
+    def __bool__(self) -> bool:
+        return bool(self._copied or self._held)
+
+    def hold(self, position: int, gradient: torch.Tensor, factor: float) -> bool:
+        """Keep the tensor itself, if it is the parameter's first and needs no converting."""
+        is_first = position not in self._held and position not in self._copied
+        if is_first and gradient.dtype == self._whole.dtype and _lies_in_memory(gradient):
+            self._held[position] = Term(self._segments[position].start, gradient, factor)
+            return True
+        return False
+
+    @torch.no_grad()
+    def add(self, position: int, gradient: torch.Tensor, factor: float) -> None:
+        if held := self._held.pop(position, None):
+            self.add(position, held.values, held.factor)
+        self._whole.allocate()
+        view = self._whole.views[position]
+        if position in self._copied:
+            view.add_(gradient, alpha=factor)
+        elif view.dtype == gradient.dtype:
+            torch.mul(gradient, factor, out=view)
+        else:
+            view.copy_(gradient).mul_(factor)
+        self._copied.add(position)
+
+    def resume_from(self, part: slice) -> None:
+        """Undo a reduction in place: one part kept on each rank leaves the sum as it is."""
+        self._whole.tensor[: part.start].zero_()
+        self._whole.tensor[part.stop :].zero_()
+        self._copied.update(range(len(self._segments)))
+
+    def take_terms(self) -> list[Term]:
+        terms = self._held | {
+            position: Term(self._segments[position].start, self._whole.views[position])
+            for position in self._copied
+        }
+        self.clear()
+        return [terms[position] for position in sorted(terms)]
+
+    def take_whole(self) -> torch.Tensor:
+        """The whole buffer, with zeros for what has no gradient. Nothing may be held."""
+        self._whole.allocate()
+        for position, view in enumerate(self._whole.views):
+            if position not in self._copied:
+                view.zero_()
+        if len(self._padding):
+            self._whole.tensor.index_fill_(0, self._padding, 0)
+        self.clear()
+        return self._whole.tensor
+
+    def zero(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            if self._held.pop(position, None) or position in self._copied:
+                self._whole.allocate()
+                self._whole.views[position].zero_()
+                self._copied.add(position)
+
+    def clear(self) -> None:
+        self._copied.clear()
+        self._held.clear()
 
 
 class FlatGradient:
-    """Gradients are added to the local one, and reducing that adds it to the shard.
+    """The gradient of one flat. It owns this rank's `shard` of the sum over the ranks.
 
-    Either may happen any number of times, in any order, so nothing needs to count uses.
+    Gradients are added to a local one, and reducing that adds it to the shard. Either may happen
+    any number of times, in any order, so nothing needs to count uses.
     """
 
     def __init__(self, flat: Flat) -> None:
-        policy, transport = flat.model.policy, flat.model.transport
+        policy, transport = flat.context.policy, flat.context.transport
         self.flat, self._tiers, self._transport = flat, flat.tiers, transport
         dtype = policy.reduction_dtype(flat.dtype)
-        self.whole = WholeBuffer(flat.layout, dtype, transport.device, flat.model.pool)
+        self.whole = WholeBuffer(flat.layout, dtype, transport.device, flat.context.pool)
         self.keeps_whole = not policy.shards_gradients
-        self.shard: Store
+        self.shard: Array
         if self.keeps_whole:
             self.whole.allocate()
-            self.shard = self.whole.tensor if flat.owns_all else self.whole.tensor[flat.owned]
+            self.shard = self.whole.tensor if flat.owns_all else self.whole.tensor[flat.shard_range]
         else:
             self.shard = self._new_shard(policy.gradient_shard_dtype(flat.dtype))
         self.used: set[int] = set()
@@ -36,7 +118,8 @@ class FlatGradient:
         self.history: list[tuple[int, ...]] = []
         """What has changed the shard since it was cleared: a reduction, or positions discarded."""
         self._local = LocalGradient(flat.layout, self.whole)
-        self._reduces_terms = transport.reduces_terms and dtype in FLOATS and not flat.owns_all
+        can_reduce_terms = transport.can_reduce_terms(flat.group)
+        self._reduces_terms = can_reduce_terms and dtype in FLOATS and not flat.owns_all
         self._reduction: tuple[Handle, torch.Tensor] | None = None
         self._totals: torch.Tensor | None = None
         self._about = f"a reduction of the gradients of {flat.name}"
@@ -55,7 +138,7 @@ class FlatGradient:
     def add(self, position: int, gradient: torch.Tensor, factor: float, reduces_now: bool) -> None:
         self._open()
         # Dividing before the sum gives the average on any vendor, and keeps fp16 from overflowing.
-        factor /= self._transport.ranks
+        factor /= self.flat.group.divisor
         if not (
             reduces_now and self._reduces_terms and self._local.hold(position, gradient, factor)
         ):
@@ -64,14 +147,25 @@ class FlatGradient:
 
     def _open(self) -> None:
         """Make the local gradient ready to be added to, or to be reduced."""
-        self.flat.model.parking.bring_back(State.lp_grads)
+        self.flat.context.offloader.reload(State.lp_grads)
         self.finish_reducing()
         if self.keeps_whole and self.is_reduced and not self._local:
-            self._local.resume_from(self.flat.layout.part(self._transport.grid.part))
+            self._local.resume_from(self._share_of_the_sum())
+
+    def _share_of_the_sum(self) -> slice:
+        """The part of the reduced gradient that this rank, and no other, adds to the next sum."""
+        group = self.flat.group
+        if group.summed and group.summed.rank != 0:
+            return slice(0, 0)
+        return self.flat.layout.shard(group.shard_index)
 
     def agree_to_reduce(self, *, may_put_off: bool) -> bool:
         return self._transport.agree(
-            Kind.REDUCE, self._about, self._number, -self.flat.order, may_go_alone=may_put_off
+            RequestKind.REDUCE,
+            self._about,
+            self._number,
+            -self.flat.order,
+            may_go_alone=may_put_off,
         )
 
     @torch.no_grad()
@@ -82,17 +176,21 @@ class FlatGradient:
 
     def start_reducing(self) -> None:
         self._open()
-        name, transport, self._totals = self.flat.name, self._transport, None
+        name, group, transport = self.flat.name, self.flat.group, self._transport
+        self._totals = None
         if is_direct := self.keeps_whole or self._can_receive_reduction():
             result = self._shard_in_memory
         else:
             self.whole.allocate()
-            result = self.whole.tensor[self.flat.owned]
+            result = self.whole.tensor[self.flat.shard_range]
         if self._reduces_terms:
-            totals = transport.reduce_terms(name, result, self._local.take_terms())
+            totals = transport.reduce_terms(name, result, self._local.take_terms(), group)
             self._reduction, self._totals = (DONE, result), totals if is_direct else None
         else:
-            self._reduction = transport.reduce(name, result, self._local.take_whole()), result
+            self._reduction = (
+                transport.reduce(name, result, self._local.take_whole(), group),
+                result,
+            )
 
     def finish_reducing(self) -> None:
         if self._reduction is None:
@@ -115,7 +213,7 @@ class FlatGradient:
             self._shard_in_memory.copy_(result)
         self.whole.free()
 
-    def _new_shard(self, dtype: torch.dtype) -> Store:
+    def _new_shard(self, dtype: torch.dtype) -> Array:
         flat = self.flat
         return self._tiers.optimizer.allocate(flat.places.optimizer, len(flat.shard), dtype)
 
@@ -131,24 +229,32 @@ class FlatGradient:
     def gradient_of(self, position: int) -> LocalSlice:
         """This rank's share of what has been reduced. It is still scaled as the loss was."""
         self._totals = None  # the caller may write
-        return LocalSlice(self.flat.layout.segments[position], self.flat.owned, [self.shard])
+        return LocalSlice(self.flat.layout.segments[position], self.flat.shard_range, [self.shard])
 
-    def own_part(self) -> torch.Tensor:
-        """The part of the reduced gradient that this rank, and no other, counts in the norm."""
-        return self.shard[self.flat.layout.part(self._transport.rank if self.flat.owns_all else 0)]
+    def overwrite(self, position: int, values: torch.Tensor) -> None:
+        """Replace one parameter's reduced gradient by whole `values`. Collective."""
+        if not self.is_reduced:
+            self.serve()
+        self.gradient_of(position).write_share_of(values)
+        self.used.add(position)
+
+    def values_for_norm(self) -> torch.Tensor:
+        """The part of the reduced gradient that no other rank of the shard group measures."""
+        flat = self.flat
+        return self.shard[flat.layout.shard(flat.group.shard_index if flat.owns_all else 0)]
 
     @torch.no_grad()
     def discard(self, positions: set[int]) -> None:
         if len(positions) == len(self.whole.views):
-            return self.clear()
+            self.clear()
+            return
         self.finish_reducing()
         self.used -= positions
         self._local.zero(positions)
         if self.is_reduced:
-            for share in map(self.gradient_of, positions):
-                share.write(share.span.start, torch.zeros_like(share.read()))
+            for local in map(self.gradient_of, positions):
+                local.write(local.span.start, torch.zeros_like(local.read()))
             self.history.append(tuple(sorted(positions)))
-        return None
 
     def clear(self) -> None:
         self.finish_reducing()
@@ -157,3 +263,93 @@ class FlatGradient:
         self.history.clear()
         if not self.keeps_whole:
             self.whole.free()
+
+
+class OffloadedGradient(FlatGradient):
+    """A flat's gradient whose shard is in host memory or a file.
+
+    A copy worker adds each reduction to the shard during backward, and takes its norm meanwhile.
+    """
+
+    _is_offloading = False
+
+    def totals_on_host(self) -> torch.Tensor:
+        self._finish_offload()
+        if self._totals is None:
+            self._totals = torch.zeros(2, dtype=torch.float32, device="cpu")
+            with self._tiers.putting_off_failure():
+                for span in spans(len(self.shard)):
+                    self._measure(self.shard[span], self._totals)
+        return self._totals
+
+    def gradient_of(self, position: int) -> LocalSlice:
+        self._finish_offload()
+        return super().gradient_of(position)
+
+    def clear(self) -> None:
+        self.finish_reducing()
+        self._finish_offload()
+        super().clear()
+
+    def _open(self) -> None:
+        self.finish_reducing()
+        self._finish_offload()
+        super()._open()
+
+    def _can_receive_reduction(self) -> bool:
+        return False
+
+    def _absorb(self, result: torch.Tensor) -> None:
+        self._totals = torch.zeros(2, dtype=torch.float32, device="cpu")
+        self._tiers.start_offload(
+            partial(self._add, result, self.is_reduced, self._totals), self._after_offload
+        )
+        self._is_offloading = True
+
+    def _after_offload(self) -> None:
+        self._is_offloading = False
+        self.whole.free()
+
+    def _finish_offload(self) -> None:
+        if self._is_offloading:
+            self._tiers.finish_offload()
+
+    def _add(self, result: torch.Tensor, accumulates: bool, totals: torch.Tensor) -> None:
+        tier, before = self._tiers.optimizer, self.shard
+        if accumulates and before.dtype != self._accumulation_dtype:
+            self.shard = self._new_shard(self._accumulation_dtype)
+        in_place = in_host_memory(self.shard)
+        for span in spans(len(result)):
+            new = result[span]
+            total = (
+                self.shard[span]
+                if in_place
+                else tier.staging.second.take(len(new), self.shard.dtype)
+            )
+            if not accumulates:
+                total.copy_(new)
+            else:
+                if before is not self.shard or not in_place:
+                    read_into(total, before, span.start)
+                total += (
+                    new if new.is_cpu else tier.staging.first.take(len(new), new.dtype).copy_(new)
+                )
+            self._measure(total, totals)
+            if not in_place:
+                write(self.shard, span.start, total)
+
+    def _measure(self, values: torch.Tensor, totals: torch.Tensor) -> None:
+        self._tiers.host_norm(values if values.dtype in FLOATS else values.float(), totals)
+
+
+def make_gradient(flat: Flat) -> FlatGradient:
+    is_offloaded = (
+        flat.context.policy.shards_gradients and flat.places.optimizer is not Place.DEVICE
+    )
+    return OffloadedGradient(flat) if is_offloaded else FlatGradient(flat)
+
+
+def _lies_in_memory(gradient: torch.Tensor) -> bool:
+    """Autograd also gives zeros with no memory, and negatives that are not yet worked out."""
+    is_plain = type(gradient) is torch.Tensor and not gradient.is_neg()
+    return is_plain and gradient.is_contiguous() and gradient.data_ptr() != 0

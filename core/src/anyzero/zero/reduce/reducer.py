@@ -1,30 +1,45 @@
 """Take each gradient as autograd produces it, and decide when a flat is reduced."""
 
+import itertools
 import weakref
 from collections.abc import Collection, Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import nn
 
 from anyzero.errors import AnyzeroError
-from anyzero.zero.backward import Backward
+from anyzero.zero.backward import Backward, BackwardGatherer, Scaling
 from anyzero.zero.reduce.accumulation import AccumulationState
 from anyzero.zero.reduce.gradient import FlatGradient
 from anyzero.zero.transport import Transport
 
+_serial_numbers = itertools.count()
+
+
+class Scaler(Protocol):
+    """Whatever decides the factor that the loss is multiplied by."""
+
+    scale: float
+
 
 class Reducer:
+    """What takes a model's gradients from autograd, and reduces each flat's once it has come."""
+
     def __init__(
         self,
         gradients: Sequence[FlatGradient],
         untrained: Sequence[nn.Parameter],
-        cadence: AccumulationState,
+        accumulation: AccumulationState,
+        gatherer: BackwardGatherer,
         transport: Transport,
     ) -> None:
         """The gradients of `untrained` are thrown away, since whole ones would pile up."""
-        self.gradients = gradients
-        self._cadence, self._transport = cadence, transport
+        self.gradients, self.gatherer, self.transport = gradients, gatherer, transport
+        self.serial_number = next(_serial_numbers)
+        self._accumulation = accumulation
+        self._scaler: weakref.ref[Scaler] | None = None
         self._keeps_whole = all(gradient.keeps_whole for gradient in gradients)
         self._due: dict[FlatGradient, None] = {}
         self._in_flight: FlatGradient | None = None
@@ -42,7 +57,29 @@ class Reducer:
     @property
     def reduces_now(self) -> bool:
         """Whole gradients stay local until the backward that a step follows."""
-        return not self._keeps_whole or (self._cadence.syncs and self._cadence.at_boundary)
+        return not self._keeps_whole or (
+            self._accumulation.syncs and self._accumulation.at_boundary
+        )
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor that all of its gradients carry."""
+        scaler = self._scaler() if self._scaler else None
+        return scaler.scale if scaler else 1.0
+
+    def use_scaler(self, scaler: Scaler) -> None:
+        """It is held weakly: a model that outlives its optimizer needs no scaled loss."""
+        self._scaler = weakref.ref(scaler)
+
+    def factor_for(self, applied: Scaling) -> float:
+        """What turns the gradients of a loss that was scaled so into those that it expects."""
+        if applied.loss_scale is None and self.loss_scale != 1:
+            raise AnyzeroError(
+                "Small fp16 gradients vanish unless the loss is scaled. Call engine.backward(loss) "
+                "or engine.scale(loss).backward() in place of loss.backward()."
+            )
+        divisor = self._accumulation.accumulation_steps if applied.averages else 1
+        return self.loss_scale / (applied.loss_scale or 1) * applied.divisor / divisor
 
     def finish_backward(self) -> None:
         for gradient, arrived in self._arrived.items():
@@ -60,7 +97,9 @@ class Reducer:
 
     def zero_grad(self, only: Collection[torch.Tensor] | None = None) -> None:
         """Discard the gradients, unless they are part of an accumulation that is under way."""
-        for gradient in () if self._cadence.is_mid_accumulation else self.gradients:
+        if self._accumulation.is_mid_accumulation:
+            return
+        for gradient in self.gradients:
             if gradient.used or gradient.is_reduced:
                 members = enumerate(gradient.flat.parameters)
                 if positions := {i for i, p in members if only is None or p in only}:
@@ -80,6 +119,7 @@ class Reducer:
         self.gradients, self._arrived, self._awaited, self._in_flight = [], {}, {}, None
 
     def take(self, gradient: FlatGradient, position: int, parameter: nn.Parameter) -> None:
+        """Autograd has given a parameter its gradient. This is where a reduction starts."""
         values, parameter.grad = parameter.grad, None
         if values is None:
             return
@@ -89,7 +129,7 @@ class Reducer:
                 f"{segment.name} got a gradient of shape {tuple(values.shape)}, not "
                 f"{tuple(segment.shape)}. Resize parameters before initialize."
             )
-        factor = Backward.current().factor_for(gradient.flat.model)
+        factor = Backward.current().factor_for(self)
         arrived, reduces_now = self._arrived[gradient], self.reduces_now
         if values.requires_grad or values.layout is not torch.strided:
             values = values.detach().to_dense()
@@ -108,7 +148,7 @@ class Reducer:
                     return
                 gradient.start_reducing()
                 self._in_flight = gradient
-                if not self._transport.overlaps:
+                if not self.transport.overlaps:
                     self._finish_in_flight()
             del self._due[gradient]
 

@@ -1,4 +1,4 @@
-"""A store is a flat array in any place: a tensor, or a stretch of a file that is sliced alike."""
+"""Flat arrays in any place: tensors, and stretches of a file that are sliced as tensors are."""
 
 import mmap
 from pathlib import Path
@@ -6,15 +6,18 @@ from typing import TypeAlias
 
 import torch
 
-from anyzero.comm import Handle
 from anyzero.hal.accelerator import get_host_accelerator
 from anyzero.hal.accelerator.interface import builder_for
+from anyzero.hal.collectives import Handle
 from anyzero.hal.ops import AsyncIOBuilder
 from anyzero.zero.offload.staging import PerThread, spans
 
 
 class SwapFile:
-    """It has no name, so jobs that share a folder cannot meet, and a killed one leaves nothing."""
+    """A file that holds arrays.
+
+    It has no name, so jobs that share a folder cannot meet, and a killed one leaves nothing.
+    """
 
     def __init__(self, folder: Path, staging: PerThread) -> None:
         self.io = builder_for(get_host_accelerator(), AsyncIOBuilder).load()
@@ -32,6 +35,8 @@ class SwapFile:
 
 
 class FileArray:
+    """A flat array in a swap file."""
+
     def __init__(self, swap: SwapFile, offset: int, length: int, dtype: torch.dtype) -> None:
         self.dtype, self.nbytes = dtype, length * dtype.itemsize
         self._swap, self._offset, self._length = swap, offset, length
@@ -84,31 +89,31 @@ class FileArray:
         return self._offset + index * self.dtype.itemsize
 
 
-Store: TypeAlias = torch.Tensor | FileArray
+Array: TypeAlias = torch.Tensor | FileArray
 
 
-def in_host_memory(store: Store) -> bool:
-    return isinstance(store, torch.Tensor) and store.is_cpu
+def in_host_memory(array: Array) -> bool:
+    return isinstance(array, torch.Tensor) and array.is_cpu
 
 
-def read_into(values: torch.Tensor, store: Store, start: int = 0) -> torch.Tensor:
-    if isinstance(store, FileArray):
-        store.read_into(values, start)
+def read_into(values: torch.Tensor, array: Array, start: int = 0) -> torch.Tensor:
+    if isinstance(array, FileArray):
+        array.read_into(values, start)
         return values
-    return values.copy_(store[start : start + len(values)])
+    return values.copy_(array[start : start + len(values)])
 
 
-def write(store: Store, start: int, values: torch.Tensor) -> None:
+def write(array: Array, start: int, values: torch.Tensor) -> None:
     """The values may be of any dtype, and on any device."""
-    if isinstance(store, FileArray):
-        store[start : start + len(values)] = values
+    if isinstance(array, FileArray):
+        array[start : start + len(values)] = values
     else:
-        store[start : start + len(values)].copy_(values)
+        array[start : start + len(values)].copy_(values)
 
 
-def fill(store: Store, span: slice, value: float) -> None:
-    if isinstance(store, torch.Tensor):
-        store[span].fill_(value)
+def fill(array: Array, span: slice, value: float) -> None:
+    if isinstance(array, torch.Tensor):
+        array[span].fill_(value)
     else:
-        one = torch.tensor(value, dtype=store.dtype, device="cpu")
-        store[span] = one.expand(len(range(len(store))[span]))
+        one = torch.tensor(value, dtype=array.dtype, device="cpu")
+        array[span] = one.expand(len(range(len(array))[span]))

@@ -23,21 +23,25 @@ class State(str, Enum):
     contiguous_grad_buffer = "contiguous_grad_buffer"
 
 
-class _Parked(NamedTuple):
+class _Offloaded(NamedTuple):
+    """A device storage whose bytes are in host memory for now."""
+
     storage: torch.UntypedStorage
     on_host: torch.Tensor
     aliases: list[tuple[torch.Tensor, torch.Tensor]]
     """Each tensor, with the data that it had on the device."""
 
 
-class Parking:
+class StateOffloader:
+    """What moves tensors off the device for `offload_states`, and brings them back."""
+
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
-        self._parked: dict[State, list[_Parked]] = {}
+        self._offloaded: dict[State, list[_Offloaded]] = {}
         self._hooks = defaultdict[State, list[RemovableHandle]](list)
 
     @torch.no_grad()
-    def park(self, state: State, tensors: Iterable[torch.Tensor], pinned: bool) -> None:
+    def offload(self, state: State, tensors: Iterable[torch.Tensor], pinned: bool) -> None:
         """`tensors` must have all that view the same memory and will be used before it is back."""
         by_storage = defaultdict[torch.UntypedStorage, list[torch.Tensor]](list)
         for tensor in dict.fromkeys(tensors):
@@ -45,7 +49,7 @@ class Parking:
                 by_storage[tensor.untyped_storage()].append(tensor)
         for storage, viewers in by_storage.items():
             on_host = host_memory(self._accelerator, storage.nbytes(), torch.uint8, pinned)
-            parked = _Parked(storage, on_host, [(tensor, tensor.data) for tensor in viewers])
+            offloaded = _Offloaded(storage, on_host, [(tensor, tensor.data) for tensor in viewers])
             on_host.copy_(_bytes_of(storage))
             for tensor in viewers:
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
@@ -57,28 +61,30 @@ class Parking:
             # A graph or a state dict that still views the memory keeps it.
             if storage_users(storage) <= len(viewers) + 1:
                 storage.resize_(0)
-            self._parked.setdefault(state, []).append(parked)
+            self._offloaded.setdefault(state, []).append(offloaded)
 
-    def bring_back_before(self, module: torch.nn.Module, state: State) -> None:
-        """Have it brought back when the module is next called."""
-        self._hooks[state].append(
-            module.register_forward_pre_hook(lambda *_: self.bring_back(state))
-        )
+    def reload_before(self, module: torch.nn.Module, state: State) -> None:
+        """Have it reloaded when the module is next called."""
+        self._hooks[state].append(module.register_forward_pre_hook(lambda *_: self.reload(state)))
 
-    def bring_back(self, *states: State) -> None:
-        """With no arguments, all of them."""
-        for state in states or {*self._parked, *self._hooks}:
-            while waiting := self._parked.get(state):
+    def reload(self, *states: State) -> None:
+        """Bring those states back to the device, or all of them if none is named."""
+        for state in states or {*self._offloaded, *self._hooks}:
+            while waiting := self._offloaded.get(state):
                 self._restore(waiting[-1])
                 waiting.pop()  # only now, in case the device had no room
             for hook in self._hooks.pop(state, ()):
                 hook.remove()
 
+    def discard(self) -> None:
+        """Forget what is still offloaded, which will not be needed again."""
+        self._offloaded.clear()
+
     @torch.inference_mode(False)
-    def _restore(self, parked: _Parked) -> None:
-        parked.storage.resize_(parked.on_host.nbytes)
-        _bytes_of(parked.storage).copy_(parked.on_host)
-        for tensor, data in parked.aliases:
+    def _restore(self, offloaded: _Offloaded) -> None:
+        offloaded.storage.resize_(offloaded.on_host.nbytes)
+        _bytes_of(offloaded.storage).copy_(offloaded.on_host)
+        for tensor, data in offloaded.aliases:
             tensor.data = data
 
 

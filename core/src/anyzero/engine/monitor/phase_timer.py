@@ -32,7 +32,9 @@ class Times:
         )
 
 
-class Stopwatch:
+class PhaseTimer:
+    """What times forward, backward and step, with the device idle before and after each."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._times = Times()

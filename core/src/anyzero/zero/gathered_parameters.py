@@ -19,6 +19,9 @@ class GatheredParameters:
     Afterwards every rank has the values that `modifier_rank` left in them. Without one, the block
     is for reading, and changes to sharded parameters are dropped. Tensors taken from the parameters
     stay valid after the block. Ordinary parameters are left alone.
+
+    A parameter that a `ParamSpec` splits is this rank's box. Each box then gets the values of the
+    rank that has it and is otherwise where `modifier_rank` is in the mesh.
     """
 
     def __init__(
@@ -31,24 +34,24 @@ class GatheredParameters:
         if params is None or not enabled:
             params = []
         given = [params] if isinstance(params, torch.Tensor) else params
-        kept = {keeper: p for p in given if p is not None and (keeper := owner_of(p))}
+        owned = {owner: p for p in given if p is not None and (owner := owner_of(p))}
         # Callers pass sets, whose order differs between ranks.
-        self._parameters = dict(sorted(kept.items(), key=lambda item: item[0].key))
+        self._parameters = dict(sorted(owned.items(), key=lambda item: item[0].key))
         self._modifier_rank = modifier_rank
-        self._borrowed: dict[ParamOwner, int] = {}
-        for ranks in {keeper.transport.ranks for keeper in kept}:
+        self._summoned: dict[ParamOwner, int] = {}
+        for ranks in {owner.transport.mesh.size for owner in owned}:
             if modifier_rank is not None and not 0 <= modifier_rank < ranks:
                 raise ValueError(f"modifier_rank must be from 0 to {ranks - 1}, or None.")
 
     def __enter__(self) -> None:
-        sharded = [k for k in self._parameters if k.is_sharded and not k.gather_if_running()]
+        sharded = [o for o in self._parameters if o.is_sharded and not o.unshard_if_running()]
         try:
             with self._together(sharded, "GatheredParameters"):
-                for keeper in sharded:
-                    keeper.lend()
-                    self._borrowed[keeper] = version(self._parameters[keeper])
+                for owner in sharded:
+                    owner.summon()
+                    self._summoned[owner] = version(self._parameters[owner])
         except BaseException:
-            self._give_back()
+            self._dismiss()
             raise
 
     def __exit__(
@@ -59,32 +62,33 @@ class GatheredParameters:
             if kind is None and self._modifier_rank is not None:
                 self._spread_changes(self._modifier_rank)
         finally:
-            has_dropped_changes = self._give_back()
+            has_dropped_changes = self._dismiss()
         if kind is None and self._modifier_rank is None and has_dropped_changes:
             warn(
                 "Changes made inside GatheredParameters were dropped. "
                 "To keep them, pass modifier_rank."
             )
 
-    def _give_back(self) -> bool:
-        """Whether any had been changed."""
-        borrowed, self._borrowed = self._borrowed, {}
-        returned = [keeper for keeper in borrowed if keeper.take_back()]
-        return any(version(self._parameters[keeper]) != borrowed[keeper] for keeper in returned)
+    def _dismiss(self) -> bool:
+        """End the summons, and say whether any values that it dropped had been changed."""
+        summoned, self._summoned = self._summoned, {}
+        dropped = [owner for owner in summoned if owner.dismiss()]
+        return any(version(self._parameters[owner]) != summoned[owner] for owner in dropped)
 
     @torch.no_grad()
-    def _spread_changes(self, source: int) -> None:
+    def _spread_changes(self, modifier_rank: int) -> None:
         with self._together(list(self._parameters), "the end of GatheredParameters"):
-            for keeper, parameter in self._parameters.items():
-                values = parameter.detach().to(keeper.transport.device).contiguous()
-                keeper.transport.broadcast(keeper.name, values, source)
-                keeper.overwrite(values)
+            for owner, parameter in self._parameters.items():
+                values = parameter.detach().to(owner.transport.device).contiguous()
+                source = owner.transport.mesh.counterpart(modifier_rank, owner.copies)
+                owner.transport.broadcast(values, owner.copies, source)
+                owner.overwrite(values)
 
     @contextmanager
-    def _together(self, keepers: list[ParamOwner], call: str) -> Iterator[None]:
+    def _together(self, owners: list[ParamOwner], call: str) -> Iterator[None]:
         with ExitStack() as stack:
-            for transport in dict.fromkeys(keeper.transport for keeper in keepers):
-                names = summary([k.name for k in keepers if k.transport is transport])
+            for transport in dict.fromkeys(owner.transport for owner in owners):
+                names = summary([o.name for o in owners if o.transport is transport])
                 arguments = f"{names}, modifier_rank={self._modifier_rank}"
                 stack.enter_context(transport.together(f"{call}({arguments})"))
             yield

@@ -1,0 +1,137 @@
+"""The mesh that a job runs on, from `initialize`'s arguments and the config."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyzero.errors import ConfigError, warn
+from anyzero.hal.collectives import Group
+from anyzero.mesh.axes import DATA_AXES, SHARD_AXES, MeshShape, describe
+from anyzero.mesh.coordinator import Coordinator
+from anyzero.mesh.mesh import Mesh, can_make_groups, global_ranks_of
+from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.zero.offload.places import Place
+from anyzero.zero.owners import owner_of
+from anyzero.zero.plan.policy import Policy
+
+GivenMesh: TypeAlias = DeviceMesh | Mapping[str, int] | None
+
+_KEYS = "zero_hpz_partition_size or mics_shard_size"
+
+
+def shape_of_mesh(given: GivenMesh, job: Group, coordinator: Coordinator) -> MeshShape:
+    """The shape of the caller's mesh. All raise unless all give the same, and it fits the job."""
+    descriptions = coordinator.run(lambda: _describe(given))
+    for rank, other in enumerate(descriptions):
+        if other != descriptions[0]:
+            raise ConfigError(
+                f"The ranks differ: rank 0 has {descriptions[0]}, but rank {rank} has {other}. "
+                "Give every rank the same mesh=."
+            )
+    if given is None:
+        return MeshShape.data_parallel(coordinator.size)
+    shape = MeshShape.from_sizes(_sizes_of(given), coordinator.size)
+    if shape.size_of(["pp"]) > 1:
+        raise ConfigError(f"The mesh is {shape}, but pipeline parallelism is not built.")
+    with coordinator.failing_together():
+        ranks = global_ranks_of(job)
+        if isinstance(given, DeviceMesh) and given.mesh.flatten().tolist() != ranks:
+            raise ConfigError(
+                f"The mesh is {shape}, over the ranks {given.mesh.tolist()}. It must have the "
+                f"job's ranks, {ranks}, in that order, as init_device_mesh gives them."
+            )
+    return shape
+
+
+def groups_of(given: GivenMesh) -> list[Group]:
+    """The process groups that the caller has already made."""
+    return list(given.get_all_groups()) if isinstance(given, DeviceMesh) else []
+
+
+def with_replicas(shape: MeshShape, policy: Policy, job: Group) -> tuple[MeshShape, Policy]:
+    """Decide whether several groups of ranks each keep all the weights, as with hpZ."""
+    replicas = _replicas(shape, policy.config.zero_optimization.group_size)
+    if replicas == 1 or not policy.shards_weights:
+        return shape, policy
+    is_in_mesh = shape.size_of(["dp_replicate"]) > 1
+    # Copies that are off the device would save nothing.
+    if policy.weights_place is not Place.DEVICE or not can_make_groups(job):
+        warn(
+            f"{'dp_replicate' if is_in_mesh else _KEYS} has no effect with offload_param, or with "
+            "a process_group of some ranks if init_process_group was given a device_id."
+        )
+        return shape, policy
+    shape = shape if is_in_mesh else shape.with_replicas(replicas)
+    return shape, replace(policy, replicates_weights=True)
+
+
+def check_splits(model: nn.Module, specs: ModelSpecs, mesh: Mesh) -> None:
+    """Raise if the ranks would overwrite each other's boxes."""
+    split_axes = {axis for distribution in specs.distributions for axis in distribution.split_axes}
+    if mesh.shape.size_of(["tp"]) > 1 and "tp" not in split_axes:
+        raise ConfigError(
+            f"The mesh is {mesh.shape}, but no tensor is split over tp. Split the model's layers, "
+            "and describe each split tensor in param_specs=."
+        )
+    for name, parameter in model.named_parameters():
+        if parameter in specs.splits and (owner := owner_of(parameter)):
+            axes = specs.distribution_of(parameter).copy_axes
+            copies = {mesh.global_ranks[member] for member in mesh.members_along(axes)}
+            if not copies.issuperset(global_ranks_of(owner.copies.process_group)):
+                raise ConfigError(
+                    f"{name} is split, but zero.Init or an earlier engine has given ranks with "
+                    "different boxes the same values. Build the model again, and give zero.Init "
+                    "the data_parallel_group of the ranks that have the same boxes."
+                )
+
+
+def runs_one_program(shape: MeshShape, specs: ModelSpecs) -> bool:
+    """Whether the model makes collectives of its own, which no board could order against ZeRO's."""
+    return shape.size_of(DATA_AXES) < shape.size or bool(specs.splits)
+
+
+def _replicas(shape: MeshShape, group_size: int | None) -> int:
+    ranks, in_mesh = shape.size_of(SHARD_AXES), shape.size_of(["dp_replicate"])
+    if group_size is None:
+        return in_mesh
+    if in_mesh > 1 and group_size != ranks // in_mesh:
+        raise ConfigError(
+            f"{_KEYS} is {group_size}, but the mesh is {shape}, which makes groups of "
+            f"{ranks // in_mesh}. Leave the key out, since dp_replicate says the same."
+        )
+    if group_size >= ranks:
+        return 1
+    if ranks % group_size:
+        raise ConfigError(
+            f"{_KEYS} is {group_size}, which does not divide the {ranks} ranks into equal groups. "
+            "Set it to the number of ranks on a host."
+        )
+    if group_size % shape.size_of(["sp"]):
+        raise ConfigError(f"{_KEYS} is {group_size}. Make it a multiple of sp in the mesh {shape}.")
+    return ranks // group_size
+
+
+def _describe(given: GivenMesh) -> str:
+    if given is None:
+        return "no mesh"
+    kind = "the DeviceMesh" if isinstance(given, DeviceMesh) else "the mesh"
+    return f"{kind} {describe(_sizes_of(given))}"
+
+
+def _sizes_of(given: DeviceMesh | Mapping[str, int]) -> dict[str, int]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    if not isinstance(given, DeviceMesh):
+        raise ConfigError(
+            'mesh= must be a DeviceMesh, or sizes such as {"dp": 2, "tp": 4}, '
+            f"not {type(given).__name__}."
+        )
+    if given.ndim > 1 and not given.mesh_dim_names:
+        raise ConfigError(
+            f"The mesh has the sizes {given.shape}, but no names for them. "
+            'Pass mesh_dim_names, such as ("dp", "tp"), to init_device_mesh.'
+        )
+    return dict(zip(given.mesh_dim_names or ["dp"], given.shape, strict=True))

@@ -1,0 +1,111 @@
+"""A job's ranks arranged along axes, and the process groups between them."""
+
+import weakref
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from anyzero.errors import ConfigError
+from anyzero.hal.collectives import Group, collective_timeout
+from anyzero.mesh._torch_private import known_groups
+from anyzero.mesh.axes import AXES, DATA_AXES, MeshShape
+from anyzero.mesh.coordinator import Coordinator
+
+# For each job, the groups that have been made in it, by their members.
+_made = weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Group]]()
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    """This rank, and the ranks of its job that differ from it only along some axes."""
+
+    axes: tuple[str, ...]
+    members: tuple[int, ...]
+    """Their ranks in the job, in the order of their ranks in this group."""
+    rank: int
+    process_group: Group
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+
+class Mesh:
+    """This rank's place in a job: its coordinates, its groups and the job's coordinator."""
+
+    def __init__(self, shape: MeshShape, job: Group = None, groups: Iterable[Group] = ()) -> None:
+        """`job` has all the mesh's ranks. `groups` are along its axes, and exist already."""
+        self.shape, self.size, self.rank = shape, shape.size, dist.get_rank(job)
+        self.coordinator = Coordinator.of(job)
+        self.job = RankGroup(AXES, tuple(range(self.size)), self.rank, job)
+        self.global_ranks = global_ranks_of(job)
+        self._given = {tuple(global_ranks_of(group)): group for group in groups}
+
+    @property
+    def data_size(self) -> int:
+        """How many different micro-batches the job runs at once."""
+        return self.shape.size_of(DATA_AXES)
+
+    @property
+    def data_rank(self) -> int:
+        """Which of them this rank runs."""
+        return self.shape.index_along(DATA_AXES, self.rank)
+
+    def members_along(self, axes: Collection[str]) -> list[int]:
+        return next(group for group in self.shape.groups_along(axes) if self.rank in group)
+
+    def group(self, axes: Collection[str]) -> RankGroup:
+        """This rank's group along the axes. Collective, since it may have to be made."""
+        if self.shape.size_of(axes) == self.size:
+            return self.job
+        members = tuple(self.members_along(axes))
+        ranks = tuple(self.global_ranks[member] for member in members)
+        process_group = self._given.get(ranks) or self._make_once(axes, ranks)
+        return RankGroup(tuple(axes), members, members.index(self.rank), process_group)
+
+    def counterpart(self, rank: int, group: RankGroup) -> int:
+        """The group's rank for the member that is where the job's `rank` is along its axes."""
+        return self.shape.index_along(group.axes, rank)
+
+    def _make_once(self, axes: Collection[str], own: tuple[int, ...]) -> Group:
+        made = _made.setdefault(self.job.process_group or dist.group.WORLD, {})
+        # Another mesh may have made some of these groups, and not the rest.
+        if all(self.coordinator.exchange(own in made)):
+            return made[own]
+        if not can_make_groups(self.job.process_group):
+            raise ConfigError(
+                "torch cannot make groups within this process_group. Give it its ranks in rising "
+                "order, and do not pass device_id to init_process_group."
+            )
+        if self.size == dist.get_world_size():
+            groups = self.shape.groups_along(axes)
+            made[own] = dist.new_subgroups_by_enumeration(groups, collective_timeout())[0]
+        else:
+            made[own] = self._make_without_other_ranks(own)
+        return made[own]
+
+    def _make_without_other_ranks(self, members: tuple[int, ...]) -> Group:
+        # torch names such a group after how many groups the rank knows, so the members would never
+        # find each other unless all knew as many.
+        for _ in range(max(self.coordinator.exchange(known_groups())) - known_groups()):
+            dist.new_group([dist.get_rank()], use_local_synchronization=True)
+        group: Group = dist.new_group(members, collective_timeout(), use_local_synchronization=True)
+        return group
+
+
+def global_ranks_of(group: Group) -> list[int]:
+    everyone: Any = dist.group.WORLD
+    return dist.get_process_group_ranks(group or everyone)
+
+
+def can_make_groups(job: Group) -> bool:
+    """Whether the job's ranks can make groups among themselves, with no help from other ranks.
+
+    If the default group is bound to a device, torch makes each new one by splitting it, which all
+    of its ranks must do together.
+    """
+    ranks = global_ranks_of(job)
+    is_bound = getattr(dist.group.WORLD, "bound_device_id", None) is not None
+    return ranks == sorted(ranks) and (len(ranks) == dist.get_world_size() or not is_bound)

@@ -1,0 +1,108 @@
+"""The specs of all of a model's tensors, checked against the mesh and against the other ranks'."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyzero.errors import ConfigError
+from anyzero.mesh.axes import MeshShape
+from anyzero.mesh.coordinator import Coordinator
+from anyzero.mesh.param_spec import Box, Distribution, ParamSpec, Split
+
+
+class ModelSpecs:
+    """Says how each parameter and buffer is distributed. Until `add`, none is split."""
+
+    def __init__(self, mesh: MeshShape) -> None:
+        self.mesh = mesh
+        self.splits: dict[torch.Tensor, Split] = {}
+        """For the tensors that are split. It has every rank's box after `compare_boxes`."""
+        self._default = Distribution.of(ParamSpec(), mesh)
+        self._distributions: dict[torch.Tensor, Distribution] = {}
+        self.names: dict[torch.Tensor, str] = {}
+        """Of the tensors that were given a spec."""
+
+    @property
+    def distributions(self) -> list[Distribution]:
+        """Each one that a tensor may have, in the same order on every rank."""
+        return list(dict.fromkeys([self._default, *self._distributions.values()]))
+
+    def distribution_of(self, tensor: torch.Tensor) -> Distribution:
+        return self._distributions.get(tensor, self._default)
+
+    def mean_numel(self, tensor: torch.Tensor) -> int:
+        """The size of a split tensor's average box. Unlike its own, it is alike on every rank."""
+        boxes = self.mesh.size_of(self.distribution_of(tensor).split_axes)
+        return math.prod(self.splits[tensor].shape) // boxes
+
+    def add(
+        self,
+        model: nn.Module,
+        specs: Mapping[Any, ParamSpec],
+        shape_of: Callable[[torch.Tensor], torch.Size],
+    ) -> None:
+        """Take this rank's specs, and raise if one cannot be right whatever the others' are."""
+        names = {
+            tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        }
+        if not isinstance(specs, Mapping) or not all(key in names for key in specs):
+            raise ConfigError(
+                "param_specs= must be a dict whose keys are the model's own parameters or buffers."
+            )
+        # In the model's order, which is the same on every rank.
+        self.names = {tensor: name for tensor, name in names.items() if tensor in specs}
+        for tensor in self.names:
+            with self._naming(tensor):
+                self._add(tensor, specs[tensor], tuple(shape_of(tensor)))
+
+    def compare_boxes(self, coordinator: Coordinator) -> None:
+        """Learn and check the other ranks' boxes. All must split the same tensors. Collective."""
+        if not self.splits:
+            return
+        everyone = coordinator.exchange([split.boxes[0] for split in self.splits.values()])
+        for (tensor, split), *boxes in zip(list(self.splits.items()), *everyone, strict=True):
+            self.splits[tensor] = Split(split.shape, [Box(*box) for box in boxes])
+            with self._naming(tensor):
+                self.splits[tensor].check(self.distribution_of(tensor), self.mesh)
+
+    def describe(self, tensor: torch.Tensor) -> str:
+        """What every rank's spec for it must have in common. It is empty for the default."""
+        split_axes, sum_axes, divisor = distribution = self.distribution_of(tensor)
+        if distribution == self._default:
+            return ""
+        return f"split over {list(split_axes)}, summed over {list(sum_axes)}, divisor {divisor:g}"
+
+    def _add(self, tensor: torch.Tensor, spec: ParamSpec, sizes: tuple[int, ...]) -> None:
+        if not isinstance(spec, ParamSpec):
+            raise ConfigError(f"It is a {type(spec).__name__}, and must be a ParamSpec.")
+        if isinstance(spec.split_over, str) or isinstance(spec.sum_over, str):
+            raise ConfigError('split_over and sum_over take a list of axes, such as ["tp"].')
+        self._distributions[tensor] = distribution = Distribution.of(spec, self.mesh)
+        if spec.split_over and (spec.shape is None or spec.offsets is None):
+            raise ConfigError("It is split, so it needs the unsplit shape, and the box's offsets.")
+        shape = sizes if spec.shape is None else tuple(map(operator.index, spec.shape))
+        offsets = [0] * len(sizes) if spec.offsets is None else spec.offsets
+        box = Box(tuple(map(operator.index, offsets)), sizes)
+        if not len(shape) == len(offsets) == len(sizes):
+            raise ConfigError(f"Its shape and offsets must have {len(sizes)} dimensions.")
+        if any(s.start < 0 or s.stop > size for s, size in zip(box.slices, shape, strict=True)):
+            raise ConfigError(f"Its box {box} does not lie within the shape {shape}.")
+        if distribution.split_axes:
+            self.splits[tensor] = Split(shape, [box])
+        elif sizes != shape:
+            raise ConfigError(
+                f"It has only {box} of the shape {shape}, but split_over names no axis with more "
+                f"than one rank in the mesh {self.mesh}."
+            )
+
+    @contextmanager
+    def _naming(self, tensor: torch.Tensor) -> Iterator[None]:
+        try:
+            yield
+        except (ConfigError, TypeError) as error:
+            raise ConfigError(f"The ParamSpec of {self.names[tensor]} is wrong. {error}") from None
