@@ -101,7 +101,7 @@ def test_groups_train_save_and_load(setup, ranks_per_host, tmp_path, subtests):
     run_scenarios(subtests, launch, scenarios, check, timeout=400)
 
 
-def ask_for_groups_that_cannot_be():
+def ask_for_groups_that_cannot_be(folder):
     with pytest.raises(ConfigError, match="is 2, which does not divide the 3 ranks"):
         PLAIN.new_engine(3)
     run_steps(replace(PLAIN, size=8).new_engine(3), [0])
@@ -109,6 +109,7 @@ def ask_for_groups_that_cannot_be():
     some = dist.new_group([0, 1])
     if dist.get_rank() < 2:
         config = RECIPES[2].config(3)
+        config["zero_optimization"]["offload_param"] = {"device": "nvme", "nvme_path": str(folder)}
         with (
             pytest.warns(AnyzeroWarning, match="no effect")
             if not dist.get_rank()
@@ -117,5 +118,5 @@ def ask_for_groups_that_cannot_be():
             anyzero.initialize(model=PLAIN.new_model(), config=config, process_group=some)
 
 
-def test_a_size_that_does_not_divide_is_refused_and_a_needless_one_is_not():
-    run_ranks(3, ask_for_groups_that_cannot_be)
+def test_a_size_that_does_not_divide_is_refused_and_a_needless_one_is_not(tmp_path):
+    run_ranks(3, ask_for_groups_that_cannot_be, tmp_path)

@@ -20,13 +20,14 @@ class MeshShape:
         self, sizes: Mapping[str, int], names: Mapping[str, tuple[str, ...]] | None = None
     ) -> None:
         """`sizes` has the outermost axis first. `names` gives the axes that each name means."""
-        self._sizes = dict(sizes)
+        self._sizes = {"dp_shard" if axis == "dp" else axis: size for axis, size in sizes.items()}
+        self._description = describe(sizes)
         self._names = {"dp": DATA_AXES, **{axis: (axis,) for axis in AXES}, **(names or {})}
         self.size = math.prod(sizes.values())
 
     @staticmethod
     def data_parallel(ranks: int) -> "MeshShape":
-        return MeshShape({"dp_shard": ranks})
+        return MeshShape({"dp": ranks})
 
     @staticmethod
     def from_sizes(sizes: Mapping[str, int], ranks: int) -> "MeshShape":
@@ -46,7 +47,7 @@ class MeshShape:
                 f"The mesh is {given}, which makes {product} ranks, but the job has {ranks}. "
                 "Change the sizes or the number of ranks, or pass the mesh's process_group too."
             )
-        return MeshShape({"dp_shard" if name == "dp" else name: n for name, n in sizes.items()})
+        return MeshShape(sizes)
 
     def with_replicas(self, replicas: int) -> "MeshShape":
         """This shape, which has one data axis, with that axis divided into the two."""
@@ -87,7 +88,7 @@ class MeshShape:
         return groups
 
     def __str__(self) -> str:
-        return describe(self._sizes)
+        return self._description
 
 
 def describe(sizes: Mapping[str, int]) -> str:

@@ -1,6 +1,7 @@
 """Which arithmetic an optimizer is known to have. A stranger's subclass may have changed it."""
 
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -47,3 +48,8 @@ def start_state(optimizer: Optimizer, tensor: torch.Tensor) -> None:
     if kind_of(optimizer) is torch.optim.Adagrad and not optimizer.state.get(tensor):
         start = torch.full_like(tensor, initial_value(optimizer))
         optimizer.state[tensor] = {"step": torch.zeros((), device="cpu"), "sum": start}
+
+
+def is_made_for_placeholder(state: Mapping[str, Any]) -> bool:
+    """Whether the state is empty tensors, as it is if it was made under `zero.Init`."""
+    return any(isinstance(value, torch.Tensor) and not value.numel() for value in state.values())

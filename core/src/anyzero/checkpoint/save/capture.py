@@ -118,7 +118,7 @@ class Capture:
         if param.flat.owns_all:
             return self._coordinator.rank == 0
         span = param.flat.weights_of(param.position).span
-        return span.start == 0 and span.stop > 0
+        return bool(span.start == 0 and span.stop > 0)
 
     def _add_weights(self, param: ShardedParam, names: list[str], exclude_frozen: bool) -> None:
         frozen, tensor = is_frozen(param), None

@@ -108,10 +108,12 @@ def initialize(
         check_model(model, settings, accelerator)
         policy = Policy(settings, batch_sizes.accumulation_steps, device.type == "cpu")
         shape, policy = with_replicas(shape, suited_to(policy, optimizer), process_group)
-        job = Mesh(shape, process_group, groups_of(mesh))
         specs = ModelSpecs(shape)
         if param_specs is not None:
             specs.add(model, param_specs, shape_of)
+        may_diverge = settings.ranks_may_diverge and not runs_one_program(shape, specs)
+        # The board could not tell the caller's collectives on these groups from its own.
+        job = Mesh(shape, process_group, [] if may_diverge else groups_of(mesh))
         check_splits(model, specs, job)
         check_optimizer(optimizer, policy, specs, device)
         loader = data_loader(training_data, collate_fn, batch_sizes, settings, job)
@@ -129,7 +131,6 @@ def initialize(
     check_folders(blueprint, kernels, coordinator)
 
     activations._apply_config(settings.activation_checkpointing)
-    may_diverge = settings.ranks_may_diverge and not runs_one_program(shape, specs)
     transport = Transport(accelerator, job, agreement_of(process_group, may_diverge))
     with transport.together("initialize()"):
         sharded = ShardedModel(model, blueprint, groups, transport)

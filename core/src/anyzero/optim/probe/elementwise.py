@@ -4,9 +4,8 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero.errors import ConfigError
-from anyzero.optim.kinds import ELEMENTWISE, is_known, kind_of
+from anyzero.optim.kinds import ELEMENTWISE, is_known, is_made_for_placeholder, kind_of
 from anyzero.optim.probe.trials import samples, small_shape, try_out
-from anyzero.optim.rules.base import is_made_for_placeholder
 
 _SHAPE, _CUT = (160, 144), 1000  # large enough that factored optimizers do factor it
 _NOT_ELEMENTWISE = "its step depends on more than one element at a time"

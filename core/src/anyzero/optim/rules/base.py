@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero.optim.grad_stats import GradStats
+from anyzero.optim.kinds import is_made_for_placeholder
 from anyzero.optim.shards import FlatShard, ParamShard
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params.flat import Flat
@@ -60,8 +61,3 @@ class Rule(ABC):
         dtypes = {key: value.dtype for key, value in shaped.items()}
         for key, local in self.replace_state(param, dtypes, plain).items():
             local.write_share_of(shaped[key])
-
-
-def is_made_for_placeholder(state: Mapping[str, Any]) -> bool:
-    """Under `zero.Init`, an optimizer that makes its state at once sizes it from empty tensors."""
-    return any(isinstance(value, torch.Tensor) and not value.numel() for value in state.values())
