@@ -49,6 +49,19 @@ def test_the_readme_leads_to_every_page():
     assert not set(REPOSITORY.resolve().glob("docs/*.md")) - linked
 
 
+def test_the_architecture_names_real_files_and_classes():
+    page, source = prose(REPOSITORY / "docs/architecture.md"), REPOSITORY / "core/src/anyzero"
+    page = page.partition("## Packaging")[0]
+    paths = re.findall(r"`(\w+/[\w/]+(?:\.py|/))`", page)
+    assert paths and not [path for path in paths if not (source / path).exists()]
+    code = "\n".join(file.read_text(encoding="utf-8") for file in source.rglob("*.py"))
+    members = re.findall(r"`([A-Z][a-z]\w+)\.(\w+)`", page)
+    assert members
+    for owner, member in members:
+        body = re.search(rf"^class {owner}\b.*?(?=^\w|\Z)", code, re.M | re.S)
+        assert body and re.search(rf"(def |self\.){member}\b", body[0]), (owner, member)
+
+
 def test_troubleshooting_quotes_real_messages():
     strings = "\n".join(
         node.value

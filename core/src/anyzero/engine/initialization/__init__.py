@@ -98,7 +98,10 @@ def initialize(
         if not isinstance(model, nn.Module):
             raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}.")
         if mpu is not None or mesh_param is not None:
-            raise ConfigError("mpu= and mesh_param= ask for model parallelism, which is not built.")
+            raise ConfigError(
+                "mpu= and mesh_param= ask for model parallelism, which is not built. "
+                "To train a model that you have split yourself, pass mesh= and param_specs=."
+            )
         document = read_config(one_config(args, config, config_params))
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
         batch_sizes = BatchSizes.resolve(settings, shape.size_of(DATA_AXES))
