@@ -51,7 +51,7 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_architecture_names_real_files_and_classes():
     page, source = prose(REPOSITORY / "docs/architecture.md"), REPOSITORY / "core/src/anyzero"
-    page = page.partition("## Packaging")[0]
+    page = page.partition("## Packaging")[0].replace("`core/src/anyzero/`", "")
     paths = re.findall(r"`(\w+/[\w/]+(?:\.py|/))`", page)
     assert paths and not [path for path in paths if not (source / path).exists()]
     code = "\n".join(file.read_text(encoding="utf-8") for file in source.rglob("*.py"))

@@ -18,12 +18,16 @@ _TELLING = {"betas", "momentum", "lr_decay", "rho", "etas", "lambd"}
 
 
 class _Scaler(BaseModel, strict=True):
+    """The form that a saved loss scaler must have."""
+
     scale: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     good_steps: int
     hysteresis: int
 
 
 class _Settings(BaseModel):
+    """The form that an optimizer's saved settings must have."""
+
     param_groups: list[dict[str, Any]]
     loss_scaler: _Scaler | None = None
     family: str | None = None

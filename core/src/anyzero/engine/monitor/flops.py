@@ -16,6 +16,8 @@ from anyzero.zero.owners import shape_of
 
 
 class _Row(NamedTuple):
+    """One module's line in the profile."""
+
     name: str
     depth: int
     parameters: int
@@ -23,7 +25,10 @@ class _Row(NamedTuple):
 
 
 class Profiler:
-    """Counting slows a step down, so the speed is measured on the step after the counted one."""
+    """What counts the floating-point operations of one step, and reports them.
+
+    Counting slows a step down, so the speed is measured on the step after the counted one.
+    """
 
     def __init__(self, model: nn.Module, settings: FlopsProfiler) -> None:
         self._model, self._settings = model, settings
@@ -63,10 +68,11 @@ class Profiler:
         for phase in ("forward", "backward"):
             yield f"  {phase:<10}  {self._by_phase[phase]:,} ({_with_unit(self._by_phase[phase])})"
         rows = [row for row in rows if not 0 <= settings.module_depth < row.depth]
-        for depth in sorted({row.depth for row in rows} - {0}) if settings.top_modules else ():
+        for depth in sorted({row.depth for row in rows} - {0}):
             level = sorted((row for row in rows if row.depth == depth), key=lambda row: -row.flops)
             top = (f"{row.name} ({_with_unit(row.flops)})" for row in level[: settings.top_modules])
-            yield f"  costliest at depth {depth}: {', '.join(top)}"
+            if settings.top_modules:
+                yield f"  costliest at depth {depth}: {', '.join(top)}"
         if settings.detailed:
             width = max(len(row.name) for row in rows)
             yield f"  {'module':<{width}}  {'parameters':>15}  {'forward':>23}   share"

@@ -14,13 +14,18 @@ from anyzero.engine.monitor.log import logger
 
 
 class _Writer(Protocol):
+    """One destination for a step's figures."""
+
     def write(self, events: Mapping[str, float], samples: int) -> None: ...
 
     def close(self) -> None: ...
 
 
 class _CsvWriter:
-    """One file for each event. No cell holds a user's text, so none can become a formula."""
+    """A writer of one CSV file for each event.
+
+    No cell holds a user's text, so none can become a formula.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
@@ -37,6 +42,8 @@ class _CsvWriter:
 
 
 class _TensorBoardWriter:
+    """A writer of TensorBoard's event files."""
+
     def __init__(self, folder: Path) -> None:
         self._writer = import_module("torch.utils.tensorboard").SummaryWriter(folder.absolute())
 
@@ -50,7 +57,10 @@ class _TensorBoardWriter:
 
 
 class _WandbWriter:
-    """It joins a run that the script has started. Runs outlive engines, so it finishes none."""
+    """A writer to Weights & Biases, which joins a run that the script has started.
+
+    Runs outlive engines, so it finishes none.
+    """
 
     def __init__(self, section: Wandb) -> None:
         wandb = import_module("wandb")

@@ -9,6 +9,8 @@ from anyzero.optim.classes.base import Group, PlainOptimizer, bias_corrections
 
 
 class Adam(PlainOptimizer):
+    """Adam, or AdamW if its weight decay is decoupled."""
+
     def __init__(
         self,
         params: Iterable[Any],

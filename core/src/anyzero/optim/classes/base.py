@@ -10,6 +10,8 @@ Group = dict[str, Any]
 
 
 class PlainOptimizer(Optimizer):
+    """An optimizer in plain torch operations. A subclass gives only the update."""
+
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None

@@ -56,7 +56,8 @@ def _orthogonalise(matrices: torch.Tensor, method: str) -> torch.Tensor:
     if not wide.is_cpu and get_accelerator().is_fp16_supported():
         wide = wide.half()
     # A run of iterations needs only the small Gram matrix, but rounding errors grow along it.
-    for iterations in (2, 3) if method == "gram" and rows != columns else (1,) * 5:
+    runs = (2, 3) if method == "gram" and rows != columns else (1,) * 5
+    for iterations in runs:
         gram = wide @ wide.mT
         product = factor = _factor(gram)
         for _ in range(iterations - 1):

@@ -11,6 +11,8 @@ _NoEffect = Annotated[Any, Field(exclude=True)]
 
 
 class Params(BaseModel):
+    """The keys that any of these optimizers accepts."""
+
     model_config = ConfigDict(extra="allow")
 
     set_grad_none: _NoEffect = None
@@ -24,17 +26,23 @@ class Params(BaseModel):
 
 
 class LionParams(Params):
+    """Lion's keys, which all the others have too."""
+
     lr: _Rate | None = None
     betas: tuple[_Beta, _Beta] | None = None
     weight_decay: _Rate | None = None
 
 
 class _MomentParams(LionParams):
+    """The keys of an optimizer that keeps two moments."""
+
     eps: _Rate | None = None
     bias_correction: bool | None = None
 
 
 class LambParams(_MomentParams):
+    """LAMB's keys."""
+
     eps_inside_sqrt: bool | None = None
     max_coeff: _Rate | None = None
     min_coeff: _Rate | None = None
@@ -42,16 +50,22 @@ class LambParams(_MomentParams):
 
 
 class _AdamChoices(_MomentParams):
+    """The keys that choose between Adam and AdamW."""
+
     adam_w_mode: Annotated[bool, Field(exclude=True)] = True
     torch_adam: _NoEffect = False
 
 
 class AdamParams(_AdamChoices):
+    """Adam's and AdamW's keys."""
+
     amsgrad: bool | None = None
     maximize: bool | None = None
 
 
 class MuonParams(_AdamChoices):
+    """Muon's keys, with those of the Adam that it uses for other parameters than matrices."""
+
     muon_lr: _Rate | None = None
     adam_lr: _Rate | None = None
     momentum: _Beta | None = None

@@ -73,7 +73,9 @@ def _copy_of(value: Any) -> Any:
     """A deep copy that stops at parameters and at what holds them, as `deepcopy` cannot."""
     kept: list[Any] = []
 
-    class Writer(pickle.Pickler):
+    class KeepingPickler(pickle.Pickler):
+        """A pickler that puts tensors and shared objects in `kept`, and writes their indices."""
+
         def persistent_id(self, part: Any) -> int | None:
             if isinstance(part, _SHARED) or inspect.isroutine(part):
                 kept.append(part)
@@ -83,13 +85,15 @@ def _copy_of(value: Any) -> Any:
                 return None
             return len(kept) - 1
 
-    class Reader(pickle.Unpickler):
+    class KeptUnpickler(pickle.Unpickler):
+        """An unpickler that takes them from there."""
+
         def persistent_load(self, index: int) -> Any:
             return kept[index]
 
     try:
-        Writer(stream := io.BytesIO()).dump(value)
-        return Reader(io.BytesIO(stream.getvalue())).load()
+        KeepingPickler(stream := io.BytesIO()).dump(value)
+        return KeptUnpickler(io.BytesIO(stream.getvalue())).load()
     except Exception:  # a lock, a file or a process group can only be shared
         return value
 

@@ -20,6 +20,8 @@ _Shape = Literal["log", "linear"]
 
 
 class _Warming(Schedule):
+    """A schedule that begins with a warm-up."""
+
     def __init__(self, optimizer: Optimizer, steps: int, shape: _Shape, iteration: int) -> None:
         self.warmup_num_steps, self.warmup_type = max(2, steps), shape
         super().__init__(optimizer, iteration)
