@@ -10,7 +10,7 @@ Members = Sequence[Sequence[str]]
 
 
 class Pairing:
-    """For each of an optimizer's parameter groups, the saved group that it corresponds to."""
+    """A pairing of an optimizer's parameter groups with the saved groups that they correspond to."""
 
     def __init__(self, saved: Members, ours: Members) -> None:
         self.saved_count = len(saved)

@@ -44,7 +44,7 @@ def initial_value(optimizer: Optimizer) -> float:
 
 
 def start_state(optimizer: Optimizer, tensor: torch.Tensor) -> None:
-    """In older versions of torch, Adagrad makes state only for the tensors it is built with."""
+    """Give Adagrad state for the tensor. Older torch makes it only when the optimizer is built."""
     if kind_of(optimizer) is torch.optim.Adagrad and not optimizer.state.get(tensor):
         start = torch.full_like(tensor, initial_value(optimizer))
         optimizer.state[tensor] = {"step": torch.zeros((), device="cpu"), "sum": start}

@@ -235,7 +235,7 @@ class ShardedOptimizer(Optimizer):
         }
 
     def _take_rank_zeros_state(self) -> None:
-        """It may have been made from this rank's weights, which rank 0's have since replaced."""
+        """Give every rank the same state. Its own may come from weights that have been replaced."""
         transport, state = self._model.transport, []
         for parameter, param in self._params.items():
             slices = (v for v in self.state_of(parameter).values() if isinstance(v, LocalSlice))

@@ -39,7 +39,7 @@ class Lamb(PlainOptimizer):
         super().__init__(params, defaults)
 
     def _update(self, sum_over_ranks: Callable[[torch.Tensor], None] | None = None) -> None:
-        """With `sum_over_ranks`, each parameter is this rank's param of one."""
+        """With `sum_over_ranks`, each parameter is this rank's shard of one."""
         stepping, norms = list(self._with_gradients()), []
         if not stepping:
             return

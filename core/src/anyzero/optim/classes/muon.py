@@ -22,7 +22,7 @@ _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
 
 
 class Muon(Adam):
-    """Each group says by `use_muon` which of the two steps it."""
+    """Muon and Adam in one optimizer. Each group says by `use_muon` which of the two steps it."""
 
     def __init__(self, param_groups: Iterable[Group]) -> None:
         PlainOptimizer.__init__(self, param_groups, {})

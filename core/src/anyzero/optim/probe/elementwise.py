@@ -12,7 +12,7 @@ _NOT_ELEMENTWISE = "its step depends on more than one element at a time"
 
 
 def require_steppable(optimizer: Optimizer, device: torch.device) -> None:
-    """At every stage, it is given master weights in place of the parameters, and no closure."""
+    """Raise unless it can step on master weights in place of its parameters, with no closure."""
     state = [
         optimizer.state.get(p, {}) for group in optimizer.param_groups for p in group["params"]
     ]
@@ -33,7 +33,7 @@ def require_steppable(optimizer: Optimizer, device: torch.device) -> None:
 
 
 def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
-    """From stage 1, each rank gives it flat slices. LAMB and Muon have rules of their own."""
+    """Raise unless it can step on flat shards. LAMB and Muon can, by rules of their own."""
     if not is_known(optimizer) and (reason := _why_not_elementwise(optimizer, device)):
         raise ConfigError(
             f"{type(optimizer).__name__} cannot step on flat shards: {reason}. "
@@ -42,7 +42,7 @@ def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
 
 
 def require_fit_for_boxes(optimizer: Optimizer, device: torch.device) -> None:
-    """With split parameters, it sees only this rank's box of each, at any stage."""
+    """Raise unless it can step on one box of a split parameter, as it must at every stage."""
     if kind_of(optimizer) in ELEMENTWISE:
         return
     reason = _NOT_ELEMENTWISE if is_known(optimizer) else _why_not_elementwise(optimizer, device)

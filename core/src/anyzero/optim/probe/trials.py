@@ -99,5 +99,5 @@ def _copy_of(value: Any) -> Any:
 
 
 def small_shape(dimensions: int) -> tuple[int, ...]:
-    """No two sizes are alike, and it is never a scalar's, so that state shows what it follows."""
+    """A shape with no two sizes alike, and never a scalar's, so state shows what it follows."""
     return tuple(range(2, 2 + max(1, dimensions)))

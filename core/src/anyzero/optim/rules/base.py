@@ -41,7 +41,7 @@ class Rule(ABC):
     def state_tensors(self) -> list[Array]: ...
 
     def views_of_master(self, flat: Flat) -> list[torch.Tensor]:
-        """Those that the rule keeps, which must move when the master does."""
+        """The views of the flat's master that the rule keeps. They must move when it does."""
         return []
 
     def is_shaped(self, param: ParamShard, key: str, value: Any, shape: torch.Size) -> bool:

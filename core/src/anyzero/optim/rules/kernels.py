@@ -27,7 +27,7 @@ def load_kernels(accelerator: Accelerator, optimizer: Optimizer | None) -> Kerne
 
 
 def load_host_op(formula: Formula) -> StepOp[Any]:
-    """For state that is offloaded."""
+    """The CPU's op, which steps on the state that is offloaded."""
     op: StepOp[Any] = _load(get_host_accelerator(), [formula.builder], warns=True)[0]
     return op
 
