@@ -21,12 +21,12 @@ const char* name_of(Dtype dtype) {
 
 }  // namespace
 
-Channel::Channel(const Kernels& kernels, int fd, Seat seat, Patience patience)
+Channel::Channel(const Kernels& kernels, int fd, Membership membership, Patience patience)
     : kernels_(kernels),
-      rank_(seat.rank),
-      ranks_(seat.ranks),
-      sources_(seat.ranks),
-      mailboxes_(std::make_unique<Mailboxes>(fd, seat, std::move(patience))) {}
+      rank_(membership.rank),
+      ranks_(membership.ranks),
+      sources_(membership.ranks),
+      mailboxes_(std::make_unique<Mailboxes>(fd, membership, std::move(patience))) {}
 
 void Channel::close() {
   const std::lock_guard lock(mutex_);

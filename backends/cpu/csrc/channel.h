@@ -21,7 +21,7 @@ struct Term {
 // In all_gather and reduce_scatter, `shard` may be this rank's slice of `whole`.
 class Channel {
  public:
-  Channel(const Kernels& kernels, int fd, Seat seat, Patience patience);
+  Channel(const Kernels& kernels, int fd, Membership membership, Patience patience);
 
   void all_gather(char* whole, const char* shard, size_t shard_bytes);
   void reduce_scatter(char* shard, const char* whole, size_t shard_length, Dtype dtype);

@@ -51,10 +51,10 @@ size_t Mailboxes::file_bytes(int ranks) {
   return headers + 2 * ranks * kBoxBytes;
 }
 
-Mailboxes::Mailboxes(int fd, Seat seat, Patience patience)
-    : rank(seat.rank),
-      ranks(seat.ranks),
-      first_rank_(seat.first_rank),
+Mailboxes::Mailboxes(int fd, Membership membership, Patience patience)
+    : rank(membership.rank),
+      ranks(membership.ranks),
+      first_rank_(membership.first_rank),
       fd_(fd),
       patience_(std::move(patience)) {
   flock lock = presence_lock(rank);

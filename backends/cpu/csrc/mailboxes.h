@@ -17,7 +17,7 @@ struct PeerError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-struct Seat {
+struct Membership {
   int rank, ranks;
   int first_rank;  // what the whole group calls this host's rank 0, for messages
 };
@@ -36,7 +36,7 @@ class Mailboxes {
   static size_t file_bytes(int ranks);
 
   // Owns `fd` from here on. The file starts zeroed.
-  Mailboxes(int fd, Seat seat, Patience patience);
+  Mailboxes(int fd, Membership membership, Patience patience);
   Mailboxes(const Mailboxes&) = delete;
   ~Mailboxes();
 

@@ -18,8 +18,8 @@ _ENTRY_BYTES = 8
 class Mapping(SharedBuffer):
     """A shared buffer that is a file in memory, mapped by every rank."""
 
-    def __init__(self, fd: int, seat: int, part_bytes: int) -> None:
-        path, nbytes, start = f"/proc/self/fd/{fd}", os.fstat(fd).st_size, seat * part_bytes
+    def __init__(self, fd: int, local_rank: int, part_bytes: int) -> None:
+        path, nbytes, start = f"/proc/self/fd/{fd}", os.fstat(fd).st_size, local_rank * part_bytes
         os.posix_fallocate(fd, start, part_bytes)
         shared = torch.UntypedStorage.from_file(path, True, nbytes)
         self._private = torch.UntypedStorage.from_file(path, False, nbytes)

@@ -32,18 +32,18 @@ def find_neighbours(group: Group, network: Collectives, wanted: bool) -> Neighbo
     size, *other_sizes = {len(list(ranks)) for _, ranks in groupby(hosts)}
     if other_sizes or size == 1 < len(hosts):
         return None
-    seat = dist.get_rank(group) % size
-    first, channel, invitation = dist.get_rank(group) - seat, None, Invitation()
+    local_rank = dist.get_rank(group) % size
+    first, channel, invitation = dist.get_rank(group) - local_rank, None, Invitation()
     with suppress(*UNAVAILABLE):
-        if wanted and seat == 0:
+        if wanted and local_rank == 0:
             invitation = memory_file.create("anyzero", native.load().Channel.file_bytes(size))
-            channel = _join(invitation.fd, seat, size, first)
+            channel = _join(invitation.fd, local_rank, size, first)
     invitation = Invitation(*exchange(*invitation)[first])
     with suppress(*UNAVAILABLE):
-        if wanted and seat > 0:
-            channel = _join(memory_file.accept(invitation), seat, size, first)
+        if wanted and local_rank > 0:
+            channel = _join(memory_file.accept(invitation), local_rank, size, first)
     have_all_joined = [False] not in exchange(channel is not None)
-    return Neighbours(channel, seat, size, size == len(hosts)) if have_all_joined else None
+    return Neighbours(channel, local_rank, size, size == len(hosts)) if have_all_joined else None
 
 
 def host_identity() -> int:
@@ -51,7 +51,7 @@ def host_identity() -> int:
     return zlib.crc32(this_host().processes.encode())
 
 
-def _join(fd: int, seat: int, size: int, first: int) -> Any:
+def _join(fd: int, local_rank: int, size: int, first: int) -> Any:
     """The channel takes `fd` over."""
     try:
         os.posix_fallocate(fd, 0, os.fstat(fd).st_size)
@@ -60,4 +60,4 @@ def _join(fd: int, seat: int, size: int, first: int) -> Any:
         raise
     spin = _SPIN_SECONDS if max(size, host.local_ranks()) <= host.allowed_cores() else 0.0
     timeout = collective_timeout().total_seconds()
-    return native.load().Channel(native.kernels(), fd, seat, size, first, spin, timeout)
+    return native.load().Channel(native.kernels(), fd, local_rank, size, first, spin, timeout)

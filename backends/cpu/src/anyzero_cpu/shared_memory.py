@@ -20,10 +20,10 @@ SUMS = (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE)
 class Neighbours(SharedMemory):
     """The ranks of a group that are on this host, joined by a channel in shared memory."""
 
-    def __init__(self, channel: Any, seat: int, ranks: int, is_whole_group: bool) -> None:
+    def __init__(self, channel: Any, local_rank: int, ranks: int, is_whole_group: bool) -> None:
         super().__init__(ranks)
         self.is_whole_group = is_whole_group
-        self._channel, self._seat, self._dtypes = channel, seat, native.dtype_codes()
+        self._channel, self._local_rank, self._dtypes = channel, local_rank, native.dtype_codes()
 
     def can_run(self, call: Call) -> bool:
         is_summable = call.reduction is Reduction.SUM and call.input.dtype in self._dtypes
@@ -53,14 +53,14 @@ class Neighbours(SharedMemory):
         mapping, invitation = None, Invitation()
         with ExitStack() as files:
             with suppress(*UNAVAILABLE):
-                if self._seat == 0:
+                if self._local_rank == 0:
                     invitation = memory_file.create("anyzero.weights", part_bytes * self.ranks)
                     files.callback(os.close, invitation.fd)
             numbers = torch.tensor(invitation, device="cpu")
             self.run(Kind.BROADCAST, numbers, numbers)
             with suppress(*UNAVAILABLE):
                 files.callback(os.close, fd := memory_file.accept(Invitation(*numbers.tolist())))
-                mapping = Mapping(fd, self._seat, part_bytes) if mappings_work() else None
+                mapping = Mapping(fd, self._local_rank, part_bytes) if mappings_work() else None
             missing = torch.tensor([mapping is None], dtype=torch.float32, device="cpu")
             self.run(Kind.ALL_REDUCE, missing, missing)
         return None if missing else mapping
