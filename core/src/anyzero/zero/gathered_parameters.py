@@ -38,12 +38,12 @@ class GatheredParameters:
         # Callers pass sets, whose order differs between ranks.
         self._parameters = dict(sorted(owned.items(), key=lambda item: item[0].key))
         self._modifier_rank = modifier_rank
-        self._summoned: dict[ParamOwner, int] = {}
         for ranks in {owner.transport.mesh.size for owner in owned}:
             if modifier_rank is not None and not 0 <= modifier_rank < ranks:
                 raise ValueError(f"modifier_rank must be from 0 to {ranks - 1}, or None.")
 
     def __enter__(self) -> None:
+        self._summoned: dict[ParamOwner, int] = {}  # not in __init__: a release's pickles lack it
         sharded = [o for o in self._parameters if o.is_sharded and not o.unshard_if_running()]
         try:
             with self._together(sharded, "GatheredParameters"):
