@@ -14,7 +14,7 @@ from anyzero.engine.initialization import initialize
 from anyzero.tools.conformance.check import Checks
 from anyzero.tools.conformance.expectations import expect
 from anyzero.tools.conformance.subject import Subject
-from anyzero.zero.whole_values import safe_get_full_fp32_param
+from anyzero.zero.full_values import safe_get_full_fp32_param
 
 checks = Checks(
     "training",
