@@ -1,17 +1,24 @@
 """The job's one control channel. Its messages stay on the host, and never pass through a device."""
 
+import ipaddress
+import socket
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from anyzero.errors import ConfigError
+from anyzero.errors import CommunicationError, ConfigError
 from anyzero.hal.collectives.interface import Group
+from anyzero.hal.host import address_towards, this_host
 from anyzero.mesh._torch_private import store_of
 from anyzero.mesh.store_channel import StoreChannel
+
+_CONNECT_TIMEOUT = timedelta(seconds=5)
 
 
 class Failure(NamedTuple):
@@ -34,14 +41,18 @@ Explanation = Callable[[list[Failure], Exception | None], Exception]
 
 
 def could_not_start(failures: list[Failure], own: Exception | None) -> Exception:
+    """The default explanation: a rank's own error, or else one that names the first to fail."""
     return own or ConfigError(f"Rank {failures[0].rank} could not start. {failures[0]}")
 
 
 class Coordinator:
-    """How the ranks of a job exchange small values, and succeed or fail as one.
+    """The channel through which a job's ranks exchange small values, and succeed or fail as one.
 
-    Every rank makes each call, in the same order. Values are anything that JSON can hold. A wait
-    for a rank that has died, or that stays away past the timeout, ends in a `CommunicationError`.
+    Every rank makes each call, in the same order. Values are anything that JSON can hold.
+
+    A wait for a rank that has died, or that stays away past the timeout, ends in a
+    `CommunicationError` on all the others, and so does every later call. A waiting rank sees a
+    death on its own host at once. Any other shows through the alarm, the heartbeats or the timeout.
     """
 
     def __init__(self, channel: StoreChannel) -> None:
@@ -54,7 +65,12 @@ class Coordinator:
         key: Any = group or dist.group.WORLD
         if key not in _coordinators:
             rank, size = dist.get_rank(group), dist.get_world_size(group)
-            _coordinators[key] = Coordinator.on_store(store_of(key), rank, size)
+            store = store_of(key)
+            coordinator = Coordinator.on_store(store, rank, size)
+            if size > 1 and dist.get_global_rank(key, 0) != 0:
+                coordinator = _with_own_store(coordinator, store)
+            weakref.finalize(key, coordinator._channel.close).atexit = False
+            _coordinators[key] = coordinator
         return _coordinators[key]
 
     @staticmethod
@@ -71,11 +87,12 @@ class Coordinator:
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value."""
-        return self._channel.exchange(value)
+        return self._exchange("an exchange of values", value)
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         """The source's value."""
-        return self.exchange(value if self.rank == source else None)[source]
+        own = value if self.rank == source else None
+        return self._exchange(f"a broadcast from rank {source}", own)[source]
 
     def run(self, action: Callable[[], Any], explain: Explanation = could_not_start) -> list[Any]:
         """Every rank's result of the action. If it raises on any rank, all raise.
@@ -120,20 +137,70 @@ class Coordinator:
             yield
 
     def set_alarm(self, alarm: Callable[[], None]) -> None:
-        """Have a long wait call `alarm`, which raises if it knows of a rank that has failed."""
+        """Have a long wait call `alarm`, which raises if it knows of a rank that has failed.
+
+        It is called a few times a second, so it should not block.
+        """
         self._channel.alarm = alarm
+
+    def _exchange(self, call: str, value: Any) -> list[Any]:
+        """Values go with the kind of their call, so that ranks out of step cannot misread them."""
+        calls, values = zip(*self._channel.exchange([call, value]), strict=True)
+        for rank, other in enumerate(calls):
+            if other != calls[0]:
+                raise CommunicationError(
+                    f"The ranks are out of step: rank 0 is in {calls[0]}, but rank {rank} is in "
+                    f"{other}. Every rank must make the same calls, in the same order."
+                )
+        return list(values)
 
     def _compare(self, result: Any, own: Exception | None, explain: Explanation) -> list[Any]:
         failure = None
         if own is not None:
             failure = Failure(self.rank, [kind.__name__ for kind in type(own).__mro__], str(own))
-        results, reports = zip(*self.exchange([result, failure]), strict=True)
+        outcomes = self._exchange("a check for failures", [result, failure])
+        results, reports = zip(*outcomes, strict=True)
         if failures := [Failure(*report) for report in reports if report]:
             error = explain(failures, own)
             if error is own:
                 raise error
             raise error from own
         return list(results)
+
+
+def _with_own_store(coordinator: Coordinator, store: Any) -> Coordinator:
+    """The same ranks' coordinator on a TCP store that their first rank serves. Collective.
+
+    It is for a group without the job's rank 0, which may finish first and take the job's store
+    with it. If a rank cannot reach the new store, all stay with the job's.
+    """
+    shared = store
+    while hasattr(shared, "underlying_store"):
+        shared = shared.underlying_store
+    own, offer = None, None
+    if coordinator.rank == 0 and isinstance(shared, TCPStore):
+        with suppress(OSError, dist.DistError):
+            own = _serve_store(address_towards(shared.host))
+            offer = own.host, own.port, this_host().network
+    if (offer := coordinator.broadcast(offer)) is None:
+        return coordinator
+    address, port, network = offer
+    is_reachable = network == this_host().network or not ipaddress.ip_address(address).is_loopback
+    if coordinator.rank != 0 and is_reachable:
+        with suppress(dist.DistError):
+            own = TCPStore(address, port, timeout=_CONNECT_TIMEOUT)
+    if not all(coordinator.exchange(own is not None)) or own is None:
+        return coordinator
+    own.set_timeout(store.timeout)
+    return Coordinator.on_store(own, coordinator.rank, coordinator.size)
+
+
+def _serve_store(address: str) -> TCPStore:
+    """It listens on that address alone. torch's own socket would listen on every interface."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
+    port = listener.getsockname()[1]
+    return TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
 
 
 _coordinators = weakref.WeakKeyDictionary[Any, Coordinator]()

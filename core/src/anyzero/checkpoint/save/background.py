@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -30,7 +31,10 @@ class BackgroundSaver:
         self._failure: Exception | None = None
 
     def _snapshot(self, ranges: Sequence[TensorRange]) -> list[TensorRange]:
-        """The buffer is kept for the next save, since fresh pages cost more than the copy does."""
+        """Copy the ranges to host memory, and return ranges that read the copies.
+
+        The buffer is kept for the next save, since fresh pages cost more than the copy does.
+        """
         sizes = [each.byte_count + -each.byte_count % _ALIGNMENT for each in ranges]
         if sum(sizes) > len(self._buffer):
             self._buffer = fresh_pages(sum(sizes) * 9 // 8)  # room to grow is free until written
@@ -47,10 +51,14 @@ class BackgroundSaver:
         with failing_together(writer.coordinator):
             copies = self._snapshot(writer.ranges)
         writer = replace(writer, ranges=copies, coordinator=writer.coordinator.for_thread())
+        # A disk may take any time. The heartbeats start here and not on the new thread, because
+        # Python may refuse to start a thread once the main one has ended.
+        heartbeats = ExitStack()
+        heartbeats.enter_context(writer.coordinator.without_timeout())
 
         def save() -> None:
             try:
-                with writer.coordinator.without_timeout():  # a disk may take any time
+                with heartbeats:
                     writer.run()
             except Exception as error:
                 self._failure = error
@@ -77,14 +85,14 @@ def _read(values: torch.Tensor, start: int, span: slice) -> torch.Tensor:
 
 
 def join_all() -> None:
-    """Another engine of this process may be writing to the folder that is about to be used."""
+    """Wait for every engine's save, since any may be writing to the folder that is used next."""
     for saver in list(_unreported):
         saver.join()
 
 
 @atexit.register
 def _report_at_exit() -> None:
-    """Python has waited for the threads by now. A job that lost its last save must not succeed."""
+    """Exit with status 1 if a save failed unnoticed. Python has already waited for the threads."""
     try:
         for saver in list(_unreported):
             saver.raise_failure()
