@@ -6,5 +6,7 @@
 - `save/` and `load/` move an engine's state to a folder, and back.
 - `export/` makes whole state dicts, in memory and as the files that other tools read.
 - `state/` is the state of a run, as its components give it.
-- `format/` is the files on the disk. It knows nothing of ranks or engines.
+- `format/` is the files on the disk. It needs no engine and no other rank.
+
+`failures.py` makes one rank's error every rank's, and `progress.py` reports on long operations.
 """

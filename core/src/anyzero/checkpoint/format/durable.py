@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """It is on the disk once the block ends."""
+    """A file to write, which is synced to the disk when the block ends."""
     try:
         with path.open("wb") as file:
             yield file
@@ -26,7 +26,7 @@ def replace_files(
     writers: Mapping[str, Callable[[BinaryIO], object]],
     temporary_prefix: str = "anyzero-export",
 ) -> None:
-    """Each file is at every moment whole, and none is replaced until all are written."""
+    """Write each file under a temporary name, and rename them once all are written."""
     make_folder(folder)
     temporaries = {name: folder / f"{temporary_prefix}-{name}.tmp" for name in writers}
     try:

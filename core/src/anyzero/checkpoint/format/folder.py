@@ -75,7 +75,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def subfolders(root: Path) -> list[Path]:
-    """Links are left out, so that nothing outside `root` is ever tidied away."""
+    """The folders in `root`. Links are left out, so that nothing outside it is removed."""
     return sorted(path for path in root.glob("*") if not path.is_symlink() and path.is_dir())
 
 

@@ -41,9 +41,10 @@ class LoadOptions:
 
 @dataclass
 class ValidatedState:
-    """All that a rank will load, decoded and checked, but for what is shaped like a parameter.
+    """The small state that a rank will load, decoded and checked.
 
-    Those tensors are too large to keep twice, so `Loader.apply` reads them again.
+    Weights, and optimizer state of their shape, are too large to hold twice. They are only
+    verified, and `Loader.apply` reads them again.
     """
 
     others: dict[str, Any]

@@ -56,6 +56,7 @@ def leftovers(root: Path) -> list[Garbage]:
 
 
 def leftovers_in(folder: Path) -> list[Garbage]:
+    """What ended saves have left in a tag's folder, beside the checkpoint that is committed."""
     generations = {generation for generation, _ in _our_files(folder)}
     locked = {g for g in generations if _lock_path(folder, g).exists()}
     if len(generations) < 2 and not locked:
@@ -68,7 +69,7 @@ def leftovers_in(folder: Path) -> list[Garbage]:
 
 
 def surplus(root: Path, newest: manifest.Manifest, keep: int) -> list[Garbage]:
-    """This model's checkpoints beyond the newest `keep` whole ones. That in `latest` is spared."""
+    """This model's checkpoints beyond the newest `keep` whole ones, but never that in `latest`."""
     shapes, latest = newest.shapes(), latest_tag(root)
     kept, unwanted = 1, []
     for folder, found in newest_first(root):

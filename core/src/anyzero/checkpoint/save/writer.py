@@ -79,7 +79,7 @@ class Writer:
         return self.root / self.tag
 
     def run(self) -> None:
-        """Collective."""
+        """Write the checkpoint, commit it, and remove what it replaces. Collective."""
         self._tidy(lambda: housekeeping.leftovers(self.root))
         try:
             with ExitStack() as held:
@@ -154,7 +154,10 @@ class Writer:
         return found
 
     def _tidy(self, survey: Callable[[], list[Garbage]]) -> None:
-        """Rank 0 decides for every host, because its manifests are the ones that count."""
+        """Remove the files that `survey` finds. A failure is only a warning.
+
+        Rank 0 surveys for every host, because its manifests are the ones that count.
+        """
 
         def remove() -> None:
             for garbage in found:
