@@ -61,14 +61,13 @@ def _build(name: str) -> None:
 
 def _project_of(name: str) -> CMakeBuild | None:
     from anyzero.hal.plugins.failures import explain_error
-    from anyzero.hal.plugins.selection import named_backend
+    from anyzero.hal.plugins.selection import accelerator_of, named_backend
 
     # Kernels are often built where there is no device: on a login node, or into an image.
     backend = named_backend(name, asker="The build asks for", needs_device=False)
     try:
-        from anyzero.hal.plugins.selection import accelerator_of
-
-        return accelerator_of(backend).build_extension()
+        project: CMakeBuild | None = accelerator_of(backend).build_extension()
+        return project
     except (Exception, SystemExit) as error:
         raise BuildError(
             f"The {name} backend could not be opened: {explain_error(error)}\n"

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 def accelerator_of(backend: Backend) -> Accelerator:
     from anyzero.hal.plugins.selection import accelerator_of
 
-    return accelerator_of(backend)
+    accelerator: Accelerator = accelerator_of(backend)
+    return accelerator
 
 
 def ops(accelerator: Accelerator) -> dict[str, OpReport]:
