@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import PrefixStore, TCPStore
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
+from anyzero.tools.launch.network import accepts_connections
 from tests.launch.support import (
     AWKWARD,
     BOTH_WAIT,
@@ -81,6 +84,19 @@ def test_ctrl_c_leaves_no_worker_and_a_hang_up_under_nohup_is_ignored(tmp_path, 
     assert status == 130 and "Traceback" not in output
     assert not pid_file.exists()
     wait_until(lambda: not survivors(tmp_path))
+
+
+def test_sigterm_while_a_host_waits_for_another_ends_the_launcher(tmp_path):
+    (tmp_path / "hosts").write_text("a slots=1\nb slots=1\n")
+    flags = ["-H", "hosts", "--no_ssh", "--node_rank=0", "--master_addr=127.0.0.1"]
+    port = free_port()
+    with launching(tmp_path, *flags, "--master_port", port, PROBE) as launcher:
+        wait_until(lambda: accepts_connections("127.0.0.1", port))
+        store = PrefixStore("anyzero/launch", TCPStore("127.0.0.1", port))
+        backend = C10dRendezvousBackend(store, "anyzero")
+        wait_until(backend.get_state)  # it has joined the rendezvous
+        launcher.terminate()
+        assert ending(launcher) == (143, "")
 
 
 @linux_only

@@ -5,7 +5,7 @@ import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from pathlib import PurePath
 from unittest import mock
 
@@ -106,6 +106,10 @@ def test_a_heartbeat_counts_whatever_time_it_carries(hosts, monkeypatch):
         def now(cls, zone):
             cls.hours += 1
             return datetime.now(zone) + timedelta(hours=cls.hours)
+
+        @classmethod
+        def utcnow(cls):  # which older versions of torch call
+            return cls.now(timezone.utc).replace(tzinfo=None)
 
     monkeypatch.setattr(rendezvous, "SILENCE_SECONDS", 2)
     first, second = hosts()
