@@ -67,12 +67,12 @@ def _project_of(name: str) -> CMakeBuild | None:
     backend = named_backend(name, asker="The build asks for", needs_device=False)
     try:
         project: CMakeBuild | None = accelerator_of(backend).build_extension()
-        return project
     except (Exception, SystemExit) as error:
         raise BuildError(
             f"The {name} backend could not be opened: {explain_error(error)}\n"
             "`anyzero report` says more."
         ) from None
+    return project
 
 
 def _say(name: str, text: str) -> None:

@@ -23,6 +23,7 @@ from anyzero.hal.plugins.failures import explain_error
 from anyzero.hal.plugins.interface import Backend
 from anyzero.hal.plugins.selection import (
     VARIABLE,
+    accelerator_of,
     device_type_that_torch_sees,
     refuse_accidental_host,
     requested_name,
@@ -151,7 +152,7 @@ class _Inspection:
                 entry["unknown"].append(str(failure))
                 return None
 
-        accelerator = self._step(f"opening {name}", lambda: questions.accelerator_of(backend))
+        accelerator = self._step(f"opening {name}", lambda: accelerator_of(backend))
         entry["ops"] = needed("its ops", questions.ops)
         entry["collectives"] = needed("its collectives", questions.collectives)
         for index, device in enumerate(needed("its devices", questions.device_names)):

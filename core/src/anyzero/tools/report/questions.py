@@ -8,14 +8,6 @@ from anyzero.tools.report.schema import CollectivesReport, OpReport
 
 if TYPE_CHECKING:
     from anyzero.hal.accelerator import Accelerator
-    from anyzero.hal.plugins import Backend
-
-
-def accelerator_of(backend: Backend) -> Accelerator:
-    from anyzero.hal.plugins.selection import accelerator_of
-
-    accelerator: Accelerator = accelerator_of(backend)
-    return accelerator
 
 
 def ops(accelerator: Accelerator) -> dict[str, OpReport]:
