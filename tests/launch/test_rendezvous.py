@@ -2,11 +2,12 @@
 
 import os
 import pickle
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from pathlib import PurePath
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -96,26 +97,18 @@ def test_a_host_that_falls_silent_is_named_and_the_job_ends(hosts, monkeypatch):
         second.outcome()
 
 
-def test_a_heartbeat_counts_whatever_time_it_carries(hosts, monkeypatch):
-    class Jumping(datetime):
-        """Each reading is an hour after the last, so that every heartbeat looks old."""
-
-        hours = 0
-
-        @classmethod
-        def now(cls, zone):
-            cls.hours += 1
-            return datetime.now(zone) + timedelta(hours=cls.hours)
-
-        @classmethod
-        def utcnow(cls):  # which older versions of torch call
-            return cls.now(timezone.utc).replace(tzinfo=None)
+def test_the_hosts_clocks_need_not_agree(hosts, monkeypatch):
+    def now(zone=timezone.utc):
+        is_first = threading.current_thread() is first._handler._keep_alive_timer._thread
+        readings.append(is_first)
+        return datetime.now(zone) + timedelta(hours=is_first)
 
     monkeypatch.setattr(rendezvous, "SILENCE_SECONDS", 2)
     first, second = hosts()
-    monkeypatch.setattr(dynamic_rendezvous, "datetime", Jumping)
-    time.sleep(3)
-    assert Jumping.hours
+    readings = []
+    clock = SimpleNamespace(now=now, utcnow=lambda: now().replace(tzinfo=None))
+    monkeypatch.setattr(dynamic_rendezvous, "datetime", clock)
+    wait_until(lambda: min(readings.count(True), readings.count(False)) > 300)
     assert [first.outcome(), second.outcome()] == [None] * 2
 
 
