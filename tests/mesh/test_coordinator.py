@@ -348,3 +348,14 @@ def finish_on_a_thread_after_the_group_is_destroyed(folder):
 def test_a_thread_outlives_the_group_and_rank_zero_outlasts_its_readers(tmp_path):
     run_ranks(RANKS, finish_on_a_thread_after_the_group_is_destroyed, tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["[0, 1, 2]"] * RANKS
+
+
+def start_without_rank_one():
+    if dist.get_rank() == 1:
+        os._exit(3)
+    with pytest.raises(CommunicationError, match="one of them died"):
+        Coordinator.of()
+
+
+def test_a_rank_that_dies_before_the_first_call_is_not_waited_for():
+    run_ranks(2, start_without_rank_one, may_die=[1])

@@ -1,5 +1,6 @@
 """A model that is split by hand, and described only by ParamSpec, trains as in plain PyTorch."""
 
+import warnings
 from dataclasses import replace
 from functools import cache, partial
 
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import anyzero
 from anyzero import utils
-from anyzero.errors import CheckpointError
+from anyzero.errors import AnyzeroWarning, CheckpointError, ConfigError
 from anyzero.mesh import ParamSpec
 from anyzero.zero import GatheredParameters
 from tests.mesh.split_model import HIDDEN, LENGTH, WIDTH, Model, batch, split_by_hand
@@ -156,6 +157,39 @@ def reduce_after_each_micro_batch():
     assert_matches_reference(recipe, [[train(engine, recipe, after_backward=read)]] * 2)
 
 
+def warnings_of(mistake):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AnyzeroWarning)
+        model, mesh = PLAIN.new_model(), two_by_two()
+        specs = split_by_hand(model.layers[0], mesh.get_group("tp"))
+        if mistake == "no sum_over":
+            del specs[model.layers[0].gain]
+        if mistake == "no spec":
+            model.register_buffer("half_of_one", torch.arange(8).chunk(2)[dist.get_rank() % 2])
+        arguments = {"config": PLAIN.config(3), "mesh": mesh, "param_specs": specs}
+        engine = anyzero.initialize(model=model, optimizer=adamw(model), **arguments)[0]
+        for step in range(2):
+            rank = engine.global_rank if mistake == "samples by rank" else engine.dp_rank
+            engine.backward(engine(batch(step, 0, rank)))
+            engine.step()
+    with pytest.raises(ConfigError, match="is split in an earlier engine"):
+        anyzero.initialize(model=model, config=PLAIN.config(3))
+    return [str(warning.message) for warning in caught if "along tp" in str(warning.message)]
+
+
+def likely_mistakes_are_pointed_out():
+    expected = {
+        "none": [],
+        "samples by rank": ["drifting apart"],
+        "no sum_over": ["drifting apart"],
+        "no spec": ["half_of_one differs"],
+    }
+    for mistake, parts in expected.items():
+        said = warnings_of(mistake)
+        if dist.get_rank() == 0:
+            assert len(said) == len(parts) and all(map(str.__contains__, said, parts)), mistake
+
+
 def test_the_rest_of_the_engine_knows_of_the_split(subtests, tmp_path):
     scenarios = [
         partial(full_values_are_the_unsplit_models, tmp_path),
@@ -163,6 +197,7 @@ def test_the_rest_of_the_engine_knows_of_the_split(subtests, tmp_path):
         an_overflow_on_one_rank_stops_every_rank,
         the_loader_gives_the_ranks_of_a_layer_the_same_samples,
         reduce_after_each_micro_batch,
+        likely_mistakes_are_pointed_out,
     ]
     run_scenarios(subtests, partial(run_on, "shm", 4), scenarios, timeout=400)
 

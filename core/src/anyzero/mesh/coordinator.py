@@ -9,6 +9,7 @@ from datetime import timedelta
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
@@ -65,6 +66,7 @@ class Coordinator:
         key: Any = group or dist.group.WORLD
         if key not in _coordinators:
             rank, size = dist.get_rank(group), dist.get_world_size(group)
+            _wait_for_ranks(key)
             store = store_of(key)
             coordinator = Coordinator.on_store(store, rank, size)
             if size > 1 and dist.get_global_rank(key, 0) != 0:
@@ -166,6 +168,19 @@ class Coordinator:
                 raise error
             raise error from own
         return list(results)
+
+
+def _wait_for_ranks(group: Any) -> None:
+    """Until the ranks are introduced, only the group's own library can tell that one has died."""
+    if dist.get_world_size(group) == 1 or "cpu:" not in dist.get_backend_config(group):
+        return
+    try:
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
+    except RuntimeError as error:
+        raise CommunicationError(
+            f"Rank {dist.get_rank(group)} waited for the others to start, but one of them died or "
+            f"did not come in time. Its output has the cause. The library said: {error}"
+        ) from error
 
 
 def _with_own_store(coordinator: Coordinator, store: Any) -> Coordinator:

@@ -35,12 +35,15 @@ class RankGroup:
 class Mesh:
     """This rank's place in a job: its coordinates, its groups and the job's coordinator."""
 
-    def __init__(self, shape: MeshShape, job: Group = None, groups: Iterable[Group] = ()) -> None:
-        """`job` has all the mesh's ranks. `groups` are along its axes, and exist already."""
-        self.shape, self.size, self.rank = shape, shape.size, dist.get_rank(job)
-        self.coordinator = Coordinator.of(job)
-        self.job = RankGroup(AXES, tuple(range(self.size)), self.rank, job)
-        self.global_ranks = global_ranks_of(job)
+    def __init__(
+        self, shape: MeshShape, process_group: Group = None, groups: Iterable[Group] = ()
+    ) -> None:
+        """`process_group` has the job's ranks. `groups` are along its axes, and exist already."""
+        self.shape, self.size, self.rank = shape, shape.size, dist.get_rank(process_group)
+        self.coordinator = Coordinator.of(process_group)
+        self.everyone = RankGroup(AXES, tuple(range(self.size)), self.rank, process_group)
+        self.global_ranks = global_ranks_of(process_group)
+        self._backend = None if process_group is None else dist.get_backend_config(process_group)
         self._given = {tuple(global_ranks_of(group)): group for group in groups}
 
     @property
@@ -59,7 +62,7 @@ class Mesh:
     def group(self, axes: Collection[str]) -> RankGroup:
         """This rank's group along the axes. Collective, since it may have to be made."""
         if self.shape.size_of(axes) == self.size:
-            return self.job
+            return self.everyone
         members = tuple(self.members_along(axes))
         ranks = tuple(self.global_ranks[member] for member in members)
         process_group = self._given.get(ranks) or self._make_once(axes, ranks)
@@ -70,18 +73,19 @@ class Mesh:
         return self.shape.index_along(group.axes, rank)
 
     def _make_once(self, axes: Collection[str], own: tuple[int, ...]) -> Group:
-        made = _made.setdefault(self.job.process_group or dist.group.WORLD, {})
+        made = _made.setdefault(self.everyone.process_group or dist.group.WORLD, {})
         # Another mesh may have made some of these groups, and not the rest.
         if all(self.coordinator.exchange(own in made)):
             return made[own]
-        if not can_make_groups(self.job.process_group):
+        if not can_make_groups(self.everyone.process_group):
             raise ConfigError(
                 "torch cannot make groups within this process_group. Give it its ranks in rising "
                 "order, and do not pass device_id to init_process_group."
             )
         if self.size == dist.get_world_size():
             groups = self.shape.groups_along(axes)
-            made[own] = dist.new_subgroups_by_enumeration(groups, collective_timeout())[0]
+            timeout, backend = collective_timeout(), self._backend
+            made[own] = dist.new_subgroups_by_enumeration(groups, timeout, backend)[0]
         else:
             made[own] = self._make_without_other_ranks(own)
         return made[own]
@@ -90,8 +94,10 @@ class Mesh:
         # torch names such a group after how many groups the rank knows, so the members would never
         # find each other unless all knew as many.
         for _ in range(max(self.coordinator.exchange(known_groups())) - known_groups()):
-            dist.new_group([dist.get_rank()], use_local_synchronization=True)
-        group: Group = dist.new_group(members, collective_timeout(), use_local_synchronization=True)
+            dist.new_group([dist.get_rank()], backend=self._backend, use_local_synchronization=True)
+        group: Group = dist.new_group(
+            members, collective_timeout(), self._backend, use_local_synchronization=True
+        )
         return group
 
 
@@ -100,12 +106,12 @@ def global_ranks_of(group: Group) -> list[int]:
     return dist.get_process_group_ranks(group or everyone)
 
 
-def can_make_groups(job: Group) -> bool:
+def can_make_groups(process_group: Group) -> bool:
     """Whether the job's ranks can make groups among themselves, with no help from other ranks.
 
     If the default group is bound to a device, torch makes each new one by splitting it, which all
     of its ranks must do together.
     """
-    ranks = global_ranks_of(job)
+    ranks = global_ranks_of(process_group)
     is_bound = getattr(dist.group.WORLD, "bound_device_id", None) is not None
     return ranks == sorted(ranks) and (len(ranks) == dist.get_world_size() or not is_bound)

@@ -16,7 +16,7 @@ from anyzero.mesh.param_spec import Box, Distribution, ParamSpec, Split
 
 
 class ModelSpecs:
-    """Says how each parameter and buffer is distributed. Until `add`, none is split."""
+    """The record of how each parameter and buffer is distributed. Until `add`, none is split."""
 
     def __init__(self, mesh: MeshShape) -> None:
         self.mesh = mesh

@@ -19,7 +19,8 @@ class ShardGroup:
     def __init__(self, mesh: Mesh, distribution: Distribution, replicates_weights: bool) -> None:
         shape, axes = mesh.shape, distribution.shard_axes
         self.divisor = distribution.divisor
-        self.counts_in_norm = shape.index_along(distribution.duplicate_axes, mesh.rank) == 0
+        self.has_duplicates = shape.size_of(distribution.duplicate_axes) > 1
+        """Whether ranks along `tp` have the very same shards, which the norm must count once."""
         self.ranks = self.within = mesh.group(axes)
         self.across: RankGroup | None = None
         self._within_axes = distribution.partition_axes(replicates_weights)
@@ -38,7 +39,7 @@ class ShardGroup:
         """Which of a flat's equal shards is this rank's."""
         self._owners = {index: rank for rank, index in enumerate(indices)}
 
-    def owner_of(self, shard_index: int) -> int:
+    def rank_with(self, shard_index: int) -> int:
         """The rank in `ranks` that has that shard."""
         return self._owners[shard_index]
 

@@ -21,6 +21,8 @@ class Outcome:
     skipped: bool
     used: list[bool]
     diverged: bool
+    duplicates_spread: float
+    """How much the ranks along `tp` differ in the gradients that they should have alike."""
 
     @property
     def applied(self) -> bool:
@@ -47,16 +49,21 @@ class GradStats:
         fingerprints[mesh.rank] = transport.take_fingerprint([s.gradient.history for s in shards])
         used = [i in shard.gradient.used for shard in shards for i in range(len(shard.params))]
         gradients = [shard.gradient for shard in shards if shard.gradient.is_reduced]
-        counted = [gradient for gradient in gradients if gradient.flat.group.counts_in_norm]
-        shared = self._measure(counted, followed_by=[*fingerprints, *used])
-        totals, all_fingerprints, users = shared.split([2, mesh.size, len(used)])
-        if len(counted) < len(gradients):
-            # Another rank counts these in the norm, but an overflow here alone must stop the step.
-            duplicates = [g for g in gradients if not g.flat.group.counts_in_norm]
-            totals[1:].add_(self._measure(duplicates, followed_by=[])[1:])
+        # Every rank along `tp` has the duplicated gradients. Each measures them in its own slot.
+        slots = [0] * mesh.shape.size_of(["tp"])
+        duplicated = [gradient for gradient in gradients if gradient.flat.group.has_duplicates]
+        unique = [gradient for gradient in gradients if not gradient.flat.group.has_duplicates]
+        shared = self._measure(unique, followed_by=[*slots, *fingerprints, *used])
+        parts = shared.split([2, len(slots), mesh.size, len(used)])
+        totals, self._duplicates, all_fingerprints, users = parts
+        if duplicated:
+            own, slot = self._measure(duplicated, []), mesh.shape.index_along(["tp"], mesh.rank)
+            self._duplicates[slot : slot + 1].copy_(own[:1])
+            totals[1:].add_(own[1:])
         transport.all_reduce("the norm", shared)
 
-        self._norm = totals[:1].sqrt() / loss_scale
+        squares = totals[:1] if len(slots) == 1 else totals[:1] + self._duplicates[:1]
+        self._norm = squares.sqrt() / loss_scale
         self._diverged = (all_fingerprints != all_fingerprints[0]).any(0, keepdim=True)
         self.used = users > 0
         """For each parameter, whether any rank had a gradient for it."""
@@ -80,8 +87,13 @@ class GradStats:
     def outcome(self) -> Outcome:
         """The statistics on the host. Reading them is the step's one wait for the device."""
         flags = torch.cat([self._diverged, self.skip, self.used]).float()
-        norm, diverged, skipped, *used = torch.cat([self._norm, flags]).tolist()
-        return Outcome(norm, bool(skipped), list(map(bool, used)), bool(diverged))
+        values, count = (
+            torch.cat([self._duplicates, self._norm, flags]).tolist(),
+            len(self._duplicates),
+        )
+        duplicates, (norm, diverged, skipped, *used) = values[:count], values[count:]
+        spread = (max(duplicates) - min(duplicates)) / (max(duplicates) or 1)
+        return Outcome(norm, bool(skipped), list(map(bool, used)), bool(diverged), spread)
 
     def worst_parameter(self) -> str:
         """The name of one whose gradient is not finite, or else is the largest. Collective."""

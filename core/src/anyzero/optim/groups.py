@@ -10,7 +10,7 @@ Members = Sequence[Sequence[str]]
 
 
 class Pairing:
-    """A pairing of an optimizer's parameter groups with the saved groups that they correspond to."""
+    """A pairing of an optimizer's parameter groups with the saved groups that match them."""
 
     def __init__(self, saved: Members, ours: Members) -> None:
         self.saved_count = len(saved)

@@ -1,6 +1,7 @@
 """The optimizer that `initialize` returns."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 from weakref import WeakSet, WeakValueDictionary
@@ -8,7 +9,7 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 from torch.optim import Optimizer
 
-from anyzero.errors import AnyzeroError, CheckpointError, CommunicationError, ConfigError
+from anyzero.errors import AnyzeroError, CheckpointError, CommunicationError, ConfigError, warn
 from anyzero.optim import settings
 from anyzero.optim.grad_stats import GradStats, Outcome
 from anyzero.optim.groups import Pairing
@@ -22,7 +23,14 @@ from anyzero.zero.model import ShardedModel
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
+from anyzero.zero.plan.precision import low_precision
 from anyzero.zero.redirects import redirect_zero_grad, refuse_direct_steps
+
+_DUPLICATES_DIFFER = (
+    "Ranks along tp have different gradients for parameters that are not split, so their copies "
+    "are drifting apart. Give those ranks the same samples (see engine.dp_rank) and the same "
+    "dropout seed, and give sum_over to a parameter whose gradient each of them has only a part of."
+)
 
 _by_model = WeakValueDictionary[int, "ShardedOptimizer"]()
 _spent = WeakSet[Optimizer]()
@@ -53,6 +61,12 @@ class ShardedOptimizer(Optimizer):
             self._take_rank_zeros_state()
         redirect_zero_grad(optimizer)
         refuse_direct_steps(optimizer)
+        # Kernels that add in any order leave the same gradient a little different on each rank.
+        is_exact = (
+            low_precision(model.policy.config) is None
+            and not model.policy.config.torch_autocast.enabled
+        )
+        self._rounding = 1e-5 if is_exact else 2e-3
         self._members = self._membership()
         self._frozen = [p for g in self.param_groups for p in g["params"] if not p.requires_grad]
         _by_model[model.serial_number] = self
@@ -86,6 +100,9 @@ class ShardedOptimizer(Optimizer):
                 "run the same modules in the same order."
             )
         self.last_outcome = stats.outcome
+        if stats.outcome.duplicates_spread > self._rounding:
+            self._rounding = math.inf  # once is enough
+            warn(_DUPLICATES_DIFFER)
         if culprit is not None:
             self._scaler.note_overflow(culprit)
         elif stats.outcome.applied:

@@ -72,7 +72,7 @@ def _from_rank_zero(value: torch.Tensor, owner: ParamOwner) -> torch.Tensor:
             )
     dtype = torch.promote_types(value.dtype, torch.float32) if value.is_floating_point() else None
     value = value.detach().to(transport.device, dtype, copy=True).contiguous()
-    transport.broadcast(value, transport.mesh.job)
+    transport.broadcast(value, transport.mesh.everyone)
     return owner.own_box(value) if isinstance(owner, ShardedParam) else value
 
 

@@ -20,8 +20,8 @@ class GatheredParameters:
     is for reading, and changes to sharded parameters are dropped. Tensors taken from the parameters
     stay valid after the block. Ordinary parameters are left alone.
 
-    A parameter that a `ParamSpec` splits is this rank's box. Each box then gets the values of the
-    rank that has it and is otherwise where `modifier_rank` is in the mesh.
+    A parameter that a `ParamSpec` splits is this rank's box. The ranks that have the other boxes
+    of `modifier_rank`'s copy then count as modifiers too.
     """
 
     def __init__(

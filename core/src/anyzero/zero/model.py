@@ -208,7 +208,7 @@ class ShardedModel:
         for name, buffer in self.module.named_buffers():
             if buffer.layout == torch.strided:
                 values = buffer.to(self.transport.device).contiguous()
-                copies = self._buffer_copies.get(name, self.transport.mesh.job)
+                copies = self._buffer_copies.get(name, self.transport.mesh.everyone)
                 self.transport.broadcast(values, copies)
                 if values is not buffer:
                     buffer.data = values.to(buffer.device)

@@ -29,7 +29,7 @@ class Transport:
         self.coordinator = mesh.coordinator
         self.device = torch.device(accelerator.current_device_name())
         self._collectives = accelerator.create_collectives()
-        self.overlaps = self._collectives.overlaps(mesh.job.process_group)
+        self.overlaps = self._collectives.overlaps(mesh.everyone.process_group)
         """Whether a collective runs beside compute, so that starting it early saves time."""
         self.shards_written: Any = None
         """An event that compute reaches when the last `together` is done with the shards."""
@@ -113,8 +113,8 @@ class Transport:
     def all_reduce(self, subject: str, tensor: torch.Tensor) -> None:
         """Sum a tensor over the whole job, in place."""
         self._note("reduce", subject)
-        job = self.mesh.job.process_group
-        self._reductions.start(lambda: self._collectives.all_reduce(tensor, job)).wait()
+        group = self.mesh.everyone.process_group
+        self._reductions.start(lambda: self._collectives.all_reduce(tensor, group)).wait()
 
     def broadcast(self, tensor: torch.Tensor, among: RankGroup, source: int = 0) -> None:
         """Give the group the values of its rank `source`."""

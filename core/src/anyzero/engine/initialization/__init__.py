@@ -28,6 +28,7 @@ from anyzero.engine.initialization.meshes import (
     groups_of,
     runs_one_program,
     shape_of_mesh,
+    warn_of_forgotten_specs,
     with_replicas,
 )
 from anyzero.engine.initialization.offloading import check_folders, suited_to
@@ -116,10 +117,10 @@ def initialize(
             specs.add(model, param_specs, shape_of)
         may_diverge = settings.ranks_may_diverge and not runs_one_program(shape, specs)
         # The board could not tell the caller's collectives on these groups from its own.
-        job = Mesh(shape, process_group, [] if may_diverge else groups_of(mesh))
-        check_splits(model, specs, job)
+        job_mesh = Mesh(shape, process_group, [] if may_diverge else groups_of(mesh))
+        check_splits(model, specs, job_mesh)
         check_optimizer(optimizer, policy, specs, device)
-        loader = data_loader(training_data, collate_fn, batch_sizes, settings, job)
+        loader = data_loader(training_data, collate_fn, batch_sizes, settings, job_mesh)
         kernels = load_kernels(accelerator, optimizer)
         if lr_scheduler is None:
             lr_scheduler = build_scheduler(settings, optimizer)
@@ -128,13 +129,14 @@ def initialize(
     facts = shared_facts(model, specs, optimizer, trainable, settings, batch_sizes)
     coordinator.require_same(list(facts), "Give every rank the same model and config.")
     specs.compare_boxes(coordinator)
-    groups = {d: ShardGroup(job, d, policy.replicates_weights) for d in specs.distributions}
+    warn_of_forgotten_specs(model, specs, job_mesh)
+    groups = {d: ShardGroup(job_mesh, d, policy.replicates_weights) for d in specs.distributions}
     _take_from_other_engines(model)
     blueprint = Blueprint(model, trainable, policy, specs)
     check_folders(blueprint, kernels, coordinator)
 
     activations._apply_config(settings.activation_checkpointing)
-    transport = Transport(accelerator, job, agreement_of(process_group, may_diverge))
+    transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
     with transport.together("initialize()"):
         sharded = ShardedModel(model, blueprint, groups, transport)
         for module in model.modules():

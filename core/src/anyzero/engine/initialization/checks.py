@@ -27,7 +27,7 @@ _SHARED_SECTIONS = set(
 def trainable_parameters(model: nn.Module, optimizer: Optimizer | None) -> dict[torch.Tensor, int]:
     """Each parameter that will be trained, with the index of its group."""
     in_model, trainable = set(model.parameters()), {}
-    for index, group in enumerate(optimizer.param_groups if optimizer else []):
+    for index, group in enumerate(_groups_of(optimizer)):
         for parameter in group["params"]:
             if parameter not in in_model:
                 raise ConfigError(
@@ -100,7 +100,7 @@ def shared_facts(
     yield f"the optimizer {type(optimizer).__name__}"
     yield f"gradient_accumulation_steps {batch_sizes.accumulation_steps}"
     yield from _settings(config.model_dump(include=_SHARED_SECTIONS))
-    for index, group in enumerate(optimizer.param_groups if optimizer else []):
+    for index, group in enumerate(_groups_of(optimizer)):
         yield from _settings({f"the optimizer's group {index}": group})
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         role = f"in group {trainable[tensor]}" if tensor in trainable else "not trained"
@@ -108,6 +108,10 @@ def shared_facts(
         role += f", {spec}" if (spec := specs.describe(tensor)) else ""
         shape = specs.splits[tensor].shape if tensor in specs.splits else tuple(shape_of(tensor))
         yield f"{name} ({shape}, {tensor.dtype}, {role})"
+
+
+def _groups_of(optimizer: Optimizer | None) -> list[dict[str, Any]]:
+    return optimizer.param_groups if optimizer else []
 
 
 def _settings(section: dict[str, Any], prefix: str = "") -> Iterator[str]:

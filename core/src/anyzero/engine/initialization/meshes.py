@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -13,6 +14,7 @@ from anyzero.mesh.axes import DATA_AXES, SHARD_AXES, MeshShape, describe
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import Mesh, can_make_groups, global_ranks_of
 from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.zero.model import sharded_param_of
 from anyzero.zero.offload.places import Place
 from anyzero.zero.owners import owner_of
 from anyzero.zero.plan.policy import Policy
@@ -22,7 +24,7 @@ GivenMesh: TypeAlias = DeviceMesh | Mapping[str, int] | None
 _KEYS = "zero_hpz_partition_size or mics_shard_size"
 
 
-def shape_of_mesh(given: GivenMesh, job: Group, coordinator: Coordinator) -> MeshShape:
+def shape_of_mesh(given: GivenMesh, process_group: Group, coordinator: Coordinator) -> MeshShape:
     """The shape of the caller's mesh. All raise unless all give the same, and it fits the job."""
     descriptions = coordinator.run(lambda: _describe(given))
     for rank, other in enumerate(descriptions):
@@ -37,7 +39,7 @@ def shape_of_mesh(given: GivenMesh, job: Group, coordinator: Coordinator) -> Mes
     if shape.size_of(["pp"]) > 1:
         raise ConfigError(f"The mesh is {shape}, but pipeline parallelism is not built.")
     with coordinator.failing_together():
-        ranks = global_ranks_of(job)
+        ranks = global_ranks_of(process_group)
         if isinstance(given, DeviceMesh) and given.mesh.flatten().tolist() != ranks:
             raise ConfigError(
                 f"The mesh is {shape}, over the ranks {given.mesh.tolist()}. It must have the "
@@ -51,14 +53,16 @@ def groups_of(given: GivenMesh) -> list[Group]:
     return list(given.get_all_groups()) if isinstance(given, DeviceMesh) else []
 
 
-def with_replicas(shape: MeshShape, policy: Policy, job: Group) -> tuple[MeshShape, Policy]:
+def with_replicas(
+    shape: MeshShape, policy: Policy, process_group: Group
+) -> tuple[MeshShape, Policy]:
     """Decide whether several groups of ranks each keep all the weights, as with hpZ."""
     replicas = _replicas(shape, policy.config.zero_optimization.group_size)
     if replicas == 1 or not policy.shards_weights:
         return shape, policy
     is_in_mesh = shape.size_of(["dp_replicate"]) > 1
     # Copies that are off the device would save nothing.
-    if policy.weights_place is not Place.DEVICE or not can_make_groups(job):
+    if policy.weights_place is not Place.DEVICE or not can_make_groups(process_group):
         warn(
             f"{'dp_replicate' if is_in_mesh else _KEYS} has no effect with offload_param, or with "
             "a process_group of some ranks if init_process_group was given a device_id."
@@ -77,6 +81,12 @@ def check_splits(model: nn.Module, specs: ModelSpecs, mesh: Mesh) -> None:
             "and describe each split tensor in param_specs=."
         )
     for name, parameter in model.named_parameters():
+        earlier = sharded_param_of(parameter)
+        if earlier and earlier.name in earlier.model.boxes and parameter not in specs.splits:
+            raise ConfigError(
+                f"{name} is split in an earlier engine, so every rank would get rank 0's box of "
+                "it. Pass the same mesh= and param_specs= again."
+            )
         if parameter in specs.splits and (owner := owner_of(parameter)):
             axes = specs.distribution_of(parameter).copy_axes
             copies = {mesh.global_ranks[member] for member in mesh.members_along(axes)}
@@ -88,9 +98,32 @@ def check_splits(model: nn.Module, specs: ModelSpecs, mesh: Mesh) -> None:
                 )
 
 
+def warn_of_forgotten_specs(model: nn.Module, specs: ModelSpecs, mesh: Mesh) -> None:
+    """A tensor with no spec that differs along `tp` may be split all the same. Collective."""
+    if mesh.shape.size_of(["tp"]) == 1:
+        return
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    whole = {name: t for name, t in tensors if t not in specs.splits and not owner_of(t)}
+    sums = mesh.coordinator.exchange({name: _checksum(t) for name, t in whole.items()})
+    groups = mesh.shape.groups_along(["tp"])
+    for name in whole:
+        if any(
+            sums[rank].get(name) != sums[group[0]].get(name) for group in groups for rank in group
+        ):
+            warn(
+                f"{name} differs between the ranks along tp, and all will start from rank 0's. If "
+                "it is split, describe it in param_specs=. If not, seed those ranks alike."
+            )
+            return
+
+
 def runs_one_program(shape: MeshShape, specs: ModelSpecs) -> bool:
     """Whether the model makes collectives of its own, which no board could order against ZeRO's."""
     return shape.size_of(DATA_AXES) < shape.size or bool(specs.splits)
+
+
+def _checksum(tensor: torch.Tensor) -> str:
+    return repr(tensor.detach().to_dense().float().nan_to_num().sum().item())
 
 
 def _replicas(shape: MeshShape, group_size: int | None) -> int:
@@ -107,7 +140,7 @@ def _replicas(shape: MeshShape, group_size: int | None) -> int:
     if ranks % group_size:
         raise ConfigError(
             f"{_KEYS} is {group_size}, which does not divide the {ranks} ranks into equal groups. "
-            "Set it to the number of ranks on a host."
+            "Set it to the number of ranks on a host, divided by the size of tp if there is one."
         )
     if group_size % shape.size_of(["sp"]):
         raise ConfigError(f"{_KEYS} is {group_size}. Make it a multiple of sp in the mesh {shape}.")

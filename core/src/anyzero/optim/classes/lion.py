@@ -7,7 +7,7 @@ from anyzero.optim.classes.base import PlainOptimizer
 
 
 class Lion(PlainOptimizer):
-    """Moves each weight by the sign of its momentum. The defaults are DeepSpeed's."""
+    """An optimizer that moves a weight by the sign of its momentum, with DeepSpeed's defaults."""
 
     def __init__(
         self,

@@ -23,7 +23,10 @@ _SECOND_BETA = 0.99  # DeepSpeed's cycle sets it, whatever the optimizer had
 
 
 class LRRangeTest(Schedule):
-    """Grows without end: each `step_size` steps add `step_rate` times the lowest rate."""
+    """A schedule that grows without end.
+
+    Each `step_size` steps add `step_rate` times the lowest rate.
+    """
 
     @checked
     def __init__(
@@ -47,7 +50,7 @@ class LRRangeTest(Schedule):
 
 
 class OneCycle(Schedule):
-    """The rate rises and falls once, and then decays. The first beta moves the other way."""
+    """A schedule that rises and falls once, and then decays. The first beta moves the other way."""
 
     @checked
     def __init__(

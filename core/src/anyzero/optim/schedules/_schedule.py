@@ -16,7 +16,7 @@ checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))
 
 
 class Schedule(LRScheduler):
-    """`last_epoch` is the number of steps taken, as in torch."""
+    """The base of DeepSpeed's schedules. As in torch, `last_epoch` is the number of steps taken."""
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         super().__init__(optimizer)

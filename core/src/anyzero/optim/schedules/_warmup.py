@@ -35,7 +35,7 @@ class _Warming(Schedule):
 
 
 class WarmupLR(_Warming):
-    """Rises from the lowest rate to the highest, by default the optimizer's own, and stays."""
+    """A schedule that rises to the highest rate, by default the optimizer's own, and stays."""
 
     @checked
     def __init__(
@@ -58,7 +58,7 @@ class WarmupLR(_Warming):
 
 
 class WarmupDecayLR(WarmupLR):
-    """Warms up, and then falls in a straight line to the lowest rate at `total_num_steps`."""
+    """A warm-up, and then a straight line down to the lowest rate at `total_num_steps`."""
 
     @checked
     def __init__(
@@ -90,7 +90,7 @@ class WarmupDecayLR(WarmupLR):
 
 
 class WarmupCosineLR(_Warming):
-    """Warms up to the optimizer's own rate, and then falls along half a cosine."""
+    """A warm-up to the optimizer's own rate, and then a fall along half a cosine."""
 
     @checked
     def __init__(

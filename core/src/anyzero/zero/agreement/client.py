@@ -17,7 +17,7 @@ from anyzero.hal.collectives import collective_timeout
 from anyzero.zero.agreement._torch_private import collectives_started
 from anyzero.zero.agreement.board import PATIENCE_SECONDS, Post, Reply
 from anyzero.zero.agreement.interface import RequestKind, Subject, describe_wait
-from anyzero.zero.agreement.peer_fetch import GREETING, ShardClient, ShardServer, Subjects
+from anyzero.zero.agreement.peer_fetch import GREETING, PartitionClient, PartitionServer, Subjects
 from anyzero.zero.agreement.server import BoardServer, Message
 from anyzero.zero.agreement.wire import Connection, Introduction, Listener
 
@@ -44,15 +44,15 @@ class BoardClient:
         self._rank, self._ranks, self._group = rank, ranks, weakref.ref(group)
         self.broken_by: str | None = None
         self._has_failed = self._expects_borrowers = False
-        self._shard_server = ShardServer(self._subjects)
-        listener = Listener(host, partial(_serve, self._shard_server, BoardServer(ranks)))
+        self._partition_server = PartitionServer(self._subjects)
+        listener = Listener(host, partial(_serve, self._partition_server, BoardServer(ranks)))
         self.introduction = listener.introduction
         weakref.finalize(self, listener.close).atexit = False
 
     def join(self, everyone: Sequence[Introduction]) -> None:
         timeout = collective_timeout().total_seconds()
         self._board = Connection.to(everyone[0], self._rank, timeout)
-        self._shard_client = ShardClient(self._rank, everyone, timeout)
+        self._partition_client = PartitionClient(self._rank, everyone, timeout)
         weakref.finalize(self, self._board.close).atexit = False
         _clients.add(self)
         atexit.unregister(_take_leave)
@@ -81,7 +81,7 @@ class BoardClient:
                 self._serve(detail, about)
             elif reply == Reply.SUSPECT:
                 is_overdue = time.monotonic() - start > BENEFIT_OF_DOUBT_SECONDS
-                if is_overdue or self._shard_client.is_awaited_by(detail):
+                if is_overdue or self._partition_client.is_awaited_by(detail):
                     return False
             elif reply == Reply.REFUSED:
                 raise CommunicationError(detail)
@@ -89,12 +89,12 @@ class BoardClient:
                 self.broken_by = detail
             else:
                 if kind == RequestKind.CALL:
-                    self._shard_client.hang_up()
+                    self._partition_client.hang_up()
                 return reply == Reply.GRANTED
         raise CommunicationError(describe_wait(self._rank, about, self.broken_by))
 
     def borrow(self, subject: int, about: str, partitions: Mapping[int, torch.Tensor]) -> None:
-        self._shard_client.borrow(subject, about, partitions)
+        self._partition_client.borrow(subject, about, partitions)
 
     def raise_if_broken(self, about: str, within_seconds: float = 2) -> None:
         # Unasked, the board says nothing else.
@@ -126,11 +126,11 @@ class BoardClient:
             self._leave(None if self._has_failed else _describe(error, "its program"))
         elif self._expects_borrowers and not self._has_failed and self.broken_by is None:
             self._tell(Message.FINISH)
-            server, start = self._shard_server, time.monotonic()
+            server, start = self._partition_server, time.monotonic()
             others = [rank for rank in range(self._ranks) if rank != self._rank]
             while not self._board.has_message(within_seconds=3):
                 is_idle = time.monotonic() > max(start, server.last_loan) + LINGER_SECONDS
-                if is_idle or any(map(self._shard_client.is_awaited_by, others)):
+                if is_idle or any(map(self._partition_client.is_awaited_by, others)):
                     break
         else:
             self._leave(None)
@@ -191,10 +191,10 @@ class BoardClient:
 
 
 def _serve(
-    shards: ShardServer, board: BoardServer, greeting: str | int, caller: Connection
+    partitions: PartitionServer, board: BoardServer, greeting: str | int, caller: Connection
 ) -> None:
     if greeting == GREETING:
-        shards.serve(caller)
+        partitions.serve(caller)
     else:
         board.serve(int(greeting), caller)
 

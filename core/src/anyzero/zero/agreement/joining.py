@@ -25,15 +25,15 @@ _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _clients = weakref.WeakKeyDictionary[Any, BoardClient]()
 
 
-def meet_earlier_engines(job: Group, call: str) -> None:
+def meet_earlier_engines(process_group: Group, call: str) -> None:
     """Wait for ranks that are still running an earlier engine's model, and serve them meanwhile."""
-    if client := _clients.get(job or dist.group.WORLD):
+    if client := _clients.get(process_group or dist.group.WORLD):
         client.request(RequestKind.CALL, call)
 
 
-def agreement_of(job: Group, ranks_may_diverge: bool) -> Agreement:
+def agreement_of(process_group: Group, ranks_may_diverge: bool) -> Agreement:
     """The agreement that a new engine on these ranks is to use. Collective."""
-    coordinator, group = Coordinator.of(job), job or dist.group.WORLD
+    coordinator, group = Coordinator.of(process_group), process_group or dist.group.WORLD
     if not ranks_may_diverge or coordinator.size == 1:
         return Lockstep()
     if group not in _clients:

@@ -40,7 +40,7 @@ class Subjects:
             ) from None
 
 
-class ShardServer:
+class PartitionServer:
     """What lends this rank's partitions to others, in the background."""
 
     def __init__(self, subjects: Subjects) -> None:
@@ -66,7 +66,7 @@ class ShardServer:
         self.last_loan = time.monotonic()
 
 
-class ShardClient:
+class PartitionClient:
     """What borrows partitions from the other ranks' servers, and keeps the connections open."""
 
     def __init__(self, rank: int, lenders: Sequence[Introduction], timeout: float) -> None:

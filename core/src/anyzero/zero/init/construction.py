@@ -89,7 +89,7 @@ class Construction:
         name = f"{type(module).__name__}.{name}"
         transport = self._transport
         shard = EarlyShard(
-            parameter, name, transport, transport.mesh.job, self._allocate, self.open
+            parameter, name, transport, transport.mesh.everyone, self._allocate, self.open
         )
         self._shards[shard], self._open[shard] = None, parameter
 

@@ -162,7 +162,7 @@ class Flat(ABC):
             for index in self.layout.shards_of(segment):
                 in_parameter, _ = segment.overlap(self.layout.shard(index))
                 part = values.view(-1)[in_parameter]
-                self._transport.broadcast(part, group.ranks, group.owner_of(index))
+                self._transport.broadcast(part, group.ranks, group.rank_with(index))
         return values
 
     @property

@@ -16,7 +16,7 @@ class UnitState(Enum):
     SHARDED = auto()
     """The rank has only its partitions, and the parameters are placeholders."""
     GATHERED = auto()
-    """The whole weights are in memory or on their way, but the parameters are placeholders."""
+    """The whole weights have been asked for, and may be here. The parameters are placeholders."""
     UNSHARDED = auto()
     """The parameters view the whole weights."""
 
@@ -28,6 +28,8 @@ class Unit:
 
         SHARDED --start_gather--> GATHERED --unshard--> UNSHARDED
         SHARDED <------free------ GATHERED <--reshard-- UNSHARDED
+
+    `unshard` first gathers whatever has not been gathered, so it may also follow SHARDED.
     """
 
     def __init__(self, flats: list[Flat]) -> None:
