@@ -2,12 +2,12 @@
 
 import os
 import re
-import socket
 from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
 from anyzero.errors import ConfigError
+from anyzero.hal.host import this_host
 
 
 class _Variables(NamedTuple):
@@ -90,7 +90,7 @@ def _first_host(is_slurm: bool) -> str:
         # The first of `gpu[07-09,12],big1` is gpu07.
         return re.sub(r"\[(\w+)[^]]*]", r"\1", nodes).split(",")[0]
     if not is_slurm and find_spec("mpi4py"):
-        return str(import_module("mpi4py.MPI").COMM_WORLD.bcast(socket.gethostname(), root=0))
+        return str(import_module("mpi4py.MPI").COMM_WORLD.bcast(this_host().name, root=0))
     raise ConfigError(
         "The ranks are on several hosts, and MASTER_ADDR does not say where they meet. Set it to "
         "rank 0's host on every rank, as `mpirun -x MASTER_ADDR=HOST` or `mpiexec -genv "

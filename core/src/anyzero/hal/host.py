@@ -14,6 +14,8 @@ __all__ = ["Host", "env_flag", "this_host"]
 class Host(NamedTuple):
     """Names for a host. Containers on one machine may share some of them and not others."""
 
+    name: str
+    """What it calls itself, and what other hosts may know it by."""
     machine: str
     """The same for processes that have the same disks."""
     network: str
@@ -28,7 +30,7 @@ def this_host() -> Host:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         network = str(Path("/proc/self/ns/net").readlink())
         processes = str(Path("/proc/self/ns/pid").readlink())
-    return Host(f"{name} {boot}", f"{name} {boot} {network}", f"{boot or name} {processes}")
+    return Host(name, f"{name} {boot}", f"{name} {boot} {network}", f"{boot or name} {processes}")
 
 
 def address_towards(other: str) -> str:

@@ -10,7 +10,7 @@ import psutil
 import torch.distributed as dist
 
 from anyzero.errors import LaunchError
-from anyzero.hal.host import address_towards
+from anyzero.hal.host import address_towards, this_host
 from anyzero.tools.launch.job import LOOPBACK
 
 STORE_TIMEOUT = timedelta(minutes=2)
@@ -26,7 +26,7 @@ def is_loopback(address: str) -> bool:
 def is_this_host(host: str) -> bool:
     """By its name, with or without a user and a domain."""
     name = host.rpartition("@")[2].lower()
-    own = socket.gethostname().lower()
+    own = this_host().name.lower()
     return is_loopback(name) or name.partition(".")[0] == own.partition(".")[0]
 
 
@@ -45,7 +45,7 @@ def serve_store(address: str, port: int) -> Any:
             address = LOOPBACK  # where this process reaches its own store
     except OSError as error:
         raise LaunchError(
-            f"Cannot listen on port {port} of {socket.gethostname()}: {error.strerror}. "
+            f"Cannot listen on port {port} of {this_host().name}: {error.strerror}. "
             "If another job has it, choose a different one with --master_port."
         ) from None
     return dist.TCPStore(address, port, is_master=True, **settings)  # type: ignore[attr-defined]

@@ -65,7 +65,7 @@ def _own_address(networks: Sequence[str]) -> str:
         return "127.0.0.1"
     if interface := os.environ.get(_INTERFACE_VARIABLE, "").split(",")[0]:
         return _address_of(interface)
-    address = address_towards(os.environ.get("MASTER_ADDR") or socket.gethostname())
+    address = address_towards(os.environ.get("MASTER_ADDR") or this_host().name)
     if not ipaddress.ip_address(address).is_loopback:
         return address
     # Debian maps a host's own name to loopback, which says nothing of how others reach it.
