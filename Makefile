@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEER_VENV := .venv-deepspeed
 TORCH := torch==2.13.0
+DEEPSPEED := deepspeed==0.20.3
 NATIVE := $(shell find backends -type f \( -name '*.cpp' -o -name '*.cu' -o -name '*.h' \) | grep -v /build/)
 PROJECTS := core/pyproject.toml $(wildcard backends/*/pyproject.toml backends/*/CMakeLists.txt)
 RELEASED := core drop-in $(filter-out backends/sim,$(wildcard backends/*))
-SLOW := tests/cli tests/conformance tests/launch tests/plan tests/vendors tests/test_examples.py \
-  tests/zero/test_compile.py tests/zero/test_model_patterns.py tests/zero/test_random_models.py \
-  tests/checkpoint/test_crashes.py
+# One more than the cores of a small machine, because tests also wait.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 CLIENTS ?= tests/clients
 SYCL := $(CURDIR)/.sycl/env
 GPU_BACKEND ?= cuda
@@ -21,8 +22,9 @@ ON_GPU := DS_ACCELERATOR=$(GPU_BACKEND) PYTHONPATH="$(GPU_SITE)/anyzero:$(GPU_SI
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test-gpu test-sycl bench-gpu gpu-wheels gpu-install
-.PHONY: demo test test-slow test-install test-hub test-clients test-peer test-hosts
-.PHONY: lint format docs bench dist clean
+.PHONY: demo test test-slow test-install test-hub test-clients test-long test-peer test-hosts
+.PHONY: lint lint-style lint-layout lint-types lint-imports lint-native
+.PHONY: tools format docs bench dist clean
 
 demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
 	DS_ACCELERATOR=$${DS_ACCELERATOR:-cpu} OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} \
@@ -30,19 +32,24 @@ demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
 	  --local-addr 127.0.0.1 examples/demo.py
 
 test: $(VENV)/.tools ## The tests that need no download, but for the slowest
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SLOW:%=--ignore %)
+	$(PYTEST) -m quick
 
 test-slow: $(VENV)/.tools ## Backends, commands, examples, awkward models and the crash sweep
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SLOW)
+	$(PYTEST) -m slow
 
 test-install: $(VENV)/.tools ## Install in every supported way, into new environments
-	$(BIN)/pytest --numprocesses 2 -m install
+	$(BIN)/pytest --numprocesses $(WORKERS) -m install
 
 test-hub: $(VENV)/.tools ## Fine-tune a pretrained model, which it downloads
 	$(BIN)/pytest -m hub
 
-test-clients: $(VENV)/.tools $(PEER_VENV)/.ready ## Train through transformers, accelerate and Lightning
+test-clients: $(VENV)/.tools $(PEER_VENV)/.package ## Train through transformers, accelerate and Lightning
 	$(BIN)/pytest -m clients $(CLIENTS)
+
+# In one run, so that no core waits for the last test of each.
+test-long: $(VENV)/.tools $(PEER_VENV)/.package ## The four above, with transformers the only client
+	$(PYTEST) -m "slow or install or hub or clients" --durations 20 \
+	  --ignore tests/clients/test_accelerate.py --ignore tests/clients/test_lightning.py
 
 test-peer: $(VENV)/.tools $(PEER_VENV)/.ready ## Import checkpoints that DeepSpeed itself writes
 	$(BIN)/pytest -m peer tests/checkpoint
@@ -62,11 +69,23 @@ bench-gpu: gpu-install ## The same for the speed targets; takes ARGS=...
 
 gpu-wheels: $(GPU_WHEELS)/.ready ## Download what those two need, besides torch
 
-lint: $(VENV)/.tools
+tools: $(VENV)/.tools $(PEER_VENV)/.package ## Install all that CI needs
+
+lint: lint-style lint-layout lint-types lint-imports lint-native
+
+lint-style: $(VENV)/.requirements
 	$(BIN)/ruff check .
+
+lint-layout: $(VENV)/.requirements
 	$(BIN)/ruff format --check .
+
+lint-types: $(VENV)/.requirements
 	$(BIN)/mypy
+
+lint-imports: $(VENV)/.tools
 	$(BIN)/lint-imports
+
+lint-native: $(VENV)/.requirements
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: $(VENV)/.tools
@@ -85,7 +104,9 @@ bench: $(VENV)/.tools ## Compare with DeepSpeed, FSDP2 and DDP; takes ARGS=...
 
 dist: $(VENV)/.tools ## Wheels and sdists, in dist/
 	rm -rf dist
-	set -e; for project in $(RELEASED); do $(BIN)/python -m build --outdir dist $$project; done
+	set -e; for project in $(RELEASED); do \
+	  $(BIN)/python -m build --no-isolation --outdir dist $$project; \
+	done
 
 clean:
 	rm -rf $(VENV) $(PEER_VENV) $(GPU_WHEELS) .sycl build dist
@@ -100,8 +121,11 @@ $(VENV)/.product: $(VENV)/.torch $(PROJECTS) $(NATIVE)
 	$(BIN)/pip install --quiet --editable core --editable backends/cpu
 	touch $@
 
-$(VENV)/.tools: $(VENV)/.product requirements-dev.txt
+$(VENV)/.requirements: $(VENV)/.product requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.requirements
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable backends/sim
 	ANYZERO_SKIP_GPU_KERNELS=1 $(BIN)/pip install --quiet --no-build-isolation --no-deps \
 	  --editable backends/cuda --editable backends/xpu
@@ -109,10 +133,15 @@ $(VENV)/.tools: $(VENV)/.product requirements-dev.txt
 	  --editable backends/mps
 	touch $@
 
-$(PEER_VENV)/.ready:
+# The clients' tests need DeepSpeed to be installed, and never run it.
+$(PEER_VENV)/.package:
 	$(PYTHON) -m venv $(PEER_VENV)
+	DS_ACCELERATOR=cpu $(PEER_VENV)/bin/pip install --quiet --no-deps $(DEEPSPEED)
+	touch $@
+
+$(PEER_VENV)/.ready: $(PEER_VENV)/.package
 	$(PEER_VENV)/bin/pip install --quiet $(TORCH)
-	DS_ACCELERATOR=cpu $(PEER_VENV)/bin/pip install --quiet deepspeed==0.20.3 ninja rich
+	$(PEER_VENV)/bin/pip install --quiet $(DEEPSPEED) ninja rich
 	touch $@
 
 $(SYCL)/.ready:

@@ -1,7 +1,36 @@
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Idle threads would spin while ranks wait for a core. These are read when torch is first imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+SUITES = {"install", "hub", "gpu", "sycl", "peer", "hosts", "clients"}
+"""The markers that put a test under a make target of its own."""
+
+SLOW = (
+    "tests/checkpoint/test_crashes.py",
+    "tests/cli/",
+    "tests/conformance/",
+    "tests/launch/",
+    "tests/plan/",
+    "tests/release/",
+    "tests/test_examples.py",
+    "tests/vendors/",
+    "tests/zero/test_compile.py",
+    "tests/zero/test_model_patterns.py",
+    "tests/zero/test_random_models.py",
+)
+
+LONGEST_FIRST = (
+    "tests/packaging/test_install.py",
+    "tests/clients/test_transformers.py",
+    "tests/test_examples.py",
+)
+"""Each worker takes whole files, so one that started late would end the run on one core."""
 
 settings.register_profile(
     "seeded",
@@ -12,6 +41,33 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: given to the tests that `make test` runs")
+    config.addinivalue_line("markers", "slow: given to the tests that `make test-slow` runs")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not SUITES & {marker.name for marker in item.iter_markers()}:
+            item.add_marker("slow" if item.nodeid.startswith(SLOW) else "quick")
+    places = {file: place for place, file in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
+
+
+@pytest.fixture
+def object_cache(pytestconfig):
+    return pytestconfig.cache.mkdir("objects")
+
+
+@pytest.fixture
+def environment(tmp_path, object_cache):
+    """A new virtual environment, which has the core's requirements and nothing of anyzero's."""
+    from tests.support.environments import new_environment  # it imports torch
+
+    return new_environment(tmp_path / "venv", object_cache)
 
 
 @pytest.fixture

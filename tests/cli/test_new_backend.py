@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.commands import SCRIPTS, invoke
 from tests.plugins.fakes import call_within
-from tests.support.environments import REPOSITORY, launch_arguments, new_environment
+from tests.support.environments import REPOSITORY, launch_arguments
 from tests.support.parity import Recipe, adamw, assert_matches_reference, train_each
 from tests.support.ranks import run_ranks
 
@@ -110,8 +110,8 @@ def train_in(environment, ranks, **env):
 
 
 @pytest.mark.install
-def test_a_vendor_starts_from_green_with_the_core_alone(tmp_path):
-    environment, folder = new_environment(tmp_path / "venv"), tmp_path / "my backend"
+def test_a_vendor_starts_from_green_with_the_core_alone(environment, tmp_path):
+    folder = tmp_path / "my backend"
     environment.pip_install(REPOSITORY / "core", "pytest")
     environment.run("anyzero", "new-backend", "acme", folder)
     environment.pip_install(folder)
@@ -126,8 +126,8 @@ def test_a_vendor_starts_from_green_with_the_core_alone(tmp_path):
 
 
 @pytest.mark.install
-def test_without_a_compiler_everything_works_and_build_catches_up(tmp_path):
-    environment, folder = new_environment(tmp_path / "venv"), tmp_path / "acme"
+def test_without_a_compiler_everything_works_and_build_catches_up(environment, tmp_path):
+    folder = tmp_path / "acme"
     no_compiler = {"CXX": str(tmp_path / "absent"), "CC": str(tmp_path / "absent")}
     environment.pip_install(f"{REPOSITORY}/core[cpu]", env=no_compiler)
     environment.run("anyzero", "new-backend", "acme", folder)

@@ -1,6 +1,7 @@
 """Every supported way to install ends in a training script that runs, outside the checkout."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -50,11 +51,6 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def environment(tmp_path):
-    return new_environment(tmp_path / "venv")
-
-
 def train(environment):
     (environment.folder / "train.py").write_text(SCRIPT)
     return environment.run(
@@ -68,8 +64,9 @@ def assert_trains_natively(environment):
     assert "reference ops" not in done.stderr
 
 
-@pytest.mark.parametrize("requirement", ["./core[cpu]", "."])
-def test_from_a_checkout(environment, checkout, requirement):
+@pytest.mark.parametrize(("requirement", "is_bare"), [("./core[cpu]", True), (".", False)])
+def test_from_a_checkout(checkout, requirement, is_bare, tmp_path, object_cache):
+    environment = new_environment(tmp_path / "venv", object_cache, is_bare)
     environment.pip_install(requirement, cwd=checkout)
     assert_trains_natively(environment)
 
@@ -93,7 +90,7 @@ def test_from_a_git_url(environment, checkout, form):
 def test_from_the_wheels_of_make_dist(environment, checkout):
     # The tests' own environment has the tools, so make is told not to set one up.
     make = ["make", "dist", f"VENV={sys.prefix}", f"--assume-old={sys.prefix}/.tools"]
-    subprocess.run(make, cwd=checkout, check=True)
+    subprocess.run(make, cwd=checkout, env=os.environ | environment.variables, check=True)
     assert len(list(checkout.glob("dist/*.tar.gz"))) == len(list(checkout.glob("dist/*.whl"))) > 1
     environment.pip_install("--find-links", checkout / "dist", "anyzero[cpu]==0.1.0+src")
     assert_trains_natively(environment)
@@ -125,6 +122,6 @@ def test_it_stands_in_for_deepspeed_for_one_command_or_for_good(environment, che
 
     environment.pip_install("./core[as-deepspeed]", cwd=checkout)
     assert_stands_in_for_deepspeed(environment)
-    environment.run("pip", "uninstall", "--yes", "deepspeed")
+    environment.run("python", "-m", "pip", "uninstall", "--yes", "deepspeed")
     assert environment.run("python", "-c", "import deepspeed", check=False).returncode
     assert not (environment.folder / "bin" / "deepspeed").exists()

@@ -2,11 +2,14 @@
 
 import os
 import subprocess
+import sys
 import sysconfig
 import venv
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from tests.support.ranks import LOOPBACK
 
@@ -16,6 +19,7 @@ REPOSITORY = Path(__file__).parents[2]
 @dataclass(frozen=True)
 class Environment:
     folder: Path
+    variables: dict
 
     def run(self, program, *arguments, env=None, cwd=None, check=True):
         """Run one of the environment's programs, by default outside the checkout."""
@@ -24,7 +28,7 @@ class Environment:
         }
         done = subprocess.run(
             [self.folder / "bin" / program, *arguments],
-            env=inherited | LOOPBACK | (env or {}),
+            env=inherited | self.variables | (env or {}),
             cwd=cwd or self.folder,
             capture_output=True,
             text=True,
@@ -34,17 +38,33 @@ class Environment:
         return done
 
     def pip_install(self, *arguments, **options):
-        return self.run("pip", "install", *arguments, **options)
+        return self.run("python", "-m", "pip", "install", *arguments, **options)
 
 
-def new_environment(folder):
-    """torch is large, so it is linked in from the tests' own environment. pip does the rest."""
-    venv.create(folder, with_pip=True, symlinks=True)
+def new_environment(folder, object_cache, is_bare=False):
+    """What takes long to install is linked in from the tests' own environment. pip does the rest.
+
+    That is pip and torch and, unless it `is_bare`, the requirements that the core declares.
+    A C++ file is compiled once for all the environments that have the same `object_cache`.
+    """
+    venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    torch = distribution("torch")
-    for top in {file.parts[0] for file in torch.files} - {".."}:
-        (packages / top).symlink_to(torch.locate_file(top))
-    return Environment(Path(folder))
+    names = {"pip", "torch", *_requirements_of("torch" if is_bare else "anyzero")}
+    for installed in map(distribution, names):
+        for top in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():  # distributions may share a namespace package
+                (packages / top).symlink_to(installed.locate_file(top))
+    launcher = [sys.executable, "-IS", Path(__file__).with_name("compile_once.py"), object_cache]
+    variables = {"CMAKE_CXX_COMPILER_LAUNCHER": ";".join(map(str, launcher)), "PIP_COMPILE": "0"}
+    return Environment(Path(folder), LOOPBACK | variables)
+
+
+def _requirements_of(name):
+    """The names of the distributions that it needs, directly or not, without its extras."""
+    for requirement in map(Requirement, distribution(name).requires or []):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            yield requirement.name
+            yield from _requirements_of(requirement.name)
 
 
 def launch_arguments(ranks):

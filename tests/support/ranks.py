@@ -1,5 +1,6 @@
 """Run a function on real ranks: fresh processes that meet over loopback."""
 
+import gc
 import multiprocessing.connection
 import os
 import pickle
@@ -92,8 +93,14 @@ def _rank(rank, folder, ranks, job, env, process_group):
     if process_group:
         env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
     for name, value in env.items():
-        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     torch.set_num_threads(1)
+    gc.freeze()  # or a collection would visit, and so copy, all that the fork server imported
+    if hasattr(os, "SCHED_BATCH"):  # gloo's thread spins if it preempts the holder of its lock
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         function, args = pickle.loads(job)
         if process_group:
