@@ -1,5 +1,7 @@
 """A loop on Accelerate, which takes ZeRO's settings from `accelerate launch` or a plugin."""
 
+import sys
+
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
@@ -84,5 +86,5 @@ def train(case, resumes):
 
 
 if __name__ == "__main__":
-    for case in PLUGINS:
+    for case in sys.argv[1:]:
         record(case, first=train(case, resumes=False), second=train(case, resumes=True))

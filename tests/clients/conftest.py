@@ -1,4 +1,4 @@
-"""Each client's job is launched once for each environment, and many tests read what it left."""
+"""Each client's job runs all its cases in one launch, and many tests read what it left."""
 
 import json
 import os
@@ -8,10 +8,12 @@ import subprocess
 import sysconfig
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import dropwhile
 from pathlib import Path
 
 import pytest
 
+from tests.clients.support import is_recorded
 from tests.support.environments import REPOSITORY
 from tests.support.ranks import LOOPBACK
 
@@ -47,10 +49,20 @@ def deepspeed_path(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run_job(deepspeed_path, tmp_path_factory):
-    """Run a command under `anyzero as-deepspeed`, in a new folder. `{port}` is a free port."""
+    """Run a command under `anyzero as-deepspeed`, in a new folder. `{port}` is a free port.
 
-    def run(*command, as_deepspeed=True, **variables):
-        folder = tmp_path_factory.mktemp("job")
+    The `cases` are its last arguments. After one has failed, a fresh launch runs the rest.
+    """
+
+    def run(*command, cases, **options):
+        folder, waiting, status = tmp_path_factory.mktemp("job"), list(cases), 0
+        while waiting:
+            status |= launch(folder, [*command, *waiting], **options)
+            unfinished = dropwhile(lambda case: is_recorded(folder / case), waiting)
+            waiting = list(unfinished)[1:]
+        return Run(folder, status, (folder / "output").read_text())
+
+    def launch(folder, command, as_deepspeed=True, **variables):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         environment = {
@@ -64,7 +76,7 @@ def run_job(deepspeed_path, tmp_path_factory):
             **variables,
         }
         prefix = ["anyzero", "as-deepspeed"] if as_deepspeed else []
-        with (folder / "output").open("w") as output:
+        with (folder / "output").open("a") as output:
             process = subprocess.Popen(
                 [*prefix, *(str(word).replace("{port}", str(port)) for word in command)],
                 cwd=folder,
@@ -79,6 +91,6 @@ def run_job(deepspeed_path, tmp_path_factory):
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGTERM)
                 process.wait()
-        return Run(folder, process.returncode, (folder / "output").read_text())
+        return process.returncode
 
     return run

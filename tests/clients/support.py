@@ -40,6 +40,10 @@ def assert_same_weights(found, expected, tolerance=2e-5):
     torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=tolerance)
 
 
+def is_recorded(case_folder):
+    return all((case_folder / f"rank{rank}.json").exists() for rank in range(RANKS))
+
+
 def record(case, **result):
     """For the tests to read. A job calls it last, so a case that failed has no file."""
     import deepspeed

@@ -30,7 +30,8 @@ def run(run_job):
         f"--gradient_accumulation_steps {ACCUMULATION} --gradient_clipping {CLIP} "
         "--dynamo_backend no --main_process_ip 127.0.0.1 --main_process_port {port}"
     )
-    return run_job("accelerate", "launch", *flags.split(), "-m", "tests.clients.accelerate_job")
+    command = "accelerate", "launch", *flags.split(), "-m", "tests.clients.accelerate_job"
+    return run_job(*command, cases=STAGES)
 
 
 @pytest.mark.parametrize("case", STAGES)

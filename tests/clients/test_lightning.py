@@ -15,7 +15,7 @@ CASES = ["stage-2", "stage-3", "stage-3-offload", "stock", "pytorch_lightning"]
 
 @pytest.fixture(scope="module")
 def run(run_job):
-    return run_job("python", SCRIPT, *CASES, "refusals", "fabric")
+    return run_job("python", SCRIPT, cases=[*CASES, "refusals", "fabric"])
 
 
 def reference(is_scheduled):
@@ -71,7 +71,7 @@ def test_it_ends_cleanly(run):
 
 def test_on_a_device_that_lightning_does_not_know_and_with_no_command_in_front(run_job):
     cases = "stage-3", "fabric", "wrong-devices"
-    run = run_job("python", SCRIPT, *cases, as_deepspeed=False, DS_ACCELERATOR="sim")
+    run = run_job("python", SCRIPT, cases=cases, as_deepspeed=False, DS_ACCELERATOR="sim")
     assert_fits_resumes_and_converts(run, "stage-3")
     assert_fabric_trains_resumes_and_exports(run)
     assert "accelerator=AnyzeroAccelerator()" in run.result("wrong-devices")["error"]

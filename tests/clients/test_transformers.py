@@ -32,7 +32,8 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(run_job, base):
     script = Path(__file__).with_name("trainer_job.py")
-    return run_job("deepspeed", "--num_gpus", 2, "--master_port", "{port}", script, base)
+    command = "deepspeed", "--num_gpus", 2, "--master_port", "{port}", script, base
+    return run_job(*command, cases=[*EXACT, "stage-3-bf16", "evaluate-only"])
 
 
 def load(base, case, folder):

@@ -1,4 +1,4 @@
-"""transformers' Trainer and peft, used as their manuals say. Its argument is a model's folder."""
+"""transformers' Trainer and peft, used as their manuals say. It takes a model and the cases."""
 
 import sys
 from pathlib import Path
@@ -116,9 +116,13 @@ def run(base, case):
     record(case, **result)
 
 
+def evaluate_only(base, case):
+    untrained = new_trainer(base, "stage-3", case)
+    record(case, eval_loss=untrained.evaluate(examples(HELD_OUT))["eval_loss"])
+
+
 if __name__ == "__main__":
-    base = Path(sys.argv[-1])
-    for case in CONFIGS:
-        run(base, case)
-    untrained = new_trainer(base, "stage-3", "evaluate-only")
-    record("evaluate-only", eval_loss=untrained.evaluate(examples(HELD_OUT))["eval_loss"])
+    base, *cases = (word for word in sys.argv[1:] if not word.startswith("--local_rank"))
+    for case in cases:
+        function = evaluate_only if case == "evaluate-only" else run
+        function(Path(base), case)
