@@ -26,9 +26,24 @@ SLOW = (
 )
 
 LONGEST_FIRST = (
-    "tests/packaging/test_install.py",
-    "tests/clients/test_transformers.py",
     "tests/test_examples.py",
+    "tests/packaging/test_install.py",
+    "tests/cli/test_new_backend.py",
+    "tests/clients/test_transformers.py",
+    "tests/zero/test_model_patterns.py",
+    "tests/launch/test_one_host.py",
+    "tests/checkpoint/test_crashes.py",
+    "tests/vendors/test_cuda_and_xpu_builds.py",
+    "tests/zero/test_compile.py",
+    "tests/release/test_releases.py",
+    "tests/zero/test_random_models.py",
+    "tests/conformance/test_sound_backends.py",
+    "tests/zero/test_divergence.py",
+    "tests/zero/test_parity.py",
+    "tests/optim/test_optimizers.py",
+    "tests/offload/test_training.py",
+    "tests/zero/test_accumulation.py",
+    "tests/zero/test_several_engines.py",
 )
 """Each worker takes whole files, so one that started late would end the run on one core."""
 

@@ -90,7 +90,9 @@ def test_from_a_git_url(environment, checkout, form):
 def test_from_the_wheels_of_make_dist(environment, checkout):
     # The tests' own environment has the tools, so make is told not to set one up.
     make = ["make", "dist", f"VENV={sys.prefix}", f"--assume-old={sys.prefix}/.tools"]
-    subprocess.run(make, cwd=checkout, env=os.environ | environment.variables, check=True)
+    # test_cuda_and_xpu_builds.py compiles the CUDA kernels from their sdist.
+    variables = environment.variables | {"ANYZERO_SKIP_GPU_KERNELS": "1"}
+    subprocess.run(make, cwd=checkout, env=os.environ | variables, check=True)
     assert len(list(checkout.glob("dist/*.tar.gz"))) == len(list(checkout.glob("dist/*.whl"))) > 1
     environment.pip_install("--find-links", checkout / "dist", "anyzero[cpu]==0.1.0+src")
     assert_trains_natively(environment)

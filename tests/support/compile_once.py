@@ -9,6 +9,7 @@ import hashlib
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 TAKE_A_PATH = {"-o", "-c", "-MF", "-MT", "-isystem"}
@@ -23,11 +24,12 @@ def key_of(command):
         return None
     options = [
         word
-        for before, word in zip(["", *command], command, strict=False)
+        for before, word in pairwise(command)
         if before not in TAKE_A_PATH and not word.startswith("-I")
     ]
-    version = subprocess.check_output([command[0], "--version"])
-    return hashlib.sha256(repr(options).encode() + version + source.stdout).hexdigest()
+    compiler = Path(command[0]).resolve()  # it has several names
+    recipe = repr([compiler, compiler.stat().st_mtime, options])
+    return hashlib.sha256(recipe.encode() + source.stdout).hexdigest()
 
 
 def main(cache, *command):
