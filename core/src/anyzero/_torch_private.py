@@ -1,7 +1,9 @@
 """Every private torch name that the core relies on."""
 
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -17,6 +19,8 @@ __all__ = [
     "COUNTS_STORAGE_USERS",
     "NormWithRunningStatistics",
     "after_backward",
+    "calling_frame",
+    "clipping_call",
     "compile_callees_only",
     "forward_hooks",
     "in_backward",
@@ -54,6 +58,36 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 def never_compiled(function: _Function) -> _Function:
     """As `torch.compiler.disable`, but it imports the compiler only at the first call."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
+
+
+def calling_frame(outside: str) -> FrameType:
+    """The frame that called into the module `outside`, past the wrappers of `never_compiled`."""
+    frame, skipped = sys._getframe(1), (outside, "torch._compile", "torch._dynamo.eval_frame")
+    while frame.f_globals.get("__name__") in skipped and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+class ClippingCall(NamedTuple):
+    """A call of one of the functions in `torch.nn.utils` that clip gradients."""
+
+    parameters: Any
+    max_norm: float | None
+    """`None` if it clips by anything but the 2-norm that it measures itself."""
+
+
+def clipping_call(frame: FrameType | None) -> ClippingCall | None:
+    """The one that the frame is a part of, if any."""
+    while frame and frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad":
+        name, arguments = frame.f_code.co_name, frame.f_locals
+        if name == "clip_grad_norm_":
+            max_norm = float(arguments["max_norm"])
+            is_usual = float(arguments["norm_type"]) == 2 or max_norm == float("inf")
+            return ClippingCall(arguments["parameters"], max_norm if is_usual else None)
+        if name == "clip_grad_value_":
+            return ClippingCall([], None)
+        frame = frame.f_back
+    return None
 
 
 def compile_callees_only(function: Callable[..., Any]) -> None:

@@ -45,8 +45,9 @@ class GradStats:
     ) -> None:
         self._shards, self._norm_op, self._transport = shards, norm_op, transport
         mesh = transport.mesh
+        histories = [shard.gradient.history for shard in shards]
         fingerprints = [0] * mesh.size
-        fingerprints[mesh.rank] = transport.take_fingerprint([s.gradient.history for s in shards])
+        fingerprints[mesh.rank] = transport.take_fingerprint([max_norm, *histories])
         used = [i in shard.gradient.used for shard in shards for i in range(len(shard.params))]
         gradients = [shard.gradient for shard in shards if shard.gradient.is_reduced]
         # Every rank along `tp` has the duplicated gradients. Each measures them in its own slot.

@@ -87,7 +87,8 @@ class ShardedOptimizer(Optimizer):
         if closure is not None or self._rule is None:
             raise AnyzeroError("This optimizer takes no closure, and needs its engine undestroyed.")
         self._refuse_changed_parameters()
-        transport, max_norm = self._model.transport, self._model.policy.config.gradient_clipping
+        transport, configured = self._model.transport, self._model.policy.config.gradient_clipping
+        max_norm = min(filter(None, [configured, self._model.reducer.script_max_norm]), default=0)
         with self._model.stepping():
             stats = GradStats(self._shards, self._norm_op, transport, max_norm, self.loss_scale)
             self._rule.step(stats)

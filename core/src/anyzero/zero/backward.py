@@ -29,7 +29,7 @@ class BackwardReducer(Protocol):
     @property
     def reduces_now(self) -> bool: ...
 
-    def factor_for(self, applied: "Scaling") -> float: ...
+    def begin_backward(self, applied: "Scaling", is_foreign: bool) -> float: ...
 
     def finish_backward(self) -> None: ...
 
@@ -50,7 +50,7 @@ class Scaling(NamedTuple):
 def run_backward(
     reducer: BackwardReducer, loss: torch.Tensor, scaling: Scaling, retain_graph: bool
 ) -> None:
-    backward, factor = Backward(scaling), (scaling.loss_scale or 1) / scaling.divisor
+    backward, factor = Backward(scaling, reducer), (scaling.loss_scale or 1) / scaling.divisor
     try:
         backward.factor_for(reducer)
         if loss.requires_grad:  # if not, other ranks may still have gradients
@@ -83,8 +83,9 @@ class Backward:
     # Weak, because only autograd knows when a plain `loss.backward()` has raised.
     running: "weakref.ref[Backward] | None" = None
 
-    def __init__(self, scaling: Scaling) -> None:
-        self._scaling = scaling
+    def __init__(self, scaling: Scaling, starter: BackwardReducer | None = None) -> None:
+        """`starter` belongs to the engine whose `backward` this is, if it is any engine's."""
+        self._scaling, self._starter = scaling, starter
         self.is_surveyed = False
         self._entered: dict[BackwardGatherer, None] = {}
         self._factors: dict[BackwardReducer, float] = {}
@@ -114,7 +115,8 @@ class Backward:
     def factor_for(self, reducer: BackwardReducer) -> float:
         """What turns this pass's gradients into those that the reducer's engine expects."""
         if reducer not in self._factors:
-            self._factors[reducer] = reducer.factor_for(self._scaling)
+            is_foreign = self._starter not in (None, reducer)
+            self._factors[reducer] = reducer.begin_backward(self._scaling, is_foreign)
             if reducer.reduces_now:
                 reducer.transport.agreement.begin_backward()
         return self._factors[reducer]

@@ -7,7 +7,6 @@ from types import TracebackType
 import torch
 from torch import nn
 
-from anyzero._torch_private import version
 from anyzero.errors import warn
 from anyzero.zero.owners import ParamOwner, owner_of
 from anyzero.zero.transport import summary
@@ -43,13 +42,13 @@ class GatheredParameters:
                 raise ValueError(f"modifier_rank must be from 0 to {ranks - 1}, or None.")
 
     def __enter__(self) -> None:
-        self._summoned: dict[ParamOwner, int] = {}  # not in __init__: a release's pickles lack it
+        self._summoned: list[ParamOwner] = []  # not in __init__: a release's pickles lack it
         sharded = [o for o in self._parameters if o.is_sharded and not o.unshard_if_running()]
         try:
             with self._together(sharded, "GatheredParameters"):
                 for owner in sharded:
                     owner.summon()
-                    self._summoned[owner] = version(self._parameters[owner])
+                    self._summoned.append(owner)
         except BaseException:
             self._dismiss()
             raise
@@ -71,9 +70,9 @@ class GatheredParameters:
 
     def _dismiss(self) -> bool:
         """End the summons, and say whether any values that it dropped had been changed."""
-        summoned, self._summoned = self._summoned, {}
-        dropped = [owner for owner in summoned if owner.dismiss()]
-        return any(version(self._parameters[owner]) != summoned[owner] for owner in dropped)
+        summoned, self._summoned = self._summoned, []
+        dropped_changes = [owner.dismiss() for owner in summoned]
+        return any(dropped_changes)
 
     @torch.no_grad()
     def _spread_changes(self, modifier_rank: int) -> None:

@@ -24,7 +24,8 @@ from anyzero.zero.offload.state_offloader import State, StateOffloader
 from anyzero.zero.offload.tiers import Tiers
 from anyzero.zero.params import marks
 from anyzero.zero.params.boxes import Boxes
-from anyzero.zero.params.flat import Flat, FlatContext, make_flat
+from anyzero.zero.params.flat import Flat, FlatContext
+from anyzero.zero.params.flat_kinds import make_flat
 from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.params.unit import Unit
 from anyzero.zero.plan.blueprint import Blueprint
@@ -288,6 +289,9 @@ class ShardedParam(NamedTuple):
 
     def dismiss(self) -> bool:
         return self.flat.dismiss(self.position)
+
+    def note_alias(self, alias: torch.Tensor) -> None:
+        self.flat.note_alias(self.position, alias)
 
     def overwrite(self, values: torch.Tensor) -> None:
         self.flat.overwrite(self.position, values)

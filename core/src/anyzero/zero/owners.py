@@ -45,7 +45,10 @@ class ParamOwner(Protocol):
         """Give the parameter whole values of its own, until it is dismissed. Collective."""
 
     def dismiss(self) -> bool:
-        """Undo one `summon`. Say whether that was the last, so that the values are gone."""
+        """Undo one `summon`. Say whether that was the last, and has dropped changed values."""
+
+    def note_alias(self, alias: torch.Tensor) -> None:
+        """The whole parameter's `.data` has been taken, and may be written to."""
 
     def overwrite(self, values: torch.Tensor) -> None:
         """Give the parameter new values, which must be the same on all of its copies."""

@@ -24,10 +24,10 @@ def refuse_direct_steps(optimizer: Optimizer) -> None:
 
 
 def _zero_grad(holder: nn.Module | Optimizer, set_to_none: bool = True) -> None:
-    type(holder).zero_grad(holder, set_to_none)  # type: ignore[arg-type]
     parameters = set(_parameters(holder))
     for model in {param.model for param in map(sharded_param_of, parameters) if param}:
         model.reducer.zero_grad(parameters)
+    type(holder).zero_grad(holder, set_to_none)  # type: ignore[arg-type]
 
 
 def _refuse_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

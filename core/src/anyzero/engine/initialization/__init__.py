@@ -45,6 +45,7 @@ from anyzero.optim.from_config.factory import build_scheduler
 from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
 from anyzero.optim.rules.kernels import load_kernels
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
+from anyzero.zero.attributes import intercept_attributes
 from anyzero.zero.model import ShardedModel, sharded_param_of
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint
@@ -136,6 +137,7 @@ def initialize(
     check_folders(blueprint, kernels, coordinator)
 
     activations._apply_config(settings.activation_checkpointing)
+    intercept_attributes()
     transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
     with transport.together("initialize()"):
         sharded = ShardedModel(model, blueprint, groups, transport)

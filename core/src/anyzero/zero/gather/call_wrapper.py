@@ -24,7 +24,6 @@ from anyzero.zero.gather.calls import ModuleCall
 from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.params.placeholder import keep_from_compiler
 from anyzero.zero.params.unit import Unit
-from anyzero.zero.plan.data_writes import mentions_data
 
 
 def wrap_calls(
@@ -94,12 +93,7 @@ class CallWrapper:
     @never_compiled
     def _enter(self, gatherer: Gatherer) -> "_HookedForward | None":
         call = gatherer.enter_forward(self._units)
-        if not (hooks := forward_hooks(self._module)):
-            return None
-        if any(map(mentions_data, hooks)):
-            for unit in call.held:
-                unit.expect_writes()
-        return _HookedForward(self._module, call)
+        return _HookedForward(self._module, call) if forward_hooks(self._module) else None
 
     @never_compiled
     def _leave(

@@ -16,6 +16,7 @@ from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import Mesh
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
+from anyzero.zero.attributes import intercept_attributes
 from anyzero.zero.init.construction import Construction
 from anyzero.zero.offload.folders import check_folder
 from anyzero.zero.transport import Transport
@@ -73,6 +74,7 @@ class Init(ContextDecorator):
         agreement = agreement_of(self._group, config.ranks_may_diverge)
         transport = Transport(get_accelerator(), mesh, agreement)
         construction = Construction(transport, offload, self._dtype)
+        intercept_attributes()
         construction.begin()
         return construction
 

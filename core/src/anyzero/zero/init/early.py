@@ -13,6 +13,7 @@ from anyzero.zero import owners
 from anyzero.zero.offload import arrays
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params import marks, placeholder
+from anyzero.zero.params.write_tracker import WriteTracker
 from anyzero.zero.transport import Transport
 
 _WORTH_RETURNING = 1 << 18  # bytes
@@ -41,6 +42,7 @@ class EarlyShard:
         self.key = (-1, f"{next(_serial_numbers):012}")
         self._on_use = on_use
         self.summons = 0
+        self._writes: WriteTracker | None = None
         self._parameter = weakref.ref(parameter)
         self._allocate = allocate
         self._shard: Array = torch.empty(0, device="cpu")
@@ -71,13 +73,20 @@ class EarlyShard:
 
     def summon(self) -> None:
         self.unshard()
+        self._writes = self._writes or WriteTracker(self.parameter)
         self.summons += 1
 
     def dismiss(self) -> bool:
         self.summons -= 1
-        if not self.summons:
-            self.reshard(self.parameter.device)
-        return not self.summons
+        if self.summons or not self._writes:
+            return False
+        was_written, self._writes = self._writes.was_written, None
+        self.reshard(self.parameter.device)
+        return was_written
+
+    def note_alias(self, alias: torch.Tensor) -> None:
+        if self._writes:
+            self._writes.add(alias)
 
     @torch.no_grad()
     def overwrite(self, values: torch.Tensor) -> None:

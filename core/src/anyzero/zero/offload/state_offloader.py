@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -11,6 +11,8 @@ from torch.utils.hooks import RemovableHandle
 from anyzero._torch_private import storage_users
 from anyzero.hal.accelerator import Accelerator
 from anyzero.zero.offload.staging import host_memory
+
+_DATA: Any = torch.Tensor.data  # a parameter's own `.data` would count as a possible write
 
 
 class State(str, Enum):
@@ -49,7 +51,9 @@ class StateOffloader:
                 by_storage[tensor.untyped_storage()].append(tensor)
         for storage, viewers in by_storage.items():
             on_host = host_memory(self._accelerator, storage.nbytes(), torch.uint8, pinned)
-            offloaded = _Offloaded(storage, on_host, [(tensor, tensor.data) for tensor in viewers])
+            offloaded = _Offloaded(
+                storage, on_host, [(tensor, _DATA.__get__(tensor)) for tensor in viewers]
+            )
             on_host.copy_(_bytes_of(storage))
             for tensor in viewers:
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(

@@ -3,31 +3,26 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import torch
 
-from anyzero._torch_private import in_backward, version
+from anyzero._torch_private import version
 from anyzero.errors import AnyzeroError
-from anyzero.hal.accelerator import Accelerator, StoragePool
-from anyzero.hal.collectives import DONE, Handle, SharedBuffer
+from anyzero.hal.accelerator import StoragePool
+from anyzero.hal.collectives import DONE, Handle
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero import owners
-from anyzero.zero.agreement.interface import RequestKind
 from anyzero.zero.offload import arrays
 from anyzero.zero.offload.arrays import Array
-from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.state_offloader import StateOffloader
 from anyzero.zero.offload.tiers import Tiers
 from anyzero.zero.params import placeholder
-from anyzero.zero.params.buffer import MappedBuffer, WholeBuffer
+from anyzero.zero.params.buffer import WholeBuffer
 from anyzero.zero.params.local_slice import LocalSlice
+from anyzero.zero.params.write_tracker import WriteTracker
 from anyzero.zero.plan.blueprint import FlatPlan
 from anyzero.zero.plan.policy import Policy
-from anyzero.zero.transport import Transport, as_bytes
-
-_AFTER_FORWARD = 1 << 40
+from anyzero.zero.transport import Transport
 
 
 @dataclass(frozen=True)
@@ -64,6 +59,10 @@ class Flat(ABC):
         self._is_unsharded = False
         self._summons = Counter[int]()
         """For each parameter's position, how many times it is summoned."""
+        self._writes: dict[int, WriteTracker] = {}
+        """What has been written to each summoned parameter."""
+        self._aliased: set[int] = set()
+        """The positions whose `.data` has been taken since the flat was unsharded."""
         self._gathering: Handle = DONE
         self._versions = [version(parameter) for parameter in self.parameters]
         self._given_dtypes = [parameter.dtype for parameter in self.parameters]
@@ -115,8 +114,9 @@ class Flat(ABC):
             if position not in self._summons:
                 placeholder.set_values(parameter, self.whole.views[position])
 
-    def reshard(self, may_be_written: bool = False) -> None:
-        self.adopt_edits(of_all=may_be_written)
+    def reshard(self) -> None:
+        self.adopt_edits()
+        self._aliased.clear()
         self._is_unsharded = False
         for position, parameter in enumerate(self.parameters):
             if position not in self._summons:
@@ -176,20 +176,22 @@ class Flat(ABC):
             self.commit_edits()
             weights = LocalSlice(self.layout.segments[position], self.shard_range, [self.shard])
             placeholder.set_values(self.parameters[position], self.assemble(weights))
+            self._writes[position] = WriteTracker(self.parameters[position])
         self._summons[position] += 1
 
     def dismiss(self, position: int) -> bool:
-        """Undo one `summon`, and say whether it was the last."""
+        """Undo one `summon`, and say whether that has dropped values that were changed."""
         self._summons[position] -= 1
         if self._summons[position]:
             return False
         del self._summons[position]
+        was_written = self._writes.pop(position).was_written
         self._versions[position] = version(self.parameters[position])
         if self._is_unsharded:
             self.unshard()
         else:
             placeholder.make_placeholder(self.parameters[position], self._empty)
-        return True
+        return was_written
 
     def refuse_if_summoned(self) -> None:
         if self._summons:
@@ -207,18 +209,26 @@ class Flat(ABC):
 
     # ---- The user's own edits --------------------------------------------------------------------
 
+    def note_alias(self, position: int, alias: torch.Tensor) -> None:
+        """A parameter's `.data` has been taken, and torch will not count writes through it."""
+        if position in self._writes:
+            self._writes[position].add(alias)
+        elif self._is_unsharded:
+            self._aliased.add(position)
+
     def commit_edits(self) -> None:
         """Bring every edit into the shard and the master. Use it inside `Transport.together`."""
         self.adopt_edits()
 
-    def adopt_edits(self, of_all: bool = False) -> None:
+    def adopt_edits(self) -> None:
         """Keep what was written to unsharded parameters, as by `load_state_dict` or `max_norm`."""
         if not self._is_unsharded:
             return
         for position, parameter in enumerate(self.parameters):
             view = self.whole.views[position]
             is_edited = version(parameter) != self._versions[position]
-            is_edited = of_all or is_edited or parameter.data_ptr() != view.data_ptr()
+            is_edited = is_edited or position in self._aliased
+            is_edited = is_edited or parameter.data_ptr() != view.data_ptr()
             if is_edited and position not in self._summons:
                 if (parameter.shape, parameter.dtype) != (view.shape, view.dtype):
                     raise AnyzeroError(
@@ -246,12 +256,15 @@ class Flat(ABC):
         in_parameter, in_partition = segment.overlap(self._partition_range)
         arrays.write(self.partition, in_partition.start, values[in_parameter])
         if self.master is not self.shard:
-            # Where a weight is still the rounding of its master, the master keeps its extra digits.
             in_parameter, in_shard = segment.overlap(self.shard_range)
-            master = self.master[in_shard]
-            weights = values[in_parameter].to(self.dtype).to(master.device)
-            exact = torch.where(master.to(self.dtype) == weights, master, weights)
-            arrays.write(self.master, in_shard.start, exact)
+            self._update_master(in_shard, values[in_parameter])
+
+    def _update_master(self, in_shard: slice, weights: torch.Tensor) -> None:
+        """Where a weight is still the rounding of its master, the master keeps its extra digits."""
+        master = self.master[in_shard]
+        weights = weights.to(self.dtype).to(master.device)
+        exact = torch.where(master.to(self.dtype) == weights, master, weights)
+        arrays.write(self.master, in_shard.start, exact)
 
     def _initial_values(self, exact: torch.dtype) -> torch.Tensor:
         """The whole flat, as the first of the ranks that have a copy of it gave it."""
@@ -263,186 +276,6 @@ class Flat(ABC):
                 segment.view(values).copy_(earlier_owner.exact_values())
             elif copies.rank == 0:
                 segment.view(values).copy_(parameter)
-            parameter.grad = None
+            placeholder.GRAD.__set__(parameter, None)
         self._transport.broadcast(values, copies)
         return values
-
-
-class ResidentFlat(Flat):
-    """A flat whose weights stay whole: any below stage 3, and the small parameters' at stage 3."""
-
-    def _new_partition(self, initial: torch.Tensor) -> torch.Tensor:
-        self.whole.allocate()
-        return self.whole.tensor.copy_(initial)[self._partition_range]
-
-    def start_gather(self, *, needed: bool = False) -> None: ...
-
-    def gather_updates(self) -> None:
-        if not self.owns_all:
-            super().gather_updates()
-            self.wait_for_gather()
-            whole, own = self.whole.tensor, self.whole.tensor[self._partition_range]
-            self._gathering = self._transport.gather(self.name, whole, own, self.group.within)
-
-
-class GatheredFlat(Flat):
-    """A flat that is made whole by copying, whether or not the other ranks want it too."""
-
-    def __init__(
-        self, plan: FlatPlan, group: ShardGroup, context: FlatContext, whole: WholeBuffer
-    ) -> None:
-        super().__init__(plan, group, context, whole)
-        transport = context.transport
-        self._is_gathered = False
-        self._about = f"a gather of {self.name}"
-        self._number = transport.agreement.enrol(self)
-        self._stream = _lending_stream(transport.accelerator, transport.device)
-
-    def _new_partition(self, initial: torch.Tensor) -> Array:
-        own = initial[self._partition_range]
-        return self.tiers.weights.keep(self.places.weights, own, self.dtype)
-
-    def start_gather(self, *, needed: bool = False) -> None:
-        if self._is_gathered or self.is_summoned:
-            return
-        if self.is_offloaded:  # what starts early is then the slower part: reading the partition
-            if not self.whole.is_allocated:
-                self.whole.allocate()
-                self._gathering = self.tiers.inbound.start(self._load_partition)
-            if not needed:
-                return
-            self.wait_for_gather()
-        order = _AFTER_FORWARD - self.order if in_backward() else self.order
-        kind = RequestKind.GATHER
-        if self._transport.agree(kind, self._about, self._number, order, may_go_alone=True):
-            self.whole.allocate()
-            self._gathering, self._is_gathered = self._gather_into(self.whole.tensor), True
-        elif needed:
-            self._borrow()
-            self._is_gathered = True
-
-    def wait_for_gather(self) -> None:
-        try:
-            super().wait_for_gather()
-        except OSError:
-            self.whole.free()  # so that the next use reads again
-            raise
-
-    def free(self, backward_is_due: bool) -> None:
-        with self.tiers.putting_off_failure():  # of a read that turned out not to be needed
-            self.wait_for_gather()
-        self._is_gathered = False
-        if not backward_is_due and self.whole.outside_views:  # so they are not autograd's
-            self.whole.protect_views()
-        self.whole.free()
-
-    @torch.inference_mode(False)
-    def serve(self) -> None:
-        """Take part in a gather that only other ranks want."""
-        unwanted = torch.empty_like(self.whole.tensor)
-        try:
-            if self.is_offloaded:
-                # NaN, for the moment before the others hear of a failure.
-                as_bytes(own := unwanted[self._partition_range]).fill_(0xFF)
-                arrays.read_into(own, self.partition)
-        finally:
-            self._gather_into(unwanted).wait()
-
-    def partition_on_host(self) -> torch.Tensor:
-        accelerator, device = self._transport.accelerator, self._transport.device
-        accelerator.set_device(device.index or 0)
-        with accelerator.stream(self._stream):
-            self._stream.wait_event(self._transport.shards_written)
-            return self.partition[:].cpu()
-
-    def _load_partition(self) -> None:
-        arrays.read_into(self.whole.tensor[self._partition_range], self.partition)
-
-    def _gather_into(self, whole: torch.Tensor) -> Handle:
-        """An offloaded partition must be in its place in `whole` already."""
-        own = whole[self._partition_range] if self.is_offloaded else self.partition[:]
-        return self._transport.gather(self.name, whole, own, self.group.within)
-
-    def _borrow(self) -> None:
-        within = self.group.within
-        self.whole.allocate()
-        whole = as_bytes(self.whole.tensor)
-        on_host = whole if whole.is_cpu else torch.empty_like(whole, device="cpu")
-        rows = on_host.view(within.size, -1)
-        # Starting from the next rank spreads several borrowers over the lenders.
-        lenders = ((within.rank + offset) % within.size for offset in range(1, within.size))
-        partitions = {within.members[lender]: rows[lender] for lender in lenders}
-        try:
-            self._transport.agreement.borrow(self._number, self._about, partitions)
-        except BaseException:
-            self.whole.free()
-            raise
-        whole.copy_(on_host)
-        self._load_partition()
-
-
-class MappedFlat(Flat):
-    """A flat whose partitions lie side by side in shared memory, so it is whole without a copy.
-
-    Other ranks may read the partition at any time, except inside `Transport.together`, so it is
-    written only there. The model's own edits stay in this rank's view until they are committed.
-    """
-
-    def __init__(
-        self, plan: FlatPlan, group: ShardGroup, context: FlatContext, shared: SharedBuffer
-    ) -> None:
-        self._shared = shared
-        whole = MappedBuffer(plan.layout, plan.dtype, context.transport.device, shared)
-        super().__init__(plan, group, context, whole)
-
-    def _new_partition(self, initial: torch.Tensor) -> torch.Tensor:
-        return self._shared.part.view(self.dtype).copy_(initial[self._partition_range])
-
-    def start_gather(self, *, needed: bool = False) -> None:
-        self.whole.allocate()
-
-    @torch.no_grad()
-    def commit_edits(self) -> None:
-        super().commit_edits()
-        if self._shared.has_private_writes():
-            view = self._view()
-            for position, segment in enumerate(self.layout.segments):
-                self._write_partition(position, segment.view(view))
-            self._shared.drop_private_writes()
-
-    @torch.no_grad()
-    def overwrite(self, position: int, values: torch.Tensor) -> None:
-        super().overwrite(position, values)
-        if self._shared.has_private_writes():  # which would hide the new values
-            self.layout.segments[position].view(self._view()).copy_(values)
-
-    @torch.no_grad()
-    def _adopt(self, position: int) -> None:
-        parameter, view = self.parameters[position], self.whole.views[position]
-        if not parameter.is_set_to(view):
-            placeholder.set_values(parameter, view.copy_(parameter.clone()))
-
-    def _view(self) -> torch.Tensor:
-        return self._shared.whole().view(self.dtype)
-
-
-def make_flat(plan: FlatPlan, group: ShardGroup, context: FlatContext) -> Flat:
-    """Take over the plan's parameters, in the kind of flat that suits them. Collective."""
-    transport, is_resident = context.transport, plan.unit is None
-    # Mapped weights that forward writes to cost each rank a copy until the step.
-    if not (is_resident or plan.may_be_written) and plan.places.weights is Place.DEVICE:
-        partition_bytes = plan.layout.size // group.within.size * plan.dtype.itemsize
-        if shared := transport.allocate_shared(partition_bytes, group.within):
-            return MappedFlat(plan, group, context, shared)
-    whole = WholeBuffer(plan.layout, plan.dtype, transport.device, context.pool)
-    return (ResidentFlat if is_resident else GatheredFlat)(plan, group, context, whole)
-
-
-@cache
-def _lending_stream(accelerator: Accelerator, device: torch.device) -> Any:
-    """The stream on which partitions are copied out for borrowers.
-
-    Compute may be waiting for the borrower, in a collective of the user's, and so may the
-    library's own stream. That comes from a small pool, which the priority keeps this one out of.
-    """
-    return accelerator.Stream(priority=-1)

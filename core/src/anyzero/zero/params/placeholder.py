@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from anyzero._torch_private import never_compiled, without_subclass_dispatch
-from anyzero.errors import AnyzeroError
+from anyzero.errors import AnyzeroError, warn
 from anyzero.zero.owners import owner_of
 from anyzero.zero.params.marks import ZeroParamStatus
 
@@ -21,11 +21,29 @@ _INDIFFERENT = frozenset(
     "register_post_accumulate_grad_hook __hash__ _base _version".split()
 )
 _ABOUT_SHAPE = frozenset("shape size ndim dim numel nelement".split())
+# Libraries use these to move, list and print a model, and want no values from them.
+_WANT_NO_VALUES = frozenset(
+    "data data= detach detach_ to cpu cuda float half bfloat16 double type type_as contiguous "
+    "share_memory_ is_shared is_pinned pin_memory untyped_storage storage data_ptr storage_offset "
+    "stride is_contiguous is_inference is_set_to is_conj is_neg is_mkldnn is_cuda is_xpu is_mps "
+    "is_xla is_sparse_csr retains_grad nbytes itemsize names output_nr empty_like zeros_like "
+    "ones_like full_like _has_compatible_shallow_copy_type __repr__ __format__ __dir__".split()
+)
 _WRITING_OPERATORS = frozenset(
     f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow".split()
 )
 _CURE = "inside `with anyzero.zero.GatheredParameters(parameters, modifier_rank=0):`"
 _EMPTY = f"it is empty outside the model's forward, and before initialize. Use it there, or {_CURE}"
+
+_UNREAD = (
+    "A sharded parameter was read outside the model's forward, where it is empty, so the result "
+    "has none of its values. Read it inside `with anyzero.zero.GatheredParameters(parameters):`, "
+    "on every rank, or with anyzero.utils.safe_get_full_fp32_param."
+)
+
+DATA: Any = torch.Tensor.data
+GRAD: Any = torch.Tensor.grad
+"""torch's own descriptors, which bypass the properties of `zero/attributes.py`."""
 
 _arguments: list[torch.Tensor] = []
 
@@ -121,6 +139,11 @@ class _Placeholder:
                 return result.as_subclass(_PlaceholderData)
             if isinstance(result, torch.Tensor) and result.grad_fn is not None:
                 _refuse(args, _EMPTY)
+            is_read = not any(
+                name in names for names in (_INDIFFERENT, _ABOUT_SHAPE, _WANT_NO_VALUES)
+            )
+            if is_read and any(map(is_placeholder, _tensors_among([*args, *kwargs.values()]))):
+                warn(_UNREAD)
             return result
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:

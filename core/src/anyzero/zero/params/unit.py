@@ -40,7 +40,6 @@ class Unit:
         self.nested_with: set[Unit] = set()
         """The units whose modules have run inside or around this one's."""
         self._backwards_due: set[object] = set()
-        self._may_be_written = any(flat.plan.may_be_written for flat in flats)
 
     @property
     def is_summoned(self) -> bool:
@@ -63,7 +62,7 @@ class Unit:
 
     def reshard(self) -> None:
         for flat in self.flats:
-            flat.reshard(self._may_be_written)
+            flat.reshard()
         self.state = UnitState.GATHERED
 
     def free(self) -> None:
@@ -87,10 +86,6 @@ class Unit:
 
     def forget_backward(self, call: object) -> None:
         self._backwards_due.discard(call)
-
-    def expect_writes(self) -> None:
-        """Code that runs while it is unsharded may write through `.data`."""
-        self._may_be_written = True
 
     def protect_views(self) -> None:
         """Views of its weights may be read at any time, so they must outlast `free`."""

@@ -11,7 +11,6 @@ from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Distribution
 from anyzero.zero.offload.places import Place, Places
 from anyzero.zero.owners import shape_of
-from anyzero.zero.plan.data_writes import may_write_data
 from anyzero.zero.plan.layout import Layout
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import compute_dtypes
@@ -34,8 +33,6 @@ class FlatPlan:
     unit: int | None
     """The index of its unit. A resident flat has none."""
     places: Places
-    may_be_written: bool
-    """Whether a module that uses it may write through `.data`."""
     shares_master: bool = True
 
     @property
@@ -58,8 +55,6 @@ class Blueprint:
         self.dtypes = compute_dtypes(model, policy.config)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._orders = {parameter: order for order, parameter in enumerate(self._names)}
-        needs = self.units.needs if self.units.sharded else {}
-        self._written = {p for m, own in needs.items() if own and may_write_data(m) for p in own}
         flats = [flat for bucket in self.units.resident for flat in self._flatten(bucket, None)]
         for index, unit in enumerate(self.units.sharded):
             flats += self._flatten(unit, index)
@@ -114,7 +109,6 @@ class Blueprint:
                 trainable=trainable,
                 unit=unit,
                 places=Places(Place.DEVICE if unit is None else self.policy.weights_place),
-                may_be_written=not self._written.isdisjoint(parameters),
             )
             flats.append(flat)
         return flats

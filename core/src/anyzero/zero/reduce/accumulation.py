@@ -17,6 +17,8 @@ class AccumulationState:
     """The caller's own answer to whether the next step updates the weights."""
     syncs: bool = True
     is_mid_accumulation: bool = False
+    has_new_gradients: bool = False
+    """Whether a backward has come since the last micro-step ended."""
 
     @property
     def at_boundary(self) -> bool:
@@ -37,5 +39,5 @@ class AccumulationState:
         """Whether the weights are to be updated now."""
         at_boundary = self.at_boundary
         self.micro_steps += 1
-        self.is_mid_accumulation = not at_boundary
+        self.is_mid_accumulation, self.has_new_gradients = not at_boundary, False
         return at_boundary

@@ -1,7 +1,8 @@
 """A flat's gradient, on its way from the parameters to this rank's shard."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,15 @@ from anyzero.zero.params.local_slice import LocalSlice
 from anyzero.zero.plan.layout import Layout
 
 
+class Snapshot(NamedTuple):
+    """A flat's gradient as it was between two backward passes. The values are in host memory."""
+
+    values: torch.Tensor | None
+    local: set[int]
+    used: set[int]
+    history: list[tuple[int, ...]]
+
+
 class LocalGradient:
     """What autograd has given this rank for a flat, and no reduction has taken yet.
 
@@ -27,17 +37,17 @@ class LocalGradient:
 
     def __init__(self, layout: Layout, whole: WholeBuffer) -> None:
         self._segments, self._whole = layout.segments, whole
-        self._copied: set[int] = set()
+        self.copied: set[int] = set()
         self._held: dict[int, Term] = {}
         padding = list(layout.padding())
         self._padding = torch.tensor(padding, dtype=torch.int64, device=whole.tensor.device)
 
     def __bool__(self) -> bool:
-        return bool(self._copied or self._held)
+        return bool(self.copied or self._held)
 
     def hold(self, position: int, gradient: torch.Tensor, factor: float) -> bool:
         """Keep the tensor itself, if it is the parameter's first and needs no converting."""
-        is_first = position not in self._held and position not in self._copied
+        is_first = position not in self._held and position not in self.copied
         if is_first and gradient.dtype == self._whole.dtype and _lies_in_memory(gradient):
             self._held[position] = Term(self._segments[position].start, gradient, factor)
             return True
@@ -49,24 +59,28 @@ class LocalGradient:
             self.add(position, held.values, held.factor)
         self._whole.allocate()
         view = self._whole.views[position]
-        if position in self._copied:
+        if position in self.copied:
             view.add_(gradient, alpha=factor)
         elif view.dtype == gradient.dtype:
             torch.mul(gradient, factor, out=view)
         else:
             view.copy_(gradient).mul_(factor)
-        self._copied.add(position)
+        self.copied.add(position)
 
     def resume_from(self, part: slice) -> None:
         """Undo a reduction in place: one part kept on each rank leaves the sum as it is."""
         self._whole.tensor[: part.start].zero_()
         self._whole.tensor[part.stop :].zero_()
-        self._copied.update(range(len(self._segments)))
+        self.copied.update(range(len(self._segments)))
+
+    def restore(self, positions: set[int]) -> None:
+        """The whole buffer has been given back the local gradients of those positions."""
+        self.copied = set(positions)
 
     def take_terms(self) -> list[Term]:
         terms = self._held | {
             position: Term(self._segments[position].start, self._whole.views[position])
-            for position in self._copied
+            for position in self.copied
         }
         self.clear()
         return [terms[position] for position in sorted(terms)]
@@ -75,7 +89,7 @@ class LocalGradient:
         """The whole buffer, with zeros for what has no gradient. Nothing may be held."""
         self._whole.allocate()
         for position, view in enumerate(self._whole.views):
-            if position not in self._copied:
+            if position not in self.copied:
                 view.zero_()
         if len(self._padding):
             self._whole.tensor.index_fill_(0, self._padding, 0)
@@ -84,13 +98,13 @@ class LocalGradient:
 
     def zero(self, positions: Iterable[int]) -> None:
         for position in positions:
-            if self._held.pop(position, None) or position in self._copied:
+            if self._held.pop(position, None) or position in self.copied:
                 self._whole.allocate()
                 self._whole.views[position].zero_()
-                self._copied.add(position)
+                self.copied.add(position)
 
     def clear(self) -> None:
-        self._copied.clear()
+        self.copied.clear()
         self._held.clear()
 
 
@@ -147,10 +161,13 @@ class FlatGradient:
 
     def _open(self) -> None:
         """Make the local gradient ready to be added to, or to be reduced."""
-        self.flat.context.offloader.reload(State.lp_grads)
-        self.finish_reducing()
+        self._finish_transfers()
         if self.keeps_whole and self.is_reduced and not self._local:
             self._local.resume_from(self._share_of_the_sum())
+
+    def _finish_transfers(self) -> None:
+        self.flat.context.offloader.reload(State.lp_grads)
+        self.finish_reducing()
 
     def _share_of_the_sum(self) -> slice:
         """The part of the reduced gradient that this rank, and no other, adds to the next sum."""
@@ -238,6 +255,38 @@ class FlatGradient:
         self.gradient_of(position).write_share_of(values)
         self.used.add(position)
 
+    def replace(self, given: Mapping[int, torch.Tensor | None], loss_scale: float) -> None:
+        """Give those positions the average of the ranks' whole, unscaled values, or no gradient."""
+        group = self.flat.group
+        ranks = group.ranks.size * (group.summed.size if group.summed else 1)
+        self.discard(set(given))
+        for position, values in given.items():
+            if values is not None:
+                values = values.detach().to_dense().to(self._transport.device)
+                # Scaled first, or small fp32 values would vanish on their way into fp16.
+                values = values * loss_scale if loss_scale != 1 else values
+                self.add(position, values, group.divisor / ranks, reduces_now=False)
+
+    def snapshot(self) -> Snapshot:
+        self._finish_transfers()
+        values = None
+        if self.is_reduced or self.has_unreduced:
+            values = self._accumulated[:].to("cpu", copy=True)
+        return Snapshot(values, set(self._local.copied), set(self.used), list(self.history))
+
+    def roll_back(self, snapshot: Snapshot) -> None:
+        self._finish_transfers()
+        self.clear()
+        if snapshot.values is not None:
+            write(self._accumulated, 0, snapshot.values)
+        self._local.restore(snapshot.local)
+        self.used, self.history, self._totals = set(snapshot.used), list(snapshot.history), None
+
+    @property
+    def _accumulated(self) -> Array:
+        """Where gradients add up between backward passes."""
+        return self.whole.tensor if self.keeps_whole else self.shard
+
     def values_for_norm(self) -> torch.Tensor:
         """The part of the reduced gradient that no other rank of the shard group measures."""
         flat = self.flat
@@ -291,10 +340,10 @@ class OffloadedGradient(FlatGradient):
         self._finish_offload()
         super().clear()
 
-    def _open(self) -> None:
+    def _finish_transfers(self) -> None:
         self.finish_reducing()
         self._finish_offload()
-        super()._open()
+        super()._finish_transfers()
 
     def _can_receive_reduction(self) -> bool:
         return False

@@ -3,17 +3,37 @@
 import itertools
 import weakref
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Protocol
 
 import torch
 from torch import nn
 
-from anyzero.errors import AnyzeroError
+from anyzero._torch_private import in_backward
+from anyzero.errors import AnyzeroError, warn
 from anyzero.zero.backward import Backward, BackwardGatherer, Scaling
+from anyzero.zero.params.flat import Flat
+from anyzero.zero.params.placeholder import GRAD
 from anyzero.zero.reduce.accumulation import AccumulationState
+from anyzero.zero.reduce.edits import GradientEdits
+from anyzero.zero.reduce.foreign import ForeignGradients
 from anyzero.zero.reduce.gradient import FlatGradient
 from anyzero.zero.transport import Transport
+
+_WITHHELD = (
+    ".grad reads as None here, because this rank does not have the whole gradient: it has that "
+    "only at stage 0, after the last backward of an accumulation. Use safe_get_full_grad and "
+    "safe_set_full_grad from anyzero.utils, get_global_grad_norm() and gradient_clipping."
+)
+_CLIPS_LATER = (
+    "clip_grad_norm_ cannot see sharded gradients, so it returns 0, and the engine clips them to "
+    "that norm at the step. Set gradient_clipping instead, and read get_global_grad_norm()."
+)
+_NOT_CLEARED = (
+    "zero_grad was called between backward and step in the middle of an accumulation, so it was "
+    "ignored, and those gradients will be applied. To keep a loss from training a model, call "
+    "requires_grad_(False) on that model for the backward."
+)
 
 _serial_numbers = itertools.count()
 
@@ -41,6 +61,14 @@ class Reducer:
         self._accumulation = accumulation
         self._scaler: weakref.ref[Scaler] | None = None
         self._keeps_whole = all(gradient.keeps_whole for gradient in gradients)
+        self._by_flat = {gradient.flat: gradient for gradient in gradients}
+        self._edits = GradientEdits()
+        self._assigned_in_backward: dict[tuple[FlatGradient, int], float] = {}
+        self._has_had_backward = self._is_averaged = False
+        self.script_max_norm: float | None = None
+        """What the script has asked for the gradients to be clipped to, at the next step."""
+        self._foreign = ForeignGradients(accumulation)
+        self._warn_once = cache(warn)
         self._due: dict[FlatGradient, None] = {}
         self._in_flight: FlatGradient | None = None
         self._arrived: dict[FlatGradient, set[int]] = {g: set() for g in gradients}
@@ -71,17 +99,33 @@ class Reducer:
         """It is held weakly: a model that outlives its optimizer needs no scaled loss."""
         self._scaler = weakref.ref(scaler)
 
-    def factor_for(self, applied: Scaling) -> float:
-        """What turns the gradients of a loss that was scaled so into those that it expects."""
+    def begin_backward(self, applied: Scaling, is_foreign: bool) -> float:
+        """Return what turns the gradients of a loss that was scaled so into those that it expects.
+
+        A foreign backward is another engine's, whose loss has passed through this model.
+        """
         if applied.loss_scale is None and self.loss_scale != 1:
             raise AnyzeroError(
                 "Small fp16 gradients vanish unless the loss is scaled. Call engine.backward(loss) "
                 "or engine.scale(loss).backward() in place of loss.backward()."
             )
+        self._edits.commit(self.loss_scale)
+        if is_foreign:
+            self._foreign.expect(self.gradients)
+        else:
+            self._foreign.keep()
+        self._has_had_backward = self._accumulation.has_new_gradients = True
+        self._is_averaged = False
         divisor = self._accumulation.accumulation_steps if applied.averages else 1
         return self.loss_scale / (applied.loss_scale or 1) * applied.divisor / divisor
 
     def finish_backward(self) -> None:
+        while self._assigned_in_backward:
+            (gradient, position), factor = self._assigned_in_backward.popitem()
+            parameter = gradient.flat.parameters[position]
+            if (values := GRAD.__get__(parameter)) is not None:
+                GRAD.__set__(parameter, None)
+                self._add(gradient, position, values, factor)
         for gradient, arrived in self._arrived.items():
             if arrived:
                 self._awaited[gradient], self._arrived[gradient] = arrived, set()
@@ -90,24 +134,36 @@ class Reducer:
 
     @torch.no_grad()
     def reduce_all(self) -> None:
+        self._edits.commit(self.loss_scale)
         left = [gradient for gradient in self.gradients if gradient.has_unreduced]
         self._due |= dict.fromkeys(sorted(left, key=lambda gradient: -gradient.flat.order))
         self._reduce_due(may_put_off=False)
         self._finish_in_flight()
+        self._is_averaged = True
 
     def zero_grad(self, only: Collection[torch.Tensor] | None = None) -> None:
         """Discard the gradients, unless they are part of an accumulation that is under way."""
         if self._accumulation.is_mid_accumulation:
+            self._drop_new_gradients(only)
             return
         for gradient in self.gradients:
-            if gradient.used or gradient.is_reduced:
+            if gradient.used or gradient.is_reduced or self._edits:
                 members = enumerate(gradient.flat.parameters)
                 if positions := {i for i, p in members if only is None or p in only}:
+                    self._edits.forget(gradient, positions)
                     gradient.discard(positions)
                     self._arrived[gradient] -= positions
+        is_any_left = self._edits or any(g.used or g.is_reduced for g in self.gradients)
+        if self.has_gradients and not is_any_left:
+            self.clear()
 
     def clear(self) -> None:
         self._due.clear()
+        self._edits.clear()
+        self._assigned_in_backward.clear()
+        self._foreign.keep()
+        self._has_had_backward = self._is_averaged = self._accumulation.has_new_gradients = False
+        self.script_max_norm = None
         for gradient in self.gradients:
             gradient.clear()
             self._arrived[gradient].clear()
@@ -117,19 +173,84 @@ class Reducer:
             hook.remove()
         self.clear()
         self.gradients, self._arrived, self._awaited, self._in_flight = [], {}, {}, None
+        self._by_flat = {}
 
     def take(self, gradient: FlatGradient, position: int, parameter: nn.Parameter) -> None:
         """Autograd has given a parameter its gradient. This is where a reduction starts."""
-        values, parameter.grad = parameter.grad, None
-        if values is None:
+        if (values := GRAD.__get__(parameter)) is not None:
+            GRAD.__set__(parameter, None)
+            self._add(gradient, position, values, Backward.current().factor_for(self))
+
+    # ---- The script's own use of `.grad` ---------------------------------------------------------
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether any rank may have one, as far as this rank knows."""
+        return self._has_had_backward or self._is_averaged or bool(self._edits)
+
+    @property
+    def offers_gradients(self) -> bool:
+        """Whether this rank has every gradient whole and averaged, or can make it so alone."""
+        is_alone = self.transport.mesh.size == 1
+        return self.gradients[0].flat.owns_all and (self._is_averaged or is_alone)
+
+    def read(self, flat: Flat, position: int) -> torch.Tensor | None:
+        """What a parameter's `.grad` gives. It never waits for another rank."""
+        gradient = self._by_flat[flat]
+        if self._edits.has(gradient, position):
+            return self._edits.get(gradient, position)
+        if in_backward():
+            return None
+        if self.offers_gradients:
+            if not self._is_averaged and any(g.has_unreduced for g in self.gradients):
+                self.reduce_all()
+            return self._edits.hand_out(gradient, position, self.loss_scale)
+        if self._has_had_backward or gradient.used:
+            self._edits.withhold(gradient, position)
+        if self._accumulation.has_new_gradients:
+            self._warn_once(_WITHHELD)
+        return None
+
+    def assign(self, flat: Flat, position: int, values: torch.Tensor | None) -> None:
+        """What assigning to a parameter's `.grad` does."""
+        gradient, accumulation = self._by_flat[flat], self._accumulation
+        if in_backward():  # it stands in for autograd, so it is local and scaled
+            GRAD.__set__(flat.parameters[position], values)
+            self._assigned_in_backward[gradient, position] = Backward.current().factor_for(self)
+        elif values is not None or self._edits.has(gradient, position):
+            self._edits.assign(gradient, position, values)
+        # Between the micro-batches of an accumulation, clearing does nothing, as with `zero_grad`.
+        elif self.has_gradients and (
+            accumulation.has_new_gradients or not accumulation.is_mid_accumulation
+        ):
+            self._edits.assign(gradient, position, None)
+
+    def clip_at_step(self, max_norm: float) -> None:
+        self._warn_once(_CLIPS_LATER)
+        self.script_max_norm = min(max_norm, self.script_max_norm or max_norm)
+
+    # ---- Internals -------------------------------------------------------------------------------
+
+    def _drop_new_gradients(self, only: Collection[torch.Tensor] | None) -> None:
+        """Discard what has come since the last micro-step, or warn that it cannot be done."""
+        if not self._accumulation.has_new_gradients:
             return
+        trained = (p for gradient in self.gradients for p in gradient.flat.parameters)
+        if (only is None or all(p in only for p in trained)) and self._foreign.drop():
+            self._edits.clear()
+            self._is_averaged = self._accumulation.has_new_gradients = False
+        else:
+            self._warn_once(_NOT_CLEARED)
+
+    def _add(
+        self, gradient: FlatGradient, position: int, values: torch.Tensor, factor: float
+    ) -> None:
         segment = gradient.flat.layout.segments[position]
         if values.shape != segment.shape:
             raise AnyzeroError(
                 f"{segment.name} got a gradient of shape {tuple(values.shape)}, not "
                 f"{tuple(segment.shape)}. Resize parameters before initialize."
             )
-        factor = Backward.current().factor_for(self)
         arrived, reduces_now = self._arrived[gradient], self.reduces_now
         if values.requires_grad or values.layout is not torch.strided:
             values = values.detach().to_dense()
@@ -159,7 +280,7 @@ class Reducer:
 
 
 def _discard(parameter: torch.Tensor) -> None:
-    parameter.grad = None
+    GRAD.__set__(parameter, None)
 
 
 def _take(
