@@ -37,6 +37,10 @@ test: $(VENV)/.tools ## The tests that need no download, but for the slowest
 test-slow: $(VENV)/.tools ## Backends, commands, examples, awkward models and the crash sweep
 	$(PYTEST) -m slow
 
+.PHONY: test-sweeps
+test-sweeps: $(VENV)/.tools ## The whole of each search that the other tests sample
+	$(BIN)/pytest --numprocesses $(WORKERS) -m sweep
+
 test-install: $(VENV)/.tools ## Install in every supported way, into new environments
 	$(BIN)/pytest --numprocesses $(WORKERS) -m install
 
