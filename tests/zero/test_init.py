@@ -158,8 +158,11 @@ def test_a_built_module_a_dtype_a_decorator_and_enabled():
 def misuse():
     with zero.Init():
         model = nn.Linear(4, 4)
-        with pytest.raises(ConfigError, match="after the `with` block"):
-            anyzero.initialize(model=model, config=Recipe().config(3))
+    with (
+        zero.GatheredParameters(model.weight),
+        pytest.raises(ConfigError, match="after the `with` block"),
+    ):
+        anyzero.initialize(model=model, config=Recipe().config(3))
     with pytest.raises(AnyzeroError, match=r"Linear\.weight is sharded, so a write would be lost"):
         nn.init.zeros_(model.weight)
     with pytest.raises(AnyzeroError, match="nothing was loaded"):

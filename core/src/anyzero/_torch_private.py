@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
+from torch._C import _functorch
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as _modules
@@ -19,19 +21,26 @@ __all__ = [
     "COUNTS_STORAGE_USERS",
     "NormWithRunningStatistics",
     "after_backward",
+    "applies_to_own_state",
+    "apply_to_tensors",
     "calling_frame",
     "clipping_call",
     "compile_callees_only",
     "forward_hooks",
     "in_backward",
+    "in_reverse_transform",
+    "in_transform",
+    "is_called_from",
     "is_viewed",
     "keeps_graph",
     "map_tensors",
     "never_compiled",
     "next_node_number",
     "node_number",
+    "outside_transforms",
     "running_node",
     "storage_users",
+    "unwrapped",
     "version",
     "view_base",
     "without_subclass_dispatch",
@@ -44,6 +53,7 @@ CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 COUNTS_STORAGE_USERS = hasattr(torch._C, "_storage_Use_Count")  # old CPU builds do not
 
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+_NOTHING = nullcontext()
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -53,6 +63,16 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     if before or after or all_before or all_after:
         return [*before.values(), *after.values(), *all_before.values(), *all_after.values()]
     return []
+
+
+def applies_to_own_state(module: nn.Module) -> bool:
+    """Whether `Module.to` would change more of it than its parameters and buffers."""
+    return type(module)._apply is not nn.Module._apply
+
+
+def apply_to_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """What `Module.to` does, with any conversion."""
+    module._apply(convert)
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -66,6 +86,14 @@ def calling_frame(outside: str) -> FrameType:
     while frame.f_globals.get("__name__") in skipped and frame.f_back:
         frame = frame.f_back
     return frame
+
+
+def is_called_from(packages: tuple[str, ...]) -> bool:
+    """Whether code of any of those packages is on the stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not frame.f_globals.get("__name__", "").startswith(packages):
+        frame = frame.f_back
+    return frame is not None
 
 
 class ClippingCall(NamedTuple):
@@ -104,6 +132,29 @@ def keeps_graph() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def in_transform() -> bool:
+    """Whether one of torch.func's transforms is running."""
+    return _functorch.peek_interpreter_stack() is not None
+
+
+def in_reverse_transform() -> bool:
+    """Whether one is running that has a backward pass of its own, as `grad` and `jacrev` do."""
+    levels = _functorch.get_interpreter_stack() or ()
+    return any(level.key() == _functorch.TransformType.Grad for level in levels)
+
+
+def outside_transforms() -> AbstractContextManager[None]:
+    """A context in which operators act on plain tensors, as if no transform were running."""
+    return torch._C._DisableFuncTorch() if in_transform() else _NOTHING
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside the wrappers that torch.func's transforms put around it."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -6,13 +6,33 @@ is installed here finds the engine through the parameters, so copies of the obje
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from anyzero._torch_private import is_called_from
 from anyzero.errors import AnyzeroError
 from anyzero.zero.model import sharded_param_of
+
+# These refuse a model whose tensors are parts of a larger one, as those in a flat are.
+_WRITERS = ("safetensors.", "huggingface_hub.serialization.")
+
+_hooked = WeakSet[nn.Module]()
+
+
+def redirect_modules(model: nn.Module) -> None:
+    for module in model.modules():
+        redirect_zero_grad(module)
+        separate_state_for_writers(module)
+
+
+def separate_state_for_writers(module: nn.Module) -> None:
+    if module not in _hooked and not isinstance(module, torch.jit.ScriptModule):
+        _hooked.add(module)
+        module.register_state_dict_post_hook(_separate_state)
 
 
 def redirect_zero_grad(holder: nn.Module | Optimizer) -> None:
@@ -28,6 +48,20 @@ def _zero_grad(holder: nn.Module | Optimizer, set_to_none: bool = True) -> None:
     for model in {param.model for param in map(sharded_param_of, parameters) if param}:
         model.reducer.zero_grad(parameters)
     type(holder).zero_grad(holder, set_to_none)  # type: ignore[arg-type]
+
+
+def _separate_state(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Give a writer copies in host memory. Any other caller may want to write to the weights."""
+    if prefix or not is_called_from(_WRITERS):
+        return
+    copies: dict[tuple[object, ...], torch.Tensor] = {}  # so that tied weights stay tied
+    for name, tensor in state.items():
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        if is_plain and tensor.nbytes < tensor.untyped_storage().nbytes():
+            key = tensor.data_ptr(), tensor.shape, tensor.stride()
+            if key not in copies:
+                copies[key] = tensor.to("cpu", copy=True)
+            state[name] = copies[key]
 
 
 def _refuse_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

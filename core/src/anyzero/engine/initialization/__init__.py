@@ -32,6 +32,7 @@ from anyzero.engine.initialization.meshes import (
     with_replicas,
 )
 from anyzero.engine.initialization.offloading import check_folders, suited_to
+from anyzero.engine.initialization.placement import move_own_state
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
@@ -46,11 +47,12 @@ from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
 from anyzero.optim.rules.kernels import load_kernels
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.attributes import intercept_attributes
+from anyzero.zero.init.context import finish_construction
 from anyzero.zero.model import ShardedModel, sharded_param_of
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint
 from anyzero.zero.plan.policy import Policy
-from anyzero.zero.redirects import redirect_zero_grad
+from anyzero.zero.redirects import redirect_modules, separate_state_for_writers
 from anyzero.zero.transport import Transport
 
 __all__ = ["initialize"]
@@ -94,6 +96,8 @@ def initialize(
     coordinator = Coordinator.of(process_group)
     require_one_backend(coordinator)
     shape = shape_of_mesh(mesh, process_group, coordinator)
+    if isinstance(model, nn.Module):
+        finish_construction(model)
 
     # What each rank can check by itself.
     with coordinator.failing_together():
@@ -133,6 +137,8 @@ def initialize(
     warn_of_forgotten_specs(model, specs, job_mesh)
     groups = {d: ShardGroup(job_mesh, d, policy.replicates_weights) for d in specs.distributions}
     _take_from_other_engines(model)
+    with coordinator.failing_together():
+        move_own_state(model, device)
     blueprint = Blueprint(model, trainable, policy, specs)
     check_folders(blueprint, kernels, coordinator)
 
@@ -141,13 +147,13 @@ def initialize(
     transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
     with transport.together("initialize()"):
         sharded = ShardedModel(model, blueprint, groups, transport)
-        for module in model.modules():
-            redirect_zero_grad(module)
+        redirect_modules(model)
         stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None
     accelerator.empty_cache()  # of the memory that the weights came in
     if callable(lr_scheduler) and not inspect.ismethod(getattr(lr_scheduler, "step", None)):
         lr_scheduler = lr_scheduler(optimizer)
     engine = Engine(model, sharded, stepper, lr_scheduler, batch_sizes, document)
+    separate_state_for_writers(engine)
     return engine, stepper, loader, lr_scheduler
 
 

@@ -58,9 +58,9 @@ def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> N
                 f"{name} is a DTensor. Make its local tensor the parameter, and describe that in "
                 "param_specs=."
             )
-        if (early := early_shard_of(parameter)) and (early.is_running or early.summons):
+        if (early := early_shard_of(parameter)) and early.summons:
             raise ConfigError(
-                f"{name} is still inside zero.Init or GatheredParameters. "
+                f"{name} is still inside GatheredParameters. "
                 "Call initialize after the `with` block."
             )
         if is_placeholder(parameter) and not owner_of(parameter):

@@ -18,11 +18,12 @@ from anyzero._torch_private import (
     COUNTS_STORAGE_USERS,
     compile_callees_only,
     forward_hooks,
+    in_transform,
     never_compiled,
 )
 from anyzero.zero.gather.calls import ModuleCall
 from anyzero.zero.gather.gatherer import Gatherer
-from anyzero.zero.params.placeholder import keep_from_compiler
+from anyzero.zero.params.placeholder import keep_from_compiler, refuse_transformed
 from anyzero.zero.params.unit import Unit
 
 
@@ -92,6 +93,8 @@ class CallWrapper:
 
     @never_compiled
     def _enter(self, gatherer: Gatherer) -> "_HookedForward | None":
+        if in_transform() and not gatherer.calls:
+            refuse_transformed(self._module)
         call = gatherer.enter_forward(self._units)
         return _HookedForward(self._module, call) if forward_hooks(self._module) else None
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from anyzero._torch_private import node_number, view_base
+from anyzero._torch_private import node_number, unwrapped, view_base
 from anyzero.zero.params.unit import Unit
 
 _LEAVES = 1 << 63  # the nodes that accumulate gradients have numbers above it
@@ -73,7 +73,7 @@ def tensors_in(values: Iterable[object], but_not_in: Iterable[object] = ()) -> l
         if type(value) in _PLAIN:
             continue
         if isinstance(value, torch.Tensor):
-            tensors.append(value)
+            tensors.append(unwrapped(value))
         elif id(value) not in seen and not isinstance(value, _NOT_DATA):
             seen.add(id(value))
             if len(queue) < _MOST_OBJECTS:

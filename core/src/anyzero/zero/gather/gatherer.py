@@ -10,10 +10,12 @@ from torch.autograd.graph import Node
 
 from anyzero._torch_private import (
     in_backward,
+    in_reverse_transform,
     keeps_graph,
     next_node_number,
     node_number,
     running_node,
+    unwrapped,
 )
 from anyzero.zero.backward import Backward, gatherers
 from anyzero.zero.gather.calls import ModuleCall, entry_nodes, stashed_on, tensors_in, ways_in
@@ -57,6 +59,8 @@ class Gatherer:
             return
         if self.calls:
             self.calls[0].kept.add(unit)
+            if in_reverse_transform():
+                self._until_step.add(unit)
         if in_backward():
             self._enter_pass()
             self._until_backward_ends.add(unit)
@@ -87,12 +91,15 @@ class Gatherer:
         call, is_outermost = self.calls[-1], len(self.calls) == 1
         if not (call.units or is_outermost):
             return
+        if in_reverse_transform():  # whose graphs, of the first order and the second, have no hooks
+            self._until_step |= call.held | call.kept
+            return
         # An input that is passed on, such as a cache, may hold the tensors of every earlier block.
         outputs = tensors_in([output], but_not_in=inputs)
         if is_outermost:  # the caller is about to use these, with nothing running
             returned = [tensor for tensor in outputs if isinstance(tensor, nn.Parameter)]
             self._until_step.update(_viewed_by(returned, call.held | call.kept))
-        outputs += [value for value in stashed_on(module) if type(value) is torch.Tensor]
+        outputs += [unwrapped(value) for value in stashed_on(module) if type(value) is torch.Tensor]
         if torch.is_grad_enabled():
             self._hook(call, entry_nodes(outputs, call.first_node))
             call.last_node = next_node_number() - 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from anyzero._torch_private import outside_transforms
 from anyzero.zero.params.unit import Unit, UnitState
 
 _Recent = tuple[Unit | None, Unit | None]
@@ -35,16 +36,18 @@ class Prefetcher:
         ahead = [expected] if expected and self._may_prefetch(expected, in_use) else []
         self._free_all_but(in_use.union(ahead))
         self._live.update(units, ahead)
-        for unit in units:
-            unit.unshard()
-        for unit in ahead:  # last, so that the waits above do not include it
-            unit.start_gather()
+        with outside_transforms():
+            for unit in units:
+                unit.unshard()
+            for unit in ahead:  # last, so that the waits above do not include it
+                unit.start_gather()
 
     def reshard_all_but(self, in_use: set[Unit]) -> None:
         """A resharded unit keeps its memory until another needs it, in case it is wanted again."""
         for unit in self._live - in_use:
             if unit.state is UnitState.UNSHARDED:
-                unit.reshard()
+                with outside_transforms():
+                    unit.reshard()
                 torch.clear_autocast_cache()  # a cached cast's backward would find a placeholder
 
     def end_pass(self) -> None:
@@ -61,5 +64,6 @@ class Prefetcher:
 
     def _free_all_but(self, wanted: set[Unit]) -> None:
         for unit in self._live - wanted:
-            unit.free()
+            with outside_transforms():
+                unit.free()
         self._live &= wanted

@@ -5,7 +5,7 @@ turns to another. So the constructor draws the same random numbers as it would w
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -54,14 +54,19 @@ class Construction:
             modules = list(filter(None, (reference() for reference in self._modules)))
             for module in modules:
                 self.adopt_all(module)  # some parameters are put in place without registering
-                guard_load_state_dict(module)
-            self._close(dict.fromkeys(self._open, True))
-            for parameter in _computed_from_outside(modules):
-                self._give_back(parameter)
-        for shard in list(self._shards):
-            shard.end_construction()
-            if placeholder.is_placeholder(shard.parameter):
-                shard.reshard(self._transport.device, self._dtype)
+            self._complete(modules, self._shards)
+        self._let_go(self._shards)
+
+    def finish(self, model: nn.Module) -> None:
+        """Leave one model as the end of the block would, while the block goes on. Collective."""
+        members = set(model.modules())
+        modules = [module for made in self._modules if (module := made()) and module in members]
+        self._modules = [made for made in self._modules if made() not in members]
+        for module in modules:
+            self.adopt_all(module)
+        shards = {s for p in model.parameters() if (s := early_shard_of(p)) and s in self._shards}
+        self._complete(modules, shards)
+        self._let_go(shards)
 
     def adopt_all(self, module: nn.Module) -> None:
         for name, parameter in module.named_parameters(recurse=False):
@@ -73,6 +78,20 @@ class Construction:
             self._transport.meet(f"zero.Init, which needs all of {shard.name}")
             shard.unshard()
             self._open[shard] = shard.parameter
+
+    def _complete(self, modules: list[nn.Module], shards: Container[EarlyShard]) -> None:
+        for module in modules:
+            guard_load_state_dict(module)
+        self._close({shard: True for shard in self._open if shard in shards})
+        for parameter in _computed_from_outside(modules):
+            self._give_back(parameter)
+
+    def _let_go(self, shards: Container[EarlyShard]) -> None:
+        for shard in [shard for shard in self._shards if shard in shards]:
+            del self._shards[shard]
+            shard.end_construction()
+            if placeholder.is_placeholder(shard.parameter):
+                shard.reshard(self._transport.device, self._dtype)
 
     def _noting_module(self, start: Callable[..., None]) -> Callable[..., None]:
         def start_and_note(module: nn.Module, *args: Any, **kwargs: Any) -> None:

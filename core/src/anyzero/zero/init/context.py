@@ -89,3 +89,9 @@ class Init(ContextDecorator):
                 )
             check_folder("zero_optimization.offload_param", Path(offload.nvme_path), 0)
         return offload
+
+
+def finish_construction(model: nn.Module) -> None:
+    """Inside `zero.Init`, take the model to be complete. Collective."""
+    for construction in filter(None, Init._active):
+        construction.finish(model)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from anyzero._torch_private import never_compiled, without_subclass_dispatch
+from anyzero._torch_private import never_compiled, unwrapped, without_subclass_dispatch
 from anyzero.errors import AnyzeroError, warn
 from anyzero.zero.owners import owner_of
 from anyzero.zero.params.marks import ZeroParamStatus
@@ -67,6 +67,17 @@ def is_placeholder(parameter: torch.Tensor) -> bool:
 def is_in_use(parameter: torch.Tensor) -> bool:
     """Whether it is an argument of the call that others are being gathered for."""
     return any(parameter is argument for argument in _arguments)
+
+
+def refuse_transformed(module: nn.Module) -> None:
+    """Raise if `functional_call` has given the module placeholders that a transform has wrapped."""
+    for name, parameter in module.named_parameters():
+        if not is_placeholder(parameter) and is_placeholder(unwrapped(parameter)):
+            raise AnyzeroError(
+                f"torch.func was given {name}, which is sharded, and so empty. To transform a "
+                "function of the parameters, take them and call it inside "
+                "`with anyzero.zero.GatheredParameters(model.parameters()):`."
+            )
 
 
 def guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
