@@ -8,7 +8,8 @@ import torch
 from torch import optim
 
 from anyzero import get_accelerator, zero
-from anyzero.errors import ConfigError
+from anyzero.compat import optimizers as deepspeeds
+from anyzero.errors import AnyzeroWarning, ConfigError
 from anyzero.optim import classes
 from anyzero.optim.kinds import thin_subclass
 from anyzero.optim.rules.kernels import load_kernels
@@ -53,7 +54,8 @@ class Normalised(oracles.Formula):
 
 class GloballyNormalised(oracles.Formula):
     def direction(self, weights, state, params, **_):
-        return weights.grad / sum(other.grad.square().sum() for other in params).sqrt()
+        gradients = [other.grad for other in params if other.grad is not None]
+        return weights.grad / sum(gradient.square().sum() for gradient in gradients).sqrt()
 
 
 class EagerState(optim.SGD):
@@ -209,13 +211,14 @@ def test_a_parameter_that_sat_out_a_step_keeps_its_own_step_count():
         assert_matches_reference(recipe, [results[name]])
 
 
-def test_stage_0_runs_optimizers_that_need_whole_tensors():
+def test_optimizers_that_need_whole_tensors_get_them():
     recipes = {
         "normalised": from_caller(Normalised, lr=0.1),
+        "globally normalised": from_caller(GloballyNormalised, lr=0.1),
         "adafactor": from_caller(optim.Adafactor),
         "eager": from_caller(EagerState),
     }
-    results = run_ranks(2, train_all, recipes, [0])
+    results = run_ranks(2, train_all, recipes, [0, 3])
     for name, recipe in recipes.items():
         assert_matches_reference(recipe, [on_rank[name] for on_rank in results])
 
@@ -259,12 +262,8 @@ def refusals(recipes):
     return messages
 
 
-def test_what_cannot_run_on_shards_is_refused_by_name():
+def test_what_cannot_run_is_refused_by_name():
     cases = {
-        "Normalised cannot step on flat shards": from_caller(Normalised, lr=0.0),
-        "GloballyNormalised cannot step on flat shards": from_caller(GloballyNormalised, lr=0.1),
-        "Adafactor cannot step on flat shards": from_caller(optim.Adafactor),
-        "EagerState cannot step on flat shards: it needs state": from_caller(EagerState),
         "LBFGS cannot be stepped": from_caller(optim.LBFGS),
         "SparseAdam cannot be stepped": from_caller(optim.SparseAdam),
         "OwnList cannot be stepped": from_caller(OwnList),
@@ -283,3 +282,30 @@ def test_what_cannot_run_on_shards_is_refused_by_name():
     (messages,) = run_ranks(1, refusals, list(cases.values()))
     for expected, message in zip(cases, messages, strict=True):
         assert expected in message
+
+
+def rate_of_null():
+    with pytest.warns(AnyzeroWarning, match="optimizer.params.lr is null, so Adam uses its"):
+        return from_config("Adam", {"lr": None}).new_engine(0).get_lr()
+
+
+def test_a_rate_of_null_draws_a_warning():
+    assert run_ranks(1, rate_of_null) == [[1e-3]]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "DeepSpeedCPUAdam FusedAdam DeepSpeedCPULion FusedLion DeepSpeedCPUAdagrad FusedLamb".split(),
+)
+def test_without_an_engine_the_state_is_fp32(name):
+    kind, gradient = getattr(deepspeeds, name), torch.linspace(1e-5, 1e-4, 8).half()
+    half, exact = (torch.ones(8, dtype=dtype) for dtype in (torch.float16, torch.float32))
+    half.grad, exact.grad = gradient, gradient.float()  # its square is 0 in fp16
+    first, second, reference = (kind([weights], lr=0.1) for weights in (half, half, exact))
+    first.step()
+    second.load_state_dict(first.state_dict())
+    second.step()
+    reference.step()
+    reference.step()
+    torch.testing.assert_close(second.state[half], reference.state[exact], rtol=1e-5, atol=0)
+    torch.testing.assert_close(half, exact.half())

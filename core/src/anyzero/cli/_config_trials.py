@@ -8,7 +8,7 @@ from anyzero.config import Config
 from anyzero.config.section import is_auto
 from anyzero.errors import ConfigError
 from anyzero.optim.from_config.factory import build_optimizer, build_scheduler
-from anyzero.optim.probe.elementwise import require_elementwise, require_steppable
+from anyzero.optim.probe.needs import require_steppable
 
 _HOST = torch.device("cpu")
 
@@ -41,8 +41,6 @@ def _optimizer(config: Config) -> None:
     model = torch.nn.Linear(2, 2, device=_HOST)
     optimizer = build_optimizer(config, list(model.parameters()), model)
     require_steppable(optimizer, _HOST)
-    if config.zero_optimization.stage:
-        require_elementwise(optimizer, _HOST)
 
 
 def _scheduler(config: Config) -> None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from anyzero.errors import ConfigError, warn
 from anyzero.optim import classes
+from anyzero.optim.classes.base import exact, restore_exact_state
 from anyzero.optim.kinds import thin_subclass
 
 _Betas = tuple[float, float]
@@ -78,7 +79,14 @@ class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
         *,
         adamw_mode: bool = False,  # Accelerate passes it to every class
     ) -> None:
-        super().__init__(model_params, lr, weight_decay=weight_decay, eps=eps)
+        # torch's kernels for lists take no state of another dtype than the parameters'.
+        super().__init__(model_params, lr, weight_decay=weight_decay, eps=eps, foreach=False)
+        for state in self.state.values():
+            state["sum"] = exact(state["sum"])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        restore_exact_state(self, state_dict)
 
 
 @thin_subclass

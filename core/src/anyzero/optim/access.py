@@ -16,7 +16,9 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     if (owner := sharded_param_of(param)) is None:
         return None
     with _state(owner, optim_state_key, "safe_get_full_optimizer_state") as local:
-        return owner.unsplit(owner.flat.assemble(local))
+        optimizer = optimizer_of(owner.model)
+        assert optimizer is not None
+        return owner.unsplit(optimizer.assemble_state(param, local))
 
 
 def safe_set_full_optimizer_state(

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero.errors import AnyzeroError, CheckpointError, CommunicationError, ConfigError, warn
-from anyzero.optim import settings
+from anyzero.optim import methods, settings
 from anyzero.optim.grad_stats import GradStats, Outcome
 from anyzero.optim.groups import Pairing
 from anyzero.optim.kinds import family_of, is_known
@@ -19,6 +19,7 @@ from anyzero.optim.rules.base import Rule
 from anyzero.optim.rules.choice import choose_rule
 from anyzero.optim.rules.kernels import Kernels
 from anyzero.optim.shards import ParamShard, shards_of
+from anyzero.optim.state_view import StateView
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params.flat import Flat
@@ -50,17 +51,11 @@ class ShardedOptimizer(Optimizer):
         self._model, self._norm_op = model, kernels.norm
         self._scaler = LossScaler(model.policy.config, model.transport.device)
         model.reducer.use_scaler(self._scaler)
-        self._shards = shards_of(model.reducer.gradients, optimizer)
-        self._params: dict[torch.Tensor, ParamShard] = {
-            param.parameter: param for shard in self._shards for param in shard.params
-        }
-        self._rule: Rule | None = choose_rule(optimizer, self._shards, model, kernels)
-        for param in self._params.values():
-            self._rule.adopt_state(param)
-        if not is_known(optimizer) and not model.policy.shards_optimizer:
-            self._take_rank_zeros_state()
+        self.take_shards(kernels)
         redirect_zero_grad(optimizer)
         refuse_direct_steps(optimizer)
+        if not is_known(optimizer):
+            methods.redirect(optimizer, also_on=self)
         # Kernels that add in any order leave the same gradient a little different on each rank.
         is_exact = (
             low_precision(model.policy.config) is None
@@ -70,6 +65,32 @@ class ShardedOptimizer(Optimizer):
         self._members = self._membership()
         self._frozen = [p for g in self.param_groups for p in g["params"] if not p.requires_grad]
         _by_model[model.serial_number] = self
+
+    def take_shards(self, kernels: Kernels) -> None:
+        """Step on the flats that the model has, with the state that whole parameters have."""
+        optimizer, model = self.optimizer, self._model
+        self._shards = shards_of(model.reducer.gradients, optimizer)
+        self._params: dict[torch.Tensor, ParamShard] = {
+            param.parameter: param for shard in self._shards for param in shard.params
+        }
+        rule = choose_rule(optimizer, self._shards, model, kernels)
+        self._rule: Rule | None = rule
+        for param in self._params.values():
+            rule.adopt_state(param)
+        self._view = StateView(rule, self._params)
+        self._show_state(self._view)
+        if not is_known(optimizer) and rule.is_replicated:
+            self._take_rank_zeros_state()
+
+    def drop_shards(self) -> None:
+        """Let go of the flats, and of the state that belongs to their shards."""
+        if (rule := self._rule) is None:
+            return
+        for stand_in in rule.stand_ins:
+            rule.store.pop(stand_in, None)
+        self._show_state(rule.store)
+        self._rule, self._shards, self._params = None, [], {}
+        del self._view
 
     @property
     def loss_scale(self) -> float:
@@ -87,6 +108,7 @@ class ShardedOptimizer(Optimizer):
         if closure is not None or self._rule is None:
             raise AnyzeroError("This optimizer takes no closure, and needs its engine undestroyed.")
         self._refuse_changed_parameters()
+        self._settle()
         transport, configured = self._model.transport, self._model.policy.config.gradient_clipping
         max_norm = min(filter(None, [configured, self._model.reducer.script_max_norm]), default=0)
         with self._model.stepping():
@@ -94,6 +116,7 @@ class ShardedOptimizer(Optimizer):
             self._rule.step(stats)
             culprit = stats.worst_parameter() if stats.outcome.skipped else None
         transport.accelerator.mark_step()
+        self._view.settle()
         if stats.outcome.diverged:
             raise CommunicationError(
                 "The ranks' gradients do not belong together, so this step was not applied. Every "
@@ -120,7 +143,7 @@ class ShardedOptimizer(Optimizer):
         super().add_param_group(param_group)
 
     def release(self) -> None:
-        self._rule, self._shards, self._params = None, [], {}
+        self.drop_shards()
         self.state.clear()
 
     # ---- State and settings, whatever the rule. None of these is collective. ---------------------
@@ -130,8 +153,20 @@ class ShardedOptimizer(Optimizer):
 
         It is empty before the parameter's first step, and may be on a rank that holds none of it.
         """
+        if not self._rule or not (param := self._params.get(parameter)):
+            return {}
+        self._settle(param)
+        return self._rule.state_of(param)
+
+    def span_of_state(self, parameter: torch.Tensor) -> slice:
+        """The positions in the flattened parameter for which this rank keeps state."""
         param = self._params.get(parameter)
-        return self._rule.state_of(param) if param and self._rule else {}
+        return self._rule.span_of(param) if param and self._rule else slice(0, 0)
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every rank keeps all of the state."""
+        return self._rule is not None and self._rule.is_replicated
 
     def check_state(self, parameter: torch.Tensor, keys: Collection[str]) -> None:
         """Raise if state with these keys is another optimizer's."""
@@ -155,8 +190,10 @@ class ShardedOptimizer(Optimizer):
         Empty arguments reset it. A parameter that is not trained has no state, and gets none.
         """
         self.check_state(parameter, [*shaped, *plain])
-        param, plain = self._params.get(parameter), {k: self._placed(v) for k, v in plain.items()}
-        return self._rule.replace_state(param, shaped, plain) if param and self._rule else {}
+        if not self._rule or not (param := self._params.get(parameter)):
+            return {}
+        self._settle(param)
+        return self._rule.replace_state(param, shaped, plain)
 
     def settings(self) -> dict[str, Any]:
         """A copy of all that belongs to no one parameter."""
@@ -185,9 +222,9 @@ class ShardedOptimizer(Optimizer):
         for group, values in zip(self.param_groups, saved["param_groups"], strict=True):
             settings.load_group(group, values)
         for key in self._shared_state():
-            del self.state[key]
+            del self._store()[key]
         for key, value in copy.deepcopy(saved.get("shared_state", {})).items():
-            self.state[key] = self._placed(value)
+            self._store()[key] = self._placed(value)
         self._scaler.load(saved.get("loss_scaler"))
 
     def state_dict(self) -> dict[str, Any]:
@@ -224,6 +261,11 @@ class ShardedOptimizer(Optimizer):
             for key, local in self.prepare_state(parameter, dtypes, state["plain"]).items():
                 local.write(local.span.start, shaped[key])
 
+    def assemble_state(self, parameter: torch.Tensor, local: LocalSlice) -> torch.Tensor:
+        """A whole tensor from what `state_of` gave each rank. Unlike the others, collective."""
+        assert self._rule is not None
+        return self._rule.assemble(self._params[parameter], local)
+
     def state_tensors(self) -> list[Array]:
         return self._rule.state_tensors() if self._rule else []
 
@@ -237,7 +279,26 @@ class ShardedOptimizer(Optimizer):
 
     def _shared_state(self) -> dict[Any, Any]:
         """What the optimizer keeps under other keys than parameters, such as a count of steps."""
-        return {k: v for k, v in self.state.items() if not isinstance(k, torch.Tensor)}
+        return {k: v for k, v in self._store().items() if not isinstance(k, torch.Tensor)}
+
+    def _store(self) -> dict[Any, Any]:
+        if self._rule is None:
+            return self.state
+        self._settle()
+        return self._rule.store
+
+    def _show_state(self, state: Any) -> None:
+        self.state = vars(self.optimizer)["state"] = state
+
+    def _settle(self, param: ParamShard | None = None) -> None:
+        """Take in what the script has done to the state, or to that of one parameter."""
+        # torch's `load_state_dict` replaces both of these, and a script may replace the state.
+        self.param_groups = self.optimizer.param_groups
+        for given in (self.state, vars(self.optimizer)["state"]):
+            if given is not self._view:
+                self._show_state(self._view)
+                self._view.replace(given)
+        self._view.settle(param)
 
     def _placed(self, value: Any) -> Any:
         is_array = isinstance(value, torch.Tensor) and value.dim()
@@ -247,10 +308,9 @@ class ShardedOptimizer(Optimizer):
         return self.members({p: param.segment.name for p, param in self._params.items()})
 
     def _layout(self) -> dict[str, str]:
-        return {
-            p.segment.name: f"{p.in_parameter.start}:{p.in_parameter.stop} of {[*p.segment.shape]}"
-            for p in self._params.values()
-        }
+        rule = self._rule
+        spans = ((p.segment, rule.span_of(p)) for p in self._params.values() if rule)
+        return {s.name: f"{span.start}:{span.stop} of {[*s.shape]}" for s, span in spans}
 
     def _take_rank_zeros_state(self) -> None:
         """Give every rank the same state. Its own may come from weights that have been replaced."""
@@ -265,7 +325,8 @@ class ShardedOptimizer(Optimizer):
             raise ConfigError("The ranks' optimizers have different state. Load it on every rank.")
         for copies, tensors in state:
             for tensor in tensors:
-                transport.broadcast(tensor, copies)
+                transport.broadcast(on_device := tensor.to(transport.device), copies)
+                tensor.copy_(on_device)
 
     def _membership(self) -> list[int]:
         return [len(group["params"]) for group in self.optimizer.param_groups]

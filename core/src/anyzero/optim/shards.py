@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,9 +36,9 @@ class ParamShard:
     def is_whole(self) -> bool:
         return self.in_parameter == slice(0, self.segment.shape.numel())
 
-    def local_slice(self, values: torch.Tensor) -> LocalSlice:
-        """A slice over `values`, which has one element for each of this shard's."""
-        start, span = self.segment.start, self.in_parameter
+    def local_slice(self, values: torch.Tensor, span: slice | None = None) -> LocalSlice:
+        """A slice over `values`, which are at that span of the parameter, or at this shard's."""
+        start, span = self.segment.start, span or self.in_parameter
         return LocalSlice(
             self.segment, slice(start + span.start, start + span.stop), [values.view(-1)]
         )
@@ -75,14 +76,30 @@ def shards_of(gradients: Sequence[FlatGradient], optimizer: Optimizer) -> list[F
     return shards
 
 
+def are_whole(shards: Sequence[FlatShard]) -> bool:
+    """Whether each is all of its flat, as at stage 0 or with one rank."""
+    flats = (shard.gradient.flat for shard in shards)
+    return all(flat.owns_all or flat.group.ranks.size == 1 for flat in flats)
+
+
 @contextmanager
-def standing_in(optimizer: Optimizer, tensors: Sequence[list[torch.Tensor]]) -> Iterator[None]:
-    """Swap other tensors into the groups. At all other times they hold the model's parameters."""
+def standing_in(
+    optimizer: Optimizer, tensors: Sequence[list[torch.Tensor]], state: Any = None
+) -> Iterator[None]:
+    """Swap other tensors into the groups, which at all other times hold the model's parameters.
+
+    `state`, if it is given, is theirs.
+    """
+    usual_state = optimizer.state
+    if state is not None:
+        vars(optimizer)["state"] = state
     originals = [group["params"] for group in optimizer.param_groups]
     for group, stand_ins in zip(optimizer.param_groups, tensors, strict=True):
         group["params"] = stand_ins
     try:
         yield
     finally:
+        if state is not None:
+            vars(optimizer)["state"] = usual_state
         for group, parameters in zip(optimizer.param_groups, originals, strict=True):
             group["params"] = parameters

@@ -148,6 +148,14 @@ class ShardedModel:
         _gather_updates(self.flats)
         self.damage = None
 
+    @contextmanager
+    def editing(self, call: str) -> Iterator[None]:
+        """The body writes to the trainable shards, outside a step. Collective, but for stage 0."""
+        with self.transport.together(call) if self.policy.shards_optimizer else nullcontext():
+            self.commit_edits()
+            yield
+            _gather_updates([gradient.flat for gradient in self.reducer.gradients])
+
     def refuse_if_damaged(self) -> None:
         if self.damage:
             raise DamagedStateError(

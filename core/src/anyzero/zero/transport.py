@@ -121,6 +121,15 @@ class Transport:
         with self._in_collective():
             self._collectives.broadcast(as_bytes(tensor), source, among.process_group).wait()
 
+    def send(self, tensor: torch.Tensor, among: RankGroup, destination: int) -> None:
+        """To one rank of the group, which calls `receive`. Use both inside `together`."""
+        with self._in_collective():
+            self._collectives.send(as_bytes(tensor), destination, among.process_group).wait()
+
+    def receive(self, tensor: torch.Tensor, among: RankGroup, source: int) -> None:
+        with self._in_collective():
+            self._collectives.receive(as_bytes(tensor), source, among.process_group).wait()
+
     # ---- Shared memory ---------------------------------------------------------------------------
 
     def allocate_shared(self, partition_bytes: int, among: RankGroup) -> SharedBuffer | None:

@@ -174,7 +174,14 @@ class Loader:
         for param, saved in self._pairs.items():
             state = saved.optimizer
             optimizer.check_state(param.parameter, [*state.shaped, *state.plain])
-            plain[param] = {key: self._decoder.decode(value) for key, value in state.plain.items()}
+            span = optimizer.span_of_state(param.parameter)
+            # It may be large, so a rank that keeps none of the parameter's state reads little.
+            plain[param] = {
+                key: self._decoder.decode(
+                    value if span.stop > span.start or key == "step" else None
+                )
+                for key, value in state.plain.items()
+            }
         return plain
 
     def _needed_spans(self, state: ValidatedState) -> Iterator[tuple[str, slice]]:
@@ -183,9 +190,9 @@ class Loader:
             span = param.flat.weights_of(param.position).span
             if saved.weights:
                 yield saved.weights, span
-            if param in state.plain and param.flat.trainable:
+            if param in state.plain and (optimizer := self._components.optimizer):
                 for tensor in saved.optimizer.shaped.values():
-                    yield tensor, span
+                    yield tensor, optimizer.span_of_state(param.parameter)
 
     def _progress(self, activity: str, state: ValidatedState) -> Progress:
         total = sum(

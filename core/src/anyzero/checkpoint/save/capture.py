@@ -115,36 +115,41 @@ class Capture:
         A rank with no element of a parameter may have no state for it. So the choice falls on
         the lowest rank that has its first element.
         """
-        if param.flat.owns_all:
+        optimizer = self._components.optimizer
+        if not optimizer or optimizer.is_replicated:
             return self._coordinator.rank == 0
-        span = param.flat.weights_of(param.position).span
+        span = optimizer.span_of_state(param.parameter)
         return bool(span.start == 0 and span.stop > 0)
 
     def _add_weights(self, param: ShardedParam, names: list[str], exclude_frozen: bool) -> None:
         frozen, tensor = is_frozen(param), None
         if not (frozen and exclude_frozen):
             tensor = weights_name(names[0])
-            self._add_range(tensor, param, param.flat.weights_of(param.position))
+            self._add_range(
+                tensor, param, param.flat.weights_of(param.position), param.flat.owns_all
+            )
         self._parameters.append({"names": names, "frozen": frozen, "weights": tensor})
         self._names[param.parameter] = names[0]
 
     def _add_optimizer_state(self, param: ShardedParam, name: str) -> dict[str, Any]:
         """Returns the state's entry in the manifest."""
-        optimizer = self._components.optimizer
-        state = optimizer.state_of(param.parameter) if optimizer else {}
+        if not (optimizer := self._components.optimizer):
+            return {}
         shaped, plain = {}, {}
-        for key, value in state.items():
+        for key, value in optimizer.state_of(param.parameter).items():
             if isinstance(value, LocalSlice):
                 shaped[key] = state_name(name, key)
-                self._add_range(shaped[key], param, value)
+                self._add_range(shaped[key], param, value, optimizer.is_replicated)
             else:
                 plain[key] = self._encoder.encode(value, f"The optimizer's {key} for {name}")
         return {"shaped": shaped, "plain": plain}
 
-    def _add_range(self, tensor: str, param: ShardedParam, local: LocalSlice) -> None:
+    def _add_range(
+        self, tensor: str, param: ShardedParam, local: LocalSlice, is_replica: bool
+    ) -> None:
         shape, span = param.segment.shape, local.span
         held = TensorRange(tensor, local.dtype, shape, span.start, span.stop, local.read)
-        if param.flat.owns_all:
+        if is_replica:
             self._replicas.append(held)
         elif held.byte_count or not shape.numel():  # the manifest lists an empty tensor too
             self._shards.append(held)

@@ -14,7 +14,7 @@ from anyzero.hal.accelerator import get_accelerator
 from anyzero.mesh.mesh import Mesh
 from anyzero.optim.from_config.factory import build_optimizer
 from anyzero.optim.optimizer import ShardedOptimizer, has_lost_its_state
-from anyzero.optim.probe.elementwise import require_steppable
+from anyzero.optim.probe.needs import require_steppable
 
 
 def one_config(args: Any, *given: ConfigSource | None) -> ConfigSource:

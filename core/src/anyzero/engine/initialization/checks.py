@@ -11,7 +11,7 @@ from anyzero.config import BatchSizes, Config
 from anyzero.errors import AcceleratorError, ConfigError
 from anyzero.hal.accelerator import Accelerator
 from anyzero.mesh.model_specs import ModelSpecs
-from anyzero.optim.probe.elementwise import require_elementwise, require_fit_for_boxes
+from anyzero.optim.probe.needs import require_fit_for_boxes
 from anyzero.zero.init.early import early_shard_of
 from anyzero.zero.owners import owner_of, shape_of
 from anyzero.zero.params.placeholder import is_placeholder
@@ -84,8 +84,6 @@ def check_optimizer(
 ) -> None:
     if optimizer and specs.splits:
         require_fit_for_boxes(optimizer, device)
-    elif optimizer and policy.shards_optimizer:
-        require_elementwise(optimizer, device)
 
 
 def shared_facts(

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anyzero.optim.classes.base import Group, PlainOptimizer, bias_corrections
+from anyzero.optim.classes.base import Group, PlainOptimizer, bias_corrections, rounding_once
 
 
 class Adam(PlainOptimizer):
@@ -36,11 +36,12 @@ class Adam(PlainOptimizer):
             self._update_one(parameter, gradient, group)
 
     def _update_one(self, parameter: torch.Tensor, gradient: torch.Tensor, group: Group) -> None:
-        if group["decoupled_weight_decay"]:
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        else:
+        if not group["decoupled_weight_decay"]:
             gradient = gradient.add(parameter, alpha=group["weight_decay"])
         state = self._advance_moments(parameter, gradient, group)
         first, second = bias_corrections(group, state["step"])
         denominator = state["exp_avg_sq"].sqrt().div_(second).add_(group["eps"])
-        parameter.addcdiv_(state["exp_avg"], denominator, value=-group["lr"] / first)
+        with rounding_once(parameter) as weights:
+            if group["decoupled_weight_decay"]:
+                weights.mul_(1 - group["lr"] * group["weight_decay"])
+            weights.addcdiv_(state["exp_avg"], denominator, value=-group["lr"] / first)

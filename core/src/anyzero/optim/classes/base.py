@@ -1,6 +1,7 @@
 """What the optimizer classes have in common."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +11,14 @@ Group = dict[str, Any]
 
 
 class PlainOptimizer(Optimizer):
-    """An optimizer in plain torch operations. A subclass gives only the update."""
+    """An optimizer in plain torch operations. A subclass gives only the update.
+
+    Its state and its arithmetic are in fp32, even for parameters in bf16 or fp16.
+    """
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        restore_exact_state(self, state_dict)
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         with torch.enable_grad():
@@ -26,12 +34,13 @@ class PlainOptimizer(Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    yield parameter, parameter.grad, group
+                    yield parameter, exact(parameter.grad), group
 
     def _advance(self, parameter: torch.Tensor, *keys: str) -> dict[str, Any]:
         """The parameter's state, with this step counted. Each of `keys` starts as zeros."""
         state: dict[str, Any] = self.state[parameter]
-        state.update({key: torch.zeros_like(parameter) for key in keys if key not in state})
+        for key in keys:
+            state[key] = exact(state[key] if key in state else torch.zeros_like(parameter))
         state["step"] = int(state.get("step", 0)) + 1
         return state
 
@@ -42,6 +51,29 @@ class PlainOptimizer(Optimizer):
         state["exp_avg"].lerp_(gradient, 1 - beta1)
         state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         return state
+
+
+def exact(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in fp32 if it is in a lower precision, and otherwise the tensor itself."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@contextmanager
+def rounding_once(parameter: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The parameter's exact values, for the body to update."""
+    yield (weights := exact(parameter))
+    if weights is not parameter:
+        parameter.copy_(weights)
+
+
+def restore_exact_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Undo the rounding to each parameter's dtype that torch's `load_state_dict` has done."""
+    for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
+        for index, parameter in zip(saved["params"], group["params"], strict=True):
+            for key, value in state_dict["state"].get(index, {}).items():
+                if key != "step" and isinstance(value, torch.Tensor):
+                    dtype = torch.promote_types(parameter.dtype, torch.float32)
+                    optimizer.state[parameter][key] = value.to(parameter.device, dtype)
 
 
 def bias_corrections(group: Group, step: int) -> tuple[float, float]:

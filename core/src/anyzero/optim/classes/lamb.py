@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anyzero.optim.classes.base import Group, PlainOptimizer, bias_corrections
+from anyzero.optim.classes.base import Group, PlainOptimizer, bias_corrections, exact
 
 
 class Lamb(PlainOptimizer):
@@ -45,7 +45,7 @@ class Lamb(PlainOptimizer):
             return
         for parameter, gradient, group in stepping:
             self._advance_moments(parameter, gradient, group)
-            pair = parameter, self._direction(parameter, group)
+            pair = exact(parameter), self._direction(parameter, group)
             norms += [torch.linalg.vector_norm(tensor).float() for tensor in pair]
         squares = torch.stack([norm.to(norms[0].device) for norm in norms]).square()
         if sum_over_ranks:

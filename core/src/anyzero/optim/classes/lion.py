@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from anyzero.optim.classes.base import PlainOptimizer
+from anyzero.optim.classes.base import PlainOptimizer, rounding_once
 
 
 class Lion(PlainOptimizer):
@@ -21,6 +21,7 @@ class Lion(PlainOptimizer):
     def _update(self) -> None:
         for parameter, gradient, group in self._with_gradients():
             mean, (beta1, beta2) = self._advance(parameter, "exp_avg")["exp_avg"], group["betas"]
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            parameter.sub_(mean.lerp(gradient, 1 - beta1).sign_(), alpha=group["lr"])
+            with rounding_once(parameter) as weights:
+                weights.mul_(1 - group["lr"] * group["weight_decay"])
+                weights.sub_(mean.lerp(gradient, 1 - beta1).sign_(), alpha=group["lr"])
             mean.lerp_(gradient, 1 - beta2)

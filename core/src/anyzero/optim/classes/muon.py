@@ -7,7 +7,7 @@ import torch
 
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.optim.classes.adam import Adam
-from anyzero.optim.classes.base import Group, PlainOptimizer
+from anyzero.optim.classes.base import Group, PlainOptimizer, exact, rounding_once
 
 MUON_DEFAULTS = {"lr": 0.02, "momentum": 0.95, "weight_decay": 0.0, "ns_method": "gram"}
 ADAM_DEFAULTS = {
@@ -36,16 +36,18 @@ class Muon(Adam):
             super()._update_one(parameter, gradient, group)
             return
         state = self.state[parameter]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(parameter)
-        momentum = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
+        if state.get("momentum_buffer") is None:
+            state["momentum_buffer"] = torch.zeros_like(gradient)
+        state["momentum_buffer"] = momentum = exact(state["momentum_buffer"])
+        momentum.lerp_(gradient, 1 - group["momentum"])
         direction = gradient.lerp(momentum, group["momentum"])
         # A convolution's filters are the rows of one matrix. Other tensors are stacks of matrices.
         matrices = direction.flatten(1) if direction.dim() == 4 else direction
         rows, columns = matrices.shape[-2:]
         direction = _orthogonalise(matrices, group["ns_method"]).reshape(parameter.shape)
-        parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        parameter.sub_(direction, alpha=group["lr"] * max(1, rows / max(1, columns)) ** 0.5)
+        with rounding_once(parameter) as weights:
+            weights.mul_(1 - group["lr"] * group["weight_decay"])
+            weights.sub_(direction, alpha=group["lr"] * max(1, rows / max(1, columns)) ** 0.5)
 
 
 def _orthogonalise(matrices: torch.Tensor, method: str) -> torch.Tensor:

@@ -83,6 +83,9 @@ def _checked(schema: type[ParamsT], given: Mapping[str, Any], name: str) -> Para
     params = validate(schema, given, "optimizer.params.")
     for key in params.model_extra or {}:
         warn(f"The config key 'optimizer.params.{key}' is ignored: {name} has no such setting.")
+    for key in ("lr", "muon_lr", "adam_lr"):
+        if key in schema.model_fields and key in given and given[key] is None:
+            warn(f"optimizer.params.{key} is null, so {name} uses its default. Give it a number.")
     return params
 
 

@@ -1,1 +1,1 @@
-"""Learning how an unknown optimizer behaves, from trial steps of a copy of it."""
+"""Learning what an unknown optimizer needs, from the operators that its step runs."""

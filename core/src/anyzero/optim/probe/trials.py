@@ -3,13 +3,16 @@
 import inspect
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from anyzero.hal.accelerator import get_accelerator
+from anyzero.optim._torch_private import without_compiler
 from anyzero.optim.kinds import start_state
 
 _STEPS = 8  # some optimizers adapt only after their first few
@@ -19,32 +22,54 @@ _SHARED = (nn.Parameter, nn.Module, Optimizer, type)
 
 
 class Twin:
-    """An optimizer's class and one of its groups, over one tensor, without its state or hooks."""
+    """An optimizer's class and attributes, over other groups, without its state or hooks."""
 
     def __init__(
         self,
         optimizer: Optimizer,
-        group: Mapping[str, Any],
-        tensor: torch.Tensor,
+        groups: Sequence[Mapping[str, Any]],
         copy: Callable[[Any], Any] = lambda value: value,
     ) -> None:
-        self._tensor, self._twin = tensor, object.__new__(type(optimizer))
+        self.optimizer = twin = object.__new__(type(optimizer))
         for name, value in vars(optimizer).items():
-            if name not in _NOT_TAKEN:
-                vars(self._twin)[name] = value if name.endswith("_hooks") else copy(value)
-        group = {key: copy(value) for key, value in group.items() if key != "params"}
+            if name not in _NOT_TAKEN and not inspect.isfunction(getattr(type(twin), name, None)):
+                vars(twin)[name] = value if name.endswith("_hooks") else copy(value)
+        own = [{k: list(v) if k == "params" else copy(v) for k, v in g.items()} for g in groups]
+        for group in own:
+            group.pop("param_names", None)
         # This also gives it empty state and hooks of its own.
-        Optimizer.__init__(self._twin, [{**group, "params": [tensor]}], dict(self._twin.defaults))
-        start_state(self._twin, tensor)
+        Optimizer.__init__(twin, own, dict(twin.defaults))
+        for group in own:
+            for tensor in group["params"]:
+                start_state(twin, tensor)
 
-    @property
-    def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = self._twin.state[self._tensor]
-        return state
+    def step(self) -> None:
+        type(self.optimizer).step(self.optimizer)
 
-    def step(self, gradient: torch.Tensor) -> None:
-        self._tensor.grad = gradient
-        type(self._twin).step(self._twin)
+
+def twin_for_trial(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -> Twin:
+    """A twin that shares nothing with the optimizer, and is ready to move its tensors."""
+    twin = Twin(optimizer, groups, _copy_of)
+    for group in twin.optimizer.param_groups:
+        if (rate := group.get("lr")) is not None:  # a warm-up's 0 would hide everything
+            group["lr"] = rate * 0 + 0.01
+    train = getattr(twin.optimizer, "train", None)
+    if inspect.ismethod(train) and inspect.signature(train).parameters.keys() <= {"mode"}:
+        train()  # a schedule-free optimizer does not step without it
+    return twin
+
+
+@contextmanager
+def on_trial() -> Iterator[None]:
+    """Around a twin's steps. They compile nothing, and leave the random numbers as they were."""
+    accelerator = get_accelerator()
+    on_host, on_device = torch.get_rng_state(), accelerator.get_rng_state()
+    try:
+        with torch.inference_mode(False), torch.no_grad(), without_compiler():
+            yield
+    finally:
+        accelerator.set_rng_state(on_device)
+        torch.set_rng_state(on_host)
 
 
 def samples(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
@@ -59,14 +84,13 @@ def try_out(
     optimizer: Optimizer, group: Mapping[str, Any], samples: torch.Tensor
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     """How far a twin's steps move the first sample, and the state that they leave."""
-    values = samples[0].clone()
-    # A warm-up may have set the rate to 0, which would hide everything.
-    group = group if group.get("lr") is None else {**group, "lr": 0.01}
-    twin = Twin(optimizer, group, values, _copy_of)
-    with torch.no_grad():
+    with on_trial():
+        values = samples[0].clone()
+        twin = twin_for_trial(optimizer, [{**group, "params": [values]}])
         for gradient in samples[1:]:
-            twin.step(gradient.clone())
-    return values - samples[0], twin.state
+            values.grad = gradient.clone()
+            twin.step()
+    return values - samples[0], twin.optimizer.state[values]
 
 
 def _copy_of(value: Any) -> Any:

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from anyzero.optim.grad_stats import GradStats
 from anyzero.optim.kinds import is_made_for_placeholder
-from anyzero.optim.shards import FlatShard, ParamShard
+from anyzero.optim.packing import is_wrapper_tensor
+from anyzero.optim.shards import FlatShard, ParamShard, are_whole
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
@@ -20,6 +21,13 @@ class Rule(ABC):
 
     def __init__(self, optimizer: Optimizer, shards: Sequence[FlatShard]) -> None:
         self._optimizer, self._shards = optimizer, shards
+        self._params = [param for shard in shards for param in shard.params]
+        self.store: dict[Any, Any] = optimizer.state
+        """The dict that the optimizer made for its state."""
+        self.stand_ins: list[torch.Tensor] = []
+        """If the optimizer's own step is run, the tensor that it is given for each parameter."""
+        self.is_replicated = are_whole(shards)
+        """Whether every rank keeps all of the state."""
 
     @abstractmethod
     def step(self, stats: GradStats) -> None:
@@ -40,6 +48,25 @@ class Rule(ABC):
     @abstractmethod
     def state_tensors(self) -> list[Array]: ...
 
+    @abstractmethod
+    def entries(self, param: ParamShard) -> dict[str, Any]:
+        """As `state_of`, but as torch keeps them, and with the same keys on every rank."""
+
+    @abstractmethod
+    def set_entry(self, param: ParamShard, key: str, value: Any) -> None:
+        """Of a tensor that has the parameter's shape, it keeps this rank's share."""
+
+    @abstractmethod
+    def drop_entry(self, param: ParamShard, key: str) -> None: ...
+
+    def span_of(self, param: ParamShard) -> slice:
+        """The positions in the flattened parameter for which this rank keeps state."""
+        return param.in_parameter
+
+    def assemble(self, param: ParamShard, local: LocalSlice) -> torch.Tensor:
+        """A whole tensor of state, from every rank's slice. Collective."""
+        return param.flat.assemble(local)
+
     def views_of_master(self, flat: Flat) -> list[torch.Tensor]:
         """The views of the flat's master that the rule keeps. They must move when it does."""
         return []
@@ -47,11 +74,12 @@ class Rule(ABC):
     def is_shaped(self, param: ParamShard, key: str, value: Any, shape: torch.Size) -> bool:
         """Whether a value has one element for each of a tensor's. A count can look as if it had."""
         fits = isinstance(value, torch.Tensor) and value.shape == shape
-        return fits and (shape.numel() > 1 or self.keys_of(param).get(key, key != "step"))
+        fits = fits and not is_wrapper_tensor(value)
+        return fits and (shape.numel() != 1 or self.keys_of(param).get(key, key != "step"))
 
     def adopt_state(self, param: ParamShard) -> None:
         """Take over the state that the optimizer already has for the whole parameter."""
-        state = self._optimizer.state.pop(param.parameter, {})
+        state = self.store.pop(param.parameter, {})
         state = {key: value for key, value in state.items() if value is not None}
         if not state or is_made_for_placeholder(state):
             return

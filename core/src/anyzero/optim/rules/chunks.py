@@ -33,9 +33,9 @@ class ShardState:
             if value or place is not Place.DISK:
                 arrays.fill(self.tensors[key], slice(None), value)
 
-    def reset(self, param: ParamShard, value: float) -> None:
-        for tensor in self.tensors.values():
-            arrays.fill(tensor, param.in_shard, value)
+    def reset(self, param: ParamShard, value: float, keys: Sequence[str]) -> None:
+        for key in keys:
+            arrays.fill(self.tensors[key], param.in_shard, value)
 
     def local_slices(self, param: ParamShard) -> dict[str, LocalSlice]:
         return {

@@ -1,5 +1,6 @@
 """An element-wise optimizer as one fused op for each shard."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero.hal.ops import SegmentTable, StepControl, StepOp
+from anyzero.optim.classes.base import PlainOptimizer
 from anyzero.optim.grad_stats import GradStats
 from anyzero.optim.kinds import initial_value
 from anyzero.optim.rules.base import Rule
@@ -33,13 +35,17 @@ class FusedRule(Rule):
         if any(state.is_offloaded for state in self._states.values()):
             self._host_op = load_host_op(formula)
             self._ring = Ring(shards[0].gradient.flat.tiers)
-        self._params = [param for shard in shards for param in shard.params]
         self._counts: dict[int, int] = {}
         """The steps taken by each parameter that has state. The host can read them at once."""
+        self._count_tensors: dict[int, torch.Tensor] = {}
+        """The counts that a script has been given, and may write to."""
+        self._dropped = defaultdict[int, set[str]](set)
+        """The keys that a script has deleted. They start again at the parameter's next step."""
         self._read_groups()
 
     def step(self, stats: GradStats) -> None:
         groups = self._read_groups()
+        self._counts.update({index: int(count) for index, count in self._count_tensors.items()})
         counts = [self._counts.get(param.index, 0) + 1 for param in self._params]
         steps = stats.send(counts, torch.int32) * stats.used
         self._update([s for s in self._shards if s.gradient.is_reduced], groups, stats, steps)
@@ -49,6 +55,9 @@ class FusedRule(Rule):
         for param, count, used in zip(self._params, counts, stats.outcome.used, strict=True):
             if used and keeps_state[param.group]:
                 self._counts[param.index] = count
+                self._dropped.pop(param.index, None)
+        for index, tensor in self._count_tensors.items():
+            tensor.fill_(self._counts[index])
         # An empty step, for the hooks and the scheduler that watch the caller's optimizer.
         with standing_in(self._optimizer, [[] for _ in groups]):
             self._optimizer.step()
@@ -78,25 +87,64 @@ class FusedRule(Rule):
                 self._host_op(chunk, control(away[state], decisions), groups)
 
     def keys_of(self, param: ParamShard) -> dict[str, bool]:
-        return dict.fromkeys(self._op.state_names, True)
+        step = {"step": False} if self._formula.has_step else {}
+        return step | dict.fromkeys(self._op.state_names, True)
 
     def state_of(self, param: ParamShard) -> dict[str, Any]:
         if param.index not in self._counts:
             return {}
-        step = {"step": self._counts[param.index]} if self._formula.has_step else {}
+        count = int(self._count_tensors.get(param.index, self._counts[param.index]))
+        step = {"step": count} if self._formula.has_step else {}
         return {**step, **self._states[param.flat].local_slices(param)}
 
     def replace_state(
         self, param: ParamShard, shaped: Mapping[str, torch.dtype], plain: Mapping[str, Any]
     ) -> dict[str, LocalSlice]:
         state = self._states[param.flat]
+        self._count_tensors.pop(param.index, None)
+        self._dropped.pop(param.index, None)
         if self._counts.pop(param.index, None) is not None:
-            state.reset(param, initial_value(self._optimizer))
+            state.reset(param, initial_value(self._optimizer), self._op.state_names)
         if not shaped:
             return {}
         self._allocate()
         self._counts[param.index] = int(plain.get("step", 1)) if self._formula.has_step else 1
         return state.local_slices(param)
+
+    @torch.inference_mode(False)
+    def entries(self, param: ParamShard) -> dict[str, Any]:
+        state = self.state_of(param)
+        if "step" in state and not isinstance(self._optimizer, PlainOptimizer):  # torch's is one
+            count = torch.tensor(float(state["step"]), dtype=torch.float64, device="cpu")
+            state["step"] = self._count_tensors.setdefault(param.index, count)
+        return {k: v for k, v in state.items() if k not in self._dropped.get(param.index, ())}
+
+    def set_entry(self, param: ParamShard, key: str, value: Any) -> None:
+        if value is None:
+            self.drop_entry(param, key)
+            return
+        if param.index not in self._counts:
+            self._allocate()
+            self._counts[param.index] = 0 if self._formula.has_step else 1
+            self._dropped[param.index] = set(self.keys_of(param))
+        self._dropped[param.index].discard(key)
+        if key == "step":
+            self._count_tensors.pop(param.index, None)
+            self._counts[param.index] = int(value)
+        else:
+            whole = torch.as_tensor(value).expand(param.segment.shape)
+            self._states[param.flat].local_slices(param)[key].write_share_of(whole)
+
+    def drop_entry(self, param: ParamShard, key: str) -> None:
+        if param.index not in self._counts:
+            return
+        if key == "step":
+            self.set_entry(param, key, 0)
+        else:
+            self._states[param.flat].reset(param, initial_value(self._optimizer), [key])
+        self._dropped[param.index].add(key)
+        if self._dropped[param.index] == self.keys_of(param).keys():
+            self.replace_state(param, {}, {})
 
     def state_tensors(self) -> list[Array]:
         return [tensor for state in self._states.values() for tensor in state.tensors.values()]

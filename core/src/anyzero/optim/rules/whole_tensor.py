@@ -26,8 +26,11 @@ class LambRule(TorchRule):
         super().__init__(optimizer, shards)
         self._transport = transport
 
-    def _update(self, params: list[ParamShard]) -> None:
-        self._step_on(params, sum_over_ranks=self._sum)
+    def _keeps(self, param: ParamShard) -> bool:
+        return True
+
+    def _update(self, used: list[ParamShard]) -> None:
+        self._step_on(used, sum_over_ranks=self._sum)
 
     def _sum(self, squares: torch.Tensor) -> None:
         on_device = squares.to(self._transport.device)
@@ -43,9 +46,9 @@ class MuonRule(TorchRule):
     than three such matrices at a time.
     """
 
-    def _update(self, params: list[ParamShard]) -> None:
-        super()._update([param for param in params if not self._spans_shards(param)])
-        for _, of_flat in groupby(filter(self._spans_shards, params), lambda param: param.flat):
+    def _update(self, used: list[ParamShard]) -> None:
+        super()._update([param for param in used if not self._spans_shards(param)])
+        for _, of_flat in groupby(filter(self._spans_shards, used), lambda param: param.flat):
             # All of a flat's are sent before any is stepped, so that the ranks work side by side.
             for matrix in list(filter(None, map(self._assemble, of_flat))):
                 self._step_whole(*matrix)
@@ -57,8 +60,8 @@ class MuonRule(TorchRule):
     def _assemble(self, param: ParamShard) -> tuple[ParamShard, torch.Tensor, torch.Tensor] | None:
         """The whole gradient and momentum, on the ranks that need them. Collective."""
         master = self._masters[param.index]
-        state = self._optimizer.state[master]
-        if not state:
+        state = self.live_state(param)
+        if state.get(_MOMENTUM) is None:
             state[_MOMENTUM] = torch.zeros_like(master)
         assert master.grad is not None
         gradient = param.flat.assemble(param.local_slice(master.grad))
@@ -71,8 +74,9 @@ class MuonRule(TorchRule):
         master, span = self._masters[param.index], param.in_parameter
         weights = torch.zeros_like(gradient)  # the direction does not depend on them
         weights.view(-1)[span].copy_(master)
-        twin = Twin(self._optimizer, self._optimizer.param_groups[param.group], weights)
-        twin.state[_MOMENTUM] = momentum
-        twin.step(gradient)
+        group = self._optimizer.param_groups[param.group]
+        twin = Twin(self._optimizer, [{**group, "params": [weights]}])
+        weights.grad, twin.optimizer.state[weights][_MOMENTUM] = gradient, momentum
+        twin.step()
         master.copy_(weights.view(-1)[span])
-        self._optimizer.state[master][_MOMENTUM].copy_(momentum.view(-1)[span])
+        self.live_state(param)[_MOMENTUM].copy_(momentum.view(-1)[span])

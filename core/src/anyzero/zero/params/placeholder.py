@@ -131,7 +131,7 @@ class _Placeholder:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, _name_of(func)
+        kwargs, name = kwargs or {}, name_of(func)
         if name in _ABOUT_SHAPE and args:
             owner = owner_of(args[0])
             # Scripts choose what to decay by `ndim`, and take a `numel` of 0 to mean sharded.
@@ -176,7 +176,7 @@ class _PlaceholderState(_PlaceholderData):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if _name_of(func) not in (*_INDIFFERENT, *_ABOUT_SHAPE):
+        if name_of(func) not in (*_INDIFFERENT, *_ABOUT_SHAPE):
             _refuse_saving()
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -184,7 +184,7 @@ class _PlaceholderState(_PlaceholderData):
         return "<a sharded parameter>"
 
 
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
     """A function's or an attribute's name. Assigning to `.data` is called `data=`."""
     name: str = getattr(func, "__name__", "")
     if name not in ("__get__", "__set__"):
