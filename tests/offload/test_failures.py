@@ -1,13 +1,16 @@
 """Folders that will not do, disks that fail, and memory that cannot be pinned."""
 
+import copy
 import os
 import resource
 import shutil
 import signal
 import warnings
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import anyzero
@@ -173,3 +176,57 @@ def lend_from_a_broken_file(folder):
 
 def test_an_engine_that_never_steps_still_reports_a_failed_read(tmp_path):
     run_on("shm", 2, lend_from_a_broken_file, tmp_path)
+
+
+@contextmanager
+def files_of_at_most(nbytes):
+    """The disk then looks roomy and is not, as when it fills just after the look."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def start_as_the_disk_fills(folder):
+    def start(swap):
+        config = Offloading(offload=tiers("nvme", "nvme", swap)).config(3)
+        return anyzero.initialize(model=model, optimizer=adamw(model), config=config)[0]
+
+    trial = Offloading(optimizer=adamw, offload=tiers("nvme", "nvme", folder / "trial"))
+    run_steps(engine := trial.new_engine(3), [0])
+    sizes = {link.stat().st_size for link in swap_descriptors(folder / "trial")}
+    model = trial.new_model(seed=dist.get_rank())
+    before = copy.deepcopy(model.state_dict())
+    for size, key in zip(sorted(sizes), ["offload_param", "offload_optimizer"], strict=True):
+        with (
+            files_of_at_most(size - 1) if dist.get_rank() else nullcontext(),
+            pytest.raises(ConfigError, match=f"{key}.nvme_path .* need [0-9,]+ bytes") as caught,
+        ):
+            start(folder / "swap")
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+        assert caught.traceback and not swap_descriptors(folder / "swap")
+    with files_of_at_most(max(sizes)):
+        norms = run_steps(engine := start(folder / "swap"), range(3))
+    return [(weights_of(engine), norms)]
+
+
+def test_a_disk_that_fills_after_the_check_leaves_the_model_whole(tmp_path):
+    results = run_on("shm", 2, start_as_the_disk_fills, tmp_path)
+    assert_matches_reference(Offloading(optimizer=adamw), results)
+
+
+def build_as_the_disk_fills(folder):
+    config = Offloading(offload=tiers("none", "nvme", folder)).config(3)
+    with (
+        files_of_at_most(8192),
+        pytest.raises(ConfigError, match=r"offload_param\.nvme_path .* need more bytes"),
+        anyzero.zero.Init(config=config),
+    ):
+        LanguageModel()
+
+
+def test_a_disk_that_fills_under_zero_init_is_named(tmp_path):
+    run_on("shm", 1, build_as_the_disk_fills, tmp_path)

@@ -51,6 +51,7 @@ class ShardedModel:
         blueprint: Blueprint,
         groups: Mapping[Distribution, ShardGroup],
         transport: Transport,
+        tiers: Tiers,
     ) -> None:
         self.module, self.policy, self.transport = model, blueprint.policy, transport
         self.serial_number = next(_serial_numbers)
@@ -60,9 +61,7 @@ class ShardedModel:
         accelerator, config = transport.accelerator, self.policy.config
         self.accumulation = AccumulationState(self.policy.accumulation_steps)
         self.pool, self.offloader = accelerator.create_storage_pool(), StateOffloader(accelerator)
-        self.tiers = Tiers(
-            config.parameter_offload, config.optimizer_offload, accelerator, transport.device
-        )
+        self.tiers = tiers
         self.boxes: dict[str, Boxes] = {}
         """For each parameter or buffer that is split, by name."""
         specs = blueprint.specs

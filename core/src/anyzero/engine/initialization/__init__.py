@@ -31,7 +31,7 @@ from anyzero.engine.initialization.meshes import (
     warn_of_forgotten_specs,
     with_replicas,
 )
-from anyzero.engine.initialization.offloading import check_folders, suited_to
+from anyzero.engine.initialization.offloading import claim_tiers, suited_to
 from anyzero.engine.initialization.placement import move_own_state
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
@@ -140,13 +140,13 @@ def initialize(
     with coordinator.failing_together():
         move_own_state(model, device)
     blueprint = Blueprint(model, trainable, policy, specs)
-    check_folders(blueprint, kernels, coordinator)
+    tiers = claim_tiers(blueprint, kernels, coordinator, accelerator)
 
     activations._apply_config(settings.activation_checkpointing)
     intercept_attributes()
     transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
     with transport.together("initialize()"):
-        sharded = ShardedModel(model, blueprint, groups, transport)
+        sharded = ShardedModel(model, blueprint, groups, transport, tiers)
         redirect_modules(model)
         stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None
     accelerator.empty_cache()  # of the memory that the weights came in

@@ -18,6 +18,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 from anyzero._torch_private import is_viewed
 from anyzero.config.zero_schema import Offload
 from anyzero.zero.init.early import EarlyShard, early_shard_of
+from anyzero.zero.offload.arrays import Array
+from anyzero.zero.offload.folders import refusing_folder
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.tiers import Tier
 from anyzero.zero.owners import owner_of, unregister
@@ -35,7 +37,7 @@ class Construction:
         # Pinning would only slow it down: the shards move again in `initialize`.
         offload = offload.model_copy(update={"pin_memory": False})
         tier = Tier(offload, transport.accelerator, transport.device)
-        self._allocate = partial(tier.allocate, Place(offload.device))
+        self._allocate = partial(_allocate, tier, Place(offload.device))
         self._modules: list[weakref.ref[nn.Module]] = []
         self._shards = weakref.WeakKeyDictionary[EarlyShard, None]()
         self._open: dict[EarlyShard, nn.Parameter] = {}
@@ -138,6 +140,14 @@ class Construction:
             unregister(parameter)
             marks.unmark(parameter)
             parameter.data = parameter.data.to(self._transport.device, self._dtype)
+
+
+def _allocate(tier: Tier, place: Place, length: int, dtype: torch.dtype) -> Array:
+    """A model's size is not known until it is built, so its space cannot be claimed beforehand."""
+    if place is Place.DISK:
+        with refusing_folder("zero_optimization.offload_param", tier.folder, None):
+            return tier.allocate(place, length, dtype)
+    return tier.allocate(place, length, dtype)
 
 
 def _computed_from_outside(modules: list[nn.Module]) -> list[nn.Parameter]:

@@ -24,13 +24,19 @@ class SwapFile:
         self.staging = staging
         folder.mkdir(parents=True, exist_ok=True)
         self.file = self.io.open_temporary(folder)
-        self._length = 0
+        self._length = self._claimed = 0
+
+    def claim(self, nbytes: int) -> None:
+        """Take the disk's space for this many bytes of arrays, besides those that it holds."""
+        if self._length + nbytes > self._claimed:
+            self.file.reserve(self._length + nbytes)
+            self._claimed = self._length + nbytes
 
     def allocate(self, length: int, dtype: torch.dtype) -> "FileArray":
         """It starts as zeros. Its space is given back when all of the file's arrays have gone."""
         array = FileArray(self, self._length, length, dtype)
-        self._length += -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        self.file.reserve(self._length)
+        self.claim(nbytes := in_whole_pages(array.nbytes))
+        self._length += nbytes
         return array
 
 
@@ -90,6 +96,11 @@ class FileArray:
 
 
 Array: TypeAlias = torch.Tensor | FileArray
+
+
+def in_whole_pages(nbytes: int) -> int:
+    """What an array of that size takes in a swap file."""
+    return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def in_host_memory(array: Array) -> bool:

@@ -1,8 +1,11 @@
 """Refuse an `nvme_path` that cannot hold what it would be given."""
 
+import errno
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from anyzero.errors import ConfigError
@@ -19,15 +22,24 @@ def _nearest(folder: Path) -> Path:
 
 def check_folder(key: str, folder: Path, needed_bytes: int) -> None:
     """It is made if it is missing."""
-    free_bytes = shutil.disk_usage(_nearest(folder)).free
-    try:
+    with refusing_folder(key, folder, needed_bytes):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        problem = "is too small" if needed_bytes > free_bytes else None
+        if needed_bytes > shutil.disk_usage(folder).free:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@contextmanager
+def refusing_folder(key: str, folder: Path, needed_bytes: int | None) -> Iterator[None]:
+    """Turn the body's failure to take space in the folder into a `ConfigError`."""
+    free_bytes = shutil.disk_usage(_nearest(folder)).free
+    try:
+        yield
     except OSError as error:
-        problem = f"cannot be written to ({error.strerror})"
-    if problem:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        problem = "is too small" if is_full else f"cannot be written to ({error.strerror})"
+        needed = "more" if needed_bytes is None else f"{needed_bytes:,}"
         raise ConfigError(
             f"{key}.nvme_path is {str(folder)!r}, which {problem}: the ranks of this host need "
-            f"{needed_bytes:,} bytes, and {free_bytes:,} are free. Give it another folder."
-        )
+            f"{needed} bytes, and {free_bytes:,} are free. Give it another folder."
+        ) from None

@@ -24,15 +24,18 @@ class Tier:
     def __init__(self, section: Offload, accelerator: Accelerator, device: torch.device) -> None:
         self.accelerator, self.is_pinned = accelerator, section.pin_memory
         self.staging = PerThread(accelerator, self.is_pinned)
-        self._folder, self._device = Path(section.nvme_path or ""), device
+        self.folder, self._device = Path(section.nvme_path or ""), device
         self._swap: SwapFile | None = None
+
+    def claim(self, nbytes: int) -> None:
+        """Take space on the disk for arrays to come, so that making them cannot fail."""
+        self._open_swap().claim(nbytes)
 
     @torch.inference_mode(False)
     def allocate(self, place: Place, length: int, dtype: torch.dtype) -> Array:
         """In a file it starts as zeros, and elsewhere uninitialised."""
         if place is Place.DISK:
-            self._swap = self._swap or SwapFile(self._folder, self.staging)
-            return self._swap.allocate(length, dtype)
+            return self._open_swap().allocate(length, dtype)
         if place is Place.HOST:
             return host_memory(self.accelerator, length, dtype, self.is_pinned)
         return torch.empty(length, dtype=dtype, device=self._device)
@@ -43,6 +46,16 @@ class Tier:
 
     def let_go(self) -> None:
         self._swap = None
+
+    def close(self) -> None:
+        """Give the space back at once. No array may be in use."""
+        if self._swap:
+            self._swap.file.close()
+        self.let_go()
+
+    def _open_swap(self) -> SwapFile:
+        self._swap = self._swap or SwapFile(self.folder, self.staging)
+        return self._swap
 
 
 class Tiers:

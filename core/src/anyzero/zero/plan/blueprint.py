@@ -1,7 +1,7 @@
 """The flats that a model will have, worked out without any weights."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -64,23 +64,26 @@ class Blueprint:
         """The bytes in each place, if each parameter has that many tensors of optimizer state."""
         return self.weight_bytes() + self.training_bytes(state_tensors)
 
-    def weight_bytes(self) -> Counter[Place]:
+    def weight_bytes(self, padded: Callable[[int], int] = int) -> Counter[Place]:
+        """`padded` gives the room that one array takes, from its bytes."""
         totals = Counter[Place]()
         for flat in self.flats:
             length = flat.layout.size // self._partitions_of(flat)
-            totals[flat.places.weights] += length * flat.dtype.itemsize
+            totals[flat.places.weights] += padded(length * flat.dtype.itemsize)
         return totals
 
-    def training_bytes(self, state_tensors: int) -> Counter[Place]:
+    def training_bytes(
+        self, state_tensors: int, padded: Callable[[int], int] = int
+    ) -> Counter[Place]:
         """Gradients, master weights and optimizer state."""
         totals, policy = Counter[Place](), self.policy
         for flat in (flat for flat in self.flats if flat.trainable):
             layout, place = flat.layout, flat.places.optimizer
             length = layout.shard_size if policy.shards_optimizer else layout.size
             copies = state_tensors + (not flat.shares_master)
-            totals[place] += copies * length * flat.exact_dtype.itemsize
+            totals[place] += copies * padded(length * flat.exact_dtype.itemsize)
             if policy.shards_gradients:
-                totals[place] += length * policy.gradient_shard_dtype(flat.dtype).itemsize
+                totals[place] += padded(length * policy.gradient_shard_dtype(flat.dtype).itemsize)
             else:
                 totals[Place.DEVICE] += layout.size * policy.reduction_dtype(flat.dtype).itemsize
         return totals
