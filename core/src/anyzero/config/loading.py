@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from anyzero._text import brief
 from anyzero.config.keys import Key, classify, mark_of, sections, spellings
 from anyzero.config.schema import Config
 from anyzero.config.section import Section, is_auto, validate
@@ -36,7 +37,7 @@ def review(document: Mapping[str, Any], *, client_fills_auto: bool = False) -> R
     config = validate(Config, document)
     keys = list(classify(document, config))
     undecided = {key.path for key in keys if client_fills_auto and is_auto(key.value)}
-    warnings = [f"The config key {key.path!r} {key.warning}" for key in keys if key.warning]
+    warnings = [f"The config key {brief(key.path)} {key.warning}" for key in keys if key.warning]
     if f"{_ZERO}stage" not in undecided:
         warnings += _idle_offload(config)
     errors = list(_conflicts(config, undecided))

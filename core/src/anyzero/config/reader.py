@@ -1,29 +1,35 @@
 """Turn a config file into a dict. Like DeepSpeed, we read Hjson, of which JSON is a subset."""
 
+import math
 import os
+import time
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import hjson
 
+from anyzero._text import brief
 from anyzero.errors import ConfigError
 
 ConfigSource: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
+MAX_KEYS = 1_000
+MAX_VALUES = 10_000
+MAX_PARSE_SECONDS = 1.0
 COMMENT_PREFIXES = ("_", "#", "//", "$", "comment")
 
 
 def read_config(source: ConfigSource) -> dict[str, Any]:
     if not isinstance(source, Mapping | str | os.PathLike):
         raise ConfigError(f"The config must be a dict or a path, not a {type(source).__name__}.")
-    name = "The config" if isinstance(source, Mapping) else f"The config {os.fspath(source)!r}"
+    name = "The config" if isinstance(source, Mapping) else f"The config {brief(os.fspath(source))}"
     try:
         document = source if isinstance(source, Mapping) else _parse(_read_text(Path(source)))
-        _check_depth(document, MAX_DEPTH)
+        _check_size(document)
     except hjson.HjsonDecodeError as error:
         problem = f"does not parse, at line {error.lineno}, column {error.colno}: {error.msg}"
     except UnicodeDecodeError:
@@ -42,6 +48,8 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
 
 
 def _read_text(path: Path) -> str:
+    if "\0" in str(path):
+        raise ValueError("cannot be read: its path has a NUL character")
     with path.open(encoding="utf-8-sig") as file:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
@@ -53,26 +61,70 @@ def _read_text(path: Path) -> str:
 
 def _parse(text: str) -> Any:
     try:
-        return hjson.loads(text, object_pairs_hook=_without_duplicates)
+        return hjson.loads(
+            _TimedText(text),
+            object_pairs_hook=_without_duplicates,
+            parse_float=_finite,
+            parse_int=_whole,
+        )
     except IndexError:  # how hjson meets the end of the text inside a comment or a string
         raise hjson.HjsonDecodeError("Unexpected end of the file", text, len(text)) from None
+
+
+class _TimedText(str):
+    """Text that ends its parser's work when time is up. hjson is quadratic on some long lines."""
+
+    def __init__(self, text: str) -> None:
+        self._reads, self._deadline = 0, time.thread_time() + MAX_PARSE_SECONDS
+
+    def __getitem__(self, index: SupportsIndex | slice) -> str:
+        self._reads += 1
+        if self._reads % 64 == 0 and time.thread_time() > self._deadline:
+            raise ValueError(
+                f"takes over {MAX_PARSE_SECONDS:g} s to parse. Check that it is the right file"
+            )
+        return str.__getitem__(self, index)
+
+
+def _finite(number: str) -> float:
+    if math.isinf(value := float(number)):
+        raise ValueError(
+            f"has the number {brief(number)}, which is too large. For no limit, write Infinity"
+        )
+    return value
+
+
+def _whole(number: str) -> int:
+    _finite(number)
+    return int(number)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1 and not is_comment(key):
-            raise ValueError(f"gives the key {key!r} {count} times in one object. Keep one")
+            raise ValueError(f"gives the key {brief(key)} {count} times in one object. Keep one")
     return dict(pairs)
 
 
-def _check_depth(value: object, levels_left: int) -> None:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list):
-        if not levels_left:
-            raise RecursionError
-        for inner in value:
-            _check_depth(inner, levels_left - 1)
+def _check_size(document: object) -> None:
+    """Level by level, so that a dict that holds itself is no trouble."""
+    level, keys, values = [document], 0, 0
+    for _ in range(MAX_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, Mapping | list)]
+        if not containers:
+            return
+        keys += sum(len(each) for each in containers if isinstance(each, Mapping))
+        values += sum(map(len, containers))
+        if keys > MAX_KEYS or values > MAX_VALUES:
+            raise ValueError(
+                f"has more than {MAX_KEYS:,} keys or {MAX_VALUES:,} values. Keep data out of it"
+            )
+        level = [
+            value
+            for each in containers
+            for value in (each.values() if isinstance(each, Mapping) else each)
+        ]
+    raise RecursionError
 
 
 def is_comment(key: str) -> bool:

@@ -20,6 +20,7 @@ from anyzero.config.section import (
     Section,
     SectionHint,
     SwitchHint,
+    check_path,
     says_enabled,
     switched_on,
 )
@@ -145,6 +146,7 @@ class FileMonitor(Section):
     @field_validator("job_name")
     @classmethod
     def _stay_inside(cls, name: str, context: ValidationInfo) -> str:
+        check_path(name)
         path = PurePath(name)
         if context.data.get("enabled") and (path.anchor or ".." in path.parts):
             raise ValueError("Input should name a folder inside output_path, with no '..'")

@@ -16,7 +16,11 @@ from pydantic import (
     model_validator,
 )
 
+from anyzero._text import brief
 from anyzero.errors import ConfigError
+
+MAX_PATH_BYTES = 4096
+_MOST_PROBLEMS_SHOWN = 20
 
 DTYPE_SPELLINGS = {
     "float": "fp32",
@@ -72,6 +76,23 @@ def _number(value: object) -> object:
     return value.rstrip(",") if isinstance(value, str) else value
 
 
+def check_path(text: str) -> None:
+    """Raise unless the system could take it as a path."""
+    try:
+        encoded = os.fsencode(text)
+    except UnicodeEncodeError:
+        raise ValueError("Input should be a path, with only characters that one can hold") from None
+    if b"\0" in encoded:
+        raise ValueError("Input should be a path, with no NUL character")
+    if len(encoded) > MAX_PATH_BYTES:
+        raise ValueError(f"Input should be a path of at most {MAX_PATH_BYTES:,} bytes")
+
+
+def _location(path: Path) -> Path:
+    check_path(str(path))
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 DtypeName = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_number)]
@@ -80,7 +101,7 @@ Stage = Annotated[
 ]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 """Sizes are often written as `5e8`, and some clients compute ones with fractions."""
-Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
+Location = Annotated[Path, AfterValidator(_location)]
 OptionalLocation = Annotated[Location | None, BeforeValidator(lambda path: path or None)]
 
 AmountHint = Annotated[Amount | None, HintMark()]
@@ -120,11 +141,13 @@ def validate(model: type[ModelT], given: Mapping[str, Any], prefix: str = "") ->
         return model.model_validate(given)
     except ValidationError as error:
         lines = []
-        for problem in error.errors():
+        for problem in error.errors()[:_MOST_PROBLEMS_SHOWN]:
             path = prefix + ".".join(map(str, problem["loc"]))
             allowed = problem["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
             if problem["type"] == "model_type":
                 allowed = 'it should be a section, as in {"key": value}'
-            given_value = "missing" if problem["type"] == "missing" else repr(problem["input"])
+            given_value = "missing" if problem["type"] == "missing" else brief(problem["input"])
             lines.append(f"  {path} is {given_value}: {allowed}.")
+        if (rest := error.error_count() - len(lines)) > 0:
+            lines.append(f"  And {rest:,} more.")
         raise ConfigError("\n".join(["The config has a bad value:", *lines])) from None

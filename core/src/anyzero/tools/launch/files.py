@@ -1,35 +1,39 @@
 """The launcher's two files: the hostfile, and the variables that travel to other hosts."""
 
+import io
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from anyzero._text import brief
 from anyzero.errors import LaunchError
-from anyzero.tools.launch.job import MAX_SLOTS, Hosts
+from anyzero.tools.launch.job import MAX_HOSTS, MAX_RANKS, MAX_SLOTS, Hosts
 from anyzero.tools.launch.process import say
 
 # MPI's hostfiles may carry further settings, such as max_slots=8.
 _ENTRY = re.compile(r"(\S+)\s+slots=([0-9]{1,9})(?:\s+(?!slots=)[\w-]+=\S+)*")
 _HOST = re.compile(r"(\w[\w.\\-]*@)?[\w:][\w.:%-]*", re.ASCII)
+_LONGEST_HOST = 512  # a domain name has 253 characters, and a user's name may come before it
 
 DEEPSPEED_ENVIRONMENT_NAME = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
 
 _PREFIXES = "ANYZERO_ DS_ACCELERATOR GLOO_ MLFLOW MV2 NCCL PYTHON UCX".split()
-_ASSIGNMENT = re.compile(r"(?:export\s+)?([^\s=\0]+)\s*=\s*([^\0]*)")
+_ASSIGNMENT = re.compile(r"(?:export\s+)?([^\s=]+)\s*=\s*(.*)")
 _QUOTED = re.compile("\"[^\"]*\"|'[^']*'")
 
 
 def read_hostfile(path: Path) -> Hosts:
     hosts: Hosts = {}
     seen: set[str] = set()
+    all_slots = 0
     for place, line in _meaningful_lines(path, max_megabytes=1):
         if not (entry := _ENTRY.fullmatch(line.partition("#")[0].rstrip())):
             raise LaunchError(f"{place}: expected `HOST slots=COUNT`, and found {line[:80]!r}.")
         name, slots = entry[1], int(entry[2])
-        if not _HOST.fullmatch(name):
+        if len(name) > _LONGEST_HOST or not _HOST.fullmatch(name):
             raise LaunchError(
-                f"{place}: {name!r} is not a host name. One has letters, digits, dots and "
+                f"{place}: {brief(name)} is not a host name. One has letters, digits, dots and "
                 "hyphens, and does not begin with a hyphen."
             )
         if name.lower() in seen:
@@ -37,6 +41,12 @@ def read_hostfile(path: Path) -> Hosts:
         if slots > MAX_SLOTS:
             raise LaunchError(f"{place}: {name} has {slots} slots, and the most is {MAX_SLOTS}.")
         seen.add(name.lower())
+        all_slots += slots
+        if len(seen) > MAX_HOSTS or all_slots > MAX_RANKS:
+            raise LaunchError(
+                f"{place}: a hostfile may have {MAX_HOSTS:,} hosts, with {MAX_RANKS:,} slots in "
+                "all. List only this job's."
+            )
         hosts[name] = list(range(slots))
     if not hosts:
         raise LaunchError(f"{path} names no host. Give it a line `HOST slots=COUNT` for each.")
@@ -54,7 +64,7 @@ def read_environment_file(path: Path) -> dict[str, str]:
     """A later line wins, because Accelerate appends its variables at every launch."""
     variables = {}
     for place, line in _meaningful_lines(path, max_megabytes=16):
-        if not (assignment := _ASSIGNMENT.fullmatch(line)):
+        if "\0" in line or not (assignment := _ASSIGNMENT.fullmatch(line)):
             raise LaunchError(f"{place}: expected NAME=VALUE.")  # the line may hold a secret
         variables[assignment[1]] = assignment[2]
     if quoted := [name for name, value in variables.items() if _QUOTED.fullmatch(value)]:
@@ -74,18 +84,17 @@ def travelling_variables(backend_prefixes: Iterable[str]) -> dict[str, str]:
     return variables | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(folders))}
 
 
-def _meaningful_lines(path: Path, max_megabytes: int) -> list[tuple[str, str]]:
+def _meaningful_lines(path: Path, max_megabytes: int) -> Iterator[tuple[str, str]]:
     """The place and the text of each line that is neither blank nor a comment."""
     with path.open("rb") as file:
         content = file.read((max_megabytes << 20) + 1)
     if len(content) > max_megabytes << 20:
         raise LaunchError(f"{path} is over {max_megabytes} MB. Check that it is the right file.")
     try:
-        lines = [line.decode("utf-8-sig").strip() for line in content.splitlines()]
+        lines = io.StringIO(content.decode(), newline=None)
     except UnicodeDecodeError:
         raise LaunchError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return [
-        (f"{path}, line {number}", line)
-        for number, line in enumerate(lines, 1)
-        if line and not line.startswith("#")
-    ]
+    for number, line in enumerate(lines, 1):
+        # Files that were joined may have a byte order mark on any line.
+        if (text := line.removeprefix("\ufeff").strip()) and not text.startswith("#"):
+            yield f"{path}, line {number}", text

@@ -1,9 +1,13 @@
 """What every host is told about a job."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import islice
 
 LOOPBACK = "127.0.0.1"
 MAX_SLOTS = 1024
+MAX_HOSTS = 16_384
+MAX_RANKS = 262_144
 POLL_SECONDS = 0.1
 STOP_SECONDS = 45  # torch's agent gives workers 30 between asking them to stop and killing them
 
@@ -31,3 +35,9 @@ class JobSpec:
 
     def name_of(self, node: int) -> str:
         return list(self.hosts)[node]
+
+
+def name_hosts(hosts: Collection[str], most: int = 8) -> str:
+    """The first few, for a message."""
+    rest = f" and {len(hosts) - most:,} more" if len(hosts) > most else ""
+    return ", ".join(islice(hosts, most)) + rest

@@ -11,7 +11,7 @@ from anyzero.errors import AcceleratorError, LaunchError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.tools.launch.agent import run_node
 from anyzero.tools.launch.files import environment_files, read_hostfile, travelling_variables
-from anyzero.tools.launch.job import LOOPBACK, Hosts, JobSpec
+from anyzero.tools.launch.job import LOOPBACK, MAX_RANKS, Hosts, JobSpec, name_hosts
 from anyzero.tools.launch.network import is_this_host
 from anyzero.tools.launch.process import Interrupted, say
 from anyzero.tools.launch.slots import local_slots, narrow, parse_choice
@@ -77,10 +77,12 @@ class LaunchRequest:
             raise LaunchError("No slot is left to run on. Check the hostfile and --exclude.")
         if self.num_nodes > len(hosts):
             raise LaunchError(
-                f"--num_nodes is {self.num_nodes}, but the only hosts are {', '.join(hosts)}. "
+                f"--num_nodes is {self.num_nodes}, but the only hosts are {name_hosts(hosts)}. "
                 "List them all in a --hostfile."
             )
         names = list(hosts)[: self.num_nodes if self.num_nodes > 0 else None]
+        if len(names) * self.num_gpus > MAX_RANKS:
+            raise LaunchError(f"A job may have {MAX_RANKS:,} ranks. Give a smaller --num_gpus.")
         return {name: list(range(self.num_gpus)) or hosts[name] for name in names}
 
     def _refuse_contradictions(self) -> None:

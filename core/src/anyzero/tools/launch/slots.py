@@ -7,7 +7,7 @@ from collections.abc import MutableMapping
 from anyzero.errors import LaunchError
 from anyzero.hal.accelerator import Accelerator
 from anyzero.hal.accelerator.interface import sharing_was_asked_for
-from anyzero.tools.launch.job import Hosts
+from anyzero.tools.launch.job import Hosts, name_hosts
 
 _CHOICE = re.compile(r"([^:]+)(?::\s*([0-9]{1,4}(?:\s*,\s*[0-9]{1,4})*))?")
 
@@ -29,11 +29,11 @@ def narrow(pool: Hosts, choice: Hosts, keeps: bool) -> Hosts:
     """The pool with only the chosen slots, or without them."""
     for name, slots in choice.items():
         if name not in pool:
-            raise LaunchError(f"There is no host {name!r}. The hosts are {', '.join(pool)}.")
+            raise LaunchError(f"There is no host {name!r}. The hosts are {name_hosts(pool)}.")
         if absent := sorted({*slots} - {*pool[name]}):
             count = len(pool[name])
             raise LaunchError(f"{name} has no slot {absent[0]}. It has {count}, counted from 0.")
-    chosen = {name: slots or pool[name] for name, slots in choice.items()}
+    chosen = {name: set(slots or pool[name]) for name, slots in choice.items()}
     return {
         name: [slot for slot in slots if (slot in chosen.get(name, ())) == keeps]
         for name, slots in pool.items()
