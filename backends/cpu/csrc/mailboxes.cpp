@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <climits>
@@ -24,6 +25,9 @@ namespace {
 
 constexpr size_t kPage = 4096;
 constexpr timespec kNap = {0, 50'000'000};  // how soon a sleeping rank notices a death or Ctrl-C
+// A longer nap means that this process was suspended. The whole job may have been, so the rest of
+// that time does not count towards the timeout.
+constexpr double kLongestNapSeconds = 1;
 
 // A rank holds a lock on the byte at its own index. The kernel drops the lock however the process
 // ends, even if it lingers as a zombie, and forked children do not inherit it.
@@ -108,20 +112,23 @@ bool Mailboxes::is_present(int peer) const {
 void Mailboxes::wait_for(int peer, const Subject& subject) const {
   if (has_posted(peer)) return;
   using Clock = std::chrono::steady_clock;
-  const auto waited = [start = Clock::now()] {
+  const auto elapsed = [start = Clock::now()] {
     return std::chrono::duration<double>(Clock::now() - start).count();
   };
-  while (waited() < patience_.spin_seconds) {
+  while (elapsed() < patience_.spin_seconds) {
     if (has_posted(peer)) return;
     relax();
   }
   Header& theirs = header(peer);
-  for (;;) {
+  for (double waited = 0, last_woken = 0;;) {
     ++theirs.sleepers;
     syscall(SYS_futex, &theirs.posted, FUTEX_WAIT, round_ - 1, &kNap, nullptr, 0);
     --theirs.sleepers;
     if (has_posted(peer)) return;
-    throw_if_hopeless(subject, waited());
+    const double now = elapsed();
+    waited += std::min(now - last_woken, kLongestNapSeconds);
+    last_woken = now;
+    throw_if_hopeless(subject, waited);
     patience_.poll();
   }
 }

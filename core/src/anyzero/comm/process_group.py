@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from anyzero.comm.schedulers import (
@@ -15,15 +16,18 @@ from anyzero.comm.schedulers import (
     refuse_ranks_that_would_train_apart,
     task_has_its_own_device,
 )
-from anyzero.errors import AcceleratorError, ConfigError
+from anyzero.errors import AcceleratorError, CommunicationError, ConfigError
 from anyzero.hal.accelerator import Accelerator, get_accelerator
 from anyzero.hal.accelerator.interface import device_for
 from anyzero.hal.collectives.interface import collective_timeout, set_collective_timeout
 from anyzero.hal.plugins.selection import VARIABLE, selected_backend
 from anyzero.mesh.coordinator import Coordinator
+from anyzero.mesh.store_client import SilentStoreError, connect_within
+from anyzero.mesh.store_server import turn_away_strays
 
 DEFAULT_PORT = 29500
 LAUNCHER_PORT_VARIABLE = "ANYZERO_LAUNCHER_PORT"
+_SECONDS_BETWEEN_LOOKS = 2.0  # seldom, since the thread competes with training
 
 _has_no_launcher = False  # then LOCAL_RANK is our own, and the script chooses the device
 
@@ -101,10 +105,28 @@ def _meet(init_method: str, rank: int, world_size: int) -> Any:
         # The script chose a port of its own, so rank 0 must serve it, and not the launcher.
         os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     # Before there is a group: two vendors' libraries would wait for each other until the timeout.
-    store, _, _ = next(rendezvous(init_method, rank, world_size, timeout=collective_timeout()))
+    store = _open_store(init_method, rank, world_size)
     store.set_timeout(collective_timeout())
     require_one_backend(Coordinator.on_store(store, rank, world_size))
     return dist.PrefixStore("default_pg", store)  # type: ignore[attr-defined]
+
+
+def _open_store(init_method: str, rank: int, world_size: int) -> Any:
+    def connect() -> Any:
+        return next(rendezvous(init_method, rank, world_size, timeout=collective_timeout()))[0]
+
+    if rank == 0:
+        store = connect()
+        if isinstance(store, TCPStore):  # it serves that store, unless a launcher does
+            turn_away_strays(store.port, _SECONDS_BETWEEN_LOOKS)
+        return store
+    try:
+        return connect_within(collective_timeout().total_seconds(), connect)
+    except SilentStoreError as error:
+        raise CommunicationError(
+            f"Rank {rank} cannot join the store at which the ranks meet. {error} Check that rank 0 "
+            "has started and is not frozen, and that MASTER_ADDR and MASTER_PORT lead to it."
+        ) from None
 
 
 def _select_device(accelerator: Accelerator) -> None:

@@ -1,10 +1,9 @@
 """The job's one control channel. Its messages stay on the host, and never pass through a device."""
 
 import ipaddress
-import socket
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from anyzero.hal.collectives.interface import Group
 from anyzero.hal.host import address_towards, this_host
 from anyzero.mesh._torch_private import store_of
 from anyzero.mesh.store_channel import StoreChannel
+from anyzero.mesh.store_server import serving_briefly
 
 _CONNECT_TIMEOUT = timedelta(seconds=5)
 
@@ -193,29 +193,26 @@ def _with_own_store(coordinator: Coordinator, store: Any) -> Coordinator:
     while hasattr(shared, "underlying_store"):
         shared = shared.underlying_store
     own, offer = None, None
-    if coordinator.rank == 0 and isinstance(shared, TCPStore):
-        with suppress(OSError, dist.DistError):
-            own = _serve_store(address_towards(shared.host))
-            offer = own.host, own.port, this_host().network
-    if (offer := coordinator.broadcast(offer)) is None:
-        return coordinator
-    address, port, network = offer
-    is_reachable = network == this_host().network or not ipaddress.ip_address(address).is_loopback
-    if coordinator.rank != 0 and is_reachable:
-        with suppress(dist.DistError):
-            own = TCPStore(address, port, timeout=_CONNECT_TIMEOUT)
-    if not all(coordinator.exchange(own is not None)) or own is None:
-        return coordinator
+    with ExitStack() as open_port:
+        if coordinator.rank == 0 and isinstance(shared, TCPStore):
+            with suppress(OSError, dist.DistError):
+                own = open_port.enter_context(serving_briefly(address_towards(shared.host)))
+                offer = own.host, own.port, this_host().network
+        if (offer := coordinator.broadcast(offer)) is None:
+            return coordinator
+        if coordinator.rank != 0:
+            own = _connect(*offer)
+        if not all(coordinator.exchange(own is not None)) or own is None:
+            return coordinator
     own.set_timeout(store.timeout)
     return Coordinator.on_store(own, coordinator.rank, coordinator.size)
 
 
-def _serve_store(address: str) -> TCPStore:
-    """It listens on that address alone. torch's own socket would listen on every interface."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family)
-    port = listener.getsockname()[1]
-    return TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
+def _connect(address: str, port: int, network: str) -> TCPStore | None:
+    if network == this_host().network or not ipaddress.ip_address(address).is_loopback:
+        with suppress(dist.DistError):
+            return TCPStore(address, port, timeout=_CONNECT_TIMEOUT)
+    return None
 
 
 _coordinators = weakref.WeakKeyDictionary[Any, Coordinator]()

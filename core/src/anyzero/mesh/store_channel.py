@@ -10,6 +10,7 @@ other threads of this process.
 
 import copy
 import json
+import math
 import os
 import secrets
 import threading
@@ -26,12 +27,14 @@ from torch.distributed.constants import default_pg_timeout
 from anyzero.errors import CommunicationError
 from anyzero.hal.collectives.interface import collective_timeout
 from anyzero.hal.host import this_host
+from anyzero.mesh.stopwatch import Stopwatch
+from anyzero.mesh.store_client import SilentStoreError, StoreClient
 
 SILENCE_SECONDS = 60.0
 """How long a rank that sends heartbeats may go without one, before it is taken for dead."""
 _HEARTBEAT_SECONDS = 1.0
 _CHECK_SECONDS = 0.25  # how often a wait checks that it is not in vain
-_LONGEST_GAP_SECONDS = 5.0  # a longer gap between two checks means that this process was suspended
+_ANSWER_SECONDS = 5.0  # the least that the store is waited for, and the most for a last word
 _LINGER_SECONDS = 1.0  # time for the other ranks to read why an exchange failed
 _CHUNK_BYTES = 4 << 20  # torch's TCP store refuses a value of 8 MiB
 _UNANSWERED = "?"
@@ -63,7 +66,8 @@ class StoreChannel:
         self.rank, self.size = rank, size
         self.alarm: Callable[[], None] = _no_alarm
         """Called during a long wait. It raises if it has learnt that the wait is in vain."""
-        self._store, self._prefix, self._round = store, prefix, 0
+        self._store = StoreClient(store) if size > 1 else None
+        self._prefix, self._round = prefix, 0
         self._processes: list[_Process] = []
         self._heartbeat_prefix, self._has_heartbeats = prefix, False
         self._broken_by: str | None = None
@@ -99,15 +103,18 @@ class StoreChannel:
     @contextmanager
     def heartbeats(self) -> Iterator[None]:
         """While all ranks are inside it, each is waited for as long as it stays alive."""
-        if self.size == 1 or self._broken_by:
+        if self._store is None or self._broken_by:
             yield
             return
         store, key, stopped = self._store, self._heartbeat_key(self.rank), threading.Event()
 
+        def patience() -> float:
+            return _ANSWER_SECONDS if stopped.is_set() else math.inf
+
         def beat_until_stopped() -> None:
             with suppress(RuntimeError):  # the next exchange reports a store that is gone
                 while not stopped.wait(_HEARTBEAT_SECONDS):
-                    store.add(key, 1)
+                    store.call("add", key, 1, patience=patience)
 
         heart = threading.Thread(target=beat_until_stopped, name="anyzero heartbeat", daemon=True)
         heart.start()
@@ -136,12 +143,12 @@ class StoreChannel:
 
     def _ask_for_prefix(self, requests: str) -> str:
         key = f"{requests}/{self.rank}"
-        self._store.set(key, _UNANSWERED)
+        self._call("set", key, _UNANSWERED)
         _poll(
-            lambda: self._store.get(key) != _UNANSWERED.encode(),
+            lambda: self._read(key) != _UNANSWERED.encode(),
             lambda waited: self._require_in_time(waited, lambda: 0),
         )
-        return bytes(self._store.get(key)).decode()
+        return self._read(key).decode()
 
     def _hand_out_prefix(self, requests: str) -> None:
         """Answer each rank until it has used the answer: its request may be an earlier job's."""
@@ -152,7 +159,7 @@ class StoreChannel:
                 if self._has(f"{self._prefix}/1/{rank}"):  # its message in the first exchange
                     unheard.remove(rank)
                 else:
-                    self._store.compare_set(f"{requests}/{rank}", _UNANSWERED, self._prefix)
+                    self._call("compare_set", f"{requests}/{rank}", _UNANSWERED, self._prefix)
             return not unheard
 
         def check(waited: float) -> None:
@@ -190,15 +197,15 @@ class StoreChannel:
         last_heartbeats: dict[int, tuple[int, float]] = {}
 
         def check(waited: float) -> None:
+            self._require_unbroken()  # first, or a rank that left on hearing of it gets the blame
             self.alarm()
-            self._require_unbroken()
             self._require_local_ranks_alive()
             if self._has_heartbeats:
                 self._require_heartbeats(ranks, waited, last_heartbeats)
             else:
                 self._require_in_time(waited, self._first_absent_rank)
 
-        _poll(lambda: self._store.check(keys), check)
+        _poll(lambda: self._call("check", keys), check)
 
     def _await_readers(self) -> None:
         """The store may live in rank 0's process, which must therefore outlast its readers."""
@@ -231,7 +238,7 @@ class StoreChannel:
     ) -> None:
         """`last` keeps each rank's count of heartbeats, and how far into this wait it last rose."""
         for rank in ranks:
-            count = self._store.add(self._heartbeat_key(rank), 0)
+            count = self._call("add", self._heartbeat_key(rank), 0)
             if rank not in last or last[rank][0] != count:
                 last[rank] = count, waited
             elif waited - last[rank][1] > SILENCE_SECONDS:
@@ -252,7 +259,7 @@ class StoreChannel:
     def _timeout(self) -> float:
         """A script that made its own group with a long timeout has set that on the store."""
         timeout = collective_timeout()
-        if self._store.timeout > default_pg_timeout:
+        if self._store and self._store.timeout > default_pg_timeout:
             timeout = max(timeout, self._store.timeout)
         return float(timeout.total_seconds())
 
@@ -262,7 +269,7 @@ class StoreChannel:
 
     def _require_unbroken(self) -> None:
         if self._has(self._key_of_failure()):
-            raise CommunicationError(bytes(self._store.get(self._key_of_failure())).decode())
+            raise CommunicationError(self._read(self._key_of_failure()).decode())
 
     @contextmanager
     def _breaking_on_error(self) -> Iterator[None]:
@@ -270,6 +277,13 @@ class StoreChannel:
             raise CommunicationError(self._broken_by)
         try:
             yield
+        except SilentStoreError as error:
+            cause = (
+                f"Rank {self.rank} gave up on the store at which the ranks met. {error} The "
+                "process that serves it, which is rank 0 or the launcher, is frozen or cut off."
+            )
+            self._break(cause)  # for the others to read, should it wake
+            raise CommunicationError(cause) from None
         except dist.DistError as error:
             self._broken_by = (
                 f"Rank {self.rank} has lost the store at which the ranks met. If rank 0 died, or "
@@ -287,8 +301,9 @@ class StoreChannel:
     def _break(self, cause: str) -> None:
         """Tell the other ranks, unless one of them has already told of a failure."""
         self._broken_by = cause
+        key, message = self._key_of_failure(), cause.encode(errors="replace")
         with suppress(dist.DistError):
-            self._store.compare_set(self._key_of_failure(), "", cause.encode(errors="replace"))
+            self._call("compare_set", key, "", message, seconds=_ANSWER_SECONDS)
             if self.rank == 0:  # the store may end with this process
                 time.sleep(_LINGER_SECONDS)
 
@@ -304,8 +319,30 @@ class StoreChannel:
         """All branches share it, so that they leave no keys behind."""
         return f"{self._heartbeat_prefix}/{rank}"
 
+    def _call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
+        """By default the store is waited for as long as a rank is, since rank 0 may serve it."""
+
+        def patience() -> float:
+            least = SILENCE_SECONDS if self._has_heartbeats else _ANSWER_SECONDS
+            return seconds or max(least, self._timeout())
+
+        if self._store is None:  # another thread has closed the channel
+            raise dist.DistError(self._broken_by)
+        return self._store.call(method, *arguments, patience=patience)
+
     def _has(self, key: str) -> bool:
-        return bool(self._store.check([key]))
+        return bool(self._call("check", [key]))
+
+    def _read(self, key: str) -> bytes:
+        return self._read_all([key])[0]
+
+    def _read_all(self, keys: list[str]) -> list[bytes]:
+        """The keys exist, so torch's own timeout can only mean that the job was suspended."""
+        try:
+            values = self._call("multi_get", keys)
+        except dist.DistStoreError:
+            values = self._call("multi_get", keys)
+        return list(map(bytes, values))
 
     def _put(self, key: str, message: bytes) -> list[str]:
         """Write a message of any length, and return the keys that it took.
@@ -317,20 +354,20 @@ class StoreChannel:
         chunks = {f"{key}/{index}": chunk for index, chunk in enumerate(rest)}
         chunks[key] = len(rest).to_bytes(4, "big") + first
         for name, chunk in chunks.items():
-            self._store.set(name, chunk)
+            self._call("set", name, chunk)
         return list(chunks)
 
     def _get(self, keys: list[str]) -> list[bytes]:
         messages = []
-        for key, head in zip(keys, map(bytes, self._store.multi_get(keys)), strict=True):
+        for key, head in zip(keys, self._read_all(keys), strict=True):
             further = range(int.from_bytes(head[:4], "big"))
-            rest = (self._store.get(f"{key}/{index}") for index in further)
+            rest = (self._read(f"{key}/{index}") for index in further)
             messages.append(zlib.decompress(b"".join([head[4:], *rest])))
         return messages
 
     def _delete(self, keys: list[str]) -> None:
         for key in keys:
-            self._store.delete_key(key)
+            self._call("delete_key", key)
 
 
 def _no_alarm() -> None:
@@ -338,18 +375,15 @@ def _no_alarm() -> None:
 
 
 def _poll(is_done: Callable[[], bool], check: Callable[[float], None]) -> None:
-    """Wait until `is_done`. Now and then `check` gets the seconds waited, and may raise.
-
-    Time for which this process was suspended does not count, since the whole job may have been.
-    """
+    """Wait until `is_done`. Now and then `check` gets the seconds waited, and may raise."""
     start = checked = time.monotonic()
-    waited = 0.0
+    waited = Stopwatch()
     while not is_done():
         now = time.monotonic()
         if now - checked >= _CHECK_SECONDS:
-            waited, checked = waited + min(now - checked, _LONGEST_GAP_SECONDS), now
+            checked = now
             try:
-                check(waited)
+                check(waited.seconds())
             except CommunicationError:
                 if is_done():  # it came while we were checking
                     return

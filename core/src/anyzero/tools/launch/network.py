@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from anyzero.errors import LaunchError
 from anyzero.hal.host import address_towards, this_host
-from anyzero.tools.launch.job import LOOPBACK
+from anyzero.mesh.store_server import listen, serve_at, turn_away_strays
+from anyzero.tools.launch.job import LOOPBACK, POLL_SECONDS
 
 STORE_TIMEOUT = timedelta(minutes=2)
 
@@ -31,24 +32,22 @@ def is_this_host(host: str) -> bool:
 
 
 def serve_store(address: str, port: int) -> Any:
-    """torch's store listens on every interface unless it is handed a socket."""
+    """On loopback alone if that is the address, and otherwise on every interface."""
     settings: dict[str, Any] = {"timeout": STORE_TIMEOUT, "wait_for_workers": False}
     try:
-        if is_loopback(address):
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            listener = socket.create_server((address, port), family=family)
-            port = listener.getsockname()[1]
-            # In torch 2.5, only the older server takes a socket.
-            settings |= {"master_listen_fd": listener.detach(), "use_libuv": False}
-        else:
-            socket.create_server(("", port)).close()  # for a clearer error than torch's
-            address = LOOPBACK  # where this process reaches its own store
+        listener = listen(address if is_loopback(address) else "", port)
     except OSError as error:
         raise LaunchError(
             f"Cannot listen on port {port} of {this_host().name}: {error.strerror}. "
             "If another job has it, choose a different one with --master_port."
         ) from None
-    return dist.TCPStore(address, port, is_master=True, **settings)  # type: ignore[attr-defined]
+    if is_loopback(address):
+        store = serve_at(listener, address, **settings)
+    else:
+        listener.close()  # it was for a clearer error than torch's, whose own also serves IPv6
+        store = dist.TCPStore(LOOPBACK, port, is_master=True, **settings)  # type: ignore[attr-defined]
+    turn_away_strays(store.port, POLL_SECONDS)
+    return store
 
 
 def accepts_connections(address: str, port: int) -> bool:

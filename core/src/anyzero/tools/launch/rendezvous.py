@@ -21,6 +21,7 @@ from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
 from anyzero.errors import LaunchError
+from anyzero.mesh.stopwatch import Stopwatch
 from anyzero.tools.launch._torch_private import last_heartbeats, set_heartbeats
 from anyzero.tools.launch.job import POLL_SECONDS, STOP_SECONDS, JobSpec
 from anyzero.tools.launch.network import STORE_TIMEOUT, accepts_connections, serve_store
@@ -264,9 +265,9 @@ def _require_none_silent(absent_hosts: str) -> None:
 
 
 def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+    waited = Stopwatch()
     while not condition():
-        if time.monotonic() > deadline:
+        if waited.seconds() > seconds:
             return False
         time.sleep(POLL_SECONDS)
     return True

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
+from anyzero.mesh.stopwatch import Stopwatch
 from anyzero.zero.agreement.interface import RequestKind, describe_mismatch, describe_wait
 
 
@@ -52,6 +53,7 @@ class Board:
 
     def __init__(self, ranks: int, reply: Callable[[int, Reply, object], None]) -> None:
         self._ranks, self._reply = range(ranks), reply
+        self._clock = Stopwatch()
         self._posts: dict[int, Post] = {}
         self._heard = [time.monotonic()] * ranks
         self._silence = [0.0] * ranks
@@ -99,7 +101,7 @@ class Board:
         self._in_backward.add(rank)
 
     def fail(self, rank: int, error: str) -> None:
-        self._raised[rank] = error, time.monotonic()
+        self._raised[rank] = error, self._clock.seconds()
         self._in_backward.discard(rank)
         self._failures[rank] += 1
 
@@ -177,7 +179,7 @@ class Board:
         """Why a rank is not going to come."""
         error, since = self._raised.get(rank, ("", float("inf")))
         is_behind = self._failures[rank] > self._failures[waiting]
-        if is_behind and time.monotonic() - since > RECOVERY_SECONDS:
+        if is_behind and self._clock.seconds() - since > RECOVERY_SECONDS:
             return f"rank {rank} {error}"
         if rank in self._finished:
             return f"rank {rank} has reached the end of its program. Give all ranks as many batches"

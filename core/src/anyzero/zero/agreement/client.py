@@ -14,6 +14,7 @@ import torch
 
 from anyzero.errors import CommunicationError
 from anyzero.hal.collectives import collective_timeout
+from anyzero.mesh.stopwatch import Stopwatch
 from anyzero.zero.agreement._torch_private import collectives_started
 from anyzero.zero.agreement.board import PATIENCE_SECONDS, Post, Reply
 from anyzero.zero.agreement.interface import RequestKind, Subject, describe_wait
@@ -26,6 +27,7 @@ BENEFIT_OF_DOUBT_SECONDS = 10
 """How long a reduction waits for a rank in backward that shows no sign of waiting for us."""
 LINGER_SECONDS = 120
 """How long a rank whose program has ended stays, after the last time that it lent a shard."""
+_LINGER_CHECK_SECONDS = 3
 _LONGEST_ERROR = 2000
 
 _clients: "weakref.WeakSet[BoardClient]" = weakref.WeakSet()
@@ -52,7 +54,7 @@ class BoardClient:
     def join(self, everyone: Sequence[Introduction]) -> None:
         timeout = collective_timeout().total_seconds()
         self._board = Connection.to(everyone[0], self._rank, timeout)
-        self._partition_client = PartitionClient(self._rank, everyone, timeout)
+        self._partition_client = PartitionClient(self._rank, everyone)
         weakref.finalize(self, self._board.close).atexit = False
         _clients.add(self)
         atexit.unregister(_take_leave)
@@ -126,24 +128,30 @@ class BoardClient:
             self._leave(None if self._has_failed else _describe(error, "its program"))
         elif self._expects_borrowers and not self._has_failed and self.broken_by is None:
             self._tell(Message.FINISH)
-            server, start = self._partition_server, time.monotonic()
-            others = [rank for rank in range(self._ranks) if rank != self._rank]
-            while not self._board.has_message(within_seconds=3):
-                is_idle = time.monotonic() > max(start, server.last_loan) + LINGER_SECONDS
-                if is_idle or any(map(self._partition_client.is_awaited_by, others)):
-                    break
+            self._linger()
         else:
             self._leave(None)
 
+    def _linger(self) -> None:
+        """It counts its waits, and reads no clock, since the job may be suspended meanwhile."""
+        server, loans, idle_seconds = self._partition_server, 0, 0
+        others = [rank for rank in range(self._ranks) if rank != self._rank]
+        while idle_seconds < LINGER_SECONDS and not self._board.has_message(_LINGER_CHECK_SECONDS):
+            idle_seconds = idle_seconds + _LINGER_CHECK_SECONDS if server.loans == loans else 0
+            loans = server.loans
+            if any(map(self._partition_client.is_awaited_by, others)):
+                return
+
     def _post(self, post: Post) -> tuple[int, Any]:
         self._tell(Message.POST, *post)
-        start, timeout = time.monotonic(), collective_timeout().total_seconds()
+        clock, timeout = Stopwatch(), collective_timeout().total_seconds()
         try:
             while not self._board.has_message(PATIENCE_SECONDS):
-                waited = time.monotonic() - start
+                waited = clock.seconds()
                 if waited > timeout + _SILENT_BOARD_SECONDS:
                     return Reply.BROKEN, f"rank 0 has not answered for {timeout:g} s"
-                self._tell(Message.WAIT, waited, timeout)
+                if self._board.has_room():  # a frozen rank 0 reads nothing
+                    self._tell(Message.WAIT, waited, timeout)
         except BaseException as interruption:
             self._withdraw(post, interruption)
             raise

@@ -5,6 +5,7 @@ import os
 import socket
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,15 @@ from anyzero.hal.host import address_towards, this_host
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.zero.agreement.client import BoardClient
 from anyzero.zero.agreement.interface import Agreement, Lockstep, RequestKind
+from anyzero.zero.agreement.lifeline import watch_next_rank
 from anyzero.zero.agreement.wire import Introduction
 
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 # All the engines of a job share one, since a rank that waits on one board cannot serve another.
 _clients = weakref.WeakKeyDictionary[Any, BoardClient]()
+_watched = weakref.WeakSet[Any]()
+"""The groups whose ranks, with no board to tell them, would notice a death."""
 
 
 def meet_earlier_engines(process_group: Group, call: str) -> None:
@@ -34,11 +38,27 @@ def meet_earlier_engines(process_group: Group, call: str) -> None:
 def agreement_of(process_group: Group, ranks_may_diverge: bool) -> Agreement:
     """The agreement that a new engine on these ranks is to use. Collective."""
     coordinator, group = Coordinator.of(process_group), process_group or dist.group.WORLD
-    if not ranks_may_diverge or coordinator.size == 1:
+    if coordinator.size == 1:
+        return Lockstep()
+    if not ranks_may_diverge:
+        if group not in _clients and group not in _watched:
+            _watch_other_hosts(coordinator)
+            _watched.add(group)
         return Lockstep()
     if group not in _clients:
         _clients[group] = _connect(coordinator, group)
     return _clients[group]
+
+
+def _watch_other_hosts(coordinator: Coordinator) -> None:
+    """On its own host, the coordinator sees a death by itself."""
+    here = this_host()
+    networks, processes = zip(*coordinator.exchange([here.network, here.processes]), strict=True)
+    if len(set(processes)) > 1:
+        address = None
+        with suppress(ConfigError, OSError):
+            address = _own_address(networks)
+        watch_next_rank(coordinator, address)
 
 
 def _connect(coordinator: Coordinator, group: Any) -> BoardClient:

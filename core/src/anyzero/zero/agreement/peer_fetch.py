@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,11 +10,13 @@ from typing import cast
 import torch
 
 from anyzero.errors import CommunicationError
+from anyzero.hal.collectives import collective_timeout
 from anyzero.zero.agreement._torch_private import collectives_by_group
 from anyzero.zero.agreement.interface import Lendable, Subject
 from anyzero.zero.agreement.wire import Connection, Introduction
 
 GREETING = "shards"
+_QUESTION_SECONDS = 10.0
 
 
 class Subjects:
@@ -45,7 +46,7 @@ class PartitionServer:
 
     def __init__(self, subjects: Subjects) -> None:
         self._subjects = subjects
-        self.last_loan = 0.0
+        self.loans = 0
 
     def serve(self, borrower: Connection) -> None:
         """Answer one rank until it hangs up. `None` asks how many collectives this one has made."""
@@ -63,14 +64,14 @@ class PartitionServer:
             return
         borrower.send(None)
         borrower.send_bytes(_memory_of(partition))
-        self.last_loan = time.monotonic()
+        self.loans += 1
 
 
 class PartitionClient:
     """What borrows partitions from the other ranks' servers, and keeps the connections open."""
 
-    def __init__(self, rank: int, lenders: Sequence[Introduction], timeout: float) -> None:
-        self._rank, self._lenders, self._timeout = rank, lenders, timeout
+    def __init__(self, rank: int, lenders: Sequence[Introduction]) -> None:
+        self._rank, self._lenders = rank, lenders
         self._connections: dict[int, Connection] = {}
 
     def borrow(self, number: int, about: str, parts: Mapping[int, torch.Tensor]) -> None:
@@ -78,7 +79,7 @@ class PartitionClient:
             try:
                 problem = self._borrow_from(lender, number, part)
             except OSError as error:
-                problem = f"It may have died or ended: {error}."
+                problem = f"It may have died, ended or frozen: {error}."
             if problem:
                 raise CommunicationError(
                     f"Rank {self._rank} is in {about}, but rank {lender} did not lend its shard. "
@@ -87,7 +88,7 @@ class PartitionClient:
 
     def is_awaited_by(self, rank: int) -> bool:
         """Whether that rank has started a collective that this one has not."""
-        with suppress(OSError), self._connection_to(rank) as connection:
+        with suppress(OSError), self._connection_to(rank, _QUESTION_SECONDS) as connection:
             connection.send(None)
             theirs, ours = connection.receive(), collectives_by_group()
             return any(count > ours.get(group, count) for group, count in theirs.items())
@@ -99,7 +100,7 @@ class PartitionClient:
             self._connections.popitem()[1].close()
 
     def _borrow_from(self, lender: int, number: int, part: torch.Tensor) -> str | None:
-        with self._connection_to(lender) as connection:
+        with self._connection_to(lender, collective_timeout().total_seconds()) as connection:
             connection.send(number)
             problem: str | None = connection.receive()
             if not problem:
@@ -107,10 +108,11 @@ class PartitionClient:
         return problem
 
     @contextmanager
-    def _connection_to(self, rank: int) -> Iterator[Connection]:
+    def _connection_to(self, rank: int, timeout: float) -> Iterator[Connection]:
         connection = self._connections.pop(rank, None) or Connection.to(
-            self._lenders[rank], GREETING, self._timeout
+            self._lenders[rank], GREETING, timeout
         )
+        connection.set_timeout(timeout)
         yield connection
         self._connections[rank] = connection  # not after an error, which leaves it in mid-message
 
