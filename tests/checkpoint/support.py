@@ -1,6 +1,9 @@
 """Engines to save and load, and the plain PyTorch run that they must match."""
 
+import copy
 import json
+import os
+import random
 import warnings
 from contextlib import contextmanager
 from functools import cache
@@ -127,3 +130,42 @@ def flip(path, position):
     data = bytearray(path.read_bytes())
     data[position] ^= 1
     path.write_bytes(data)
+
+
+SAMPLE_OR_ALL = pytest.mark.parametrize(
+    "is_whole",
+    [pytest.param(False, id="sample"), pytest.param(True, id="all", marks=pytest.mark.sweep)],
+)
+
+
+def sample(cases, count, is_whole):
+    return cases if is_whole else random.Random(0).sample(cases, min(count, len(cases)))
+
+
+def tiny_engine(steps, stage=1, **config):
+    """One that takes milliseconds to step, save and load, after that many steps."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.Linear(6, 1, bias=False))
+    engine = new_engine(stage, model, lambda m: torch.optim.AdamW(m.parameters()), **config)
+    for _ in range(steps):
+        tiny_backward(engine)
+        engine.step()
+    return engine
+
+
+def tiny_backward(engine):
+    engine.backward(engine(torch.ones(1, 6)).square().sum())
+
+
+def tiny_state(engine):
+    counts = engine.global_steps, engine.global_samples, engine.micro_steps
+    return {
+        "weights": weights_of(engine),
+        "optimizer": copy.deepcopy(engine.optimizer.state_dict()["state"]),
+        "numbers": [*counts, engine.lr_scheduler.last_epoch, *engine.get_lr()],
+    }
+
+
+def skip_syncs():
+    """For the rest of this process. They take time, and no test loses the page cache."""
+    os.fsync = lambda file: None

@@ -38,8 +38,12 @@ class Touches:
 
 @pytest.fixture
 def imitation(tmp_path):
+    return write_imitation(tmp_path)
+
+
+def write_imitation(parent):
     """Stage 2 on two ranks, with only the keys that matter. The real thing is tested below."""
-    folder = tmp_path / "theirs/step1"
+    folder = parent / "theirs/step1"
     folder.mkdir(parents=True)
     (folder.parent / "latest").write_text("step1")
     client = {

@@ -8,7 +8,7 @@ from typing import Any
 from anyzero.checkpoint.deepspeed import pickles
 from anyzero.checkpoint.deepspeed.layout import Partitions, Scattered
 from anyzero.checkpoint.format import manifest
-from anyzero.checkpoint.format.folder import require_folder, tag_to_save
+from anyzero.checkpoint.format.folder import checked_path, require_folder, tag_to_save
 from anyzero.checkpoint.format.ranges import TensorRange, state_name, weights_name
 from anyzero.checkpoint.format.values import Encoder
 from anyzero.checkpoint.progress import Progress
@@ -52,10 +52,13 @@ def import_checkpoint(source: Path, out: Path, tag: str | None = None) -> Path:
         _require_ranks(optimizers, expected)
         _require_ranks(models, expected if partitions.shards_weights else 1)
         draft, ranges = _Conversion(states, partitions, ranks[0].get("loss_scaler")).run()
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise CheckpointError(f"{folder} is not as DeepSpeed writes it: {error!r}.") from error
+    except (CheckpointError, Warning):
+        raise
+    except Exception as error:  # any value may be in any place
+        cause = repr(error)[:400]
+        raise CheckpointError(f"{folder} is not as DeepSpeed writes it: {cause}.") from error
     alone, tag = Coordinator.alone(), tag_to_save(folder.absolute().name)
-    writer = Writer(SaveFolder.shared(out, alone), tag, draft, ranges, alone)
+    writer = Writer(SaveFolder.shared(checked_path(out), alone), tag, draft, ranges, alone)
     writer.run()
     return writer.folder
 

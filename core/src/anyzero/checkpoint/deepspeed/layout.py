@@ -17,7 +17,7 @@ class Scattered(NamedTuple):
     offset: int = 0
 
     def as_range(self, name: str) -> TensorRange:
-        numel = math.prod(self.shape)
+        numel = _numel(self.shape)
         if self.offset + numel > sum(map(len, self.parts)):
             raise ValueError(f"its files hold too few values for {name}")
         return TensorRange(name, self.parts[0].dtype, self.shape, 0, numel, self._read)
@@ -88,7 +88,7 @@ class Partitions:
         Stage 3 splits each parameter among the ranks, so that is one rank's part of it. The other
         stages split a whole group, so it is all of it.
         """
-        return -(-math.prod(shape) // (len(self._ranks) if self.shards_weights else 1))
+        return -(-_numel(shape) // (len(self._ranks) if self.shards_weights else 1))
 
     def _locate(
         self, shape: Sequence[int], flats: Sequence[torch.Tensor], offset: int
@@ -96,3 +96,7 @@ class Partitions:
         if self.shards_weights:
             return Scattered(shape, [flat[offset : offset + self._stride(shape)] for flat in flats])
         return Scattered(shape, flats, offset)
+
+
+def _numel(shape: Sequence[int]) -> int:
+    return math.prod(torch.Size(shape))  # which refuses a string, that a number would multiply

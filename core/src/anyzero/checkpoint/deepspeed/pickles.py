@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from anyzero.checkpoint.deepspeed import pickle_limits
 from anyzero.checkpoint.format.manifest import ITEM_SIZES
 from anyzero.checkpoint.progress import Progress
 from anyzero.errors import CheckpointError
+
+_MOST_EXPANDED_BYTES = 16 << 20
 
 
 class Foreign:
@@ -45,7 +48,10 @@ def _tensor(storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> 
     """`rest` has a dtype if it is one that came after typed storages."""
     dtype = next((item for item in rest if isinstance(item, torch.dtype)), storage.dtype)
     values = torch.empty(0, dtype=torch.uint8).set_(storage.untyped()).view(dtype)
-    return values.as_strided(shape, strides, offset)
+    values = values.as_strided(shape, strides, offset)
+    if values.nbytes > max(storage.untyped().nbytes(), _MOST_EXPANDED_BYTES):
+        raise ValueError(f"a tensor of shape {list(shape)} is far larger than its data")
+    return values
 
 
 def _numpy_scalar(dtype: Foreign, data: bytes) -> Any:
@@ -91,7 +97,10 @@ class Unpickler(pickle.Unpickler):
 def load(path: Path, progress: Progress) -> dict[str, Any]:
     """Its tensors are mapped, and so take no memory until they are read."""
     try:
+        allowance = 0
         with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
+                raise ValueError("it was compressed after it was saved, or its parts overlap")
             for member in archive.infolist():
                 if member.filename.lower().endswith("constants.pkl"):
                     raise ValueError("it is a TorchScript program")  # which torch would run
@@ -100,13 +109,16 @@ def load(path: Path, progress: Progress) -> dict[str, Any]:
                 with archive.open(member) as stream:  # reading checks its CRC
                     while member.CRC and (data := stream.read(1 << 20)):
                         progress.advance(len(data))
+                if member.filename.lower().endswith("data.pkl"):
+                    allowance += pickle_limits.check_program(archive.read(member))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")
-            return dict(
-                torch.load(path, "cpu", sys.modules[__name__], weights_only=False, mmap=True)
-            )
+            state = torch.load(path, "cpu", sys.modules[__name__], weights_only=False, mmap=True)
+        pickle_limits.check_result(state, allowance)
+        return dict(state)
     except Exception as error:
-        raise CheckpointError(f"{path} is damaged, or is not DeepSpeed's: {error}") from error
+        cause = str(error)[:400]
+        raise CheckpointError(f"{path} is damaged, or is not DeepSpeed's: {cause}") from error
 
 
 def foreign_in(value: Any) -> str | None:

@@ -59,9 +59,9 @@ def lazy_state_dict(
     if absent:
         warn(f"{reader.folder} was saved without its frozen parameters, such as {absent[0]}.")
     decoder = decoder or Decoder(reader)
-    for name, encoded in decoder.document(reader.manifest.ranks[0].module).items():
-        kind = next(iter(encoded)) if isinstance(encoded, dict) else None
-        if kind == "tensor":
+    for name, encoded in decoder.entries(reader.manifest.ranks[0].module).items():
+        kind = next(iter(encoded), None) if isinstance(encoded, dict) else None
+        if kind == "tensor" and isinstance(encoded[kind], str):
             state[name] = LazyTensor(reader, encoded[kind], reader.dtype(encoded[kind]))
         elif kind == "scalar" or extras:
             state[name] = decoder.decode(encoded)

@@ -26,6 +26,12 @@ def checked_tag(tag: object, origin: str = "The tag") -> str:
     return name
 
 
+def checked_path(path: Path) -> Path:
+    if "\0" in str(path):
+        raise CheckpointError(f"The path {str(path)[:200]!r} has a NUL, which no file's name can.")
+    return path
+
+
 def tag_to_save(tag: object, save_latest: bool = True) -> str:
     name = checked_tag(tag)
     if name == SCRIPT or (name == LATEST and save_latest):
@@ -42,6 +48,7 @@ def latest_tag(root: Path) -> str | None:
 
 def tag_folder(root: Path, tag: object = None) -> Path | None:
     """The folder that was asked for, which may be `root` itself. `None` if nothing is there."""
+    checked_path(root)
     if tag is not None:
         folder = root / checked_tag(tag)
         return folder if folder.exists() else None
@@ -65,13 +72,17 @@ def nothing_found(root: Path, tag: object) -> str:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    refuse_deepspeeds(folder)
+    return manifest.read(folder)
+
+
+def refuse_deepspeeds(folder: Path) -> None:
     if not (folder / manifest.NAME).exists() and any(folder.glob(DEEPSPEED_FILES)):
         words = ["anyzero", "checkpoint", "import", str(folder.parent), f"{folder.parent}-anyzero"]
         raise CheckpointError(
             f"{folder} was written by DeepSpeed. Convert it, and load the result: "
             + shlex.join([*words, f"--tag={folder.name}"])
         )
-    return manifest.read(folder)
 
 
 def subfolders(root: Path) -> list[Path]:
@@ -79,10 +90,11 @@ def subfolders(root: Path) -> list[Path]:
     return sorted(path for path in root.glob("*") if not path.is_symlink() and path.is_dir())
 
 
-def newest_first(root: Path) -> list[tuple[Path, Manifest]]:
-    """The checkpoints in `root` whose manifests can be read."""
+def newest_first(root: Path, but_not: str | None = None) -> list[tuple[Path, Manifest]]:
+    """The checkpoints in `root` whose manifests can be read, but for that generation."""
     found = []
     for folder in subfolders(root):
         with suppress(CheckpointError, OSError):
-            found.append((folder, manifest.read(folder)))
+            if not but_not or manifest.generation_in(folder) != but_not:
+                found.append((folder, manifest.read(folder)))
     return sorted(found, key=lambda pair: pair[1].saved_at, reverse=True)

@@ -2,15 +2,19 @@
 
 import json
 import math
+import re
 import secrets
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timezone
+from operator import attrgetter, itemgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, BinaryIO, Literal
 
 import xxhash
-from pydantic import AwareDatetime, BaseModel, Field, ValidationError, model_validator
+from pydantic import AwareDatetime, BaseModel, Field
 
+from anyzero.checkpoint.format import bounded_json
 from anyzero.errors import CheckpointError
 
 NAME = "anyzero-manifest.json"
@@ -29,11 +33,20 @@ ITEM_SIZES = {
     for name in names.split()
 }
 
+_LONGEST_FIRST_LINE, _LONGEST_CAUSE = 1 << 16, 400
+_GENERATION_FIRST = re.compile(rb'"generation":"([0-9a-f]{16})"')
+_fields_of_piece = attrgetter("tensor", "start", "stop", "checksums")
+
 Size = Annotated[int, Field(ge=0, lt=1 << 56)]
 
 
 class DamageError(CheckpointError):
     """The error for a file that is missing, cut short or altered."""
+
+
+def damaged(path: Path, cause: object) -> DamageError:
+    """The cause may quote the file, and so be of any length."""
+    return DamageError(f"{path} is damaged: {str(cause)[:_LONGEST_CAUSE].rstrip('.')}.")
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -53,16 +66,6 @@ class Tensor(BaseModel):
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def item_size(self) -> int:
-        return ITEM_SIZES[self.dtype]
-
-    @model_validator(mode="after")
-    def _is_possible(self) -> "Tensor":
-        if self.dtype not in ITEM_SIZES or math.prod(filter(None, self.shape)) >> 56:
-            raise ValueError(f"no checkpoint holds {self.dtype} of shape {self.shape}")
-        return self
 
 
 class Piece(BaseModel):
@@ -141,7 +144,7 @@ class Manifest(BaseModel):
     files: dict[Annotated[str, Field(pattern=r"^[\w-]{1,200}\.safetensors$")], File] = {}
 
     def bytes_of(self, piece: Piece) -> int:
-        return (piece.stop - piece.start) * self.tensors[piece.tensor].item_size
+        return (piece.stop - piece.start) * ITEM_SIZES[self.tensors[piece.tensor].dtype]
 
     def file_size(self, name: str) -> int:
         return self.files[name].header_bytes + sum(map(self.bytes_of, self.files[name].pieces))
@@ -156,55 +159,96 @@ class _Envelope(BaseModel):
     """The manifest's first line, which is read before the rest is trusted."""
 
     format: Literal["anyzero-checkpoint"]
-    version: Annotated[int, Field(ge=1)]
+    version: Annotated[int, Field(ge=1, lt=1 << 32)]
     checksum: str = ""
 
 
 def dump(manifest: Manifest) -> bytes:
+    """It raises for a manifest that `read` would refuse."""
+    _check_pieces(manifest)
+    _check_parameters(manifest)
     body = manifest.model_dump_json().removeprefix("{").encode() + b"\n"
     envelope = json.dumps({"format": FORMAT, "version": VERSION, "checksum": checksum(body)})
-    return envelope.removesuffix("}").encode() + b",\n" + body
+    text = envelope.removesuffix("}").encode() + b",\n" + body
+    if len(text) > MAX_BYTES:
+        raise CheckpointError(
+            f"Its manifest would be larger than 1 GiB, which no load accepts: it lists "
+            f"{len(manifest.tensors):,} tensors. Join small parameters, or shorten their names."
+        )
+    return text
 
 
 def read(folder: Path) -> Manifest:
+    return parse(read_text(folder), folder)
+
+
+def read_text(folder: Path) -> str:
+    with _verified(folder) as file:
+        file.seek(0)
+        return file.read().decode()
+
+
+def parse(text: str, folder: Path) -> Manifest:
+    try:
+        manifest = bounded_json.parse(Manifest, text)
+        _check_pieces(manifest)
+        _check_parameters(manifest)
+    except KeyError as error:
+        raise damaged(folder / NAME, f"it lacks the tensor {error}") from None
+    except ValueError as error:
+        raise damaged(folder / NAME, error) from None
+    return manifest
+
+
+def generation_in(folder: Path) -> str:
+    """That of the folder's checkpoint. We write it first, so the rest need not be parsed."""
+    with _verified(folder) as file:
+        match = _GENERATION_FIRST.match(file.read(64))
+    return match[1].decode() if match else read(folder).generation
+
+
+@contextmanager
+def _verified(folder: Path) -> Iterator[BinaryIO]:
+    """The manifest's file, at its second line, once its version and checksum have been checked."""
     path = folder / NAME
     if not path.is_file():
         raise DamageError(f"{path} is missing.")
     if path.stat().st_size > MAX_BYTES:
-        raise DamageError(f"{path} is damaged: it is larger than 1 GiB.")
-    text = path.read_bytes()
+        raise damaged(path, "it is larger than 1 GiB")
     try:
-        envelope = _Envelope.model_validate_json(text)
-        if envelope.version > VERSION:
-            raise CheckpointError(
-                f"{path} has format version {envelope.version}, and this release reads up to "
-                f"{VERSION}. Upgrade anyzero to load it."
-            )
-        if checksum(text.partition(b"\n")[2]) != envelope.checksum:
-            raise ValueError("it does not match its checksum")
-        manifest = Manifest.model_validate_json(text)
-        _check_pieces(manifest)
-        _check_parameters(manifest)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        raise DamageError(f"{path} is damaged: {place} {problem['msg']}.") from None
-    except KeyError as error:
-        raise DamageError(f"{path} is damaged: it lacks the tensor {error}.") from None
+        with path.open("rb") as file:
+            line = file.readline(_LONGEST_FIRST_LINE)
+            envelope = bounded_json.parse(_Envelope, line.decode().rstrip(",} \t\r\n") + "}")
+            if envelope.version > VERSION:
+                raise CheckpointError(
+                    f"{path} has format version {envelope.version}, and this release reads up to "
+                    f"{VERSION}. Upgrade anyzero to load it."
+                )
+            digest = xxhash.xxh3_64()
+            while block := file.read(1 << 20):
+                digest.update(block)
+            if digest.hexdigest() != envelope.checksum:
+                raise ValueError("it does not match its checksum")
+            file.seek(len(line))
+            yield file
     except ValueError as error:
-        raise DamageError(f"{path} is damaged: {error}.") from None
-    return manifest
+        raise damaged(path, error) from None
 
 
 def _check_pieces(manifest: Manifest) -> None:
     """Every element lies in some file, so no tensor can be larger than the files are."""
-    covered = defaultdict[str, int](int)
-    pieces = [piece for file in manifest.files.values() for piece in file.pieces]
-    for piece in sorted(pieces, key=lambda piece: piece.start):
-        chunks = -(-manifest.bytes_of(piece) // CHUNK_BYTES)
-        if not piece.start <= covered[piece.tensor] or not 0 < chunks == len(piece.checksums):
-            raise ValueError(f"the pieces of {piece.tensor} do not fit together")
-        covered[piece.tensor] = max(covered[piece.tensor], piece.stop)
+    sizes, covered = {}, dict.fromkeys(manifest.tensors, 0)
+    for name, tensor in manifest.tensors.items():
+        dtype, shape = tensor.dtype, tensor.shape
+        if dtype not in ITEM_SIZES or math.prod(filter(None, shape)) >> 56:
+            raise ValueError(f"no checkpoint holds {dtype} of shape {shape}")
+        sizes[name] = ITEM_SIZES[dtype]
+    pieces = (piece for file in manifest.files.values() for piece in file.pieces)
+    for name, start, stop, checksums in sorted(map(_fields_of_piece, pieces), key=itemgetter(1)):
+        chunks = -((start - stop) * sizes[name] // CHUNK_BYTES)
+        if not start <= covered[name] or not 0 < chunks == len(checksums):
+            raise ValueError(f"the pieces of {name} do not fit together")
+        covered[name] = max(covered[name], stop)
     for name, tensor in manifest.tensors.items():
         if covered[name] != tensor.numel:
             raise ValueError(f"{name} has {tensor.numel} elements, and its pieces {covered[name]}")

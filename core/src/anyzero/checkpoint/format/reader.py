@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +14,14 @@ from anyzero.checkpoint.format.manifest import (
     NAME,
     DamageError,
     Manifest,
-    Piece,
     checksum,
+    damaged,
 )
 from anyzero.checkpoint.format.tensor_file import memory_of
 from anyzero.checkpoint.progress import Progress
 
+_BLOCK_BYTES, _MOST_BLOCKS = 1 << 17, 16
+_NOTHING = memoryview(b"")
 _NODE_LOCAL = (
     " This checkpoint was saved to each host's own disk. Load it with the same layout, or first "
     "copy every host's files into one folder."
@@ -26,11 +29,15 @@ _NODE_LOCAL = (
 
 
 class _Location(NamedTuple):
-    """Where a piece is: its file, and the offset of its first byte."""
+    """A piece, with its file and the offset there of its first byte."""
 
     file: str
     offset: int
-    piece: Piece
+    tensor: str
+    start: int
+    stop: int
+    item_size: int
+    checksums: list[str]
 
 
 class Reader:
@@ -39,7 +46,12 @@ class Reader:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self._checked: set[str] = set()
-        self._buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu")
+        self._dtypes: dict[str, torch.dtype] = {
+            name: getattr(torch, tensor.dtype) for name, tensor in manifest.tensors.items()
+        }
+        self._buffer = memory_of(torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu"))
+        self._blocks: dict[str, tuple[int, memoryview]] = {}
+        """For a few files, the bytes that were last read ahead, and their offset."""
         self._locations = defaultdict[str, list[_Location]](list)
         self.elsewhere = {
             name for name in manifest.files if manifest.node_local and not (folder / name).exists()
@@ -47,9 +59,9 @@ class Reader:
         """The files that are presumably on other hosts."""
         here = [name for name in manifest.files if name not in self.elsewhere]
         self._expected = here or list(manifest.files)  # with none here, all are missing
-        for name in sorted(manifest.files, key=self.elsewhere.__contains__):  # those here first
-            for location in self._locations_in(name):
-                self._locations[location.piece.tensor].append(location)
+        locations = [location for name in manifest.files for location in self._locations_in(name)]
+        for location in sorted(locations, key=attrgetter("start")):
+            self._locations[location.tensor].append(location)
 
     @staticmethod
     def open(path: Path, tag: object = None) -> "Reader":
@@ -57,15 +69,22 @@ class Reader:
         return Reader(folder, read_manifest(folder))
 
     def dtype(self, tensor: str) -> torch.dtype:
-        if tensor not in self.manifest.tensors:
-            raise DamageError(f"{self.folder / NAME} is damaged: it lacks the tensor {tensor!r}.")
-        dtype: torch.dtype = getattr(torch, self.manifest.tensors[tensor].dtype)
-        return dtype
+        if tensor not in self._dtypes:
+            raise damaged(self.folder / NAME, f"it lacks the tensor {tensor!r}")
+        return self._dtypes[tensor]
 
     def chunks(self, tensor: str, span: slice | None = None) -> Iterator[tuple[int, torch.Tensor]]:
         """Positions and the flat values that begin there, each valid until the next read."""
+        dtype = self.dtype(tensor)
         for location, start, stop in self._cover(tensor, span):
-            yield from self._read(location, start, stop)
+            for position, memory in self._read(location, start, stop):
+                yield position, torch.frombuffer(memory, dtype=dtype)
+
+    def verify(self, tensor: str, span: slice, progress: Progress) -> None:
+        """Raise unless that span is as it was saved."""
+        for location, start, stop in self._cover(tensor, span):
+            for _, memory in self._read(location, start, stop):
+                progress.advance(len(memory))
 
     def whole(self, tensor: str, dtype: torch.dtype | None = None) -> torch.Tensor:
         dtype = dtype or self.dtype(tensor)
@@ -88,16 +107,18 @@ class Reader:
             try:
                 self._check_file(name)
                 for location in self._locations_in(name):
-                    for _, chunk in self._read(location, location.piece.start, location.piece.stop):
-                        progress.advance(chunk.nbytes)
+                    for _, chunk in self._read(location, location.start, location.stop):
+                        progress.advance(len(chunk))
             except (DamageError, OSError) as error:
                 yield str(error)
 
     def _locations_in(self, name: str) -> Iterator[_Location]:
         offset = self.manifest.files[name].header_bytes
         for piece in self.manifest.files[name].pieces:
-            yield _Location(name, offset, piece)
-            offset += self.manifest.bytes_of(piece)
+            tensor, start, stop = piece.tensor, piece.start, piece.stop
+            size = self._dtypes[tensor].itemsize
+            yield _Location(name, offset, tensor, start, stop, size, piece.checksums)
+            offset += (stop - start) * size
 
     def _cover(self, tensor: str, span: slice | None) -> list[tuple[_Location, int, int]]:
         """The pieces to read for a span, each with the positions to take from it.
@@ -106,13 +127,15 @@ class Reader:
         """
         span = span or slice(0, self.manifest.tensors[tensor].numel)
         parts, start = [], span.start
-        while start < span.stop:
-            location = next(
-                p for p in self._locations[tensor] if p.piece.start <= start < p.piece.stop
-            )
-            self._check_file(location.file)
-            parts.append((location, start, min(location.piece.stop, span.stop)))
-            start = location.piece.stop
+        for piece in self._locations[tensor]:
+            stop = min(piece.stop, span.stop)
+            if piece.start <= start < stop and piece.file not in self.elsewhere:
+                self._check_file(piece.file)
+                parts.append((piece, start, stop))
+                start = stop
+        if start < span.stop:
+            file = next(at.file for at in self._locations[tensor] if start < at.stop)
+            raise DamageError(f"{self.folder / file} is missing.{_NODE_LOCAL}")
         return parts
 
     def _check_file(self, name: str) -> None:
@@ -130,32 +153,41 @@ class Reader:
                 raise DamageError(f"{path} is damaged: its header does not match its checksum.")
         self._checked.add(name)
 
-    def _read(
-        self, location: _Location, start: int, stop: int
-    ) -> Iterator[tuple[int, torch.Tensor]]:
-        path, piece = self.folder / location.file, location.piece
-        buffer = self._buffer.view(self.dtype(piece.tensor))
-        skipped = (start - piece.start) // len(buffer)
-        positions = range(piece.start + skipped * len(buffer), stop, len(buffer))
-        with path.open("rb") as file:
-            file.seek(location.offset + skipped * CHUNK_BYTES)
-            for index, first in enumerate(positions, skipped):
-                chunk = buffer[: piece.stop - first]
-                memory = memory_of(chunk)
-                if (
-                    file.readinto(memory) < len(memory)
-                    or checksum(memory) != piece.checksums[index]
-                ):
-                    raise DamageError(
-                        f"{path} is damaged: {piece.tensor} does not match its checksum."
-                    )
-                yield max(first, start), chunk[max(0, start - first) : stop - first]
+    def _read(self, piece: _Location, start: int, stop: int) -> Iterator[tuple[int, memoryview]]:
+        """Positions, and the verified bytes that begin there."""
+        name, offset, size = piece.file, piece.offset, piece.item_size
+        length = CHUNK_BYTES // size
+        for index in range((start - piece.start) // length, -(-(stop - piece.start) // length)):
+            first = piece.start + index * length
+            memory = self._buffer[: (piece.stop - first) * size]
+            is_filled = self._fill(memory, name, offset + index * CHUNK_BYTES)
+            if not is_filled or checksum(memory) != piece.checksums[index]:
+                raise damaged(self.folder / name, f"{piece.tensor} does not match its checksum")
+            yield max(first, start), memory[max(0, start - first) * size : (stop - first) * size]
+
+    def _fill(self, memory: memoryview, name: str, offset: int) -> bool:
+        """Small pieces are read many at once, since opening a file costs more than they do."""
+        if len(memory) > _BLOCK_BYTES // 4:
+            with (self.folder / name).open("rb") as file:
+                file.seek(offset)
+                return file.readinto(memory) == len(memory)
+        start, block = self._blocks.get(name, (0, _NOTHING))
+        if not start <= offset <= start + len(block) - len(memory):
+            with (self.folder / name).open("rb") as file:
+                start, block = file.seek(offset), memoryview(file.read(_BLOCK_BYTES))
+            if len(self._blocks) == _MOST_BLOCKS:
+                self._blocks.clear()
+            self._blocks[name] = start, block
+            if len(block) < len(memory):
+                return False
+        memory[:] = block[offset - start : offset - start + len(memory)]
+        return True
 
 
 def intact_alternative(root: Path, damaged_tag: object) -> str:
     """A sentence that names the newest other checkpoint that verifies, if there is one."""
-    damaged = root / str(damaged_tag or latest_tag(root))
+    refused = root / str(damaged_tag or latest_tag(root))
     for folder, manifest in newest_first(root):
-        if folder != damaged and not any(Reader(folder, manifest).problems()):
+        if folder != refused and not any(Reader(folder, manifest).problems()):
             return f" {folder} is intact: to load it instead, ask for the tag {folder.name!r}."
     return ""

@@ -4,6 +4,7 @@ import ctypes
 import json
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ SAFETENSORS_DTYPES = {
     torch.complex64: "C64",
 }
 _WRITEBACK_BYTES = 32 << 20
+_AnyMemory = ctypes.c_ubyte * (1 << 48)  # making a type for each length would be slow
 
 
 class StreamedTensor(NamedTuple):
@@ -46,16 +48,19 @@ class StreamedTensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """Its bytes on the host. `Tensor.numpy` would forbid resizing its storage ever after."""
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    memory: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    tensor = tensor.cpu()
+    if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    memory: Any = _AnyMemory.from_address(tensor.data_ptr())
     memory.owner = tensor
-    return memoryview(memory).cast("B")
+    return memoryview(memory).cast("B")[: tensor.nbytes]
 
 
 def write(
@@ -67,13 +72,13 @@ def write(
     header = _header(entries)
     file.write(header)
     checksums: dict[str, list[str]] = {key: [] for key in entries}
-    started = 0
+    started, written = 0, len(header)
     for key, entry in entries.items():
         for memory in map(memory_of, entry.chunks):
             checksums[key].append(checksum(memory))
-            file.write(memory)
+            written += file.write(memory)
             progress.advance(len(memory))
-            if file.tell() - started >= _WRITEBACK_BYTES:
+            if written - started >= _WRITEBACK_BYTES:
                 durable.start_writeback(file, started, _WRITEBACK_BYTES)
                 started += _WRITEBACK_BYTES
     return header, checksums
@@ -84,12 +89,13 @@ def _header(entries: dict[str, StreamedTensor]) -> bytes:
     offset = 0
     for key, entry in entries.items():
         dtype, shape = SAFETENSORS_DTYPES.get(entry.dtype), list(entry.shape)
+        end = offset + entry.byte_count
         table[key] = {
             "dtype": dtype or "U8",
             "shape": shape if dtype else [*shape, entry.dtype.itemsize],
-            "data_offsets": [offset, offset + entry.byte_count],
+            "data_offsets": [offset, end],
         }
-        offset += entry.byte_count
+        offset = end
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 16)
     return len(text).to_bytes(8, "little") + text

@@ -4,14 +4,16 @@ import io
 import json
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from anyzero.checkpoint.format.manifest import ITEM_SIZES
+from anyzero.checkpoint.format.bounded_json import finite_number
+from anyzero.checkpoint.format.manifest import ITEM_SIZES, damaged
 from anyzero.checkpoint.format.reader import Reader
 from anyzero.checkpoint.format.tensor_file import dtype_name, memory_of
 from anyzero.errors import CheckpointError
@@ -19,6 +21,8 @@ from anyzero.hal.host import env_flag
 
 VARIABLE = "ANYZERO_ALLOW_PICKLE"
 OPT_IN = f"pass allow_pickle=True to load_checkpoint, or set {VARIABLE}=1"
+MAX_DEPTH = 200
+"""How deep a saved value's containers may nest. Reading it back then has stack to spare."""
 
 _SEQUENCES: dict[str, Any] = {
     "tuple": tuple,
@@ -53,21 +57,25 @@ class Encoder:
         try:
             return self._encode(value, path)
         except RecursionError:
-            raise CheckpointError(f"{path} contains itself, or is nested too deep.") from None
+            raise CheckpointError(
+                f"{path} contains itself, or is nested more than {MAX_DEPTH} deep."
+            ) from None
 
-    def _encode(self, value: Any, path: str) -> Any:
+    def _encode(self, value: Any, path: str, depth: int = 0) -> Any:
         cls = type(value)
         if value is None or cls in (bool, int, str):
             return value
         if cls is float:
             return value if math.isfinite(value) else {"float": str(value)}
+        if depth > MAX_DEPTH:
+            raise RecursionError
         if cls is list:
-            return [self._encode(item, f"{path}[{i}]") for i, item in enumerate(value)]
+            return [self._encode(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
         if (kind := _KINDS.get(cls)) in _SEQUENCES:
-            return {kind: self._encode(list(value), path)}
+            return {kind: self._encode(list(value), path, depth)}
         if kind in _MAPPINGS:
-            pairs = value.items()
-            return {kind: [[self._encode(x, f"{path}[{p[0]!r}]") for x in p] for p in pairs]}
+            pairs = ((f"{path}[{key!r}]", (key, item)) for key, item in value.items())
+            return {kind: [[self._encode(x, at, depth + 1) for x in pair] for at, pair in pairs]}
         if cls is complex:
             return {"complex": self._encode([value.real, value.imag], path)}
         if cls is bytes:
@@ -139,20 +147,53 @@ class Decoder:
             **{kind: lambda pairs, cls=cls: cls(dict(pairs)) for kind, cls in _MAPPINGS.items()},
         }
 
-    def document(self, name: str) -> Any:
-        return json.loads(self._bytes(name))
+    def entries(self, name: str) -> dict[str, Any]:
+        """The values, still encoded, of a document that `Encoder.entries` made."""
+        with self._refusing_malformed():
+            return {**self._document(name)}
 
     def value(self, name: str) -> Any:
         """What a document encodes."""
-        return self.decode(self.document(name))
+        with self._refusing_malformed():
+            return self._decode(self._document(name))
 
     def decode(self, encoded: Any) -> Any:
+        if not isinstance(encoded, list | dict):
+            return encoded
+        with self._refusing_malformed():
+            return self._decode(encoded)
+
+    def _decode(self, encoded: Any) -> Any:
         if isinstance(encoded, list):
-            return [self.decode(item) for item in encoded]
+            return list(map(self._decode, encoded))
         if isinstance(encoded, dict):
             ((kind, content),) = encoded.items()
-            return self._forms[kind](self.decode(content))
+            return self._forms[kind](self._decode(content))
         return encoded
+
+    def _document(self, name: str) -> Any:
+        may_go_on = True
+
+        def check(found: dict[str, Any]) -> dict[str, Any]:
+            """Stop early: only the outermost object, which ends last, may be no value's form."""
+            nonlocal may_go_on
+            if not may_go_on:
+                raise ValueError("an object is not one of the format's values")
+            may_go_on = len(found) == 1 and next(iter(found)) in self._forms
+            return found
+
+        numbers: Any = {"parse_float": finite_number, "parse_constant": finite_number}
+        return json.loads(self._bytes(name), object_hook=check, **numbers)
+
+    @contextmanager
+    def _refusing_malformed(self) -> Iterator[None]:
+        try:
+            yield
+        except (CheckpointError, OSError, MemoryError):
+            raise
+        except Exception as error:  # each form's maker has its own errors for wrong content
+            cause = f"a stored value is malformed ({type(error).__name__}: {error})"
+            raise damaged(self._reader.folder, cause) from error
 
     def _bytes(self, name: str) -> bytes:
         return bytes(memory_of(self._reader.whole(name)))
@@ -160,10 +201,14 @@ class Decoder:
     def _unpickle(self, description: str, name: str) -> Any:
         if not self._allow_pickle:
             raise CheckpointError(
-                f"{self._reader.folder} holds {description}, as a pickle, and loading a pickle can "
-                f"run any code. If you trust this checkpoint, {OPT_IN}."
+                f"{self._reader.folder} holds {description[:500]}, as a pickle, and loading a "
+                f"pickle can run any code. If you trust this checkpoint, {OPT_IN}."
             )
-        return torch.load(io.BytesIO(self._bytes(name)), map_location="cpu", weights_only=False)
+        stream = io.BytesIO(self._bytes(name))
+        try:
+            return torch.load(stream, map_location="cpu", weights_only=False)
+        except Exception as error:  # such as a class that has moved, which is no damage
+            raise CheckpointError(f"{description[:500]}, cannot be loaded: {error!r}") from error
 
 
 def _dtype(name: str) -> torch.dtype:

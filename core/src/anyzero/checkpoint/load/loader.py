@@ -9,7 +9,7 @@ import torch
 
 from anyzero.checkpoint.failures import on_rank_zero
 from anyzero.checkpoint.format import folder
-from anyzero.checkpoint.format.manifest import Manifest
+from anyzero.checkpoint.format.manifest import parse, read_text
 from anyzero.checkpoint.format.reader import Reader
 from anyzero.checkpoint.format.values import Decoder
 from anyzero.checkpoint.load import fitting, schedules
@@ -58,6 +58,8 @@ class ValidatedState:
     """Each parameter's optimizer state that is not shaped like it, such as its step count."""
     scheduler: Any = None
     random: list[tuple[Generator, Any]] = field(default_factory=list)
+    byte_count: int = 0
+    """How much this rank reads of the weights, and of the state of their shape."""
 
 
 def find_checkpoint(root: Path, tag: str | None, coordinator: Coordinator) -> Reader | None:
@@ -70,12 +72,13 @@ def find_checkpoint(root: Path, tag: str | None, coordinator: Coordinator) -> Re
         if (path := folder.tag_folder(root, tag)) is None:
             warn(folder.nothing_found(root, tag))
             return None
-        return str(path.relative_to(root)), folder.read_manifest(path).model_dump_json()
+        folder.refuse_deepspeeds(path)
+        return str(path.relative_to(root)), read_text(path)
 
     if (found := on_rank_zero(coordinator, find)) is None:
         return None
-    name, manifest = found
-    return Reader(root / name, Manifest.model_validate_json(manifest))
+    name, text = found
+    return Reader(root / name, parse(text, root / name))
 
 
 class Loader:
@@ -108,7 +111,7 @@ class Loader:
         optimizer, scheduler = self._components.optimizer, self._components.lr_scheduler
         documents = manifest.ranks[self._rank if len(manifest.ranks) == self._ranks else 0]
 
-        others = {n: decoder.decode(v) for n, v in decoder.document(documents.module).items()}
+        others = {n: decoder.decode(v) for n, v in decoder.entries(documents.module).items()}
         if options.custom_load_fn is None:
             fitting.require_fit(self._model, manifest, others, options.strict)
         state = ValidatedState(others, decoder.value(documents.client), bool(self._sharded.damage))
@@ -131,10 +134,13 @@ class Loader:
                 if name in random_documents
             ]
 
+        spans = list(self._needed_spans(state))
+        state.byte_count = sum(
+            (span.stop - span.start) * self._reader.dtype(tensor).itemsize for tensor, span in spans
+        )
         progress = self._progress("Verifying", state)
-        for tensor, span in self._needed_spans(state):
-            for _, chunk in self._reader.chunks(tensor, span):  # reading is what verifies
-                progress.advance(chunk.nbytes)
+        for tensor, span in spans:
+            self._reader.verify(tensor, span, progress)
         return state
 
     def apply(self, state: ValidatedState) -> None:
@@ -191,15 +197,13 @@ class Loader:
             if saved.weights:
                 yield saved.weights, span
             if param in state.plain and (optimizer := self._components.optimizer):
+                span = optimizer.span_of_state(param.parameter)
                 for tensor in saved.optimizer.shaped.values():
-                    yield tensor, optimizer.span_of_state(param.parameter)
+                    yield tensor, span
 
     def _progress(self, activity: str, state: ValidatedState) -> Progress:
-        total = sum(
-            (span.stop - span.start) * self._reader.dtype(tensor).itemsize
-            for tensor, span in self._needed_spans(state)
-        )
-        return Progress(f"{activity} {self._reader.folder}", total, shown=self._rank == 0)
+        activity = f"{activity} {self._reader.folder}"
+        return Progress(activity, state.byte_count, shown=self._rank == 0)
 
     def _apply_settings(self, state: ValidatedState) -> None:
         optimizer, scheduler = self._components.optimizer, self._components.lr_scheduler
