@@ -13,7 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from anyzero.checkpoint.save import background, housekeeping
+from anyzero.checkpoint.format import locks
+from anyzero.checkpoint.save import background
 from anyzero.mesh import store_channel
 from tests.checkpoint.faults import disk_full, file_calls, kill
 from tests.checkpoint.models import batch, new_model
@@ -102,7 +103,7 @@ def test_pruning_spares_the_checkpoint_that_latest_names_through_a_link(tmp_path
 def save_beside_another_job(folder):
     engine, other, generation = new_engine(), folder / "other", "0" * 16
     other.mkdir()
-    with housekeeping.lock(other, generation):
+    with locks.lock(other, generation):
         (other / f"anyzero-{generation}-rank0-model0.safetensors").touch()
         engine.save_checkpoint(folder)
         assert len(list(other.iterdir())) == 2

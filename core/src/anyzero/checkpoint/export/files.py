@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,7 +17,9 @@ from anyzero.checkpoint.export.state_dict import (
     lazy_state_dict,
     materialize,
 )
-from anyzero.checkpoint.format import durable, tensor_file
+from anyzero.checkpoint.format import durable, locks, tensor_file
+from anyzero.checkpoint.format.folder import checked_path
+from anyzero.checkpoint.format.manifest import NAME, damaged, new_generation
 from anyzero.checkpoint.format.reader import Reader
 from anyzero.checkpoint.progress import Progress
 from anyzero.errors import CheckpointError, warn
@@ -53,18 +57,20 @@ def export(
         files = {f"{stem}.{suffix}": state}
     if (config := reader.manifest.transformers_config) and not (out / "config.json").exists():
         cast = {"dtype": tensor_file.dtype_name(dtype)} if dtype else {}
-        texts["config.json"] = json.loads(config) | cast
+        texts["config.json"] = _parsed_config(config, reader) | cast
 
     progress = Progress(f"Exporting to {out}", total)
-    durable.replace_files(
-        out,
-        {name: partial(_write_state, s, safetensors, progress) for name, s in files.items()}
-        | {name: partial(_write_json, content) for name, content in texts.items()},
-    )
-    for path in out.iterdir():  # transformers would prefer some of these to the new files
-        is_export = re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?", path.name)
-        if is_export and path.name not in files | texts:
-            path.unlink()
+    writers = {name: partial(_write_state, s, safetensors, progress) for name, s in files.items()}
+    writers |= {name: partial(_write_json, content) for name, content in texts.items()}
+    pattern = re.compile(rf"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?")
+    with _drafts(out, writers) as drafts, locks.turn(out):
+        # The index goes first and comes last, so that it never lists the shards of two exports.
+        (out / f"{stem}.{suffix}.index.json").unlink(missing_ok=True)
+        for name in sorted(drafts, key=_BY_PRECEDENCE.__contains__):
+            drafts[name].replace(out / name)
+        for path in out.iterdir():  # transformers would prefer some of these to the new files
+            if pattern.fullmatch(path.name) and path.name not in drafts:
+                path.unlink()
     _warn_of_other_weights(out)
 
 
@@ -72,11 +78,44 @@ def write_file(path: Path, state: dict[str, Any]) -> None:
     """As safetensors if its name says so, and otherwise in torch's format."""
     progress = Progress(f"Writing {path}", sum(map(byte_count, state.values())))
     safetensors = path.suffix == ".safetensors"
-    durable.replace_files(
-        path.parent, {path.name: partial(_write_state, state, safetensors, progress)}
-    )
+    write = partial(_write_state, state, safetensors, progress)
+    with _drafts(checked_path(path).parent, {path.name: write}) as drafts:
+        drafts[path.name].replace(path)
     if path.name in _BY_PRECEDENCE:
         _warn_of_other_weights(path.parent)
+
+
+@contextmanager
+def _drafts(
+    folder: Path, writers: Mapping[str, Callable[[BinaryIO], object]]
+) -> Iterator[dict[str, Path]]:
+    """Write each file under a name that no other writer has, for the block to rename."""
+    _remove_abandoned_drafts(checked_path(folder))
+    generation = new_generation()
+    prefix = locks.file_prefix(generation)
+    drafts = {name: folder / f"{prefix}-{number}.tmp" for number, name in enumerate(writers)}
+    with locks.lock(folder, generation):
+        try:
+            for name, write in writers.items():
+                with durable.new_file(drafts[name]) as file:
+                    write(file)
+            yield drafts
+            durable.sync_folder(folder)
+        finally:
+            for path in (*drafts.values(), locks.lock_path(folder, generation)):
+                path.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """The folder may also hold checkpoints, whose leftovers are for a save to remove."""
+    with suppress(OSError):
+        for generation, paths in locks.files_by_generation(folder).items():
+            lock = locks.lock_path(folder, generation)
+            if lock in paths and not locks.is_running(folder, generation, paths):
+                left = locks.files_by_generation(folder).get(generation, [])
+                if all(path == lock or path.suffix == ".tmp" for path in left):
+                    for path in sorted(left, key=lock.__eq__):
+                        path.unlink()
 
 
 def _warn_of_other_weights(folder: Path) -> None:
@@ -85,6 +124,13 @@ def _warn_of_other_weights(folder: Path) -> None:
             f"{folder} also has weights from before. In from_pretrained, {found[0]} takes "
             f"precedence over {' and '.join(found[1:])}. Remove the older weights."
         )
+
+
+def _parsed_config(text: str, reader: Reader) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise damaged(reader.folder / NAME, "its transformers_config is no JSON object") from None
 
 
 def _write_json(content: Any, file: BinaryIO) -> None:

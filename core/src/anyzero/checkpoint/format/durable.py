@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -21,24 +21,16 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
         raise
 
 
-def replace_files(
-    folder: Path,
-    writers: Mapping[str, Callable[[BinaryIO], object]],
-    temporary_prefix: str = "anyzero-export",
-) -> None:
-    """Write each file under a temporary name, and rename them once all are written."""
-    make_folder(folder)
-    temporaries = {name: folder / f"{temporary_prefix}-{name}.tmp" for name in writers}
+def replace_file(path: Path, content: bytes, temporary_prefix: str) -> None:
+    """Write it under a temporary name, and then rename it."""
+    temporary = path.with_name(f"{temporary_prefix}-{path.name}.tmp")
     try:
-        for name, write in writers.items():
-            with new_file(temporaries[name]) as file:
-                write(file)
-        for name, temporary in temporaries.items():
-            temporary.replace(folder / name)
+        with new_file(temporary) as file:
+            file.write(content)
+        temporary.replace(path)
     finally:
-        for temporary in temporaries.values():
-            temporary.unlink(missing_ok=True)
-    sync_folder(folder)
+        temporary.unlink(missing_ok=True)
+    sync_folder(path.parent)
 
 
 def make_folder(folder: Path) -> None:

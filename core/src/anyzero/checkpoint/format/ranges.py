@@ -11,6 +11,9 @@ from anyzero.checkpoint.format.manifest import CHUNK_BYTES
 from anyzero.checkpoint.progress import Progress
 
 MAX_FILE_BYTES = 2 << 30
+MAX_HEADER_BYTES = 90_000_000  # the safetensors library reads no header of over 100 MB
+_ENTRY_BYTES, _CHARACTER_BYTES = 100, 12
+"""The most that a header's entry takes without its name, and for each character of that."""
 
 
 def weights_name(parameter: str) -> str:
@@ -51,13 +54,24 @@ class TensorRange(NamedTuple):
     def split(self, max_bytes: int) -> list[slice]:
         """Its positions, as consecutive spans of at most that size."""
         step = max_bytes // self.dtype.itemsize
+        if 0 < self.stop - self.start <= step:
+            return [slice(self.start, self.stop)]
         return [slice(i, min(i + step, self.stop)) for i in range(self.start, self.stop, step)]
+
+    def pieces(self, max_bytes: int) -> list["TensorRange"]:
+        """Consecutive ranges of at most that size."""
+        if 0 < self.byte_count <= max_bytes:
+            return [self]
+        return [self._replace(start=span.start, stop=span.stop) for span in self.split(max_bytes)]
 
 
 def write_files(
     folder: Path, prefix: str, ranges: Sequence[TensorRange], progress: Progress
-) -> dict[str, manifest.File]:
-    """The optimizer's state has files of its own, so that the model loads without them."""
+) -> dict[str, Any]:
+    """Returns the files' entries in the manifest.
+
+    The optimizer's state has files of its own, so that the model loads without them.
+    """
     by_kind: dict[str, list[TensorRange]] = {"model": [], "optimizer": []}
     for each in ranges:
         by_kind["optimizer" if each.tensor.startswith("optimizer/") else "model"].append(each)
@@ -73,19 +87,20 @@ def write_files(
 def _fill_files(ranges: Iterable[TensorRange]) -> list[dict[str, TensorRange]]:
     """The pieces of each file, by their tensors' names."""
     files: list[dict[str, TensorRange]] = []
-    room = 0
+    room = header_room = 0
     for each in ranges:
-        for span in each.split(MAX_FILE_BYTES):
-            piece = each._replace(start=span.start, stop=span.stop)
-            if piece.byte_count > room:
+        entry_bytes = _ENTRY_BYTES + _CHARACTER_BYTES * len(each.tensor)
+        for piece in each.pieces(MAX_FILE_BYTES):
+            room, header_room = room - piece.byte_count, header_room - entry_bytes
+            if room < 0 or header_room < 0:
                 files.append({})
-                room = MAX_FILE_BYTES
+                room = MAX_FILE_BYTES - piece.byte_count
+                header_room = MAX_HEADER_BYTES - entry_bytes
             files[-1][piece.tensor] = piece
-            room -= piece.byte_count
     return files
 
 
-def _write_file(path: Path, ranges: dict[str, TensorRange], progress: Progress) -> manifest.File:
+def _write_file(path: Path, ranges: dict[str, TensorRange], progress: Progress) -> dict[str, Any]:
     entries = {
         key: tensor_file.StreamedTensor(
             each.dtype, [each.stop - each.start], map(each.read, each.split(CHUNK_BYTES))
@@ -95,9 +110,8 @@ def _write_file(path: Path, ranges: dict[str, TensorRange], progress: Progress) 
     with durable.new_file(path) as file:
         header, checksums = tensor_file.write(file, entries, progress)
     pieces = [
-        manifest.Piece(tensor=key, start=ranges[key].start, stop=ranges[key].stop, checksums=sums)
+        {"tensor": key, "start": ranges[key].start, "stop": ranges[key].stop, "checksums": sums}
         for key, sums in checksums.items()
     ]
-    return manifest.File(
-        header_bytes=len(header), header_checksum=manifest.checksum(header), pieces=pieces
-    )
+    digest = manifest.checksum(header)
+    return {"header_bytes": len(header), "header_checksum": digest, "pieces": pieces}

@@ -1,22 +1,19 @@
 """Find and remove what unfinished saves left, and checkpoints that are no longer wanted.
 
-Each save has a *generation*, which is in the names of all its files. It has a lock file from its
-start to its end, so a lock file that nobody holds marks a save that was cut off.
+Other jobs may be saving to the same folders. No step here waits for one, or harms one however long
+it pauses: files are removed by their generation, which never comes back to life once it has ended.
 """
 
-import fcntl
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import shutil
+from contextlib import suppress
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
-from anyzero.checkpoint.format import durable, manifest
+from anyzero.checkpoint.format import durable, locks, manifest
 from anyzero.checkpoint.format.folder import latest_tag, newest_first, subfolders
 from anyzero.checkpoint.format.reader import Reader
 from anyzero.errors import CheckpointError, warn
-
-_OURS = re.compile(r"anyzero-([0-9a-f]{16})-(?:lock|rank\d+-[\w.-]+\.(?:tmp|safetensors))")
 
 
 class Garbage(NamedTuple):
@@ -27,24 +24,7 @@ class Garbage(NamedTuple):
     is_committed: bool = False
     """It is the folder's checkpoint, so only its lock and its temporary files go."""
     is_pruned: bool = False
-    """It is a whole checkpoint that `keep_last` drops, so its manifest goes too."""
-
-
-def file_prefix(generation: str, rank: int) -> str:
-    return f"anyzero-{generation}-rank{rank}"
-
-
-@contextmanager
-def lock(folder: Path, generation: str) -> Iterator[None]:
-    """Keep other jobs from taking this save's files for leftovers."""
-    with _lock_path(folder, generation).open("wb") as file:
-        with suppress(OSError):  # not every file system has locks
-            fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # closing is not enough if a data loader has forked meanwhile
-                fcntl.flock(file, fcntl.LOCK_UN)
+    """It is a whole checkpoint that `keep_last` drops, so other hosts' manifests go too."""
 
 
 def leftovers(root: Path) -> list[Garbage]:
@@ -55,48 +35,90 @@ def leftovers(root: Path) -> list[Garbage]:
     return found
 
 
-def leftovers_in(folder: Path) -> list[Garbage]:
-    """What ended saves have left in a tag's folder, beside the checkpoint that is committed."""
-    generations = {generation for generation, _ in _our_files(folder)}
-    locked = {g for g in generations if _lock_path(folder, g).exists()}
-    if len(generations) < 2 and not locked:
+def leftovers_in(folder: Path, own: str | None = None) -> list[Garbage]:
+    """What ended saves have left in a tag's folder. `own` is a generation known to have ended."""
+    files = locks.files_by_generation(folder)
+    marked = {generation for generation, paths in files.items() if any(map(_is_mark, paths))}
+    if len(files) < 2 and not marked:
         return []
-    running = {g for g in locked if _is_held(_lock_path(folder, g))}
-    if not (folder / manifest.NAME).exists():  # without a lock file, a copy may be under way
-        return [Garbage(folder.name, g) for g in locked - running]
-    committed = manifest.read(folder).generation
-    return [Garbage(folder.name, g, g == committed) for g in generations - running]
+    # The manifest is read after the locks, since a save may commit at any time until it ends.
+    ended = {g for g, paths in files.items() if g == own or not locks.is_running(folder, g, paths)}
+    if not (folder / manifest.NAME).exists():  # without a mark, a copy may be under way
+        return [Garbage(folder.name, g) for g in ended & marked]
+    committed = manifest.generation_in(folder)
+    return [Garbage(folder.name, g, g == committed) for g in ended]
 
 
-def surplus(root: Path, newest: manifest.Manifest, keep: int) -> list[Garbage]:
-    """This model's checkpoints beyond the newest `keep` whole ones, but never that in `latest`."""
-    shapes, latest = newest.shapes(), latest_tag(root)
-    kept, unwanted = 1, []
-    for folder, found in newest_first(root):
-        if found.generation == newest.generation or found.shapes() != shapes:
+def prune(root: Path, newest: manifest.Manifest, keep: int) -> list[Garbage]:
+    """Take the manifests from this model's checkpoints beyond the newest `keep` whole ones."""
+    shapes, kept, pruned = newest.shapes(), 1, []
+    for folder, found in newest_first(root, but_not=newest.generation):
+        if found.shapes() != shapes:
             continue
+        if newest.saved_at < found.saved_at <= datetime.now(timezone.utc):
+            continue  # another job has saved it meanwhile
         if kept < keep:
-            if _looks_whole(folder, found):
-                kept += 1
-        elif not (latest and folder.resolve() == (root / latest).resolve()):  # it may be a link
-            unwanted.append(Garbage(folder.name, found.generation, is_pruned=True))
-    return unwanted
+            kept += _looks_whole(folder, found)
+        elif _take_manifest(folder, found.generation):
+            pruned.append(Garbage(folder.name, found.generation, is_pruned=True))
+    return pruned
+
+
+def _take_manifest(folder: Path, generation: str) -> bool:
+    """Uncommit that generation, unless `latest` names it or a save is replacing it.
+
+    The manifest is moved into a folder that is made before the checks. A save that begins after
+    them removes that folder, in `call_off_pruning`, and so the move cannot take its new manifest.
+    """
+    destination = folder / f"anyzero-{generation}-pruned-{manifest.new_generation()}"
+    with suppress(FileNotFoundError, manifest.DamageError):  # another job was quicker
+        destination.mkdir()
+        files = locks.files_by_generation(folder)
+        is_busy = any(locks.is_running(folder, g, paths) for g, paths in files.items())
+        if not (is_busy or _is_latest(folder)) and manifest.generation_in(folder) == generation:
+            (folder / manifest.NAME).replace(destination / manifest.NAME)
+            return True
+    with suppress(OSError):
+        destination.rmdir()
+    return False
+
+
+def call_off_pruning(folder: Path) -> None:
+    """For a save that has just taken its lock in this folder."""
+    for path in folder.glob("anyzero-*-pruned-*"):
+        with suppress(OSError):  # if the old manifest is in it already, no harm is left to do
+            path.rmdir()
+
+
+def drop_copy_of_manifest(root: Path, pruned: Garbage) -> None:
+    """On a host that has its own disk, and follows what rank 0 has pruned."""
+    folder = root / pruned.tag
+    with suppress(FileNotFoundError):
+        (folder / manifest.NAME).replace(locks.lock_path(folder, pruned.generation))
 
 
 def remove(root: Path, garbage: Garbage) -> None:
-    folder = root / garbage.tag
-    lock_file = _lock_path(folder, garbage.generation)
+    folder, generation = root / garbage.tag, garbage.generation
     with suppress(FileNotFoundError):  # another host, or another job, was quicker
-        if garbage.is_pruned:
-            (folder / manifest.NAME).replace(lock_file)
         durable.sync_folder(folder)  # no manifest on the disk may name a file that is gone
-    for generation, path in [*_our_files(root), *_our_files(folder)]:
-        is_garbage = not garbage.is_committed or path.suffix == ".tmp"
-        if generation == garbage.generation and is_garbage and path != lock_file:
+    paths = [p for at in (root, folder) for p in locks.files_by_generation(at).get(generation, [])]
+    for path in sorted(paths, key=_is_mark):  # the marks last, in case this too is cut off
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        elif not (garbage.is_committed and path.suffix == ".safetensors"):
             path.unlink(missing_ok=True)
-    lock_file.unlink(missing_ok=True)
     with suppress(OSError):  # it stays if anything is left in it
         folder.rmdir()
+
+
+def _is_mark(path: Path) -> bool:
+    """Whether it is a lock file, or the place of a pruned manifest. Either shows unended work."""
+    return not path.suffix
+
+
+def _is_latest(folder: Path) -> bool:
+    latest = latest_tag(folder.parent)
+    return bool(latest and folder.resolve() == (folder.parent / latest).resolve())  # even by a link
 
 
 def _looks_whole(folder: Path, found: manifest.Manifest) -> bool:
@@ -106,22 +128,3 @@ def _looks_whole(folder: Path, found: manifest.Manifest) -> bool:
         warn(f"keep_last does not count {folder}, so that an older checkpoint stays. {error}")
         return False
     return True
-
-
-def _our_files(folder: Path) -> Iterator[tuple[str, Path]]:
-    for path in folder.glob("anyzero-*"):
-        if match := _OURS.fullmatch(path.name):
-            yield match[1], path
-
-
-def _lock_path(folder: Path, generation: str) -> Path:
-    return folder / f"anyzero-{generation}-lock"
-
-
-def _is_held(path: Path) -> bool:
-    with path.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-    return False

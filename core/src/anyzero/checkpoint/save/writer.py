@@ -8,12 +8,11 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
 from anyzero.checkpoint.failures import failing_together, on_every_rank, on_rank_zero
-from anyzero.checkpoint.format import durable, manifest
+from anyzero.checkpoint.format import durable, locks, manifest
 from anyzero.checkpoint.format.folder import LATEST, SCRIPT
 from anyzero.checkpoint.format.ranges import TensorRange, write_files
 from anyzero.checkpoint.progress import Progress
@@ -92,6 +91,8 @@ class Writer:
             self._tidy(self._own_failure)
             raise CheckpointError(f"{self.folder} could not be saved. {error}") from error
         self._tidy(self._superseded)
+        if keep := self.keep_last:
+            self._tidy(lambda: housekeeping.prune(self.root, self.draft, keep))
 
     def _once_per_folder(self, action: Callable[[], None]) -> None:
         with failing_together(self.coordinator):
@@ -99,15 +100,14 @@ class Writer:
                 action()
 
     def _lock(self, held: ExitStack) -> None:
-        durable.make_folder(self.folder)
-        held.enter_context(housekeeping.lock(self.folder, self.draft.generation))
+        held.enter_context(locks.lock(self.folder, self.draft.generation))
+        housekeeping.call_off_pruning(self.folder)
 
     def _write(self) -> dict[str, Any]:
         durable.make_folder(self.folder)
         total = sum(each.byte_count for each in self.ranges)
         progress = Progress(f"Saving {self.folder}", total, shown=self.coordinator.rank == 0)
-        files = write_files(self.folder, self._prefix, self.ranges, progress)
-        return {name: file.model_dump() for name, file in files.items()}
+        return write_files(self.folder, self._prefix, self.ranges, progress)
 
     def _require_visible(self, written: Written) -> None:
         for rank in self.destination.ranks:
@@ -136,22 +136,18 @@ class Writer:
                 script.chmod(script.stat().st_mode | 0o111)
 
     def _replace(self, path: Path, content: bytes) -> None:
-        writers = {path.name: methodcaller("write", content)}
-        durable.replace_files(path.parent, writers, self._prefix)
+        durable.replace_file(path, content, self._prefix)
 
     @property
     def _prefix(self) -> str:
-        return housekeeping.file_prefix(self.draft.generation, self.coordinator.rank)
+        return locks.file_prefix(self.draft.generation, self.coordinator.rank)
 
     def _own_failure(self) -> list[Garbage]:
-        found = housekeeping.leftovers_in(self.folder)
+        found = housekeeping.leftovers_in(self.folder, self.draft.generation)
         return [g for g in found if g.generation == self.draft.generation and not g.is_committed]
 
     def _superseded(self) -> list[Garbage]:
-        found = housekeeping.leftovers_in(self.folder)
-        if self.keep_last:
-            found += housekeeping.surplus(self.root, self.draft, self.keep_last)
-        return found
+        return housekeeping.leftovers_in(self.folder, self.draft.generation)
 
     def _tidy(self, survey: Callable[[], list[Garbage]]) -> None:
         """Remove the files that `survey` finds. A failure is only a warning.
@@ -160,8 +156,10 @@ class Writer:
         """
 
         def remove() -> None:
-            for garbage in found:
-                housekeeping.remove(self.root, Garbage(*garbage))
+            for garbage in map(Garbage._make, found):
+                if garbage.is_pruned and self.coordinator.rank != 0:
+                    housekeeping.drop_copy_of_manifest(self.root, garbage)
+                housekeeping.remove(self.root, garbage)
 
         try:
             if found := on_rank_zero(self.coordinator, survey):
