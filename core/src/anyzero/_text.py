@@ -1,4 +1,21 @@
-"""Showing text that somebody else wrote."""
+"""Showing text that somebody else wrote, in a log that may be broken."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+
+def log_line(text: str, stream: TextIO | None = None) -> None:
+    """Print a line, by default on standard error. If it cannot be written, it is dropped."""
+    stream = stream or sys.stderr
+    with suppress(OSError, ValueError, RuntimeError):  # full, closed, or in a print that we broke
+        if stream and stream in (sys.__stdout__, sys.__stderr__):
+            # What is left in Python's buffer fails again at exit, and turns the status into 120.
+            stream.flush()
+            os.write(stream.fileno(), f"{text}\n".encode(stream.encoding, "backslashreplace"))
+        else:
+            print(text, file=stream, flush=True)
 
 
 def printable(text: object) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import suppress
 
 
 class AnyzeroError(RuntimeError):
@@ -43,4 +44,5 @@ class AnyzeroWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn of something that holds for the whole job, so one rank speaks for each host."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        warnings.warn(message, AnyzeroWarning, stacklevel=2)
+        with suppress(OSError, ValueError):  # the log is full, or closed
+            warnings.warn(message, AnyzeroWarning, stacklevel=2)

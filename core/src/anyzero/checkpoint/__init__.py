@@ -8,5 +8,6 @@
 - `state/` is the state of a run, as its components give it.
 - `format/` is the files on the disk. It needs no engine and no other rank.
 
-`failures.py` makes one rank's error every rank's, and `progress.py` reports on long operations.
+`failures.py` makes one rank's error every rank's, `interruptions.py` recognises signals, and
+`progress.py` reports on long operations.
 """

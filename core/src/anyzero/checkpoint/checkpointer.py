@@ -1,5 +1,6 @@
 """The calls that save and load a sharded model's run, each from start to end."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,10 +12,11 @@ from torch import nn
 from anyzero.checkpoint.export import files, whole_weights
 from anyzero.checkpoint.export.state_dict import lazy_state_dict, materialize
 from anyzero.checkpoint.failures import failing_together, on_rank_zero
-from anyzero.checkpoint.format.folder import tag_to_save
+from anyzero.checkpoint.format.folder import checked_path, tag_to_save
 from anyzero.checkpoint.format.manifest import DamageError
 from anyzero.checkpoint.format.reader import Reader, intact_alternative
 from anyzero.checkpoint.format.values import Decoder
+from anyzero.checkpoint.interruptions import work_under_way
 from anyzero.checkpoint.load.loader import Loader, LoadOptions, find_checkpoint
 from anyzero.checkpoint.save import background
 from anyzero.checkpoint.save.background import BackgroundSaver
@@ -22,7 +24,7 @@ from anyzero.checkpoint.save.capture import Capture
 from anyzero.checkpoint.save.writer import SaveFolder, Writer
 from anyzero.checkpoint.state import randomness
 from anyzero.checkpoint.state.components import Components
-from anyzero.errors import CheckpointError
+from anyzero.errors import CheckpointError, DamagedStateError
 from anyzero.zero.model import ShardedModel
 
 
@@ -50,9 +52,12 @@ class Checkpointer:
     ) -> None:
         settings, coordinator = self._config.checkpoint, self._coordinator
         excluding = ", exclude_frozen_parameters=True" if exclude_frozen else ""
+        self._refuse_nested("save_checkpoint", only_reads=True)
         with self._call(f"save_checkpoint(tag={tag!r}{excluding})"):
             self._refuse_split_model()
-            root = root.absolute()
+            self._refuse_damage_on_any_rank()
+            with failing_together(coordinator):
+                root = checked_path(root).absolute()
             if settings.use_node_local_storage:
                 folder = SaveFolder.on_each_host(root, coordinator)
             else:
@@ -74,13 +79,16 @@ class Checkpointer:
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
         """The checkpoint's folder and the client state, or two `None` if there is none."""
         custom = ", custom_load_fn" if options.custom_load_fn else ""
+        self._refuse_nested("load_checkpoint", only_reads=False)
         with self._call(f"load_checkpoint(tag={tag!r}{custom})"):
             self._refuse_split_model()
             return self._load(components, root, tag, options)
 
     def whole_state_dict(self, module: nn.Module, exclude_frozen: bool) -> dict[str, Any] | None:
         """The unsharded state dict on rank 0, and `None` on the others."""
+        self._refuse_nested("A gather of the whole state dict", only_reads=True)
         with self._call("a call that gathers the whole state dict"):
+            self._refuse_damage_on_any_rank()
             keep = self._coordinator.rank == 0
             return whole_weights.consolidate(module, self._sharded, exclude_frozen, keep)
 
@@ -121,6 +129,29 @@ class Checkpointer:
                 "Use save_16bit_model, which writes the unsplit model's weights."
             )
 
+    def _refuse_nested(self, call: str, only_reads: bool) -> None:
+        """Raise, before anything is touched, if a handler or a hook has broken into our work."""
+        if (work := work_under_way()) is None:
+            return
+        # Whole weights stand still in forward, and in a backward that involves no other rank.
+        is_still = work == "forward" or (work == "backward" and self._coordinator.size == 1)
+        if not (only_reads and is_still and not self._sharded.policy.shards_weights):
+            raise CheckpointError(
+                f"{call} cannot run in the middle of {work}, as from a signal handler or a hook, "
+                "so it did nothing. Set a flag there, and make the call after engine.step()."
+            )
+
+    def _refuse_damage_on_any_rank(self) -> None:
+        """Ctrl-C may cut a step short on one rank, and come just after it on another."""
+        damages = self._coordinator.exchange(self._sharded.damage)
+        self._sharded.refuse_if_damaged()
+        for rank, damage in enumerate(damages):
+            if damage:
+                raise DamagedStateError(
+                    f"On rank {rank}: {damage.rstrip('.')}. The state may be half updated, so it "
+                    "cannot be saved. Mend the cause, and load a checkpoint."
+                )
+
     @contextmanager
     def _call(self, call: str) -> Iterator[None]:
         """Begin once earlier saves have ended and every rank has reached the same call."""
@@ -128,7 +159,7 @@ class Checkpointer:
         self.wait()
         if not self._sharded.is_training:
             raise CheckpointError(f"This engine was destroyed, so it is too late for {call}.")
-        with self._sharded.transport.together(call):
+        with self._sharded.transport.together(call), _collector_paused():
             yield
 
     @torch.inference_mode(False)  # the tensors that it makes will be trained
@@ -168,3 +199,16 @@ class Checkpointer:
         whole_weights.load(
             module, self._coordinator, read_state, options.strict, options.custom_load_fn
         )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A call makes dozens of objects for each tensor, which Python would search for cycles."""
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()

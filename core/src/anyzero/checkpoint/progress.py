@@ -1,11 +1,10 @@
 """A line now and then about a long operation. Lines suit a job's log as well as a terminal."""
 
-import sys
 import time
 
 from rich.filesize import decimal
 
-from anyzero._text import printable
+from anyzero._text import log_line, printable
 
 FIRST_SECONDS, LATER_SECONDS = 2.0, 10.0
 
@@ -23,4 +22,4 @@ class Progress:
         if self._shown and time.monotonic() >= self._due:
             self._due = time.monotonic() + LATER_SECONDS
             share = min(1, self._done / max(1, self._total))
-            print(f"{self._activity}: {share:.0%} of {decimal(self._total)}", file=sys.stderr)
+            log_line(f"{self._activity}: {share:.0%} of {decimal(self._total)}")

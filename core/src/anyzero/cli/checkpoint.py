@@ -6,7 +6,13 @@ from typing import Annotated
 
 import typer
 
-from anyzero.cli.terminal import errors_as_messages, new_app, show, warnings_as_messages
+from anyzero.cli.terminal import (
+    errors_as_messages,
+    new_app,
+    show,
+    show_written,
+    warnings_as_messages,
+)
 from anyzero.errors import CheckpointError
 
 app = new_app("checkpoint")
@@ -67,4 +73,4 @@ def import_(
 
     with errors_as_messages(), warnings_as_messages():
         written = import_checkpoint(source, out, tag)
-    show(f"Wrote {written}.")
+    show_written(written)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from anyzero.cli.checkpoint import Checkpoint, Tag
-from anyzero.cli.terminal import errors_as_messages, show, warnings_as_messages
+from anyzero.cli.terminal import errors_as_messages, show_written, warnings_as_messages
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -33,4 +33,4 @@ def export(
     with errors_as_messages(), warnings_as_messages():
         cast = getattr(torch, name) if name else None
         write(Reader.open(checkpoint, tag), out, cast, max_shard_size)
-    show(f"Wrote {out}.")
+    show_written(out)

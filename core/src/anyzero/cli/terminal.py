@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import typer
 from rich.console import Console
 
-from anyzero._text import printable
+from anyzero._text import log_line, printable
 from anyzero.errors import AnyzeroError
 
 
@@ -35,6 +35,11 @@ def show(text: object, *, stderr: bool = False) -> None:
     plain_console(stderr=stderr).print(printable(text))
 
 
+def show_written(path: object) -> None:
+    """The work is done, so the command succeeds even if this cannot be printed."""
+    log_line(printable(f"Wrote {path}."), sys.stdout)
+
+
 @contextmanager
 def errors_as_messages() -> Iterator[None]:
     """End the command with the error's message and status 1, instead of a traceback."""
@@ -48,5 +53,5 @@ def errors_as_messages() -> Iterator[None]:
 @contextmanager
 def warnings_as_messages() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: show(f"Warning: {message}", stderr=True)
+        warnings.showwarning = lambda message, *_, **__: log_line(printable(f"Warning: {message}"))
         yield

@@ -11,16 +11,18 @@ import torch
 from torch import nn
 
 from anyzero.checkpoint.checkpointer import Checkpointer
+from anyzero.checkpoint.interruptions import is_interruption
 from anyzero.checkpoint.load.loader import LoadOptions
 from anyzero.checkpoint.state.components import Components, TrainState
 from anyzero.config import BatchSizes
 from anyzero.engine import footprint, offloaded_states
 from anyzero.engine.monitor.monitor import Monitor, StepReport
 from anyzero.errors import AnyzeroError, ConfigError, warn
+from anyzero.optim.grad_stats import Outcome
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.backward import Scaling, run_backward, scaled_for_plain_backward
 from anyzero.zero.gather.compiling import compile_blocks
-from anyzero.zero.model import ShardedModel
+from anyzero.zero.model import CUT_SHORT, ShardedModel
 from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.plan.precision import autocast_of, cast_inputs
@@ -93,19 +95,12 @@ class Engine(nn.Module):
         """End a micro-batch. After the last of an accumulation, update the weights."""
         optimizer = self._training_optimizer()
         self._was_step_applied = False
-        if not self._accumulation.end_micro_step():
-            return
-        with self._phase("step"):
-            optimizer.step()
-        if not (outcome := optimizer.last_outcome) or not any(outcome.used):
-            return
-        self._train_state.count_step(self.train_batch_size(), is_skipped=optimizer.overflow)
-        self._was_step_applied = not optimizer.overflow
-        if self._was_step_applied and self.lr_scheduler is not None:
-            self.lr_scheduler.step(**lr_kwargs or {})
-        counts = self.global_steps, self.global_samples, self.skipped_steps
-        report = StepReport(*counts, self.get_lr(), outcome.norm, optimizer.loss_scale)
-        self._monitor.note_step(report)
+        if not self._accumulation.at_boundary:
+            self._accumulation.end_micro_step()
+        elif outcome := self._update(optimizer, lr_kwargs or {}):
+            counts = self.global_steps, self.global_samples, self.skipped_steps
+            report = StepReport(*counts, self.get_lr(), outcome.norm, optimizer.loss_scale)
+            self._monitor.note_step(report)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module.zero_grad(set_to_none)
@@ -391,6 +386,34 @@ class Engine(nn.Module):
             self._checkpointer.raise_failure()
             self._sharded.refuse_if_damaged()
             yield
+
+    def _update(self, optimizer: ShardedOptimizer, lr_kwargs: dict[str, Any]) -> Outcome | None:
+        """Move the weights, the counters and the schedule as one. `None` if nothing had a gradient.
+
+        If it ends with only some of them moved, the state is marked as damaged.
+        """
+        sharded, accumulation = self._sharded, self._accumulation
+        updates, micro_steps, is_counted = sharded.updates_begun, accumulation.micro_steps, False
+        try:
+            accumulation.end_micro_step()
+            with self._phase("step"):
+                optimizer.step()
+            if (outcome := optimizer.last_outcome) and any(outcome.used):
+                self._train_state.count_step(self.train_batch_size(), is_skipped=optimizer.overflow)
+                is_counted, self._was_step_applied = True, not optimizer.overflow
+                if self._was_step_applied and self.lr_scheduler is not None:
+                    self.lr_scheduler.step(**lr_kwargs)
+        except BaseException as error:
+            # Assume the worst first, since a second Ctrl-C may come at any of these lines.
+            damage, sharded.damage = sharded.damage, sharded.damage or CUT_SHORT
+            if sharded.updates_begun == updates:
+                accumulation.micro_steps = micro_steps
+                accumulation.restart()
+                sharded.damage = damage
+            elif (is_counted or isinstance(error, AnyzeroError)) and not is_interruption(error):
+                sharded.damage = damage  # the optimizer refused, or the scheduler has run out
+            raise
+        return outcome if is_counted else None
 
     def _training_optimizer(self) -> ShardedOptimizer:
         if not self._sharded.is_training:

@@ -90,16 +90,19 @@ def standing_in(
 
     `state`, if it is given, is theirs.
     """
-    usual_state = optimizer.state
-    if state is not None:
-        vars(optimizer)["state"] = state
-    originals = [group["params"] for group in optimizer.param_groups]
-    for group, stand_ins in zip(optimizer.param_groups, tensors, strict=True):
-        group["params"] = stand_ins
-    try:
-        yield
-    finally:
+    usual = [group["params"] for group in optimizer.param_groups], optimizer.state
+
+    def install(members: Sequence[list[torch.Tensor]], their_state: Any) -> None:
         if state is not None:
-            vars(optimizer)["state"] = usual_state
-        for group, parameters in zip(optimizer.param_groups, originals, strict=True):
+            vars(optimizer)["state"] = their_state
+        for group, parameters in zip(optimizer.param_groups, members, strict=True):
             group["params"] = parameters
+
+    # Not `finally`, which Ctrl-C could cut short. Loading a checkpoint would not mend that.
+    try:
+        install(tensors, state)
+        yield
+        install(*usual)
+    except BaseException:
+        install(*usual)
+        raise

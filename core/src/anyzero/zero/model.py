@@ -36,6 +36,8 @@ from anyzero.zero.reduce.gradient import make_gradient
 from anyzero.zero.reduce.reducer import Reducer
 from anyzero.zero.transport import Transport
 
+CUT_SHORT = "A step was cut short"
+
 _serial_numbers = itertools.count()
 
 
@@ -58,6 +60,7 @@ class ShardedModel:
         self.is_training = True
         self.damage: str | None = None
         """Why the state cannot be trusted, until a checkpoint is loaded."""
+        self.updates_begun = 0
         accelerator, config = transport.accelerator, self.policy.config
         self.accumulation = AccumulationState(self.policy.accumulation_steps)
         self.pool, self.offloader = accelerator.create_storage_pool(), StateOffloader(accelerator)
@@ -113,7 +116,8 @@ class ShardedModel:
         with self.transport.together("step()", every_step=True):
             for flat in (*flats, *(flat for flat in self._units if not flat.trainable)):
                 flat.commit_edits()
-            self.damage = "A step was cut short"
+            self.damage = CUT_SHORT
+            self.updates_begun += 1
             try:
                 self.tiers.finish_offload()
                 self._share_failure()

@@ -4,13 +4,15 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from queue import SimpleQueue
 
 import torch
 
+from anyzero._text import log_line
 from anyzero.checkpoint.failures import failing_together
 from anyzero.checkpoint.format.ranges import TensorRange
 from anyzero.checkpoint.save.writer import Writer
@@ -22,12 +24,41 @@ _unreported: set["BackgroundSaver"] = set()
 """Those whose save is running, or has failed without anyone being told."""
 
 
+class _SaveThread:
+    """A thread that is waited for through a lock, and that never begins once it has been.
+
+    Ctrl-C in `Thread.start` leaves it unknown whether the thread runs, and in `Thread.join` it can
+    mark a running thread as ended. The next save would then overwrite what this one is writing.
+    """
+
+    def __init__(self) -> None:
+        self.cleanup = ExitStack()
+        """It is closed when the work ends, or is called off."""
+        self._running, self._is_called_off = threading.RLock(), False
+
+    def start(self, work: Callable[[], None]) -> None:
+        begun = SimpleQueue[None]()
+
+        def run() -> None:
+            with self._running, self.cleanup:
+                begun.put(None)
+                if not self._is_called_off:
+                    work()
+
+        threading.Thread(target=run, name="anyzero save", daemon=False).start()
+        begun.get()
+
+    def join(self) -> None:
+        with self._running, self.cleanup:
+            self._is_called_off = True
+
+
 class BackgroundSaver:
     """The thread that writes one engine's saves, and the host memory that it writes from."""
 
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._thread: threading.Thread | None = None
+        self._thread: _SaveThread | None = None
         self._failure: Exception | None = None
 
     def _snapshot(self, ranges: Sequence[TensorRange]) -> list[TensorRange]:
@@ -51,23 +82,21 @@ class BackgroundSaver:
         with failing_together(writer.coordinator):
             copies = self._snapshot(writer.ranges)
         writer = replace(writer, ranges=copies, coordinator=writer.coordinator.for_thread())
-        # A disk may take any time. The heartbeats start here and not on the new thread, because
-        # Python may refuse to start a thread once the main one has ended.
-        heartbeats = ExitStack()
-        heartbeats.enter_context(writer.coordinator.without_timeout())
 
         def save() -> None:
             try:
-                with heartbeats:
-                    writer.run()
+                writer.run()
             except Exception as error:
                 self._failure = error
             else:
                 _unreported.discard(self)
 
+        self._thread = _SaveThread()
         _unreported.add(self)
-        self._thread = threading.Thread(target=save, name="anyzero save", daemon=False)
-        self._thread.start()
+        # A disk may take any time. The heartbeats start here and not on the new thread, because
+        # Python may refuse to start a thread once the main one has ended.
+        self._thread.cleanup.enter_context(writer.coordinator.without_timeout())
+        self._thread.start(save)
 
     def join(self) -> None:
         if self._thread:
@@ -92,11 +121,23 @@ def join_all() -> None:
 
 @atexit.register
 def _report_at_exit() -> None:
-    """Exit with status 1 if a save failed unnoticed. Python has already waited for the threads."""
+    """Exit with status 1 if a save failed unnoticed, or if Ctrl-C ends the wait for one."""
     try:
         for saver in list(_unreported):
+            saver.join()
             saver.raise_failure()
     except CheckpointError as error:
-        print(f"Error: {error}", file=sys.stderr, flush=True)
+        _fail(str(error))
+    except KeyboardInterrupt:
+        _fail("The program was stopped before its save in the background had ended.")
+
+
+def _fail(message: str) -> None:
+    try:
+        log_line(f"Error: {message}")
         sys.stdout.flush()
+    finally:
         os._exit(1)
+
+
+os.register_at_fork(after_in_child=_unreported.clear)  # the threads stay with the parent

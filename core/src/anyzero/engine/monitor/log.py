@@ -1,7 +1,8 @@
 """The logger that a run's progress goes to."""
 
 import logging
-import sys
+
+from anyzero._text import log_line
 
 logger = logging.getLogger("anyzero")
 
@@ -11,7 +12,7 @@ class _UntilConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not (logger.propagate and logging.root.handlers):
-            print(f"[anyzero] {record.getMessage()}", file=sys.stderr, flush=True)
+            log_line(f"[anyzero] {record.getMessage()}")
 
 
 def make_visible() -> None:
