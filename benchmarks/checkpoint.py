@@ -6,6 +6,9 @@ A save takes turns with writing and syncing as many bytes, and a background save
 The first background save allocates its buffer, so its floor is a copy into fresh memory; for the
 later ones it is a copy into memory that has been used. Run it again with --layers 40 for a model
 of three times the size. Export's memory is measured on Linux only.
+
+With --parameters 20000 it times only saving and loading that many small parameters, by the clock
+and in CPU time. Run that with each of the two releases that you compare.
 """
 
 import argparse
@@ -128,6 +131,26 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     }
 
 
+def measure_many(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    layers = [torch.nn.Linear(8, 8) for _ in range(args.parameters // 2)]
+    blocks = [torch.nn.Sequential(*layers[i : i + 50]) for i in range(0, len(layers), 50)]
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "optimizer": {"type": "AdamW", "params": ADAMW},
+        "zero_optimization": {"stage": args.stage},
+    }
+    engine, *_ = anyzero.initialize(model=torch.nn.Sequential(*blocks), config=config)
+    engine.backward(engine(torch.ones(1, 8, device=engine.device)).sum())
+    engine.step()
+    report = {"parameters": args.parameters}
+    for name, call in ("save", engine.save_checkpoint), ("load", engine.load_checkpoint):
+        start = time.process_time()
+        times = [seconds(call, folder) for _ in range(args.repeats)]
+        report[f"{name}_ms"] = round(1e3 * median(times))
+        report[f"{name}_cpu_ms"] = round(1e3 * (time.process_time() - start) / args.repeats)
+    return report
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -135,11 +158,12 @@ def main() -> None:
     parser.add_argument("--folder", help="a folder on the disk to measure")
     for name, default in {"stage": 3, "width": 768, "layers": 12, "repeats": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--parameters", type=int, help="time this many small parameters instead")
     args = parser.parse_args()
     anyzero.init_distributed()
     with tempfile.TemporaryDirectory(dir=args.folder) as own:
         dist.broadcast_object_list(folders := [own])
-        report = measure(args, Path(folders[0]))
+        report = (measure_many if args.parameters else measure)(args, Path(folders[0]))
         dist.barrier()
     if dist.get_rank() == 0:
         print(json.dumps(report))

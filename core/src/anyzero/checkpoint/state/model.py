@@ -49,6 +49,8 @@ class ModelState:
 
     def self_loading(self) -> set[str]:
         """The names in `others` that belong to a module which may resize them as it loads."""
+        if not self.others:
+            return set()
         modules = self._module.named_modules(remove_duplicate=False)
         prefixes = tuple(plain_name(f"{n}." if n else "") for n, m in modules if has_own_loading(m))
         return {name for name in self.others if name.startswith(prefixes)}
@@ -56,6 +58,8 @@ class ModelState:
     def make_buffers_writable(self) -> None:
         """Replace those that were made under `inference_mode`. Call it outside that mode."""
         copies = {b: b.clone() for b in self._module.buffers() if b.is_inference()}
+        if not copies:
+            return
         for module in self._module.modules():
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 if buffer in copies:

@@ -103,11 +103,13 @@ class FusedRule(Rule):
         state = self._states[param.flat]
         self._count_tensors.pop(param.index, None)
         self._dropped.pop(param.index, None)
-        if self._counts.pop(param.index, None) is not None:
-            state.reset(param, initial_value(self._optimizer), self._op.state_names)
+        unwritten = [key for key in self._op.state_names if key not in shaped]
+        if self._counts.pop(param.index, None) is not None and unwritten:
+            state.reset(param, initial_value(self._optimizer), unwritten)
         if not shaped:
             return {}
-        self._allocate()
+        if not state.tensors:
+            self._allocate()
         self._counts[param.index] = int(plain.get("step", 1)) if self._formula.has_step else 1
         return state.local_slices(param)
 

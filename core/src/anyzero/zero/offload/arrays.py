@@ -119,7 +119,7 @@ def write(array: Array, start: int, values: torch.Tensor) -> None:
     if isinstance(array, FileArray):
         array[start : start + len(values)] = values
     else:
-        array[start : start + len(values)].copy_(values)
+        array[start : start + values.numel()].copy_(values)
 
 
 def fill(array: Array, span: slice, value: float) -> None:

@@ -39,8 +39,9 @@ class LocalSlice:
     @torch.no_grad()
     def write(self, start: int, values: torch.Tensor) -> None:
         """Write flat values of any dtype and device, which must lie within the span."""
+        in_shard = self._in_shard(slice(start, start + values.numel()))
         for array in self.arrays:
-            arrays.write(array, self._in_shard(slice(start, start + len(values))).start, values)
+            arrays.write(array, in_shard.start, values)
 
     def write_share_of(self, whole: torch.Tensor) -> None:
         self.write(self.span.start, whole.detach().reshape(-1)[self.span])

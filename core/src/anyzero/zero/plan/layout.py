@@ -22,6 +22,9 @@ class Segment:
 
     def overlap(self, part: slice) -> tuple[slice, slice]:
         """What it shares with `part`: as a range of the flattened parameter, and of that part."""
+        if part.start <= self.start and self.stop <= part.stop:  # the usual case, and quicker
+            shift = part.start
+            return slice(0, self.stop - self.start), slice(self.start - shift, self.stop - shift)
         first = min(max(self.start, part.start), part.stop)
         length = max(0, min(self.stop, part.stop) - first)
         in_parameter, in_part = max(0, first - self.start), first - part.start
