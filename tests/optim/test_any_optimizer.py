@@ -162,6 +162,19 @@ class CouplesAtLargeRates(Custom):
         return weights.grad / sum(others, weights.grad.norm())
 
 
+class Rateless(optim.Optimizer):
+    """Its rate is `None`, as that of transformers' Adafactor is by default."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": None})
+
+    @torch.no_grad()
+    def step(self):
+        for weights in self.param_groups[0]["params"]:
+            if weights.grad is not None:
+                weights -= 0.1 * weights.grad / weights.grad.norm()
+
+
 def adafactor(model):
     return optim.Adafactor(jobs.in_groups(model))
 
@@ -216,6 +229,11 @@ def test_each_matches_one_process_and_resumes_on_other_ranks(subtests, tmp_path)
     run_scenarios(subtests, partial(run_ranks, 2), resuming, timeout=400)
 
 
+def test_owners_work_with_replicated_weights_and_a_rate_of_none(tmp_path):
+    zero = {"zero_hpz_partition_size": 2}
+    run_ranks(4, partial(jobs.train_and_save, Rateless, 3, tmp_path, zero=zero), timeout=400)
+
+
 def evaluate_and_go_on(stage, make, **config):
     engine, optimizer = jobs.begin(make, stage, **config)
     jobs.train(engine, range(3))
@@ -265,6 +283,13 @@ def whole_state_is_read_and_written(stage=2):
     assert_as_plain(script, stage)
 
 
+def one_rank_alone_cannot_move_the_model():
+    engine, optimizer = jobs.begin(Averaging, 1)
+    jobs.train(engine, [0])
+    with pytest.raises(AnyzeroError, match=r"optimizer\.eval\(\)"):
+        (engine.step if dist.get_rank() else optimizer.eval)()
+
+
 def a_step_that_needs_more_than_its_trial_is_refused():
     for make in (NormalisesLargeRates, ReadsAtLargeRates, CouplesAtLargeRates):
         engine, optimizer = jobs.begin(make, 1)
@@ -281,6 +306,7 @@ def test_other_methods_and_the_guard(setup, subtests):
         other_methods_reach_the_model,
         eval_and_train_keep_the_masters,
         whole_state_is_read_and_written,
+        one_rank_alone_cannot_move_the_model,
         a_step_that_needs_more_than_its_trial_is_refused,
     ]
     run_scenarios(subtests, partial(run_on, setup, 2), scenarios, timeout=400)

@@ -178,7 +178,7 @@ class Engine(nn.Module):
 
     def get_lr(self) -> list[float]:
         groups = self.optimizer.param_groups if self.optimizer else []
-        return [float(group["lr"]) for group in groups if "lr" in group]
+        return [float(group["lr"]) for group in groups if group.get("lr") is not None]
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last step's whole gradient, before it was clipped."""
