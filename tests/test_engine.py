@@ -252,14 +252,11 @@ def test_a_bad_start_raises_on_every_rank_and_leaves_the_model_alone():
 
 def change_what_is_trained():
     model = LanguageModel()
-    model.norm.requires_grad_(False)
     engine, optimizer, *_ = anyzero.initialize(model=model, config=SGD)
-    with pytest.raises(AnyzeroError, match="cannot be added"):
-        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
     with pytest.raises(AnyzeroError, match=r"Call engine\.step"):
         optimizer.optimizer.step()
-    model.norm.requires_grad_(True)
-    with pytest.raises(AnyzeroError, match="unfrozen"):
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.raises(AnyzeroError, match="not a parameter of the model"):
         run_steps(engine, [0])
 
 

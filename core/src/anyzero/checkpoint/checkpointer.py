@@ -159,6 +159,7 @@ class Checkpointer:
         self.wait()
         if not self._sharded.is_training:
             raise CheckpointError(f"This engine was destroyed, so it is too late for {call}.")
+        self._sharded.follow_changes()
         with self._sharded.transport.together(call), _collector_paused():
             yield
 

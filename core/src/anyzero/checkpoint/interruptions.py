@@ -15,6 +15,8 @@ from anyzero._torch_private import in_backward
 
 _ENGINE = "anyzero.engine.engine"
 _WORKERS = ("anyzero.checkpoint.", "anyzero.optim.", "anyzero.zero.", "anyzero.mesh.")
+# A forward passes through these when it follows a change to the parameters.
+_REPLANNERS = ("anyzero.engine.initialization.replanning", "anyzero.mesh.coordinator")
 
 
 def work_under_way() -> str | None:
@@ -25,6 +27,8 @@ def work_under_way() -> str | None:
     stack = (frame for frame, _ in walk_stack(sys._getframe()))
     outer = list(dropwhile(_is_part_of_this_call, stack))
     methods = {frame.f_code.co_name for frame in outer if _module_of(frame) == _ENGINE}
+    if any(_module_of(frame) in _REPLANNERS for frame in outer):
+        methods.discard("forward")
     if in_backward():
         methods.add("backward")
     if phase := next((name for name in ("step", "backward", "forward") if name in methods), None):

@@ -66,8 +66,10 @@ class Engine(nn.Module):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         inputs, kwargs = cast_inputs((inputs, kwargs), self._settings)
-        with self._phase("forward"), self._autocast():
-            return self.module(*inputs, **kwargs)
+        with self._phase("forward"):
+            self._sharded.before_forward()
+            with self._autocast():
+                return self.module(*inputs, **kwargs)
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -357,6 +359,7 @@ class Engine(nn.Module):
         non_blocking: bool = False,
     ) -> None:
         """Move state to host memory until it is next needed. Every rank must call it."""
+        self._sharded.follow_changes()
         offloaded_states.offload_states(self._sharded, self.optimizer, include, device, pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:

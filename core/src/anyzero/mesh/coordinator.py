@@ -128,6 +128,13 @@ class Coordinator:
         if difference := next(filter(None, self.exchange(next(differences, None))), None):
             raise ConfigError(f"The ranks differ: {difference}. {advice}")
 
+    def muster(self, occasion: str, seconds: float) -> bool:
+        """Whether every rank comes for that occasion before any has waited its seconds.
+
+        A rank may call it alone. All that do call it get the same answer, until the next exchange.
+        """
+        return self._channel.muster(occasion, seconds)
+
     def for_thread(self) -> "Coordinator":
         """One between the same ranks that another thread may use, beside this one."""
         return Coordinator(self._channel.branch())

@@ -137,6 +137,25 @@ class StoreChannel:
         values: list[Any] = json.loads(everything)
         return values
 
+    def muster(self, occasion: str, seconds: float) -> bool:
+        """Each rank signs in. The first to see them all, or to give up, decides for every rank."""
+        if self.size == 1:
+            return seconds > 0
+        prefix = f"{self._prefix}/{self._round}/{zlib.crc32(occasion.encode())}"
+        everyone, verdict = [f"{prefix}/{rank}" for rank in range(self.size)], f"{prefix}/verdict"
+        waited = Stopwatch()
+
+        def is_over() -> bool:
+            is_decided = waited.seconds() >= seconds or self._has(verdict)
+            return is_decided or bool(self._call("check", everyone))
+
+        with self._breaking_on_error():
+            if seconds:
+                self._call("set", everyone[self.rank], "here")
+            _poll(is_over, lambda _: self.alarm())
+            seen = "all" if self._call("check", everyone) else "some"
+            return bytes(self._call("compare_set", verdict, "", seen)) == b"all"
+
     # ---- The introduction ------------------------------------------------------------------------
     # A job that was restarted may find an earlier one's keys. So each rank first overwrites a key
     # with a request, and believes only the answer that then replaces it.

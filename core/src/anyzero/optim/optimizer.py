@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
@@ -62,8 +62,6 @@ class ShardedOptimizer(Optimizer):
             and not model.policy.config.torch_autocast.enabled
         )
         self._rounding = 1e-5 if is_exact else 2e-3
-        self._members = self._membership()
-        self._frozen = [p for g in self.param_groups for p in g["params"] if not p.requires_grad]
         _by_model[model.serial_number] = self
 
     def take_shards(self, kernels: Kernels) -> None:
@@ -107,8 +105,8 @@ class ShardedOptimizer(Optimizer):
         """Unscale, clip and apply the accumulated gradients, and clear them. Collective."""
         if closure is not None or self._rule is None:
             raise AnyzeroError("This optimizer takes no closure, and needs its engine undestroyed.")
-        self._refuse_changed_parameters()
         self._settle()
+        self._model.before_step()
         transport, configured = self._model.transport, self._model.policy.config.gradient_clipping
         max_norm = min(filter(None, [configured, self._model.reducer.script_max_norm]), default=0)
         with self._model.stepping():
@@ -121,7 +119,7 @@ class ShardedOptimizer(Optimizer):
             raise CommunicationError(
                 "The ranks' gradients do not belong together, so this step was not applied. Every "
                 "rank must call zero_grad at the same points and, with ranks_may_diverge off, "
-                "run the same modules in the same order."
+                "run the same modules in the same order, and change the parameters alike."
             )
         self.last_outcome = stats.outcome
         if stats.outcome.duplicates_spread > self._rounding:
@@ -139,8 +137,9 @@ class ShardedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "optimizer"):
-            _refuse_new_parameters()
-        super().add_param_group(param_group)
+            self.optimizer.add_param_group(param_group)
+        else:  # torch's constructor is calling
+            super().add_param_group(param_group)
 
     def release(self) -> None:
         self.drop_shards()
@@ -328,14 +327,6 @@ class ShardedOptimizer(Optimizer):
                 transport.broadcast(on_device := tensor.to(transport.device), copies)
                 tensor.copy_(on_device)
 
-    def _membership(self) -> list[int]:
-        return [len(group["params"]) for group in self.optimizer.param_groups]
-
-    def _refuse_changed_parameters(self) -> None:
-        unfrozen = any(parameter.requires_grad for parameter in self._frozen)
-        if unfrozen or self._membership() != self._members:
-            _refuse_new_parameters()
-
 
 def has_lost_its_state(optimizer: Optimizer) -> bool:
     """Whether an engine has stepped with it, and so has its state, in shards."""
@@ -344,10 +335,3 @@ def has_lost_its_state(optimizer: Optimizer) -> bool:
 
 def optimizer_of(model: ShardedModel) -> ShardedOptimizer | None:
     return _by_model.get(model.serial_number)
-
-
-def _refuse_new_parameters() -> NoReturn:
-    raise AnyzeroError(
-        "Parameters cannot be added to the optimizer or unfrozen after initialize. "
-        "Make the change, and call initialize again with a new optimizer."
-    )

@@ -26,7 +26,7 @@ _FOR_THE_SCRIPT = ("torch.optim", "torch.amp", "torch.nn.utils")
 
 @cache
 def intercept_attributes() -> None:
-    data = property(never_compiled(_get_data), DATA.__set__)
+    data = property(never_compiled(_get_data), never_compiled(_set_data))
     grad = property(*map(never_compiled, (_get_grad, _set_grad, _set_grad)))
     nn.Parameter.data, nn.Parameter.grad = data, grad  # type: ignore[assignment]
 
@@ -36,6 +36,12 @@ def _get_data(parameter: nn.Parameter) -> torch.Tensor:
     if not is_placeholder(parameter) and (owner := owner_of(parameter)):
         owner.note_alias(alias)
     return alias
+
+
+def _set_data(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    DATA.__set__(parameter, values)
+    if (param := sharded_param_of(parameter)) and param.flat.resident:
+        param.flat.note_shape(param.position)
 
 
 def _get_grad(parameter: nn.Parameter) -> torch.Tensor | None:

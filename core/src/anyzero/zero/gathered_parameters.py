@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from anyzero.errors import warn
+from anyzero.zero.model import ShardedParam
 from anyzero.zero.owners import ParamOwner, owner_of
 from anyzero.zero.transport import summary
 
@@ -76,7 +77,12 @@ class GatheredParameters:
 
     @torch.no_grad()
     def _spread_changes(self, modifier_rank: int) -> None:
-        with self._together(list(self._parameters), "the end of GatheredParameters"):
+        call = "the end of GatheredParameters"
+        members = self._parameters.items()
+        shapes = [f"{o.name} to {tuple(p.shape)}" for o, p in members if _is_resized(o, p)]
+        if shapes:  # so that ranks that have resized differently all raise
+            call = f"a resizing of {summary(shapes)} at {call}"
+        with self._together(list(self._parameters), call):
             for owner, parameter in self._parameters.items():
                 values = parameter.detach().to(owner.transport.device).contiguous()
                 source = owner.transport.mesh.counterpart(modifier_rank, owner.copies)
@@ -91,3 +97,7 @@ class GatheredParameters:
                 arguments = f"{names}, modifier_rank={self._modifier_rank}"
                 stack.enter_context(transport.together(f"{call}({arguments})"))
             yield
+
+
+def _is_resized(owner: ParamOwner, parameter: torch.Tensor) -> bool:
+    return isinstance(owner, ShardedParam) and parameter.shape != owner.segment.shape

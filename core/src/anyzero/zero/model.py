@@ -2,24 +2,27 @@
 
 import itertools
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from anyzero._torch_private import in_transform
 from anyzero.errors import DamagedStateError
 from anyzero.mesh.mesh import RankGroup
 from anyzero.mesh.param_spec import Distribution
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero import owners
 from anyzero.zero.agreement.interface import RequestKind
+from anyzero.zero.changes import ParameterChanges
 from anyzero.zero.gather.call_wrapper import wrap_calls
 from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.gather.prefetcher import Prefetcher
-from anyzero.zero.init.early import EarlyShard
+from anyzero.zero.handover import hand_over, shard_alone
 from anyzero.zero.offload.state_offloader import State, StateOffloader
 from anyzero.zero.offload.tiers import Tiers
 from anyzero.zero.params import marks
@@ -34,7 +37,10 @@ from anyzero.zero.plan.units import Parameters
 from anyzero.zero.reduce.accumulation import AccumulationState
 from anyzero.zero.reduce.gradient import make_gradient
 from anyzero.zero.reduce.reducer import Reducer
-from anyzero.zero.transport import Transport
+from anyzero.zero.transport import Transport, summary
+
+PATIENCE_SECONDS = 10.0
+"""How long a rank that has found a change to the parameters waits for others that may not come."""
 
 CUT_SHORT = "A step was cut short"
 
@@ -54,49 +60,26 @@ class ShardedModel:
         groups: Mapping[Distribution, ShardGroup],
         transport: Transport,
         tiers: Tiers,
+        optimizer: Optimizer | None,
+        replan: Callable[["ShardedModel"], None],
     ) -> None:
+        """It watches the optimizer's groups. If parameters change, it calls `replan` `together`."""
         self.module, self.policy, self.transport = model, blueprint.policy, transport
+        self.specs, self._groups, self._replan = blueprint.specs, groups, replan
+        self._optimizer = weakref.ref(optimizer) if optimizer else None
         self.serial_number = next(_serial_numbers)
         self.is_training = True
         self.damage: str | None = None
         """Why the state cannot be trusted, until a checkpoint is loaded."""
         self.updates_begun = 0
-        accelerator, config = transport.accelerator, self.policy.config
+        accelerator = transport.accelerator
         self.accumulation = AccumulationState(self.policy.accumulation_steps)
         self.pool, self.offloader = accelerator.create_storage_pool(), StateOffloader(accelerator)
         self.tiers = tiers
-        self.boxes: dict[str, Boxes] = {}
-        """For each parameter or buffer that is split, by name."""
-        specs = blueprint.specs
-        for tensor, split in specs.splits.items():
-            among = groups[specs.distribution_of(tensor)].split
-            assert among is not None
-            self.boxes[specs.names[tensor]] = Boxes(split, among, transport)
-        self._buffer_copies = {
-            name: groups[specs.distribution_of(buffer)].copies
-            for name, buffer in model.named_buffers()
-        }
-        for buffer in model.buffers():
-            buffer.data = buffer.to(transport.device, blueprint.dtypes[buffer])
+        self.reducer = Reducer(self.accumulation, transport)
+        self._place_buffers(blueprint)
         self._broadcast_buffers()
-
-        context = FlatContext(self.policy, transport, self.pool, self.tiers, self.offloader)
-        self.flats = [make_flat(p, groups[p.distribution], context) for p in blueprint.flats]
-        self._units = _units_of(self.flats)
-        if self._units:
-            transport.agreement.expect_borrowers()
-            for module in model.modules():
-                guard_load_state_dict(module)
-        gradients = [make_gradient(flat) for flat in self.flats if flat.trainable]
-        needs = _units_by_module(blueprint.units.needs, self._units)
-        prefetcher = Prefetcher(transport.overlaps, config.zero_optimization.max_live_parameters)
-        self.gatherer = Gatherer(needs, prefetcher, is_trained=bool(gradients))
-        # The model needs all of this to run, so it keeps it, even once the engine is gone.
-        self._wrappers = wrap_calls(needs, self.gatherer, keep_alive=self)
-        untrained = [p for flat in self._units if not flat.trainable for p in flat.parameters]
-        untrained = [parameter for parameter in untrained if parameter.requires_grad]
-        self.reducer = Reducer(gradients, untrained, self.accumulation, self.gatherer, transport)
-        self._register_parameters()
+        self._make_flats(blueprint, self._new_context())
 
     def unshard_if_running(self, flat: Flat) -> bool:
         """Inside forward or backward, make a flat whole until they no longer need it."""
@@ -170,6 +153,7 @@ class ShardedModel:
         """Free all but the weights. Sharded ones can still be gathered, so the model still runs."""
         self.is_training = False
         self.gatherer.stop_training()
+        self.reducer.clear()
         self.reducer.detach()
         self.offloader.reload(State.lp_params)
         self.offloader.discard()
@@ -188,13 +172,137 @@ class ShardedModel:
         self.offloader.reload(State.lp_params, State.hp_params)
         for flat in self.flats:
             flat.restore()
-            allocate = partial(self.tiers.weights.allocate, flat.places.weights)
-            for parameter, segment in zip(flat.parameters, flat.layout.segments, strict=True):
+            for position, parameter in enumerate(flat.parameters):
                 if parameter in staying_sharded and not flat.resident:
-                    copies = flat.group.copies
-                    EarlyShard(parameter, segment.name, self.transport, copies, allocate).shard()
+                    shard_alone(flat, position)
         self.stop_training()
         self._let_go()
+
+    # ---- Changes to the parameters ---------------------------------------------------------------
+
+    def before_forward(self) -> None:
+        """Follow any change, if every rank is about to train. If not, the step will follow it.
+
+        One rank may run a forward alone, so this waits only briefly for the others.
+        """
+        if torch.compiler.is_compiling() or not (self._optimizer and torch.is_grad_enabled()):
+            return
+        if not self._is_at_rest() or not (change := self._describe_change()):
+            return
+        is_borrowed = not all(isinstance(p, nn.Parameter) for p in self.module.parameters())
+        is_busy = self.gatherer.awaits_backward or any(flat.has_summons for flat in self.flats)
+        seconds = 0 if is_borrowed or is_busy or in_transform() else PATIENCE_SECONDS
+        if self.transport.coordinator.muster(f"forward after {change}", seconds):
+            self._follow(change)
+
+    def before_step(self) -> None:
+        """Follow any change. If the other ranks have not made it, all raise. Collective."""
+        if not (change := self._describe_change()):
+            return
+        transport = self.transport
+        # Ranks in lockstep would go on to the step's collectives, and never hear of a meeting.
+        can_meet = transport.agreement.waits_for_ranks
+        if can_meet or transport.coordinator.muster(f"step after {change}", PATIENCE_SECONDS):
+            self._follow(change)
+        else:
+            transport.note_difference()
+
+    def follow_changes(self) -> None:
+        """Before any other call that every rank makes, and that needs the flats to be right."""
+        if self._is_at_rest() and (change := self._describe_change()):
+            self._follow(change)
+
+    @contextmanager
+    def replanning(self) -> Iterator[None]:
+        """The body takes the state apart and puts it together again. Use it `together`."""
+        self.commit_edits()
+        self.is_training, self.damage = False, "A change to the parameters was cut short"
+        yield
+        self.is_training, self.damage = True, None
+
+    def new_buffers(self) -> list[tuple[str, torch.Tensor]]:
+        """Those that the model has gained since its flats were made."""
+        return [(n, b) for n, b in self.module.named_buffers() if n not in self._buffer_copies]
+
+    def remake_flats(
+        self, blueprint: Blueprint, tiers: Tiers, replacements: Mapping[torch.Tensor, torch.Tensor]
+    ) -> None:
+        """Move the weights to new flats. An old one is freed as soon as it has been emptied."""
+        self.gatherer.detach()
+        for wrapper in self._wrappers:
+            wrapper.stop()
+        self.reducer.detach()
+        self.tiers.finish_offload()
+        tiers.failure = self.tiers.failure  # which the next step is to raise
+        self.policy, self.tiers, new_buffers = blueprint.policy, tiers, dict(self.new_buffers())
+        self._place_buffers(blueprint)
+        self._broadcast_buffers(only=new_buffers)
+        context = self._new_context()
+        hand_over(self.module, self.flats, replacements, context)
+        for unit in self._units.values():
+            unit.drop_flats()
+        self.flats.clear()  # in place, since the record of changes has the same list
+        self._units.clear()
+        self._make_flats(blueprint, context)
+        self.pool.clear()
+
+    def _is_at_rest(self) -> bool:
+        return self.is_training and not (self.damage or self.gatherer.is_running)
+
+    def _describe_change(self) -> str | None:
+        changes = self.changes.describe()
+        return f"a change to the parameters ({summary(changes)})" if changes else None
+
+    def _follow(self, change: str) -> None:
+        self.refuse_if_damaged()
+        self.gatherer.release_all()
+        self.reducer.reduce_all()
+        with self.transport.together(change):
+            for flat in self.flats:
+                flat.refuse_if_summoned()
+            self._replan(self)
+
+    # ---- Internals -------------------------------------------------------------------------------
+
+    def _new_context(self) -> FlatContext:
+        return FlatContext(self.policy, self.transport, self.pool, self.tiers, self.offloader)
+
+    def _place_buffers(self, blueprint: Blueprint) -> None:
+        self._buffer_copies = {
+            name: self._groups[self.specs.distribution_of(buffer)].copies
+            for name, buffer in self.module.named_buffers()
+        }
+        for buffer in self.module.buffers():
+            buffer.data = buffer.to(self.transport.device, blueprint.dtypes[buffer])
+
+    def _make_flats(self, blueprint: Blueprint, context: FlatContext) -> None:
+        model, transport, specs, groups = self.module, self.transport, self.specs, self._groups
+        self.boxes: dict[str, Boxes] = {}
+        """For each parameter or buffer that is split, by name."""
+        names: dict[torch.Tensor, str] = {p: name for name, p in model.named_parameters()}
+        for tensor, split in specs.splits.items():
+            among = groups[specs.distribution_of(tensor)].split
+            assert among is not None
+            self.boxes[names.get(tensor, specs.names[tensor])] = Boxes(split, among, transport)
+        self.flats = [make_flat(p, groups[p.distribution], context) for p in blueprint.flats]
+        self._units = _units_of(self.flats)
+        if self._units:
+            transport.agreement.expect_borrowers()
+            for module in model.modules():
+                guard_load_state_dict(module)
+        gradients = [make_gradient(flat) for flat in self.flats if flat.trainable]
+        needs = _units_by_module(blueprint.units.needs, self._units)
+        max_live = self.policy.config.zero_optimization.max_live_parameters
+        prefetcher = Prefetcher(transport.overlaps, max_live)
+        self.gatherer = Gatherer(needs, prefetcher, is_trained=bool(gradients))
+        # The model needs all of this to run, so it keeps it, even once the engine is gone.
+        self._wrappers = wrap_calls(needs, self.gatherer, self.before_forward)
+        untrained = [p for flat in self._units if not flat.trainable for p in flat.parameters]
+        untrained = [parameter for parameter in untrained if parameter.requires_grad]
+        optimizer = self._optimizer() if self._optimizer else None
+        self.changes = ParameterChanges(model, self.flats, optimizer)
+        self.reducer.attach(gradients, untrained, self.gatherer, self.changes)
+        self._register_parameters()
 
     def _register_parameters(self) -> None:
         weak_self = weakref.ref(self)
@@ -213,12 +321,13 @@ class ShardedModel:
                 if sharded_param_of(parameter):  # one that stays sharded has a new owner
                     owners.unregister(parameter)
         self.transport.close()
-        self.flats, self._units = [], {}
+        self.flats.clear()
+        self._units.clear()
 
     @torch.no_grad()
-    def _broadcast_buffers(self) -> None:
+    def _broadcast_buffers(self, only: Collection[str] | None = None) -> None:
         for name, buffer in self.module.named_buffers():
-            if buffer.layout == torch.strided:
+            if buffer.layout == torch.strided and (only is None or name in only):
                 values = buffer.to(self.transport.device).contiguous()
                 copies = self._buffer_copies.get(name, self.transport.mesh.everyone)
                 self.transport.broadcast(values, copies)
@@ -273,7 +382,11 @@ class ShardedParam(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        return self.segment.shape
+        return self.parameter.shape if self.is_resized else self.segment.shape
+
+    @property
+    def is_resized(self) -> bool:
+        return self.position in self.flat.resized
 
     @property
     def transport(self) -> Transport:
@@ -309,7 +422,7 @@ class ShardedParam(NamedTuple):
 
     def exact_values(self) -> torch.Tensor:
         self.flat.commit_edits()
-        return self.flat.assemble(self.flat.weights_of(self.position))
+        return self.flat.exact_values(self.position)
 
     @property
     def unsplit_shape(self) -> tuple[int, ...]:

@@ -86,6 +86,10 @@ class Transport:
         self.shards_written = self.accelerator.current_stream().record_event()
         self._line_up(f"the end of {call}")
 
+    def note_difference(self) -> None:
+        """This rank has done what the others have not, so their fingerprints are to differ."""
+        self._note("differ", str(self.mesh.rank))
+
     def take_fingerprint(self, more: object) -> int:
         """A digest of `more`, and of the collectives since the last one. It is exact in fp32."""
         self._note("check", str(more))

@@ -33,6 +33,7 @@ from anyzero.engine.initialization.meshes import (
 )
 from anyzero.engine.initialization.offloading import claim_tiers, suited_to
 from anyzero.engine.initialization.placement import move_own_state
+from anyzero.engine.initialization.replanning import replan
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
@@ -146,7 +147,7 @@ def initialize(
     intercept_attributes()
     transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
     with transport.together("initialize()"):
-        sharded = ShardedModel(model, blueprint, groups, transport, tiers)
+        sharded = ShardedModel(model, blueprint, groups, transport, tiers, optimizer, replan)
         redirect_modules(model)
         stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None
     accelerator.empty_cache()  # of the memory that the weights came in

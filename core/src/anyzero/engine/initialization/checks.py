@@ -1,6 +1,6 @@
 """What must hold of the model and the optimizer before they are sharded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -98,9 +98,20 @@ def shared_facts(
     yield f"the optimizer {type(optimizer).__name__}"
     yield f"gradient_accumulation_steps {batch_sizes.accumulation_steps}"
     yield from _settings(config.model_dump(include=_SHARED_SECTIONS))
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    yield from parameter_facts(tensors, specs, optimizer, trainable)
+
+
+def parameter_facts(
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    specs: ModelSpecs,
+    optimizer: Optimizer | None,
+    trainable: dict[torch.Tensor, int],
+) -> Iterator[str]:
+    """Those of the shared facts that a script may change after `initialize`."""
     for index, group in enumerate(_groups_of(optimizer)):
         yield from _settings({f"the optimizer's group {index}": group})
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+    for name, tensor in tensors:
         role = f"in group {trainable[tensor]}" if tensor in trainable else "not trained"
         role += ", from zero.Init" if early_shard_of(tensor) else ""
         role += f", {spec}" if (spec := specs.describe(tensor)) else ""

@@ -48,6 +48,10 @@ class LRRangeTest(Schedule):
         growth = 1 + self.step_rate * (math.floor(intervals) if self.staircase else intervals)
         return [rate * growth for rate in self.min_lrs]
 
+    def _add_group(self, rate: float) -> None:
+        super()._add_group(rate)
+        self.min_lrs.append(self.min_lrs[-1])
+
 
 class OneCycle(Schedule):
     """A schedule that rises and falls once, and then decays. The first beta moves the other way."""
@@ -105,6 +109,11 @@ class OneCycle(Schedule):
         super().step(batch_iteration)
         for group, betas in zip(self.optimizer.param_groups, self.get_mom() or (), strict=False):
             group["betas"] = betas
+
+    def _add_group(self, rate: float) -> None:
+        super()._add_group(rate)
+        for values in (self.min_lrs, self.max_lrs, self.min_moms, self.max_moms):
+            values.append(values[-1])
 
     def _height(self) -> float:
         """0 at the ends of the cycle and after it, and 1 at its peak."""

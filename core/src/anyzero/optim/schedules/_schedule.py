@@ -33,12 +33,18 @@ class Schedule(LRScheduler):
         self.last_epoch = 1 + (
             self.last_epoch if last_batch_iteration is None else last_batch_iteration
         )
+        for group in self.optimizer.param_groups[len(self.base_lrs) :]:
+            self._add_group(group.setdefault("initial_lr", float(group["lr"])))
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(rate)
             else:
                 group["lr"] = rate
+
+    def _add_group(self, rate: float) -> None:
+        """The optimizer has gained a group with that rate. Its other settings are the last's."""
+        self.base_lrs.append(rate)
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_batch_iteration": self.last_batch_iteration}

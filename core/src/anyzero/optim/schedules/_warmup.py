@@ -37,6 +37,8 @@ class _Warming(Schedule):
 class WarmupLR(_Warming):
     """A schedule that rises to the highest rate, by default the optimizer's own, and stays."""
 
+    _rises_to_own_rates = False
+
     @checked
     def __init__(
         self,
@@ -48,6 +50,7 @@ class WarmupLR(_Warming):
         last_batch_iteration: Iteration = -1,
     ) -> None:
         if warmup_max_lr is None:
+            self._rises_to_own_rates = True
             warmup_max_lr = [float(group["lr"]) for group in optimizer.param_groups]
         self.min_lrs = per_group(optimizer, "warmup_min_lr", warmup_min_lr)
         self.max_lrs = per_group(optimizer, "warmup_max_lr", warmup_max_lr)
@@ -55,6 +58,11 @@ class WarmupLR(_Warming):
 
     def get_lr(self) -> list[Any]:
         return between(self.min_lrs, self.max_lrs, self._warmth())
+
+    def _add_group(self, rate: float) -> None:
+        super()._add_group(rate)
+        self.min_lrs.append(self.min_lrs[-1])
+        self.max_lrs.append(rate if self._rises_to_own_rates else self.max_lrs[-1])
 
 
 class WarmupDecayLR(WarmupLR):

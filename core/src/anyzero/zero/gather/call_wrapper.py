@@ -28,9 +28,14 @@ from anyzero.zero.params.unit import Unit
 
 
 def wrap_calls(
-    needs: Mapping[nn.Module, Sequence[Unit]], gatherer: Gatherer, keep_alive: object
+    needs: Mapping[nn.Module, Sequence[Unit]],
+    gatherer: Gatherer,
+    before_forward: Callable[[], None],
 ) -> list["CallWrapper"]:
-    """Wrap the modules that need units, and their children. They then hold on to `keep_alive`."""
+    """Wrap the modules that need units, and their children.
+
+    `before_forward` comes before each outermost call, and may wrap the modules anew.
+    """
     wrappers = []
     for module in {child: None for parent in needs for child in (parent, *parent.children())}:
         if isinstance(module, torch.jit.ScriptModule):
@@ -38,7 +43,7 @@ def wrap_calls(
         is_compiled = vars(module).get(COMPILED_CALL) is not None
         attributes = [CALL, COMPILED_CALL] if is_compiled else [CALL]
         for wrapper in [CallWrapper(module, attribute) for attribute in attributes]:
-            wrapper.start(gatherer, needs.get(module, ()), keep_alive)
+            wrapper.start(gatherer, needs.get(module, ()), before_forward)
             wrappers.append(wrapper)
     return wrappers
 
@@ -55,17 +60,19 @@ class CallWrapper:
         self._inner = self._replaced or MethodType(getattr(type(module), CALL), module)
         self._gatherer: Gatherer | None = None
         self._units: Sequence[Unit] = ()
-        self._keep_alive: object = None
+        self._before_forward: Callable[[], None] | None = None
 
-    def start(self, gatherer: Gatherer, units: Sequence[Unit], keep_alive: object) -> None:
-        self._gatherer, self._units, self._keep_alive = gatherer, units, keep_alive
+    def start(
+        self, gatherer: Gatherer, units: Sequence[Unit], before_forward: Callable[[], None]
+    ) -> None:
+        self._gatherer, self._units, self._before_forward = gatherer, units, before_forward
         keep_from_compiler()
         for method in (CallWrapper.call, _HookedForward.call):
             compile_callees_only(method)
         vars(self._module)[self._attribute] = self.call
 
     def stop(self) -> None:
-        self._gatherer, self._units, self._keep_alive = None, (), None
+        self._gatherer, self._units, self._before_forward = None, (), None
         attributes = vars(self._module)
         if attributes.get(self._attribute) == self.call:
             _restore(attributes, self._attribute, self._replaced)
@@ -78,6 +85,8 @@ class CallWrapper:
             return self._inner(*args, **kwargs)
         if (gatherer := self._gatherer) is None or (is_held and self._is_unseen(gatherer)):
             return self._inner(*args, **kwargs)
+        if not gatherer.calls and self._is_replaced():
+            return self._module(*args, **kwargs)
         depth, hooked = len(gatherer.calls), None
         try:
             hooked = self._enter(gatherer)
@@ -90,6 +99,12 @@ class CallWrapper:
     @never_compiled
     def _is_unseen(self, gatherer: Gatherer) -> bool:
         return bool(gatherer.calls) and not forward_hooks(self._module)
+
+    @never_compiled
+    def _is_replaced(self) -> bool:
+        if self._before_forward:
+            self._before_forward()
+        return self._gatherer is None
 
     @never_compiled
     def _enter(self, gatherer: Gatherer) -> "_HookedForward | None":

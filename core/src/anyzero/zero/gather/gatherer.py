@@ -17,6 +17,7 @@ from anyzero._torch_private import (
     running_node,
     unwrapped,
 )
+from anyzero.errors import AnyzeroError
 from anyzero.zero.backward import Backward, gatherers
 from anyzero.zero.gather.calls import ModuleCall, entry_nodes, stashed_on, tensors_in, ways_in
 from anyzero.zero.gather.prefetcher import Prefetcher
@@ -32,6 +33,7 @@ class Gatherer:
     def __init__(
         self, needs: Mapping[nn.Module, Sequence[Unit]], prefetcher: Prefetcher, is_trained: bool
     ) -> None:
+        self._is_detached = False
         self.calls: list[ModuleCall] = []
         """The calls that are running, the outermost first."""
         self._prefetcher, self._is_trained = prefetcher, is_trained
@@ -52,6 +54,10 @@ class Gatherer:
     @property
     def is_running(self) -> bool:
         return bool(self.calls) or in_backward()
+
+    @property
+    def awaits_backward(self) -> bool:
+        return bool(self._pending or self._until_step)
 
     def keep(self, unit: Unit) -> None:
         """Make a unit whole for a use outside its modules, until this forward or backward ends."""
@@ -159,6 +165,7 @@ class Gatherer:
 
     def detach(self) -> None:
         self.release_all()
+        self._is_detached = True
         self._gradient_nodes.clear()
         for hook in self._hooks:
             hook.remove()
@@ -204,6 +211,11 @@ class Gatherer:
 
     def _enter_backward(self, call: ModuleCall, gradients: object) -> None:
         """Backward has come to a node of that call. This is where a gather in backward starts."""
+        if self._is_detached:
+            raise AnyzeroError(
+                "The model was sharded anew between this loss's forward and its backward, by "
+                "initialize or for a change to its parameters. Run the forward again."
+            )
         self._enter_pass()
         if not (keeps_graph() or call.has_tail):
             self._forget(call)

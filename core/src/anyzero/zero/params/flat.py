@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 
@@ -34,6 +35,10 @@ class FlatContext:
     pool: StoragePool
     tiers: Tiers
     offloader: StateOffloader
+    earlier_values: dict[torch.Tensor, Callable[[], torch.Tensor]] = field(default_factory=dict)
+    """What gives a parameter's whole, exact values, if an earlier flat has them. Collective."""
+    given_dtypes: dict[torch.Tensor, torch.dtype] = field(default_factory=dict)
+    """The dtype in which each parameter first came to the engine."""
 
 
 class Flat(ABC):
@@ -63,9 +68,11 @@ class Flat(ABC):
         """What has been written to each summoned parameter."""
         self._aliased: set[int] = set()
         """The positions whose `.data` has been taken since the flat was unsharded."""
+        self.resized: set[int] = set()
+        """The positions that no longer fit. They keep whole values of their own."""
         self._gathering: Handle = DONE
         self._versions = [version(parameter) for parameter in self.parameters]
-        self._given_dtypes = [parameter.dtype for parameter in self.parameters]
+        self._given_dtypes = [context.given_dtypes.setdefault(p, p.dtype) for p in self.parameters]
         self._empty = whole.tensor.new_empty(0)
 
         self.shard_range = self._partition_range = slice(0, self.layout.size)
@@ -111,7 +118,7 @@ class Flat(ABC):
         self.wait_for_gather()
         self._is_unsharded = True
         for position, parameter in enumerate(self.parameters):
-            if position not in self._summons:
+            if not self._has_own_values(position):
                 placeholder.set_values(parameter, self.whole.views[position])
 
     def reshard(self) -> None:
@@ -119,7 +126,7 @@ class Flat(ABC):
         self._aliased.clear()
         self._is_unsharded = False
         for position, parameter in enumerate(self.parameters):
-            if position not in self._summons:
+            if not self._has_own_values(position):
                 placeholder.make_placeholder(parameter, self._empty)
 
     def free(self, backward_is_due: bool) -> None:
@@ -165,6 +172,19 @@ class Flat(ABC):
                 self._transport.broadcast(part, group.ranks, group.rank_with(index))
         return values
 
+    def exact_values(self, position: int) -> torch.Tensor:
+        """A whole copy of one parameter's master weights, without any new edits. Collective."""
+        if position in self.resized:
+            return self.parameters[position].detach().to(self._transport.device, copy=True)
+        return self.assemble(self.weights_of(position))
+
+    def _has_own_values(self, position: int) -> bool:
+        return position in self._summons or position in self.resized
+
+    @property
+    def has_summons(self) -> bool:
+        return bool(self._summons)
+
     @property
     def is_summoned(self) -> bool:
         """Whether all of its parameters are."""
@@ -174,8 +194,9 @@ class Flat(ABC):
         """Give one parameter whole values of its own, which outlast any resharding. Collective."""
         if position not in self._summons:
             self.commit_edits()
-            weights = LocalSlice(self.layout.segments[position], self.shard_range, [self.shard])
-            placeholder.set_values(self.parameters[position], self.assemble(weights))
+            if position not in self.resized:
+                weights = LocalSlice(self.layout.segments[position], self.shard_range, [self.shard])
+                placeholder.set_values(self.parameters[position], self.assemble(weights))
             self._writes[position] = WriteTracker(self.parameters[position])
         self._summons[position] += 1
 
@@ -187,6 +208,8 @@ class Flat(ABC):
         del self._summons[position]
         was_written = self._writes.pop(position).was_written
         self._versions[position] = version(self.parameters[position])
+        if position in self.resized:
+            return False
         if self._is_unsharded:
             self.unshard()
         else:
@@ -204,8 +227,7 @@ class Flat(ABC):
         """Make the parameters ordinary ones again, in the dtypes that they came in. Collective."""
         self.commit_edits()
         for position, dtype in enumerate(self._given_dtypes):
-            values = self.assemble(self.weights_of(position)).to(dtype)
-            placeholder.set_values(self.parameters[position], values)
+            placeholder.set_values(self.parameters[position], self.exact_values(position).to(dtype))
 
     # ---- The user's own edits --------------------------------------------------------------------
 
@@ -215,6 +237,16 @@ class Flat(ABC):
             self._writes[position].add(alias)
         elif self._is_unsharded:
             self._aliased.add(position)
+
+    def note_shape(self, position: int) -> None:
+        """A parameter has been given values that it is to keep, which may be of any shape."""
+        parameter = self.parameters[position]
+        fits = parameter.shape == self.layout.segments[position].shape
+        if position in self.resized or not fits:
+            placeholder.forget_gradient_node(parameter)
+            self.resized.add(position)
+        if fits and self.resident:  # `adopt_edits` takes the values in
+            self.resized.discard(position)
 
     def commit_edits(self) -> None:
         """Bring every edit into the shard and the master. Use it inside `Transport.together`."""
@@ -229,11 +261,12 @@ class Flat(ABC):
             is_edited = version(parameter) != self._versions[position]
             is_edited = is_edited or position in self._aliased
             is_edited = is_edited or parameter.data_ptr() != view.data_ptr()
-            if is_edited and position not in self._summons:
+            if is_edited and not self._has_own_values(position):
                 if (parameter.shape, parameter.dtype) != (view.shape, view.dtype):
                     raise AnyzeroError(
-                        f"{self.layout.segments[position].name} changed its shape or dtype after "
-                        "initialize. Make such changes before it, and set precision in the config."
+                        f"{self.layout.segments[position].name} changed its shape or dtype in a "
+                        "way that the engine cannot follow. Set precision in the config, and "
+                        "resize a parameter by assigning to it or to its .data, outside forward."
                     )
                 self._versions[position] = version(parameter)
                 self._adopt(position)
@@ -241,6 +274,10 @@ class Flat(ABC):
     @torch.no_grad()
     def overwrite(self, position: int, values: torch.Tensor) -> None:
         """Give one parameter new values, which must be the same on all of its copies."""
+        if position in self.resized or values.shape != self.layout.segments[position].shape:
+            placeholder.set_values(self.parameters[position], values)
+            self.note_shape(position)
+            return
         self.wait_for_gather()
         self._write_partition(position, values)
         if self.whole.is_allocated:
@@ -271,6 +308,9 @@ class Flat(ABC):
         copies = self.group.copies
         values = torch.zeros(self.layout.size, dtype=exact, device=self._transport.device)
         for segment, parameter in zip(self.layout.segments, self.parameters, strict=True):
+            if earlier_values := self.context.earlier_values.pop(parameter, None):
+                segment.view(values).copy_(earlier_values())
+                continue
             if earlier_owner := owners.owner_of(parameter):  # zero.Init
                 owners.unregister(parameter)
                 segment.view(values).copy_(earlier_owner.exact_values())

@@ -57,7 +57,16 @@ def set_values(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Make it an ordinary parameter that views `values`."""
     if isinstance(parameter, _Placeholder):
         parameter.__class__ = type(parameter).__bases__[1]
-    parameter.data = values
+    DATA.__set__(parameter, values)
+
+
+def forget_gradient_node(parameter: nn.Parameter) -> None:
+    """An old graph may keep alive the node that takes its gradient, which expects the old shape."""
+    values = DATA.__get__(parameter)
+    if values.is_floating_point():  # torch drops that node when the dtype changes
+        other = torch.float16 if values.dtype == torch.float32 else torch.float32
+        DATA.__set__(parameter, values.new_empty(0, dtype=other))
+        DATA.__set__(parameter, values)
 
 
 def is_placeholder(parameter: torch.Tensor) -> bool:

@@ -87,6 +87,10 @@ class Unit:
     def forget_backward(self, call: object) -> None:
         self._backwards_due.discard(call)
 
+    def drop_flats(self) -> None:
+        """Its flats have been replaced. An old graph may keep the unit, but not their memory."""
+        self.flats = []
+
     def protect_views(self) -> None:
         """Views of its weights may be read at any time, so they must outlast `free`."""
         for flat in self.flats:

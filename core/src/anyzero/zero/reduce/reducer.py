@@ -12,6 +12,7 @@ from torch import nn
 from anyzero._torch_private import in_backward
 from anyzero.errors import AnyzeroError, warn
 from anyzero.zero.backward import Backward, BackwardGatherer, Scaling
+from anyzero.zero.changes import ParameterChanges
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.placeholder import GRAD
 from anyzero.zero.reduce.accumulation import AccumulationState
@@ -47,28 +48,33 @@ class Scaler(Protocol):
 class Reducer:
     """What takes a model's gradients from autograd, and reduces each flat's once it has come."""
 
-    def __init__(
-        self,
-        gradients: Sequence[FlatGradient],
-        untrained: Sequence[nn.Parameter],
-        accumulation: AccumulationState,
-        gatherer: BackwardGatherer,
-        transport: Transport,
-    ) -> None:
-        """The gradients of `untrained` are thrown away, since whole ones would pile up."""
-        self.gradients, self.gatherer, self.transport = gradients, gatherer, transport
+    def __init__(self, accumulation: AccumulationState, transport: Transport) -> None:
+        """It does nothing until `attach`."""
+        self.transport = transport
         self.serial_number = next(_serial_numbers)
         self._accumulation = accumulation
         self._scaler: weakref.ref[Scaler] | None = None
-        self._keeps_whole = all(gradient.keeps_whole for gradient in gradients)
-        self._by_flat = {gradient.flat: gradient for gradient in gradients}
         self._edits = GradientEdits()
         self._assigned_in_backward: dict[tuple[FlatGradient, int], float] = {}
         self._has_had_backward = self._is_averaged = False
         self.script_max_norm: float | None = None
         """What the script has asked for the gradients to be clipped to, at the next step."""
-        self._foreign = ForeignGradients(accumulation)
+        self.last_factor = 1.0
+        """What the last backward's gradients were multiplied by."""
         self._warn_once = cache(warn)
+
+    def attach(
+        self,
+        gradients: Sequence[FlatGradient],
+        untrained: Sequence[nn.Parameter],
+        gatherer: BackwardGatherer,
+        changes: ParameterChanges,
+    ) -> None:
+        """The gradients of `untrained` are thrown away, since whole ones would pile up."""
+        self.gradients, self.gatherer, self._changes = gradients, gatherer, changes
+        self._keeps_whole = all(gradient.keeps_whole for gradient in gradients)
+        self._by_flat = {gradient.flat: gradient for gradient in gradients}
+        self._foreign = ForeignGradients(self._accumulation)
         self._due: dict[FlatGradient, None] = {}
         self._in_flight: FlatGradient | None = None
         self._arrived: dict[FlatGradient, set[int]] = {g: set() for g in gradients}
@@ -80,7 +86,8 @@ class Reducer:
             for index, gradient in enumerate(gradients)
             for position, parameter in enumerate(gradient.flat.parameters)
         ]
-        self._hooks += [p.register_post_accumulate_grad_hook(_discard) for p in untrained]
+        discard = partial(_discard, weakref.ref(changes))
+        self._hooks += [p.register_post_accumulate_grad_hook(discard) for p in untrained]
 
     @property
     def reduces_now(self) -> bool:
@@ -117,7 +124,8 @@ class Reducer:
         self._has_had_backward = self._accumulation.has_new_gradients = True
         self._is_averaged = False
         divisor = self._accumulation.accumulation_steps if applied.averages else 1
-        return self.loss_scale / (applied.loss_scale or 1) * applied.divisor / divisor
+        self.last_factor = self.loss_scale / (applied.loss_scale or 1) * applied.divisor / divisor
+        return self.last_factor
 
     def finish_backward(self) -> None:
         while self._assigned_in_backward:
@@ -126,6 +134,7 @@ class Reducer:
             if (values := GRAD.__get__(parameter)) is not None:
                 GRAD.__set__(parameter, None)
                 self._add(gradient, position, values, factor)
+        self._changes.take_gradients(self.last_factor)
         for gradient, arrived in self._arrived.items():
             if arrived:
                 self._awaited[gradient], self._arrived[gradient] = arrived, set()
@@ -153,14 +162,16 @@ class Reducer:
                     self._edits.forget(gradient, positions)
                     gradient.discard(positions)
                     self._arrived[gradient] -= positions
+        self._changes.forget_gradients(only)
         is_any_left = self._edits or any(g.used or g.is_reduced for g in self.gradients)
-        if self.has_gradients and not is_any_left:
+        if self.has_gradients and not (is_any_left or self._changes.gradients):
             self.clear()
 
     def clear(self) -> None:
         self._due.clear()
         self._edits.clear()
         self._assigned_in_backward.clear()
+        self._changes.forget_gradients()
         self._foreign.keep()
         self._has_had_backward = self._is_averaged = self._accumulation.has_new_gradients = False
         self.script_max_norm = None
@@ -169,19 +180,27 @@ class Reducer:
             self._arrived[gradient].clear()
 
     def detach(self) -> None:
+        """Let go of the flats. Unless it is cleared first, the accumulation may go on in others."""
         for hook in self._hooks:
             hook.remove()
-        self.clear()
+        self._foreign.keep()
+        self._edits.clear()
         self.gradients, self._arrived, self._awaited, self._in_flight = [], {}, {}, None
         self._by_flat = {}
 
     def take(self, gradient: FlatGradient, position: int, parameter: nn.Parameter) -> None:
         """Autograd has given a parameter its gradient. This is where a reduction starts."""
-        if (values := GRAD.__get__(parameter)) is not None:
+        if position in gradient.flat.resized:  # so it waits in `.grad` for the end of backward
+            Backward.current().factor_for(self)
+        elif (values := GRAD.__get__(parameter)) is not None:
             GRAD.__set__(parameter, None)
             self._add(gradient, position, values, Backward.current().factor_for(self))
 
     # ---- The script's own use of `.grad` ---------------------------------------------------------
+
+    @property
+    def has_had_backward(self) -> bool:
+        return self._has_had_backward
 
     @property
     def has_gradients(self) -> bool:
@@ -192,7 +211,8 @@ class Reducer:
     def offers_gradients(self) -> bool:
         """Whether this rank has every gradient whole and averaged, or can make it so alone."""
         is_alone = self.transport.mesh.size == 1
-        return self.gradients[0].flat.owns_all and (self._is_averaged or is_alone)
+        has_all = self.gradients[0].flat.owns_all and not self._changes.gradients
+        return has_all and (self._is_averaged or is_alone)
 
     def read(self, flat: Flat, position: int) -> torch.Tensor | None:
         """What a parameter's `.grad` gives. It never waits for another rank."""
@@ -236,7 +256,8 @@ class Reducer:
         if not self._accumulation.has_new_gradients:
             return
         trained = (p for gradient in self.gradients for p in gradient.flat.parameters)
-        if (only is None or all(p in only for p in trained)) and self._foreign.drop():
+        drops_all = only is None or all(p in only for p in trained)
+        if drops_all and not self._changes.gradients and self._foreign.drop():
             self._edits.clear()
             self._is_averaged = self._accumulation.has_new_gradients = False
         else:
@@ -249,7 +270,7 @@ class Reducer:
         if values.shape != segment.shape:
             raise AnyzeroError(
                 f"{segment.name} got a gradient of shape {tuple(values.shape)}, not "
-                f"{tuple(segment.shape)}. Resize parameters before initialize."
+                f"{tuple(segment.shape)}. Resize it outside forward and backward."
             )
         arrived, reduces_now = self._arrived[gradient], self.reduces_now
         if values.requires_grad or values.layout is not torch.strided:
@@ -279,8 +300,9 @@ class Reducer:
             self._in_flight = None
 
 
-def _discard(parameter: torch.Tensor) -> None:
-    GRAD.__set__(parameter, None)
+def _discard(weak_changes: "weakref.ref[ParameterChanges]", parameter: torch.Tensor) -> None:
+    if changes := weak_changes():
+        changes.discard_gradient(parameter)
 
 
 def _take(
