@@ -84,6 +84,6 @@ def _take_space(claims: list[_Claim], coordinator: Coordinator) -> None:
         with coordinator.failing_together():
             for key, tier, _, nbytes in claims:
                 unless_all_succeed.callback(tier.close)
-                with refusing_folder(key, tier.folder, files[disk_of(tier.folder)]):
+                with refusing_folder(key, tier.folder, f"{files[disk_of(tier.folder)]:,} bytes"):
                     tier.claim(nbytes)
         unless_all_succeed.pop_all()

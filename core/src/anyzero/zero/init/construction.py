@@ -145,7 +145,7 @@ class Construction:
 def _allocate(tier: Tier, place: Place, length: int, dtype: torch.dtype) -> Array:
     """A model's size is not known until it is built, so its space cannot be claimed beforehand."""
     if place is Place.DISK:
-        with refusing_folder("zero_optimization.offload_param", tier.folder, None):
+        with refusing_folder("zero_optimization.offload_param", tier.folder, "more bytes"):
             return tier.allocate(place, length, dtype)
     return tier.allocate(place, length, dtype)
 

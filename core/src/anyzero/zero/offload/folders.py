@@ -22,24 +22,23 @@ def _nearest(folder: Path) -> Path:
 
 def check_folder(key: str, folder: Path, needed_bytes: int) -> None:
     """It is made if it is missing."""
-    with refusing_folder(key, folder, needed_bytes):
+    free_bytes = shutil.disk_usage(_nearest(folder)).free
+    with refusing_folder(key, folder, f"{needed_bytes:,} bytes, and {free_bytes:,} are free"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        if needed_bytes > shutil.disk_usage(folder).free:
+        if needed_bytes > free_bytes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 @contextmanager
-def refusing_folder(key: str, folder: Path, needed_bytes: int | None) -> Iterator[None]:
+def refusing_folder(key: str, folder: Path, need: str) -> Iterator[None]:
     """Turn the body's failure to take space in the folder into a `ConfigError`."""
-    free_bytes = shutil.disk_usage(_nearest(folder)).free
     try:
         yield
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         problem = "is too small" if is_full else f"cannot be written to ({error.strerror})"
-        needed = "more" if needed_bytes is None else f"{needed_bytes:,}"
         raise ConfigError(
             f"{key}.nvme_path is {str(folder)!r}, which {problem}: the ranks of this host need "
-            f"{needed} bytes, and {free_bytes:,} are free. Give it another folder."
+            f"{need}. Give it another folder."
         ) from None
