@@ -156,7 +156,7 @@ class Listener:
     def _listen(self) -> None:
         while (descriptor := self._socket.fileno()) >= 0:
             poll = select.poll()
-            for each in (descriptor, *(stranger.caller for stranger in self._strangers)):
+            for each in (descriptor, *(stranger.caller.fileno() for stranger in self._strangers)):
                 poll.register(each, select.POLLIN)
             poll.poll(1000 * _SLICE_SECONDS if self._strangers else None)
             self._accept()
