@@ -184,7 +184,7 @@ def exact_state(engine):
 def the_rest_is_kept_exactly_and_checkpoints_work(folder):
     files = {"device": "nvme", "nvme_path": str(folder)}
     for stage, zero in (
-        (1, {}),
+        (1, {"offload_optimizer": {"device": "cpu"}}),
         (3, {}),
         (3, {"offload_optimizer": files, "offload_param": files}),
     ):
@@ -286,6 +286,54 @@ def an_old_loss_is_refused(folder):
         engine.backward(loss)
 
 
+def changing_inside_init(stage):
+    with anyzero.zero.Init(enabled=stage is not PLAIN):
+        engine, model, optimizer = begin(stage)
+        train(engine, [0])
+        torch.manual_seed(5)
+        model.append(nn.Linear(7, 7))
+        optimizer.add_param_group({"params": model[-1].parameters()})
+        train(engine, [1, 2])
+    return weights(model)
+
+
+def starting_again(stage):
+    engine, model, optimizer = begin(stage)
+    train(engine, [0])
+    widen(engine, model, optimizer)
+    train(start(model, stage), [1])
+    return weights(model)
+
+
+def refreezing(stage):
+    """What is frozen while others change keeps its state, and what has left may come back."""
+    engine, model, optimizer = begin(stage)
+    train(engine, [0])
+    model[4].requires_grad_(False)
+    unfreeze(engine, model, optimizer)
+    torch.manual_seed(7)
+    away, model[2] = model[2], nn.Linear(13, 11).requires_grad_(False)
+    train(engine, [1])
+    model[4].requires_grad_(True)
+    model[2] = away
+    train(engine, [2, 3])
+    return weights(model)
+
+
+def changes_mix_with_the_rest_of_a_script():
+    for stage in (1, 3):
+        for script in (changing_inside_init, starting_again, refreezing):
+            assert_as_plain(script, stage)
+
+
+def weights_may_be_replicated():
+    assert_as_plain(changing, 3, CHANGES, zero={"zero_hpz_partition_size": 2})
+
+
+def test_changes_with_sharding_within_groups():
+    run_on("gloo", 4, weights_may_be_replicated, timeout=400)
+
+
 def resizing_embeddings(stage, is_tied, is_told=True):
     """transformers gathers the weights itself if it `is_told` of stage 3."""
     import transformers as hf  # only once it can find a `deepspeed`
@@ -332,6 +380,7 @@ def test_changes_on_two_ranks(subtests, tmp_path):
         a_change_may_come_at_any_point_of_a_step,
         a_gradient_that_is_gone_draws_a_warning,
         the_model_is_never_whole,
+        changes_mix_with_the_rest_of_a_script,
         one_rank_may_run_a_forward_alone,
         a_change_on_one_rank_is_an_error_on_all,
         partial(an_old_loss_is_refused, tmp_path),

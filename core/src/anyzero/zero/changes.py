@@ -68,7 +68,8 @@ class ParameterChanges:
 
     def replacements(self) -> dict[torch.Tensor, torch.Tensor]:
         """Each new parameter that has taken another's name, with that other."""
-        known, found = set(self._by_name.values()), {}
+        known = set(self._by_name.values())
+        found: dict[torch.Tensor, torch.Tensor] = {}
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             if name in self._by_name and parameter not in known:
                 found.setdefault(parameter, self._by_name[name])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from anyzero.zero import owners
-from anyzero.zero.init.early import EarlyShard, early_shard_of
+from anyzero.zero.early_shard import EarlyShard, early_shard_of
 from anyzero.zero.params import marks
 from anyzero.zero.params.flat import Flat, FlatContext
 from anyzero.zero.params.placeholder import set_values
@@ -20,7 +20,9 @@ def hand_over(
     context: FlatContext,
 ) -> None:
     """Tell the new flats' context where the weights are, and give up the parameters. Collective."""
-    places = {p: (flat, position) for flat in flats for position, p in enumerate(flat.parameters)}
+    places: dict[torch.Tensor, tuple[Flat, int]] = {
+        p: (flat, position) for flat in flats for position, p in enumerate(flat.parameters)
+    }
     in_model = set(model.parameters())
     for parameter in in_model:
         if (forerunner := replacements.get(parameter, parameter)) in places:
@@ -28,7 +30,8 @@ def hand_over(
             context.given_dtypes[parameter] = flat.context.given_dtypes[forerunner]
             if not early_shard_of(parameter):
                 context.earlier_values[parameter] = partial(_values, parameter, flat, position)
-    for parameter, (flat, position) in places.items():
+    for flat, position in places.values():
+        parameter = flat.parameters[position]
         owners.unregister(parameter)
         if parameter not in in_model:  # but the script may have kept it
             set_values(parameter, flat.exact_values(position).to(flat.dtype))

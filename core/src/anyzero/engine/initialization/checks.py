@@ -12,7 +12,7 @@ from anyzero.errors import AcceleratorError, ConfigError
 from anyzero.hal.accelerator import Accelerator
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.optim.probe.needs import require_fit_for_boxes
-from anyzero.zero.init.early import early_shard_of
+from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.owners import owner_of, shape_of
 from anyzero.zero.params.placeholder import is_placeholder
 from anyzero.zero.plan.policy import DTYPES, Policy

@@ -17,7 +17,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from anyzero._torch_private import is_viewed
 from anyzero.config.zero_schema import Offload
-from anyzero.zero.init.early import EarlyShard, early_shard_of
+from anyzero.zero.early_shard import EarlyShard, early_shard_of
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.offload.folders import refusing_folder
 from anyzero.zero.offload.places import Place
