@@ -14,7 +14,7 @@ from tests.optim import jobs
 from tests.optim.oracles import Formula, average
 from tests.support.ranks import GLOO, run_alone, run_ranks
 from tests.support.scenarios import run_scenarios
-from tests.support.scripts import PLAIN, assert_as_plain
+from tests.support.scripts import PLAIN, assert_as_plain, start
 from tests.support.scripts import weights as weights_of
 from tests.support.setups import STAGES, run_on
 
@@ -283,6 +283,25 @@ def whole_state_is_read_and_written(stage=2):
     assert_as_plain(script, stage)
 
 
+def state_outlasts_a_change_of_parameters():
+    def script(stage, make):
+        model = jobs.wide_mlp()
+        model[0].weight.requires_grad_(False)
+        optimizer = make(model)
+        engine = start(model, stage, optimizer)
+        getattr(optimizer, "train", dict)()
+        jobs.train(engine, range(2))
+        optimizer.state[model[2].weight]["note"] = "the script's own"
+        model[0].weight.requires_grad_(True)
+        jobs.train(engine, range(2, 4))
+        assert optimizer.state[model[2].weight]["note"] == "the script's own"
+        return jobs.outcome(engine, optimizer)
+
+    for make in (Averaging, AveragingNormalised, Projecting, adafactor):
+        assert_as_plain(script, 3, make)
+    assert_as_plain(script, 2, GlobalNorm, warns=["GlobalNorm cannot step on flat shards"] * 2)
+
+
 def one_rank_alone_cannot_move_the_model():
     engine, optimizer = jobs.begin(Averaging, 1)
     jobs.train(engine, [0])
@@ -306,6 +325,7 @@ def test_other_methods_and_the_guard(setup, subtests):
         other_methods_reach_the_model,
         eval_and_train_keep_the_masters,
         whole_state_is_read_and_written,
+        state_outlasts_a_change_of_parameters,
         one_rank_alone_cannot_move_the_model,
         a_step_that_needs_more_than_its_trial_is_refused,
     ]

@@ -93,8 +93,9 @@ def test_schedule_free_prodigy_and_8_bit_adam(subtests, tmp_path):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("ranks", "other_ranks"), [(2, 3), (3, 2)])
-def test_every_library_at_every_stage(ranks, other_ranks, subtests, tmp_path):
-    train_and_resume(subtests, tmp_path, LIBRARIES, [1, 2, 3], ranks, other_ranks)
+@pytest.mark.parametrize("make", LIBRARIES)
+def test_a_library_at_every_stage(make, ranks, other_ranks, subtests, tmp_path):
+    train_and_resume(subtests, tmp_path, [make], [1, 2, 3], ranks, other_ranks)
 
 
 @pytest.mark.sweep

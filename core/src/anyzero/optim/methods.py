@@ -14,7 +14,7 @@ import torch
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from anyzero._torch_private import map_tensors
+from anyzero._torch_private import calling_frame, map_tensors
 from anyzero.optim._torch_private import tensors_in
 from anyzero.optim.probe.trace import Trace
 from anyzero.optim.rules.torch_rule import TorchRule
@@ -86,6 +86,10 @@ class _MethodCall(TorchFunctionMode):
         name, kwargs = name_of(func), kwargs or {}
         given = [t for t in tensors_in([args, list(kwargs.values())]) if t in self._params]
         if not given or name in _NOT_THE_VALUES:
+            return func(*args, **kwargs)
+        # The engine's `.data` property passes the method's use on, and then looks for itself.
+        caller = calling_frame(outside=__name__).f_globals.get("__name__", "")
+        if caller.startswith("anyzero.zero.") and name not in ("data", "data="):
             return func(*args, **kwargs)
         if not self._has_state:
             result = func(*args, **kwargs)

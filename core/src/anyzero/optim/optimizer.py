@@ -19,7 +19,7 @@ from anyzero.optim.rules.base import Rule
 from anyzero.optim.rules.choice import choose_rule
 from anyzero.optim.rules.kernels import Kernels
 from anyzero.optim.shards import ParamShard, shards_of
-from anyzero.optim.state_view import StateView
+from anyzero.optim.state_view import Notes, StateView
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params.flat import Flat
@@ -51,6 +51,7 @@ class ShardedOptimizer(Optimizer):
         self._model, self._norm_op = model, kernels.norm
         self._scaler = LossScaler(model.policy.config, model.transport.device)
         model.reducer.use_scaler(self._scaler)
+        self._notes: Notes = {}
         self.take_shards(kernels)
         redirect_zero_grad(optimizer)
         refuse_direct_steps(optimizer)
@@ -75,7 +76,7 @@ class ShardedOptimizer(Optimizer):
         self._rule: Rule | None = rule
         for param in self._params.values():
             rule.adopt_state(param)
-        self._view = StateView(rule, self._params)
+        self._view = StateView(rule, self._params, self._notes)
         self._show_state(self._view)
         if not is_known(optimizer) and rule.is_replicated:
             self._take_rank_zeros_state()
@@ -143,6 +144,7 @@ class ShardedOptimizer(Optimizer):
 
     def release(self) -> None:
         self.drop_shards()
+        self._notes.clear()
         self.state.clear()
 
     # ---- State and settings, whatever the rule. None of these is collective. ---------------------

@@ -76,6 +76,6 @@ def _class_named(name: str, optimizer: Optimizer) -> Any:
     kind: Any = getattr(sys.modules.get(module), "__dict__", {}).get(class_name)
     if not isinstance(kind, type) or kind.__module__ != module:
         return None
-    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
-    is_plain &= not hasattr(kind, "__setstate__") and not hasattr(kind, "__del__")
+    own = {name for base in kind.__mro__[:-1] for name in vars(base)}
+    is_plain = not own & {"__new__", "__slots__", "__setstate__", "__del__"}
     return kind if is_plain or is_wrapper_tensor(kind) else None

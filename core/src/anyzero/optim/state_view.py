@@ -18,6 +18,9 @@ from anyzero.zero.params.local_slice import LocalSlice
 from anyzero.zero.params.placeholder import name_of
 from anyzero.zero.transport import as_bytes
 
+Notes = dict[torch.Tensor, dict[str, Any]]
+"""What a script keeps in each parameter's state, under keys that the optimizer does not use."""
+
 _ABOUT_THE_TENSOR = frozenset(
     "shape size ndim dim numel nelement __len__ dtype device layout element_size itemsize nbytes "
     "stride storage_offset data_ptr untyped_storage requires_grad grad grad_fn __setitem__ "
@@ -89,23 +92,21 @@ class _Entries:
     and may write to it by any route, so it is compared by value for as long as the script has it.
     """
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
+    def __init__(self, rule: Rule, notes: Notes) -> None:
+        self._rule, self._notes = rule, notes
         self._copies: dict[tuple[int, str], _Copy] = {}
         self._params: dict[int, ParamShard] = {}
-        self._others = defaultdict[int, dict[str, Any]](dict)
-        """What the script keeps under keys of its own."""
 
     def keys_of(self, param: ParamShard) -> list[str]:
-        return [*self._rule.entries(param), *self._others.get(param.index, ())]
+        return [*self._rule.entries(param), *self._notes.get(param.parameter, ())]
 
     def is_whole(self, param: ParamShard) -> bool:
         return self._rule.span_of(param) == slice(0, param.segment.shape.numel())
 
     @torch.inference_mode(False)
     def get(self, param: ParamShard, key: str) -> Any:
-        if key in self._others.get(param.index, ()):
-            return self._others[param.index][key]
+        if key in self._notes.get(param.parameter, ()):
+            return self._notes[param.parameter][key]
         value, is_whole = self._rule.entries(param)[key], self.is_whole(param)
         if not isinstance(value, LocalSlice):
             span = self._rule.span_of(param)
@@ -127,7 +128,7 @@ class _Entries:
     def set(self, param: ParamShard, key: str, value: Any) -> None:
         present = self._rule.entries(param)
         if key not in present and key not in self._rule.keys_of(param):
-            self._others[param.index][key] = value
+            self._notes.setdefault(param.parameter, {})[key] = value
             return
         is_shaped = isinstance(present.get(key), LocalSlice) or self._rule.keys_of(param).get(key)
         if is_shaped and isinstance(value, torch.Tensor) and value.shape != param.segment.shape:
@@ -147,8 +148,8 @@ class _Entries:
         self._rule.set_entry(param, key, _plain(value))
 
     def drop(self, param: ParamShard, key: str) -> None:
-        if key in self._others.get(param.index, ()):
-            del self._others[param.index][key]
+        if key in self._notes.get(param.parameter, ()):
+            del self._notes[param.parameter][key]
         elif key in self._rule.entries(param):
             self._copies.pop((param.index, key), None)
             self._rule.drop_entry(param, key)
@@ -172,8 +173,25 @@ class _Entries:
             self._copies[place] = held
 
 
-class ParamState(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
-    """One parameter's state. It is a dict only in name, because torch and scripts test for one."""
+_dict: Any = dict  # mypy takes a dict for a MutableMapping, and so could not order the two
+
+
+class _DictInName(MutableMapping[Any, Any], _dict):  # type: ignore[misc]
+    """A mapping that passes for a dict, since torch and scripts test for one."""
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def clear(self) -> None:
+        for key in list(self):
+            del self[key]
+
+
+class ParamState(_DictInName):
+    """One parameter's state, as `optimizer.state[parameter]` gives it."""
 
     def __init__(self, entries: _Entries, param: ParamShard) -> None:
         self._entries, self._param = entries, param
@@ -208,18 +226,8 @@ class ParamState(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc
             return iter(self._detached)
         return iter(self._entries.keys_of(self._param))
 
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
     def __contains__(self, key: object) -> bool:
         return any(key == own for own in self)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def clear(self) -> None:
-        for key in list(self):
-            del self[key]
 
     def __repr__(self) -> str:
         return f"<the optimizer state of {self._param.segment.name}: {', '.join(self)}>"
@@ -235,11 +243,11 @@ class ParamState(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc
         return OrderedDict().__reduce_ex__(protocol)
 
 
-class StateView(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
+class StateView(_DictInName):
     """What `optimizer.state` is. As in torch, it gives an empty state for a key that it lacks."""
 
-    def __init__(self, rule: Rule, params: Mapping[torch.Tensor, ParamShard]) -> None:
-        self.rule, self.params, self._entries = rule, params, _Entries(rule)
+    def __init__(self, rule: Rule, params: Mapping[torch.Tensor, ParamShard], notes: Notes) -> None:
+        self.rule, self.params, self._entries = rule, params, _Entries(rule, notes)
         self._stand_ins = set(rule.stand_ins)
         self._given = WeakValueDictionary[int, ParamState]()
         self.redirect: Callable[[ParamShard], dict[str, Any]] | None = None
@@ -286,12 +294,6 @@ class StateView(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
         others = [key for key in self.rule.store if key not in self._stand_ins]
         return iter([*filter(self.__contains__, self.params), *others])
 
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401 - this is `get`
 
@@ -302,10 +304,6 @@ class StateView(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
 
     def pop(self, key: Any, *default: Any) -> Any:
         return super().pop(key) if key in self else {}.pop(key, *default)
-
-    def clear(self) -> None:
-        for key in list(self):
-            del self[key]
 
     def copy(self) -> defaultdict[Any, Any]:
         return defaultdict(dict, self.items())

@@ -125,7 +125,7 @@ def initialize(
         # The board could not tell the caller's collectives on these groups from its own.
         job_mesh = Mesh(shape, process_group, [] if may_diverge else groups_of(mesh))
         check_splits(model, specs, job_mesh)
-        check_optimizer(optimizer, policy, specs, device)
+        check_optimizer(optimizer, specs, device)
         loader = data_loader(training_data, collate_fn, batch_sizes, settings, job_mesh)
         kernels = load_kernels(accelerator, optimizer)
         if lr_scheduler is None:

@@ -15,7 +15,7 @@ from anyzero.optim.probe.needs import require_fit_for_boxes
 from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.owners import owner_of, shape_of
 from anyzero.zero.params.placeholder import is_placeholder
-from anyzero.zero.plan.policy import DTYPES, Policy
+from anyzero.zero.plan.policy import DTYPES
 from anyzero.zero.plan.precision import check_autocast
 
 _SHARED_SECTIONS = set(
@@ -79,9 +79,7 @@ def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> N
             )
 
 
-def check_optimizer(
-    optimizer: Optimizer | None, policy: Policy, specs: ModelSpecs, device: torch.device
-) -> None:
+def check_optimizer(optimizer: Optimizer | None, specs: ModelSpecs, device: torch.device) -> None:
     if optimizer and specs.splits:
         require_fit_for_boxes(optimizer, device)
 

@@ -69,7 +69,7 @@ def _plan(sharded: ShardedModel, optimizer: Optimizer | None) -> tuple[Blueprint
         if optimizer:
             require_steppable(optimizer, transport.device)
         policy = suited_to(sharded.policy, optimizer)
-        check_optimizer(optimizer, policy, specs, transport.device)
+        check_optimizer(optimizer, specs, transport.device)
         kernels = load_kernels(transport.accelerator, optimizer)
         move_own_state(model, transport.device)
     tensors = (*model.named_parameters(), *sharded.new_buffers())

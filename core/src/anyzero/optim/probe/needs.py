@@ -187,7 +187,8 @@ class _Trial:
         twin = self._twin.optimizer
         for step in range(1, _YOUNG_STEPS):
             self._step(step)
-        holders = [vars(twin), twin.state, *twin.param_groups, *twin.state.values()]
+        holders: list[Any] = [vars(twin), twin.state, *twin.param_groups]
+        holders += [state for state in twin.state.values() if isinstance(state, dict)]
         before = {(id(h), key): count for h in holders for key, count in _counts_in(h)}
         self._step(_YOUNG_STEPS)
         for holder in holders:

@@ -137,7 +137,8 @@ class TorchRule(Rule):
                 self.store.pop(spare, None)
 
     def _decoy(self, param: ParamShard) -> torch.Tensor:
-        values, gradient = (sample.clone() for sample in self._samples(param))
+        given = self._samples(param)
+        values, gradient = given[0].clone(), given[1].clone()
         vars(values).update(vars(param.parameter))
         values.grad = gradient
         return values
