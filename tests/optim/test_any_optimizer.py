@@ -302,6 +302,30 @@ def state_outlasts_a_change_of_parameters():
     assert_as_plain(script, 2, GlobalNorm, warns=["GlobalNorm cannot step on flat shards"] * 2)
 
 
+def a_compiled_step_stays_compiled():
+    runs = []
+
+    def backend(graph, inputs):
+        return lambda *given: (runs.append(graph), graph(*given))[1]
+
+    @torch.compile(backend=backend, fullgraph=True, dynamic=True)
+    def softsign(gradient):
+        return gradient / (0.1 + gradient.abs())
+
+    class Compiled(Custom):
+        def direction(self, weights, state, **_):
+            return softsign(weights.grad)
+
+    def script(stage):
+        engine, optimizer = jobs.begin(Compiled, stage)
+        runs.clear()
+        jobs.train(engine, range(2))
+        assert runs
+        return jobs.outcome(engine, optimizer)
+
+    assert_as_plain(script, 1)
+
+
 def one_rank_alone_cannot_move_the_model():
     engine, optimizer = jobs.begin(Averaging, 1)
     jobs.train(engine, [0])
@@ -317,6 +341,10 @@ def a_step_that_needs_more_than_its_trial_is_refused():
             group["lr"] = 1.0
         with pytest.raises(AnyzeroError, match=f"{make.__name__} cannot step on flat shards"):
             jobs.train(engine, [1])
+
+
+def test_the_guard_lets_a_step_be_compiled():
+    run_ranks(2, a_compiled_step_stays_compiled, timeout=400)
 
 
 @pytest.mark.parametrize("setup", ["shm", "sim"])
