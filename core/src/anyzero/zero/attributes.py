@@ -27,7 +27,7 @@ _FOR_THE_SCRIPT = ("torch.optim", "torch.amp", "torch.nn.utils")
 @cache
 def intercept_attributes() -> None:
     data = property(never_compiled(_get_data), never_compiled(_set_data))
-    grad = property(*map(never_compiled, (_get_grad, _set_grad, _set_grad)))
+    grad = property(never_compiled(_get_grad), never_compiled(_set_grad), never_compiled(_set_grad))
     nn.Parameter.data, nn.Parameter.grad = data, grad  # type: ignore[assignment]
 
 
