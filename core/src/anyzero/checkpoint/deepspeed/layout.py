@@ -45,8 +45,7 @@ class Partitions:
     def __init__(self, ranks: Sequence[dict[str, Any]]) -> None:
         self._ranks = ranks
         self.shards_weights = "fp32_flat_groups" in ranks[0]
-        stage = ranks[0].get("zero_stage", 1)  # a number, or a member of an enum
-        self.stage: int = getattr(stage, "arguments", [stage])[0]
+        self.stage = _stage_of(ranks[0].get("zero_stage", 1))
         masters = "fp32_flat_groups" if self.shards_weights else "single_partition_of_fp32_groups"
         self._masters = [rank[masters] for rank in ranks]
         inner = "optimizer_state_dict" if self.shards_weights else "base_optimizer_state"
@@ -100,3 +99,11 @@ class Partitions:
 
 def _numel(shape: Sequence[int]) -> int:
     return math.prod(torch.Size(shape))  # which refuses a string, that a number would multiply
+
+
+def _stage_of(saved: Any) -> int:
+    """It is a number, or a member of an enum. Some Pythons pickle that by name, others by value."""
+    if getattr(saved, "origin", None) == "builtins.getattr":
+        return ["disabled", "optimizer_states", "gradients", "weights"].index(saved.arguments[1])
+    stage: int = getattr(saved, "arguments", [saved])[0]
+    return stage
