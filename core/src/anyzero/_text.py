@@ -10,7 +10,7 @@ def log_line(text: str, stream: TextIO | None = None) -> None:
     """Print a line, by default on standard error. If it cannot be written, it is dropped."""
     stream = stream or sys.stderr
     with suppress(OSError, ValueError, RuntimeError):  # full, closed, or in a print that we broke
-        if stream and stream in (sys.__stdout__, sys.__stderr__):
+        if stream and any(stream is own for own in (sys.__stdout__, sys.__stderr__)):
             # What is left in Python's buffer fails again at exit, and turns the status into 120.
             stream.flush()
             os.write(stream.fileno(), f"{text}\n".encode(stream.encoding, "backslashreplace"))

@@ -37,16 +37,20 @@ class _SaveThread:
         self._running, self._is_called_off = threading.RLock(), False
 
     def start(self, work: Callable[[], None]) -> None:
-        begun = SimpleQueue[None]()
+        begun = SimpleQueue[bool]()
 
         def run() -> None:
             with self._running, self.cleanup:
-                begun.put(None)
+                begun.put(not self._is_called_off)
                 if not self._is_called_off:
                     work()
 
         threading.Thread(target=run, name="anyzero save", daemon=False).start()
-        begun.get()
+        if not begun.get():
+            raise CheckpointError(
+                "Nothing was saved, because a signal handler waited for this save before it had "
+                "begun. Save again."
+            )
 
     def join(self) -> None:
         with self._running, self.cleanup:
