@@ -28,6 +28,19 @@ from anyzero.errors import CheckpointError, DamagedStateError
 from anyzero.zero.model import ShardedModel
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A call makes dozens of objects for each tensor, which Python would search for cycles."""
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+
+
 class Checkpointer:
     """One engine's entry point for saving and loading. It owns the save in the background.
 
@@ -41,6 +54,7 @@ class Checkpointer:
         self._generators = randomness.generators(transport.accelerator, transport.device)
         self._background = BackgroundSaver()
 
+    @_collector_paused()
     def save(
         self,
         components: Components,
@@ -74,6 +88,7 @@ class Checkpointer:
             else:
                 writer.run()
 
+    @_collector_paused()
     def load(
         self, components: Components, root: Path, tag: str | None, options: LoadOptions
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
@@ -160,7 +175,7 @@ class Checkpointer:
         if not self._sharded.is_training:
             raise CheckpointError(f"This engine was destroyed, so it is too late for {call}.")
         self._sharded.follow_changes()
-        with self._sharded.transport.together(call), _collector_paused():
+        with self._sharded.transport.together(call):
             yield
 
     @torch.inference_mode(False)  # the tensors that it makes will be trained
@@ -200,16 +215,3 @@ class Checkpointer:
         whole_weights.load(
             module, self._coordinator, read_state, options.strict, options.custom_load_fn
         )
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A call makes dozens of objects for each tensor, which Python would search for cycles."""
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()

@@ -12,6 +12,10 @@ from anyzero.mesh.coordinator import Coordinator, Failure
 
 def on_every_rank(coordinator: Coordinator, action: Callable[[], Any]) -> list[Any]:
     """Every rank's result of the action. If it raises on any rank, all raise."""
+    if coordinator.size == 1:  # a large result is spared its way through JSON
+        with failing_together(coordinator):
+            result = action()
+        return [result]
     return coordinator.run(action, partial(_explain, coordinator.size))
 
 

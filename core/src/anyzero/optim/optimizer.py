@@ -174,9 +174,11 @@ class ShardedOptimizer(Optimizer):
         if not keys or not self._rule or not (param := self._params.get(parameter)):
             return
         given, expected = set(keys) - {"step"}, set(self._rule.keys_of(param)) - {"step"}
+        if given == expected:
+            return
         # A stranger's keys may vary with a tensor's size or age, so any in common will do.
         may_fit = not is_known(self.optimizer) and (given & expected or not expected)
-        if given != expected and not may_fit:
+        if not may_fit:
             raise CheckpointError(
                 f"The optimizer state of {param.segment.name} has {sorted(given)}, but this "
                 f"{type(self.optimizer).__name__} keeps {sorted(expected)}. {settings.ADVICE}"

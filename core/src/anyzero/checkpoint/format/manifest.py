@@ -166,7 +166,6 @@ class _Envelope(BaseModel):
 def dump(manifest: Manifest) -> bytes:
     """It raises for a manifest that `read` would refuse."""
     _check_pieces(manifest)
-    _check_parameters(manifest)
     body = manifest.model_dump_json().removeprefix("{").encode() + b"\n"
     envelope = json.dumps({"format": FORMAT, "version": VERSION, "checksum": checksum(body)})
     text = envelope.removesuffix("}").encode() + b",\n" + body

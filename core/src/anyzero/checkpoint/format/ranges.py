@@ -37,6 +37,8 @@ class TensorRange(NamedTuple):
     stop: int
     read: Callable[[slice], torch.Tensor]
     """Takes positions in the flattened tensor."""
+    memory: memoryview | None = None
+    """All of its bytes, if they are less than a chunk and at hand."""
 
     @staticmethod
     def whole(name: str, tensor: torch.Tensor) -> "TensorRange":
@@ -62,7 +64,8 @@ class TensorRange(NamedTuple):
         """Consecutive ranges of at most that size."""
         if 0 < self.byte_count <= max_bytes:
             return [self]
-        return [self._replace(start=span.start, stop=span.stop) for span in self.split(max_bytes)]
+        spans = self.split(max_bytes)
+        return [self._replace(start=span.start, stop=span.stop, memory=None) for span in spans]
 
 
 def write_files(
@@ -103,7 +106,9 @@ def _fill_files(ranges: Iterable[TensorRange]) -> list[dict[str, TensorRange]]:
 def _write_file(path: Path, ranges: dict[str, TensorRange], progress: Progress) -> dict[str, Any]:
     entries = {
         key: tensor_file.StreamedTensor(
-            each.dtype, [each.stop - each.start], map(each.read, each.split(CHUNK_BYTES))
+            each.dtype,
+            (each.stop - each.start,),
+            (each.memory,) if each.memory else map(each.read, each.split(CHUNK_BYTES)),
         )
         for key, each in ranges.items()
     }

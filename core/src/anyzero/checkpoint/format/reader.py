@@ -80,11 +80,11 @@ class Reader:
             for position, memory in self._read(location, start, stop):
                 yield position, torch.frombuffer(memory, dtype=dtype)
 
-    def verify(self, tensor: str, span: slice, progress: Progress) -> None:
-        """Raise unless that span is as it was saved."""
+    def verified(self, tensor: str, span: slice) -> Iterator[memoryview]:
+        """The span's bytes, in chunks that are each valid until the next read."""
         for location, start, stop in self._cover(tensor, span):
             for _, memory in self._read(location, start, stop):
-                progress.advance(len(memory))
+                yield memory
 
     def whole(self, tensor: str, dtype: torch.dtype | None = None) -> torch.Tensor:
         dtype = dtype or self.dtype(tensor)

@@ -40,7 +40,7 @@ class StreamedTensor(NamedTuple):
 
     dtype: torch.dtype
     shape: Sequence[int]
-    chunks: Iterable[torch.Tensor]
+    chunks: Iterable[torch.Tensor | memoryview]
     """Each chunk is written before the next is asked for, so they may share a buffer."""
 
     @property
@@ -74,7 +74,8 @@ def write(
     checksums: dict[str, list[str]] = {key: [] for key in entries}
     started, written = 0, len(header)
     for key, entry in entries.items():
-        for memory in map(memory_of, entry.chunks):
+        for chunk in entry.chunks:
+            memory = chunk if isinstance(chunk, memoryview) else memory_of(chunk)
             checksums[key].append(checksum(memory))
             written += file.write(memory)
             progress.advance(len(memory))

@@ -15,6 +15,7 @@ from anyzero.checkpoint.format.values import Decoder
 from anyzero.checkpoint.load import fitting, schedules
 from anyzero.checkpoint.progress import Progress
 from anyzero.checkpoint.state.components import Components
+from anyzero.checkpoint.state.host_bytes import SMALL_BYTES, HostBytes
 from anyzero.checkpoint.state.model import ModelState
 from anyzero.checkpoint.state.randomness import Generator
 from anyzero.errors import warn
@@ -23,6 +24,8 @@ from anyzero.optim.groups import Pairing
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.model import ShardedModel, ShardedParam
 from anyzero.zero.params.local_slice import LocalSlice
+
+_MOST_KEPT_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class ValidatedState:
     """Each parameter's optimizer state that is not shaped like it, such as its step count."""
     scheduler: Any = None
     random: list[tuple[Generator, Any]] = field(default_factory=list)
+    small: dict[tuple[str, int, int], bytes] = field(default_factory=dict)
+    """The bytes of small spans, by tensor, start and stop, so that those are read only once."""
     byte_count: int = 0
     """How much this rank reads of the weights, and of the state of their shape."""
 
@@ -100,6 +105,7 @@ class Loader:
         self._reader, self._options = reader, options
         self._rank, self._ranks = coordinator.rank, coordinator.size
         self._decoder = Decoder(reader, options.allow_pickle)
+        self._host_bytes = HostBytes()
         self._model = ModelState(components.module)
         self._pairs = fitting.match(self._model, reader.manifest)
 
@@ -134,13 +140,7 @@ class Loader:
                 if name in random_documents
             ]
 
-        spans = list(self._needed_spans(state))
-        state.byte_count = sum(
-            (span.stop - span.start) * self._reader.dtype(tensor).itemsize for tensor, span in spans
-        )
-        progress = self._progress("Verifying", state)
-        for tensor, span in spans:
-            self._reader.verify(tensor, span, progress)
+        self._verify(list(self._needed_spans(state)), state)
         return state
 
     def apply(self, state: ValidatedState) -> None:
@@ -151,10 +151,8 @@ class Loader:
         progress = self._progress("Loading", state)
         for param in self._model.parameters:
             for tensor, local in self._prepare_optimizer_state(param, state):
-                for start, chunk in self._reader.chunks(tensor, local.span):
-                    local.write(start, chunk)
-                    progress.advance(chunk.nbytes)
-            self._apply_weights(param, progress)
+                self._fill(local, tensor, state, progress)
+            self._apply_weights(param, state, progress)
         self._apply_train_state()
         for generator, saved in state.random:
             generator.set(saved)
@@ -201,6 +199,33 @@ class Loader:
                 for tensor in saved.optimizer.shaped.values():
                     yield tensor, span
 
+    def _verify(self, spans: list[tuple[str, slice]], state: ValidatedState) -> None:
+        reader, room = self._reader, _MOST_KEPT_BYTES
+        sizes = [(span.stop - span.start) * reader.dtype(name).itemsize for name, span in spans]
+        state.byte_count = sum(sizes)
+        progress = self._progress("Verifying", state)
+        for (tensor, span), size in zip(spans, sizes, strict=True):
+            for memory in reader.verified(tensor, span):
+                progress.advance(len(memory))
+                if len(memory) == size <= SMALL_BYTES and (room := room - size) >= 0:
+                    state.small[tensor, span.start, span.stop] = bytes(memory)
+
+    def _fill(
+        self, local: LocalSlice, tensor: str, state: ValidatedState, progress: Progress
+    ) -> None:
+        span, dtype = local.span, self._reader.dtype(tensor)
+        if not (kept := state.small.get((tensor, span.start, span.stop))):
+            for start, chunk in self._reader.chunks(tensor, span):
+                local.write(start, chunk)
+                progress.advance(chunk.nbytes)
+            return
+        is_plain_copy = len(local.arrays) == 1 and local.dtype == dtype
+        if is_plain_copy and (memory := self._host_bytes.of(local)):
+            memory[:] = kept
+        else:
+            local.write(span.start, torch.frombuffer(bytearray(kept), dtype=dtype))
+        progress.advance(len(kept))
+
     def _progress(self, activity: str, state: ValidatedState) -> Progress:
         activity = f"{activity} {self._reader.folder}"
         return Progress(activity, state.byte_count, shown=self._rank == 0)
@@ -237,15 +262,18 @@ class Loader:
         prepared = optimizer.prepare_state(param.parameter, dtypes, state.plain.get(param, {}))
         return [(shaped[key], local) for key, local in prepared.items()]
 
-    def _apply_weights(self, param: ShardedParam, progress: Progress) -> None:
+    def _apply_weights(
+        self, param: ShardedParam, state: ValidatedState, progress: Progress
+    ) -> None:
         if param not in self._pairs or not (tensor := self._pairs[param].weights):
             return
         local = param.flat.weights_of(param.position)
+        if self._options.custom_load_fn is None:
+            self._fill(local, tensor, state, progress)
+            return
         for start, chunk in self._reader.chunks(tensor, local.span):
-            if self._options.custom_load_fn is not None:
-                loaded = local.read(slice(start, start + len(chunk))).cpu()
-                chunk = _with_saved_precision(loaded, chunk, param.flat.dtype)
-            local.write(start, chunk)
+            loaded = local.read(slice(start, start + len(chunk))).cpu()
+            local.write(start, _with_saved_precision(loaded, chunk, param.flat.dtype))
             progress.advance(chunk.nbytes)
 
     def _apply_train_state(self) -> None:

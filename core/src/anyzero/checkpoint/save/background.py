@@ -75,7 +75,9 @@ class BackgroundSaver:
             self._buffer = fresh_pages(sum(sizes) * 9 // 8)  # room to grow is free until written
         copies = []
         for live, room in zip(ranges, self._buffer[: sum(sizes)].split(sizes), strict=True):
-            copy = live._replace(read=partial(_read, room.view(live.dtype), live.start))
+            copy = live._replace(
+                read=partial(_read, room.view(live.dtype), live.start), memory=None
+            )
             for span in live.split(_COPY_BYTES):
                 copy.read(span).copy_(live.read(span))
             copies.append(copy)

@@ -13,6 +13,7 @@ from anyzero.checkpoint.format.ranges import TensorRange, state_name, weights_na
 from anyzero.checkpoint.format.values import OPT_IN, Encoder
 from anyzero.checkpoint.state import randomness
 from anyzero.checkpoint.state.components import Components
+from anyzero.checkpoint.state.host_bytes import HostBytes
 from anyzero.checkpoint.state.model import ModelState, is_frozen
 from anyzero.errors import warn
 from anyzero.mesh.coordinator import Coordinator
@@ -35,7 +36,7 @@ class Capture:
     ) -> None:
         self._components, self._sharded = components, sharded
         self._generators, self._coordinator = generators, coordinator
-        self._encoder = Encoder()
+        self._encoder, self._host_bytes = Encoder(), HostBytes()
         self._parameters: list[Any] = []
         self._names: dict[torch.Tensor, str] = {}
         self._shards: list[TensorRange] = []  # only this rank has these
@@ -148,7 +149,8 @@ class Capture:
         self, tensor: str, param: ShardedParam, local: LocalSlice, is_replica: bool
     ) -> None:
         shape, span = param.segment.shape, local.span
-        held = TensorRange(tensor, local.dtype, shape, span.start, span.stop, local.read)
+        memory = self._host_bytes.of(local)
+        held = TensorRange(tensor, local.dtype, shape, span.start, span.stop, local.read, memory)
         if is_replica:
             self._replicas.append(held)
         elif held.byte_count or not shape.numel():  # the manifest lists an empty tensor too
@@ -180,6 +182,9 @@ class Capture:
 
     def _replicas_to_write(self, folder_ranks: Sequence[int]) -> Iterator[TensorRange]:
         """Each goes to the rank that has been given the fewest bytes so far."""
+        if len(folder_ranks) == 1:
+            yield from self._replicas
+            return
         given = dict.fromkeys(folder_ranks, 0)
         for replica in self._replicas:
             rank = min(given, key=given.__getitem__)
