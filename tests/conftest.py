@@ -12,14 +12,21 @@ SUITES = {"install", "hub", "gpu", "sycl", "peer", "hosts", "clients", "sweep"}
 """The markers that put a test under a make target of its own."""
 
 SLOW = (
+    "tests/agreement/test_pauses.py",
+    "tests/agreement/test_strays.py",
     "tests/checkpoint/test_crashes.py",
+    "tests/checkpoint/test_interruptions.py",
+    "tests/checkpoint/test_neighbours.py",
     "tests/cli/",
     "tests/conformance/",
     "tests/launch/",
+    "tests/optim/test_any_optimizer.py",
+    "tests/optim/test_libraries.py",
     "tests/plan/",
     "tests/release/",
     "tests/test_examples.py",
     "tests/vendors/",
+    "tests/zero/test_changing_parameters.py",
     "tests/zero/test_compile.py",
     "tests/zero/test_model_patterns.py",
     "tests/zero/test_random_models.py",
