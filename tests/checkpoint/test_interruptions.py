@@ -26,8 +26,10 @@ from tests.checkpoint.support import (
     tiny_engine,
     tiny_state,
 )
+from tests.support import scripts
 from tests.support.ranks import run_alone, run_ranks
 from tests.support.scenarios import run_scenarios
+from tests.support.setups import run_on
 
 WATCHED = (str(Path(anyzero.__file__).parent), str(Path(torch.optim.__file__).parent))
 
@@ -249,3 +251,24 @@ def ctrl_c_in_a_wait(folder):
 
 def test_the_save_after_an_interrupted_wait_still_waits_for_the_one_in_the_background(tmp_path):
     run_alone(ctrl_c_in_a_wait, tmp_path)
+
+
+def saving_in_forward(stage, folder):
+    """As a Lightning module may, whose training step runs inside the engine's forward."""
+    engine = scripts.start(model := scripts.mlp(), stage)
+    if stage is not None:
+        model[2].register_forward_hook(lambda *_: engine.save_checkpoint(folder) and None)
+    for step in range(3):
+        before = scripts.weights(model)
+        engine.backward(scripts.loss_of(engine, step))
+        engine.step()
+    after = scripts.weights(model)
+    if stage is not None:
+        engine.load_checkpoint(folder)
+        torch.testing.assert_close(scripts.weights(model), before, rtol=0, atol=0)
+    return after
+
+
+@pytest.mark.parametrize("setup", ["shm", "gloo"])
+def test_a_model_may_save_in_its_own_forward_at_stage_three(setup, tmp_path):
+    run_on(setup, 2, scripts.assert_as_plain, saving_in_forward, 3, tmp_path)

@@ -3,6 +3,7 @@
 import copy
 import io
 from collections import defaultdict
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -172,3 +173,28 @@ def what_needs_other_ranks_says_so():
 def test_a_script_can_use_the_state(setup, subtests, tmp_path):
     scenarios = [partial(edits_take_effect, tmp_path), what_needs_other_ranks_says_so]
     run_scenarios(subtests, partial(run_on, setup, 2), scenarios, timeout=400)
+
+
+def saving_and_loading_it_too(stage, folder):
+    """Many scripts keep the torch optimizer's state dict beside the engine's checkpoint."""
+    model = mlp()
+    optimizer = ADAMW(model.parameters())
+    engine = start(model, stage, optimizer)
+    train(engine, range(2))
+    if stage is not None:
+        engine.save_checkpoint(folder, client_state={"optimizer": optimizer.state_dict()})
+        saved = engine.load_checkpoint(folder)[1]["optimizer"]
+        optimizer.load_state_dict(saved)
+        optimizer.load_state_dict(saved | {"state": {}})
+    train(engine, [2, 3])
+    return weights(model)
+
+
+def keeps_the_state(folder):
+    with pytest.warns(AnyzeroWarning) if dist.get_rank() == 0 else nullcontext():
+        result = saving_and_loading_it_too(2, folder)
+    torch.testing.assert_close(result, saving_and_loading_it_too(None, folder))
+
+
+def test_a_state_dict_that_lacks_the_sharded_state_does_not_wipe_it(tmp_path):
+    run_on("shm", 2, keeps_the_state, tmp_path)

@@ -117,6 +117,31 @@ def an_edit_on_one_rank_is_an_error_on_all():
             editing(stage, edit if dist.get_rank() == 0 else len)
 
 
+def logging_then_clearing(stage):
+    engine = start(model := mlp(), stage, accumulation=2)
+    for step in range(4):
+        engine.backward(loss_of(engine, step))
+        assert stage is PLAIN or model[0].weight.grad is not None
+        engine.step()
+        if stage is not PLAIN:
+            model[0].weight.grad = None
+    return weights(model)
+
+
+def test_clearing_between_micro_batches_does_nothing_even_after_a_read():
+    run_on("shm", 1, assert_as_plain, logging_then_clearing, 0)
+
+
+def measuring_an_overflow_on_one_rank_only_skips_the_step():
+    engine = start(model := mlp(), 0, fp16={"enabled": True, "initial_scale_power": 30})
+    for step, max_norm in enumerate([torch.inf, 1e9]):
+        engine.backward(loss_of(engine, step))
+        if dist.get_rank() == 0:
+            assert not clip_grad_norm_(model.parameters(), max_norm).isfinite()
+        engine.step()
+    assert engine.skipped_steps == 2
+
+
 def by_hand(stage):
     """Each rank assigns the gradients of its own rows, and never calls backward."""
     engine = start(model := mlp(), stage, accumulation=2)
@@ -214,6 +239,7 @@ SCENARIOS = [
     other_stages_warn_of_a_read_and_clip_at_the_step,
     what_cannot_take_effect_raises,
     an_edit_on_one_rank_is_an_error_on_all,
+    measuring_an_overflow_on_one_rank_only_skips_the_step,
     gradients_from_elsewhere_than_autograd_are_used,
     zero_grad_drops_another_engines_loss_and_keeps_the_accumulation,
 ]

@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from anyzero.errors import AnyzeroError

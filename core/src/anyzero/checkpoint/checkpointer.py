@@ -16,7 +16,7 @@ from anyzero.checkpoint.format.folder import checked_path, tag_to_save
 from anyzero.checkpoint.format.manifest import DamageError
 from anyzero.checkpoint.format.reader import Reader, intact_alternative
 from anyzero.checkpoint.format.values import Decoder
-from anyzero.checkpoint.interruptions import work_under_way
+from anyzero.checkpoint.interruptions import is_in_the_models_own_code, work_under_way
 from anyzero.checkpoint.load.loader import Loader, LoadOptions, find_checkpoint
 from anyzero.checkpoint.save import background
 from anyzero.checkpoint.save.background import BackgroundSaver
@@ -148,9 +148,12 @@ class Checkpointer:
         """Raise, before anything is touched, if a handler or a hook has broken into our work."""
         if (work := work_under_way()) is None:
             return
-        # Whole weights stand still in forward, and in a backward that involves no other rank.
-        is_still = work == "forward" or (work == "backward" and self._coordinator.size == 1)
-        if not (only_reads and is_still and not self._sharded.policy.shards_weights):
+        # Weights stand still in forward, and whole ones in a backward that needs no other rank.
+        if self._sharded.policy.shards_weights:
+            is_still = work == "forward" and is_in_the_models_own_code()
+        else:
+            is_still = work == "forward" or (work == "backward" and self._coordinator.size == 1)
+        if not (only_reads and is_still):
             raise CheckpointError(
                 f"{call} cannot run in the middle of {work}, as from a signal handler or a hook, "
                 "so it did nothing. Set a flag there, and make the call after engine.step()."

@@ -14,6 +14,7 @@ from types import FrameType
 from anyzero._torch_private import in_backward
 
 _ENGINE = "anyzero.engine.engine"
+_MODULE_CALL = ("anyzero.zero.gather.call_wrapper", "call")
 _WORKERS = ("anyzero.checkpoint.", "anyzero.optim.", "anyzero.zero.", "anyzero.mesh.")
 # A forward passes through these when it follows a change to the parameters.
 _REPLANNERS = ("anyzero.engine.initialization.replanning", "anyzero.mesh.coordinator")
@@ -34,6 +35,15 @@ def work_under_way() -> str | None:
     if phase := next((name for name in ("step", "backward", "forward") if name in methods), None):
         return phase
     return "another call" if any(_module_of(f).startswith(_WORKERS) for f in outer) else None
+
+
+def is_in_the_models_own_code() -> bool:
+    """Whether the forward that was broken into was running the model, and not ZeRO's hooks."""
+    stack = (frame for frame, _ in walk_stack(sys._getframe()))
+    ours = (
+        f for f in dropwhile(_is_part_of_this_call, stack) if _module_of(f).startswith(_WORKERS)
+    )
+    return all((_module_of(frame), frame.f_code.co_name) == _MODULE_CALL for frame in ours)
 
 
 def is_interruption(error: BaseException) -> bool:

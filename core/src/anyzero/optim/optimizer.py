@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -55,6 +56,7 @@ class ShardedOptimizer(Optimizer):
         self.take_shards(kernels)
         redirect_zero_grad(optimizer)
         refuse_direct_steps(optimizer)
+        optimizer.register_load_state_dict_post_hook(partial(_after_load, model.serial_number))
         if not is_known(optimizer):
             methods.redirect(optimizer, also_on=self)
         # Kernels that add in any order leave the same gradient a little different on each rank.
@@ -80,6 +82,11 @@ class ShardedOptimizer(Optimizer):
         self._show_state(self._view)
         if not is_known(optimizer) and rule.is_replicated:
             self._take_rank_zeros_state()
+
+    def keep_state_not_loaded(self) -> None:
+        """The caller's optimizer has loaded a state dict, which may lack the sharded state."""
+        if self._rule is not None:
+            self._view.fill_in(vars(self.optimizer)["state"])
 
     def drop_shards(self) -> None:
         """Let go of the flats, and of the state that belongs to their shards."""
@@ -339,3 +346,8 @@ def has_lost_its_state(optimizer: Optimizer) -> bool:
 
 def optimizer_of(model: ShardedModel) -> ShardedOptimizer | None:
     return _by_model.get(model.serial_number)
+
+
+def _after_load(serial_number: int, optimizer: Optimizer) -> None:
+    if stepper := _by_model.get(serial_number):
+        stepper.keep_state_not_loaded()

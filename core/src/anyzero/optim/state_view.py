@@ -35,6 +35,11 @@ _NOT_SAVED = (
     "This rank has only a part of the optimizer's state, so a pickle of the optimizer or of its "
     "state_dict leaves that state out. Use engine.save_checkpoint."
 )
+_NOT_LOADED = (
+    "The optimizer's load_state_dict was given no state for some parameters, as when it was "
+    "saved under an engine, so those keep the state that they had. To resume, use "
+    "engine.load_checkpoint. To reset the state, call optimizer.state.clear()."
+)
 
 
 class PartialTensor(torch.Tensor):
@@ -204,6 +209,13 @@ class ParamState(_DictInName):
     def copy(self) -> dict[str, Any]:
         return dict(self.items())
 
+    def for_saving(self) -> OrderedDict[str, Any]:
+        """What a file is to hold: a kind of dict that `torch.load` takes with `weights_only`."""
+        if self._entries.is_whole(self._param):
+            return OrderedDict(self.items())
+        warn(_NOT_SAVED)
+        return OrderedDict()
+
     def __getitem__(self, key: str) -> Any:
         if self._detached is not None:
             return self._detached[key]
@@ -236,11 +248,7 @@ class ParamState(_DictInName):
         return {key: copy.deepcopy(value, memo) for key, value in self.items()}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """It is pickled as an `OrderedDict`, which `torch.load` takes with `weights_only`."""
-        if self._entries.is_whole(self._param):
-            return OrderedDict(self.items()).__reduce_ex__(protocol)
-        warn(_NOT_SAVED)
-        return OrderedDict().__reduce_ex__(protocol)
+        return self.for_saving().__reduce_ex__(protocol)
 
 
 class StateView(_DictInName):
@@ -263,6 +271,13 @@ class StateView(_DictInName):
         for key in [key for key in self if key not in given]:
             del self[key]
         self.update(given)
+
+    def fill_in(self, loaded: dict[Any, Any]) -> None:
+        """Where a loaded state has nothing for a parameter, give it the state that it has here."""
+        lacking = [p for p in self.params if p in self and not loaded.get(p)]
+        loaded.update({parameter: self[parameter] for parameter in lacking})
+        if lacking:
+            warn(_NOT_LOADED)
 
     def __getitem__(self, key: Any) -> Any:
         if (param := self.params.get(key)) is None:

@@ -63,6 +63,10 @@ class Encoder:
 
     def _encode(self, value: Any, path: str, depth: int = 0) -> Any:
         cls = type(value)
+        if isinstance(value, dict) and hasattr(
+            cls, "for_saving"
+        ):  # a view of the optimizer's state
+            return self._encode(cls.for_saving(value), path, depth)
         if value is None or cls in (bool, int, str):
             return value
         if cls is float:

@@ -8,6 +8,8 @@ import torch
 from anyzero.errors import AnyzeroError
 from anyzero.zero.reduce.gradient import FlatGradient
 
+_Values = dict[int, torch.Tensor | None]
+
 
 class GradientEdits:
     """What the script takes to be each parameter's gradient, until `commit` makes it so.
@@ -17,7 +19,7 @@ class GradientEdits:
     """
 
     def __init__(self) -> None:
-        self._values = defaultdict[FlatGradient, dict[int, torch.Tensor | None]](dict)
+        self._values = defaultdict[FlatGradient, _Values](dict)
         self._assigned = defaultdict[FlatGradient, set[int]](set)
         self._withheld = defaultdict[FlatGradient, set[int]](set)
 
@@ -26,6 +28,9 @@ class GradientEdits:
 
     def has(self, gradient: FlatGradient, position: int) -> bool:
         return position in self._values.get(gradient, ())
+
+    def is_assigned(self, gradient: FlatGradient, position: int) -> bool:
+        return position in self._assigned.get(gradient, ())
 
     def get(self, gradient: FlatGradient, position: int) -> torch.Tensor | None:
         return self._values[gradient][position]
@@ -66,16 +71,13 @@ class GradientEdits:
     @torch.no_grad()
     def commit(self, scale: float) -> None:
         """Replace each gradient that the script has changed by the average of the ranks' values."""
-        for gradient, given in self._values.items():
-            changed = {
-                position: values
-                for position, values in given.items()
-                if values is None
-                or position in self._assigned[gradient]
-                or not _equal(values, _unscaled(gradient, position, scale))
-            }
-            if changed:
-                gradient.replace(changed, scale)
+        changes = {gradient: self._changes_of(gradient, scale) for gradient in self._values}
+        # Clipping or measuring spreads an overflow over every gradient, maybe on one rank alone.
+        # The step is skipped either way, so such edits need not be sent.
+        if any(changes.values()) and not any(self._still_overflows(g, scale) for g in changes):
+            for gradient, changed in changes.items():
+                if changed:
+                    gradient.replace(changed, scale)
         self.clear()
 
     def forget(self, gradient: FlatGradient, positions: Collection[int]) -> None:
@@ -88,6 +90,25 @@ class GradientEdits:
         self._values.clear()
         self._assigned.clear()
         self._withheld.clear()
+
+    def _changes_of(self, gradient: FlatGradient, scale: float) -> _Values:
+        return {
+            position: values
+            for position, values in self._values[gradient].items()
+            if values is None
+            or self.is_assigned(gradient, position)
+            or not _equal(values, _unscaled(gradient, position, scale))
+        }
+
+    def _still_overflows(self, gradient: FlatGradient, scale: float) -> bool:
+        """Whether a gradient that was handed out was not finite, and is not finite now."""
+        return any(
+            values is not None
+            and not self.is_assigned(gradient, position)
+            and not values.isfinite().all()
+            and not _unscaled(gradient, position, scale).isfinite().all()
+            for position, values in self._values[gradient].items()
+        )
 
 
 @torch.inference_mode(False)

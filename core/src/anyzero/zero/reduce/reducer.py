@@ -237,7 +237,7 @@ class Reducer:
         if in_backward():  # it stands in for autograd, so it is local and scaled
             GRAD.__set__(flat.parameters[position], values)
             self._assigned_in_backward[gradient, position] = Backward.current().factor_for(self)
-        elif values is not None or self._edits.has(gradient, position):
+        elif values is not None or self._edits.is_assigned(gradient, position):
             self._edits.assign(gradient, position, values)
         # Between the micro-batches of an accumulation, clearing does nothing, as with `zero_grad`.
         elif self.has_gradients and (
