@@ -1,6 +1,6 @@
 """The three ways in which a flat's weights become whole, and the choice between them."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -110,7 +110,7 @@ class GatheredFlat(Flat):
             self.adopt_edits()
             with self.tiers.putting_off_failure():
                 own = self.whole.tensor[self._partition_range]
-                self._is_written_unseen |= not _equal(own, self.partition[:])
+                self._is_written_unseen |= not _equal(own, self._partition_on_device())
         if self._is_written_unseen:
             self._aliased.update(range(len(self.parameters)))
         super().reshard()
@@ -141,6 +141,14 @@ class GatheredFlat(Flat):
         with accelerator.stream(self._stream):
             self._stream.wait_event(self._transport.shards_written)
             return self.partition[:].cpu()
+
+    def _partition_on_device(self) -> torch.Tensor:
+        if not self.is_offloaded:
+            return self.partition[:]
+        values = torch.empty_like(self.whole.tensor[self._partition_range])
+        # By the worker, whose staging buffer is the only one that the memory plan counts.
+        self.tiers.inbound.start(partial(arrays.read_into, values, self.partition)).wait()
+        return values
 
     def _load_partition(self) -> None:
         arrays.read_into(self.whole.tensor[self._partition_range], self.partition)
