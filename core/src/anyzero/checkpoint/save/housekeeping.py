@@ -43,9 +43,10 @@ def leftovers_in(folder: Path, own: str | None = None) -> list[Garbage]:
         return []
     # The manifest is read after the locks, since a save may commit at any time until it ends.
     ended = {g for g, paths in files.items() if g == own or not locks.is_running(folder, g, paths)}
-    if not (folder / manifest.NAME).exists():  # without a mark, a copy may be under way
-        return [Garbage(folder.name, g) for g in ended & marked]
-    committed = manifest.generation_in(folder)
+    try:
+        committed = manifest.generation_in(folder)
+    except FileNotFoundError:  # it has none yet, or another job has just pruned it
+        return [Garbage(folder.name, g) for g in ended & marked]  # a copy under way has no mark
     return [Garbage(folder.name, g, g == committed) for g in ended]
 
 
