@@ -16,7 +16,9 @@ from anyzero.zero.backward import Backward
 from anyzero.zero.gather.call_wrapper import CallWrapper
 from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.params.flat import Flat
-from anyzero.zero.params.flat_kinds import GatheredFlat, MappedFlat, ResidentFlat
+from anyzero.zero.params.gathered import GatheredFlat
+from anyzero.zero.params.mapped import MappedFlat
+from anyzero.zero.params.resident import ResidentFlat
 from anyzero.zero.reduce.gradient import FlatGradient
 from anyzero.zero.reduce.reducer import Reducer
 from anyzero.zero.transport import Transport

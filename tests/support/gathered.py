@@ -4,7 +4,7 @@ import weakref
 from dataclasses import dataclass
 from functools import partial
 
-from anyzero.zero.params.flat_kinds import MappedFlat
+from anyzero.zero.params.mapped import MappedFlat
 from tests.support.parity import assert_matches_reference, weights_of
 from tests.support.ranks import wait_for_gloo
 

@@ -216,6 +216,8 @@ class Engine(nn.Module):
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """The number of accumulation steps stays, so the whole batch changes."""
+        if micro_batch_size < 1:
+            raise ConfigError(f"The micro-batch size must be at least 1, not {micro_batch_size}.")
         total = micro_batch_size * self.gradient_accumulation_steps() * self.dp_world_size
         self._batch_sizes = replace(self._batch_sizes, total=total, micro=micro_batch_size)
 

@@ -35,7 +35,7 @@ from anyzero.zero.plan.blueprint import Blueprint
 from anyzero.zero.plan.layout import Segment
 from anyzero.zero.plan.units import Parameters
 from anyzero.zero.reduce.accumulation import AccumulationState
-from anyzero.zero.reduce.gradient import make_gradient
+from anyzero.zero.reduce.offloaded import make_gradient
 from anyzero.zero.reduce.reducer import Reducer
 from anyzero.zero.transport import Transport, summary
 
@@ -292,8 +292,7 @@ class ShardedModel:
                 guard_load_state_dict(module)
         gradients = [make_gradient(flat) for flat in self.flats if flat.trainable]
         needs = _units_by_module(blueprint.units.needs, self._units)
-        max_live = self.policy.config.zero_optimization.max_live_parameters
-        prefetcher = Prefetcher(transport.overlaps, max_live)
+        prefetcher = Prefetcher(list(dict.fromkeys(self._units.values())), self.policy, transport)
         self.gatherer = Gatherer(needs, prefetcher, is_trained=bool(gradients))
         # The model needs all of this to run, so it keeps it, even once the engine is gone.
         self._wrappers = wrap_calls(needs, self.gatherer, self.before_forward)

@@ -132,8 +132,10 @@ class Gatherer:
             call = self.calls.pop()
             if call.units or not self.calls:
                 self._reshard_unused()
-            if not self.is_running and not (call in self._pending and self._is_trained):
-                self._prefetcher.end_pass()
+            if not self.is_running:
+                self._prefetcher.end_forward()
+                if not (call in self._pending and self._is_trained):
+                    self._prefetcher.end_pass()
 
     def expect_backward_from(self, root: Node) -> None:
         for call, node in ways_in(root, self._pending):
@@ -151,13 +153,14 @@ class Gatherer:
         self._prefetcher.end_pass()
 
     def free_idle(self) -> None:
-        self._prefetcher.end_pass()
+        self._prefetcher.free_idle()
 
     def release_all(self) -> None:
         for call in list(self._pending):
             self._forget(call)
         self._until_step.clear()
         self.finish_backward()
+        self.free_idle()
 
     def stop_training(self) -> None:
         self.release_all()

@@ -6,6 +6,8 @@ import torch
 
 from anyzero._torch_private import outside_transforms
 from anyzero.zero.params.unit import Unit, UnitState
+from anyzero.zero.plan.policy import Policy
+from anyzero.zero.transport import Transport
 
 _Recent = tuple[Unit | None, Unit | None]
 
@@ -13,9 +15,10 @@ _Recent = tuple[Unit | None, Unit | None]
 class Prefetcher:
     """What moves units between their states, and guesses which will be needed next."""
 
-    def __init__(self, overlaps: bool, max_live: float) -> None:
+    def __init__(self, units: Sequence[Unit], policy: Policy, transport: Transport) -> None:
         """At most one unit is gathered ahead, if the whole elements stay within `max_live`."""
-        self._overlaps, self._max_live = overlaps, max_live
+        self._overlaps = transport.overlaps
+        self._max_live = policy.config.zero_optimization.max_live_parameters
         self._live: set[Unit] = set()
         """Those that may be holding memory."""
         # Two units of context tell forward from backward, and a tied unit's uses apart.
@@ -54,6 +57,13 @@ class Prefetcher:
         """Nothing is expected next, so free every unit that is not in use."""
         self._free_all_but(self._unsharded())
         self._recent = (None, None)
+
+    def end_forward(self) -> None:
+        """The outermost module has returned, or raised."""
+
+    def free_idle(self) -> None:
+        """Free every unit that is not in use, since the shards are about to be read or written."""
+        self.end_pass()
 
     def _unsharded(self) -> set[Unit]:
         return {unit for unit in self._live if unit.state is UnitState.UNSHARDED}

@@ -23,7 +23,11 @@ from anyzero.zero.params.local_slice import LocalSlice
 from anyzero.zero.params.write_tracker import WriteTracker
 from anyzero.zero.plan.blueprint import FlatPlan
 from anyzero.zero.plan.policy import Policy
-from anyzero.zero.transport import Transport
+from anyzero.zero.transport import Transport, as_bytes
+
+COMPARISONS = 2
+"""How often a new flat compares its weights by value. TorchScript, a captured graph or a kernel may
+write to them without taking `.data` in Python, and code that does so does it from the start."""
 
 
 @dataclass(frozen=True)
@@ -319,3 +323,7 @@ class Flat(ABC):
             placeholder.GRAD.__set__(parameter, None)
         self._transport.broadcast(values, copies)
         return values
+
+
+def have_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(as_bytes(first), as_bytes(second.to(first.device)))

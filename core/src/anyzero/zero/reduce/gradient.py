@@ -1,22 +1,19 @@
 """A flat's gradient, on its way from the parameters to this rank's shard."""
 
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
-from anyzero.hal.collectives import DONE, Handle, Term
+from anyzero.hal.collectives import DONE, Handle
 from anyzero.hal.ops.checks import FLOATS
 from anyzero.zero.agreement.interface import RequestKind
-from anyzero.zero.offload.arrays import Array, in_host_memory, read_into, write
-from anyzero.zero.offload.places import Place
-from anyzero.zero.offload.staging import spans
+from anyzero.zero.offload.arrays import Array, write
 from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.params.buffer import WholeBuffer
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
-from anyzero.zero.plan.layout import Layout
+from anyzero.zero.reduce.local import LocalGradient
 
 
 class Snapshot(NamedTuple):
@@ -26,86 +23,6 @@ class Snapshot(NamedTuple):
     local: set[int]
     used: set[int]
     history: list[tuple[int, ...]]
-
-
-class LocalGradient:
-    """What autograd has given this rank for a flat, and no reduction has taken yet.
-
-    Each parameter's gradient is copied into the whole buffer, unless a reduction can read it
-    where it is.
-    """
-
-    def __init__(self, layout: Layout, whole: WholeBuffer) -> None:
-        self._segments, self._whole = layout.segments, whole
-        self.copied: set[int] = set()
-        self._held: dict[int, Term] = {}
-        padding = list(layout.padding())
-        self._padding = torch.tensor(padding, dtype=torch.int64, device=whole.tensor.device)
-
-    def __bool__(self) -> bool:
-        return bool(self.copied or self._held)
-
-    def hold(self, position: int, gradient: torch.Tensor, factor: float) -> bool:
-        """Keep the tensor itself, if it is the parameter's first and needs no converting."""
-        is_first = position not in self._held and position not in self.copied
-        if is_first and gradient.dtype == self._whole.dtype and _lies_in_memory(gradient):
-            self._held[position] = Term(self._segments[position].start, gradient, factor)
-            return True
-        return False
-
-    @torch.no_grad()
-    def add(self, position: int, gradient: torch.Tensor, factor: float) -> None:
-        if held := self._held.pop(position, None):
-            self.add(position, held.values, held.factor)
-        self._whole.allocate()
-        view = self._whole.views[position]
-        if position in self.copied:
-            view.add_(gradient, alpha=factor)
-        elif view.dtype == gradient.dtype:
-            torch.mul(gradient, factor, out=view)
-        else:
-            view.copy_(gradient).mul_(factor)
-        self.copied.add(position)
-
-    def resume_from(self, part: slice) -> None:
-        """Undo a reduction in place: one part kept on each rank leaves the sum as it is."""
-        self._whole.tensor[: part.start].zero_()
-        self._whole.tensor[part.stop :].zero_()
-        self.copied.update(range(len(self._segments)))
-
-    def restore(self, positions: set[int]) -> None:
-        """The whole buffer has been given back the local gradients of those positions."""
-        self.copied = set(positions)
-
-    def take_terms(self) -> list[Term]:
-        terms = self._held | {
-            position: Term(self._segments[position].start, self._whole.views[position])
-            for position in self.copied
-        }
-        self.clear()
-        return [terms[position] for position in sorted(terms)]
-
-    def take_whole(self) -> torch.Tensor:
-        """The whole buffer, with zeros for what has no gradient. Nothing may be held."""
-        self._whole.allocate()
-        for position, view in enumerate(self._whole.views):
-            if position not in self.copied:
-                view.zero_()
-        if len(self._padding):
-            self._whole.tensor.index_fill_(0, self._padding, 0)
-        self.clear()
-        return self._whole.tensor
-
-    def zero(self, positions: Iterable[int]) -> None:
-        for position in positions:
-            if self._held.pop(position, None) or position in self.copied:
-                self._whole.allocate()
-                self._whole.views[position].zero_()
-                self.copied.add(position)
-
-    def clear(self) -> None:
-        self.copied.clear()
-        self._held.clear()
 
 
 class FlatGradient:
@@ -176,14 +93,15 @@ class FlatGradient:
             return slice(0, 0)
         return self.flat.layout.shard(group.shard_index)
 
-    def agree_to_reduce(self, *, may_put_off: bool) -> bool:
-        return self._transport.agree(
-            RequestKind.REDUCE,
-            self._about,
-            self._number,
-            -self.flat.order,
-            may_go_alone=may_put_off,
-        )
+    def ask_to_reduce(self, *, may_put_off: bool) -> bool:
+        """Start a reduction with the other ranks. False if it has to be put off."""
+        kind, order = RequestKind.REDUCE, -self.flat.order
+        if not self._transport.agree(
+            kind, self._about, self._number, order, may_go_alone=may_put_off
+        ):
+            return False
+        self.start_reducing()
+        return True
 
     @torch.no_grad()
     def serve(self) -> None:
@@ -312,93 +230,3 @@ class FlatGradient:
         self.history.clear()
         if not self.keeps_whole:
             self.whole.free()
-
-
-class OffloadedGradient(FlatGradient):
-    """A flat's gradient whose shard is in host memory or a file.
-
-    A copy worker adds each reduction to the shard during backward, and takes its norm meanwhile.
-    """
-
-    _is_offloading = False
-
-    def totals_on_host(self) -> torch.Tensor:
-        self._finish_offload()
-        if self._totals is None:
-            self._totals = torch.zeros(2, dtype=torch.float32, device="cpu")
-            with self._tiers.putting_off_failure():
-                for span in spans(len(self.shard)):
-                    self._measure(self.shard[span], self._totals)
-        return self._totals
-
-    def gradient_of(self, position: int) -> LocalSlice:
-        self._finish_offload()
-        return super().gradient_of(position)
-
-    def clear(self) -> None:
-        self.finish_reducing()
-        self._finish_offload()
-        super().clear()
-
-    def _finish_transfers(self) -> None:
-        self.finish_reducing()
-        self._finish_offload()
-        super()._finish_transfers()
-
-    def _can_receive_reduction(self) -> bool:
-        return False
-
-    def _absorb(self, result: torch.Tensor) -> None:
-        self._totals = torch.zeros(2, dtype=torch.float32, device="cpu")
-        self._tiers.start_offload(
-            partial(self._add, result, self.is_reduced, self._totals), self._after_offload
-        )
-        self._is_offloading = True
-
-    def _after_offload(self) -> None:
-        self._is_offloading = False
-        self.whole.free()
-
-    def _finish_offload(self) -> None:
-        if self._is_offloading:
-            self._tiers.finish_offload()
-
-    def _add(self, result: torch.Tensor, accumulates: bool, totals: torch.Tensor) -> None:
-        tier, before = self._tiers.optimizer, self.shard
-        if accumulates and before.dtype != self._accumulation_dtype:
-            self.shard = self._new_shard(self._accumulation_dtype)
-        in_place = in_host_memory(self.shard)
-        for span in spans(len(result)):
-            new = result[span]
-            total = (
-                self.shard[span]
-                if in_place
-                else tier.staging.second.take(len(new), self.shard.dtype)
-            )
-            if not accumulates:
-                total.copy_(new)
-            else:
-                if before is not self.shard or not in_place:
-                    read_into(total, before, span.start)
-                total += (
-                    new if new.is_cpu else tier.staging.first.take(len(new), new.dtype).copy_(new)
-                )
-            self._measure(total, totals)
-            if not in_place:
-                write(self.shard, span.start, total)
-
-    def _measure(self, values: torch.Tensor, totals: torch.Tensor) -> None:
-        self._tiers.host_norm(values if values.dtype in FLOATS else values.float(), totals)
-
-
-def make_gradient(flat: Flat) -> FlatGradient:
-    is_offloaded = (
-        flat.context.policy.shards_gradients and flat.places.optimizer is not Place.DEVICE
-    )
-    return OffloadedGradient(flat) if is_offloaded else FlatGradient(flat)
-
-
-def _lies_in_memory(gradient: torch.Tensor) -> bool:
-    """Autograd also gives zeros with no memory, and negatives that are not yet worked out."""
-    is_plain = type(gradient) is torch.Tensor and not gradient.is_neg()
-    return is_plain and gradient.is_contiguous() and gradient.data_ptr() != 0

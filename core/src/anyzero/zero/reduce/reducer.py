@@ -286,9 +286,8 @@ class Reducer:
         for gradient in list(self._due):
             if gradient.has_unreduced:  # another rank may have asked for it first
                 self._finish_in_flight()  # one at a time, which bounds the buffers
-                if not gradient.agree_to_reduce(may_put_off=may_put_off):
+                if not gradient.ask_to_reduce(may_put_off=may_put_off):
                     return
-                gradient.start_reducing()
                 self._in_flight = gradient
                 if not self.transport.overlaps:
                     self._finish_in_flight()
