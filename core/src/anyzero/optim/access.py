@@ -7,8 +7,8 @@ import torch
 
 from anyzero.errors import AnyzeroError
 from anyzero.optim.optimizer import optimizer_of
-from anyzero.zero.model import ShardedParam, sharded_param_of
 from anyzero.zero.params.local_slice import LocalSlice
+from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:

@@ -16,9 +16,9 @@ from torch import nn
 
 from anyzero._torch_private import calling_frame, clipping_call, never_compiled
 from anyzero.errors import AnyzeroError
-from anyzero.zero.model import ShardedParam, sharded_param_of
 from anyzero.zero.owners import owner_of
 from anyzero.zero.params.placeholder import DATA, GRAD, is_placeholder
+from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 
 # The parts of torch that read `.grad` for the script. The rest only carry it along.
 _FOR_THE_SCRIPT = ("torch.optim", "torch.amp", "torch.nn.utils")

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import torch
 
 from anyzero.errors import AnyzeroError
-from anyzero.zero.model import ShardedParam, sharded_param_of
 from anyzero.zero.owners import ParamOwner, owner_of
 from anyzero.zero.reduce.gradient import FlatGradient
+from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 
 
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from anyzero.errors import warn
-from anyzero.zero.model import ShardedParam
 from anyzero.zero.owners import ParamOwner, owner_of
+from anyzero.zero.sharded_param import ShardedParam
 from anyzero.zero.transport import summary
 
 

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -13,7 +12,6 @@ from torch.optim import Optimizer
 
 from anyzero._torch_private import in_transform
 from anyzero.errors import DamagedStateError
-from anyzero.mesh.mesh import RankGroup
 from anyzero.mesh.param_spec import Distribution
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero import owners
@@ -23,6 +21,7 @@ from anyzero.zero.gather.call_wrapper import wrap_calls
 from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.gather.prefetcher import Prefetcher
 from anyzero.zero.handover import hand_over, shard_alone
+from anyzero.zero.model_buffers import ModelBuffers
 from anyzero.zero.offload.state_offloader import State, StateOffloader
 from anyzero.zero.offload.tiers import Tiers
 from anyzero.zero.params import marks
@@ -32,7 +31,6 @@ from anyzero.zero.params.flat_kinds import make_flat
 from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.params.unit import Unit
 from anyzero.zero.plan.blueprint import Blueprint
-from anyzero.zero.plan.layout import Segment
 from anyzero.zero.plan.units import Parameters
 from anyzero.zero.reduce.accumulation import AccumulationState
 from anyzero.zero.reduce.offloaded import make_gradient
@@ -62,8 +60,13 @@ class ShardedModel:
         tiers: Tiers,
         optimizer: Optimizer | None,
         replan: Callable[["ShardedModel"], None],
+        owner_type: type[owners.ParamOwner],
     ) -> None:
-        """It watches the optimizer's groups. If parameters change, it calls `replan` `together`."""
+        """It watches the optimizer's groups. If parameters change, it calls `replan` `together`.
+
+        Each parameter's owner is an `owner_type` of this model, its flat and its position there.
+        """
+        self._owner_type = owner_type
         self.module, self.policy, self.transport = model, blueprint.policy, transport
         self.specs, self._groups, self._replan = blueprint.specs, groups, replan
         self._optimizer = weakref.ref(optimizer) if optimizer else None
@@ -77,8 +80,8 @@ class ShardedModel:
         self.pool, self.offloader = accelerator.create_storage_pool(), StateOffloader(accelerator)
         self.tiers = tiers
         self.reducer = Reducer(self.accumulation, transport)
-        self._place_buffers(blueprint)
-        self._broadcast_buffers()
+        self.buffers = ModelBuffers(model, groups, transport)
+        self.buffers.place(blueprint)
         self._make_flats(blueprint, self._new_context())
 
     def unshard_if_running(self, flat: Flat) -> bool:
@@ -114,7 +117,7 @@ class ShardedModel:
             _gather_updates(flats)
         self.damage = None
         if self.policy.config.broadcast_buffers:
-            self._broadcast_buffers()
+            self.buffers.broadcast()
 
     def commit_edits(self) -> None:
         """Make the shards fit to be read, by taking in the user's own edits. Use it `together`."""
@@ -220,10 +223,6 @@ class ShardedModel:
         yield
         self.is_training, self.damage = True, None
 
-    def new_buffers(self) -> list[tuple[str, torch.Tensor]]:
-        """Those that the model has gained since its flats were made."""
-        return [(n, b) for n, b in self.module.named_buffers() if n not in self._buffer_copies]
-
     def remake_flats(
         self, blueprint: Blueprint, tiers: Tiers, replacements: Mapping[torch.Tensor, torch.Tensor]
     ) -> None:
@@ -234,9 +233,8 @@ class ShardedModel:
         self.reducer.detach()
         self.tiers.finish_offload()
         tiers.failure = self.tiers.failure  # which the next step is to raise
-        self.policy, self.tiers, new_buffers = blueprint.policy, tiers, dict(self.new_buffers())
-        self._place_buffers(blueprint)
-        self._broadcast_buffers(only=new_buffers)
+        self.policy, self.tiers = blueprint.policy, tiers
+        self.buffers.place(blueprint)
         context = self._new_context()
         hand_over(self.module, self.flats, replacements, context)
         for unit in self._units.values():
@@ -266,14 +264,6 @@ class ShardedModel:
 
     def _new_context(self) -> FlatContext:
         return FlatContext(self.policy, self.transport, self.pool, self.tiers, self.offloader)
-
-    def _place_buffers(self, blueprint: Blueprint) -> None:
-        self._buffer_copies = {
-            name: self._groups[self.specs.distribution_of(buffer)].copies
-            for name, buffer in self.module.named_buffers()
-        }
-        for buffer in self.module.buffers():
-            buffer.data = buffer.to(self.transport.device, blueprint.dtypes[buffer])
 
     def _make_flats(self, blueprint: Blueprint, context: FlatContext) -> None:
         model, transport, specs, groups = self.module, self.transport, self.specs, self._groups
@@ -307,31 +297,25 @@ class ShardedModel:
         weak_self = weakref.ref(self)
         for index, flat in enumerate(self.flats):
             for position, parameter in enumerate(flat.parameters):
-                owners.register(parameter, partial(_find, weak_self, index, position))
+                owners.register(
+                    parameter, partial(_find, self._owner_type, weak_self, index, position)
+                )
+        ranks = {p: flat.group.ranks.size for flat in self.flats for p in flat.parameters}
         for parameter in self.module.parameters():  # in this order, which numbers them
             marks.unmark(parameter)
-            if self.policy.shards_weights and (param := sharded_param_of(parameter)):
-                marks.mark(parameter, param.shape, param.flat.group.ranks.size)
+            if self.policy.shards_weights and parameter in ranks:
+                marks.mark(parameter, owners.shape_of(parameter), ranks[parameter])
 
     def _let_go(self) -> None:
         for flat in self.flats:
             for parameter in flat.parameters:
                 marks.unmark(parameter)
-                if sharded_param_of(parameter):  # one that stays sharded has a new owner
+                # One that stays sharded has an owner of another type.
+                if isinstance(owners.owner_of(parameter), self._owner_type):
                     owners.unregister(parameter)
         self.transport.close()
         self.flats.clear()
         self._units.clear()
-
-    @torch.no_grad()
-    def _broadcast_buffers(self, only: Collection[str] | None = None) -> None:
-        for name, buffer in self.module.named_buffers():
-            if buffer.layout == torch.strided and (only is None or name in only):
-                values = buffer.to(self.transport.device).contiguous()
-                copies = self._buffer_copies.get(name, self.transport.mesh.everyone)
-                self.transport.broadcast(values, copies)
-                if values is not buffer:
-                    buffer.data = values.to(buffer.device)
 
     def _come_to_rest(self, flats: Sequence[Flat]) -> None:
         self.refuse_if_damaged()
@@ -356,99 +340,14 @@ class ShardedModel:
                 self.refuse_if_damaged()
 
 
-class ShardedParam(NamedTuple):
-    """The `ParamOwner` of a parameter that an engine has: its flat, and its position in that."""
-
-    model: ShardedModel
-    flat: Flat
-    position: int
-
-    @property
-    def parameter(self) -> nn.Parameter:
-        return self.flat.parameters[self.position]
-
-    @property
-    def segment(self) -> Segment:
-        return self.flat.layout.segments[self.position]
-
-    @property
-    def name(self) -> str:
-        return self.segment.name
-
-    @property
-    def key(self) -> tuple[int, str]:
-        return self.model.serial_number, self.name
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.parameter.shape if self.is_resized else self.segment.shape
-
-    @property
-    def is_resized(self) -> bool:
-        return self.position in self.flat.resized
-
-    @property
-    def transport(self) -> Transport:
-        return self.model.transport
-
-    @property
-    def copies(self) -> RankGroup:
-        return self.flat.group.copies
-
-    @property
-    def is_sharded(self) -> bool:
-        return not self.flat.resident
-
-    @property
-    def is_running(self) -> bool:
-        return self.model.gatherer.is_running
-
-    def unshard_if_running(self) -> bool:
-        return self.model.unshard_if_running(self.flat)
-
-    def summon(self) -> None:
-        self.model.gatherer.free_idle()  # so that ranks stay alike if only some run the model
-        self.flat.summon(self.position)
-
-    def dismiss(self) -> bool:
-        return self.flat.dismiss(self.position)
-
-    def note_alias(self, alias: torch.Tensor) -> None:
-        self.flat.note_alias(self.position, alias)
-
-    def overwrite(self, values: torch.Tensor) -> None:
-        self.flat.overwrite(self.position, values)
-
-    def exact_values(self) -> torch.Tensor:
-        self.flat.commit_edits()
-        return self.flat.exact_values(self.position)
-
-    @property
-    def unsplit_shape(self) -> tuple[int, ...]:
-        """Its shape in the unsplit model, which is its own unless a `ParamSpec` splits it."""
-        boxes = self.model.boxes.get(self.name)
-        return boxes.split.shape if boxes else tuple(self.shape)
-
-    def unsplit(self, own: torch.Tensor) -> torch.Tensor:
-        """From this rank's weights, gradient or state, those of the unsplit model. Collective."""
-        boxes = self.model.boxes.get(self.name)
-        return boxes.join(own) if boxes else own
-
-    def own_box(self, unsplit: torch.Tensor) -> torch.Tensor:
-        boxes = self.model.boxes.get(self.name)
-        return boxes.own(unsplit) if boxes else unsplit
-
-
-def sharded_param_of(parameter: torch.Tensor) -> ShardedParam | None:
-    owner = owners.owner_of(parameter)
-    return owner if isinstance(owner, ShardedParam) else None
-
-
 def _find(
-    weak_model: "weakref.ref[ShardedModel]", flat_index: int, position: int
-) -> ShardedParam | None:
+    make: Callable[..., owners.ParamOwner],
+    weak_model: "weakref.ref[ShardedModel]",
+    flat_index: int,
+    position: int,
+) -> owners.ParamOwner | None:
     model = weak_model()
-    return ShardedParam(model, model.flats[flat_index], position) if model else None
+    return make(model, model.flats[flat_index], position) if model else None
 
 
 def _gather_updates(flats: Sequence[Flat]) -> None:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from anyzero._torch_private import is_called_from
 from anyzero.errors import AnyzeroError
-from anyzero.zero.model import sharded_param_of
+from anyzero.zero.sharded_param import sharded_param_of
 
 # These refuse a model whose tensors are parts of a larger one, as those in a flat are.
 _WRITERS = ("safetensors.", "huggingface_hub.serialization.")

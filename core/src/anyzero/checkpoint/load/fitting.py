@@ -8,7 +8,7 @@ import torch
 from anyzero.checkpoint.format.manifest import Manifest, Parameter
 from anyzero.checkpoint.state.model import ModelState, is_frozen
 from anyzero.errors import CheckpointError
-from anyzero.zero.model import ShardedParam
+from anyzero.zero.sharded_param import ShardedParam
 
 _SHOWN = 20
 

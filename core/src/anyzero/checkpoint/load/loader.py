@@ -22,8 +22,9 @@ from anyzero.errors import warn
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.optim.groups import Pairing
 from anyzero.optim.optimizer import ShardedOptimizer
-from anyzero.zero.model import ShardedModel, ShardedParam
+from anyzero.zero.model import ShardedModel
 from anyzero.zero.params.local_slice import LocalSlice
+from anyzero.zero.sharded_param import ShardedParam
 
 _MOST_KEPT_BYTES = 32 << 20
 

@@ -17,8 +17,9 @@ from anyzero.checkpoint.state.host_bytes import HostBytes
 from anyzero.checkpoint.state.model import ModelState, is_frozen
 from anyzero.errors import warn
 from anyzero.mesh.coordinator import Coordinator
-from anyzero.zero.model import ShardedModel, ShardedParam
+from anyzero.zero.model import ShardedModel
 from anyzero.zero.params.local_slice import LocalSlice
+from anyzero.zero.sharded_param import ShardedParam
 
 _Report = dict[str, Any]
 """What one rank tells the others of its state, so that all can build the same manifest."""

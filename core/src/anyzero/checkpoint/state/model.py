@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from anyzero.checkpoint._torch_private import has_own_loading
-from anyzero.zero.model import ShardedParam, sharded_param_of
+from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 
 
 def plain_name(name: str) -> str:

@@ -49,11 +49,12 @@ from anyzero.optim.rules.kernels import load_kernels
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.attributes import intercept_attributes
 from anyzero.zero.init.context import finish_construction
-from anyzero.zero.model import ShardedModel, sharded_param_of
+from anyzero.zero.model import ShardedModel
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.redirects import redirect_modules, separate_state_for_writers
+from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 from anyzero.zero.transport import Transport
 
 __all__ = ["initialize"]
@@ -147,7 +148,9 @@ def initialize(
     intercept_attributes()
     transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
     with transport.together("initialize()"):
-        sharded = ShardedModel(model, blueprint, groups, transport, tiers, optimizer, replan)
+        sharded = ShardedModel(
+            model, blueprint, groups, transport, tiers, optimizer, replan, ShardedParam
+        )
         redirect_modules(model)
         stepper = ShardedOptimizer(optimizer, sharded, kernels) if optimizer else None
     accelerator.empty_cache()  # of the memory that the weights came in

@@ -14,10 +14,10 @@ from anyzero.mesh.axes import DATA_AXES, SHARD_AXES, MeshShape, describe
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import Mesh, can_make_groups, global_ranks_of
 from anyzero.mesh.model_specs import ModelSpecs
-from anyzero.zero.model import sharded_param_of
 from anyzero.zero.offload.places import Place
 from anyzero.zero.owners import owner_of
 from anyzero.zero.plan.policy import Policy
+from anyzero.zero.sharded_param import sharded_param_of
 
 GivenMesh: TypeAlias = DeviceMesh | Mapping[str, int] | None
 

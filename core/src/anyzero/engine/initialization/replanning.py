@@ -20,11 +20,12 @@ from anyzero.optim.probe.needs import require_steppable
 from anyzero.optim.rules.kernels import Kernels, load_kernels
 from anyzero.zero.carrier import Carrier
 from anyzero.zero.init.context import finish_construction
-from anyzero.zero.model import ShardedModel, ShardedParam, sharded_param_of
+from anyzero.zero.model import ShardedModel
 from anyzero.zero.owners import shape_of
 from anyzero.zero.params.placeholder import GRAD
 from anyzero.zero.plan.blueprint import Blueprint
 from anyzero.zero.redirects import redirect_modules
+from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 
 _Pairs = Mapping[torch.Tensor, torch.Tensor]
 
@@ -72,7 +73,7 @@ def _plan(sharded: ShardedModel, optimizer: Optimizer | None) -> tuple[Blueprint
         check_optimizer(optimizer, specs, transport.device)
         kernels = load_kernels(transport.accelerator, optimizer)
         move_own_state(model, transport.device)
-    tensors = (*model.named_parameters(), *sharded.new_buffers())
+    tensors = (*model.named_parameters(), *sharded.buffers.unplaced())
     facts = list(parameter_facts(tensors, specs, optimizer, trainable))
     transport.coordinator.require_same(facts, "Change the parameters alike on every rank.")
     return Blueprint(model, trainable, policy, specs), kernels

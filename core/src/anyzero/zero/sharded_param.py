@@ -1,0 +1,101 @@
+"""One parameter of an engine, as the code outside `ShardedModel` reaches it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from anyzero.mesh.mesh import RankGroup
+from anyzero.zero import owners
+from anyzero.zero.model import ShardedModel
+from anyzero.zero.params.flat import Flat
+from anyzero.zero.plan.layout import Segment
+from anyzero.zero.transport import Transport
+
+
+class ShardedParam(NamedTuple):
+    """The `ParamOwner` of a parameter that an engine has: its flat, and its position in that."""
+
+    model: ShardedModel
+    flat: Flat
+    position: int
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return self.flat.parameters[self.position]
+
+    @property
+    def segment(self) -> Segment:
+        return self.flat.layout.segments[self.position]
+
+    @property
+    def name(self) -> str:
+        return self.segment.name
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return self.model.serial_number, self.name
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.parameter.shape if self.is_resized else self.segment.shape
+
+    @property
+    def is_resized(self) -> bool:
+        return self.position in self.flat.resized
+
+    @property
+    def transport(self) -> Transport:
+        return self.model.transport
+
+    @property
+    def copies(self) -> RankGroup:
+        return self.flat.group.copies
+
+    @property
+    def is_sharded(self) -> bool:
+        return not self.flat.resident
+
+    @property
+    def is_running(self) -> bool:
+        return self.model.gatherer.is_running
+
+    def unshard_if_running(self) -> bool:
+        return self.model.unshard_if_running(self.flat)
+
+    def summon(self) -> None:
+        self.model.gatherer.free_idle()  # so that ranks stay alike if only some run the model
+        self.flat.summon(self.position)
+
+    def dismiss(self) -> bool:
+        return self.flat.dismiss(self.position)
+
+    def note_alias(self, alias: torch.Tensor) -> None:
+        self.flat.note_alias(self.position, alias)
+
+    def overwrite(self, values: torch.Tensor) -> None:
+        self.flat.overwrite(self.position, values)
+
+    def exact_values(self) -> torch.Tensor:
+        self.flat.commit_edits()
+        return self.flat.exact_values(self.position)
+
+    @property
+    def unsplit_shape(self) -> tuple[int, ...]:
+        """Its shape in the unsplit model, which is its own unless a `ParamSpec` splits it."""
+        boxes = self.model.boxes.get(self.name)
+        return boxes.split.shape if boxes else tuple(self.shape)
+
+    def unsplit(self, own: torch.Tensor) -> torch.Tensor:
+        """From this rank's weights, gradient or state, those of the unsplit model. Collective."""
+        boxes = self.model.boxes.get(self.name)
+        return boxes.join(own) if boxes else own
+
+    def own_box(self, unsplit: torch.Tensor) -> torch.Tensor:
+        boxes = self.model.boxes.get(self.name)
+        return boxes.own(unsplit) if boxes else unsplit
+
+
+def sharded_param_of(parameter: torch.Tensor) -> ShardedParam | None:
+    owner = owners.owner_of(parameter)
+    return owner if isinstance(owner, ShardedParam) else None
