@@ -23,10 +23,13 @@ class CudaAccelerator(Accelerator):
     def __init__(self, device_type: str = "cuda", module: Any = torch.cuda) -> None:
         super().__init__(device_type, module)
         self._kernels = builders.kernels_for(device_type, module)
+        self._bound_near: int | None = None
 
     def set_device(self, device_index: int) -> None:
         super().set_device(device_index)
-        if affinity.binding_was_asked_for():
+        # Each helper thread selects the device too, and has inherited its cores already.
+        if device_index != self._bound_near and affinity.binding_was_asked_for():
+            self._bound_near = device_index
             affinity.bind_near(self._uuid(device_index))
 
     def visible_devices_envs(self) -> list[str]:
@@ -75,14 +78,22 @@ class CudaAccelerator(Accelerator):
         return graph_class
 
     def range_push(self, msg: str, domain: object = None, category: object = None) -> None:
+        super().range_push(msg)
         self.module.nvtx.range_push(msg)
 
     def range_pop(self, domain: object = None) -> None:
         self.module.nvtx.range_pop()
+        super().range_pop()
 
     def is_triton_supported(self) -> bool:
         is_recent = is_rocm() or self.module.get_device_properties(None).major >= 8
         return is_recent and find_spec("triton") is not None
+
+    def default_bucket_size(self) -> int:
+        return 1 << 25
+
+    def default_prefetch_size(self) -> int:
+        return 1 << 24
 
     def collectives_library(self) -> str | None:
         return "nccl" if dist.is_nccl_available() else None  # torch's name for RCCL too

@@ -60,6 +60,10 @@ class HpuAccelerator(Accelerator):
         if self._is_lazy:
             bridge.mark_step()
 
+    def is_thread_safe(self) -> bool:
+        """Lazy mode keeps one current stream for all threads."""
+        return not self._is_lazy
+
     def current_stream(self, device_index: int | None = None) -> Any:
         return self.module.current_stream()
 
@@ -107,6 +111,12 @@ class HpuAccelerator(Accelerator):
 
     def export_envs(self) -> list[str]:
         return ["PT_HPU_", "PT_ENABLE_", "HCCL_", "HABANA_LOGS", "GC_KERNEL_PATH"]
+
+    def default_bucket_size(self) -> int:
+        return 1 << 25
+
+    def default_prefetch_size(self) -> int:
+        return 1 << 24
 
     def collectives_library(self) -> str:
         return "hccl"

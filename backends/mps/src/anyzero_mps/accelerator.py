@@ -33,6 +33,10 @@ class MpsAccelerator(Accelerator):
     def mark_step(self) -> None:
         self._peaks.sample()
 
+    def is_thread_safe(self) -> bool:
+        """torch's one Metal command buffer aborts the process when two threads use it."""
+        return False
+
     def manual_seed_all(self, seed: int) -> None:
         self.manual_seed(seed)
 

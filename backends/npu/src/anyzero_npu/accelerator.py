@@ -47,11 +47,13 @@ class NpuAccelerator(Accelerator):
     # Through range_start and range_end, because older releases have no push and pop.
 
     def range_push(self, msg: str, domain: object = None, category: object = None) -> None:
+        super().range_push(msg)
         self._ranges.ids.append(self.module.mstx.range_start(msg))
 
     def range_pop(self, domain: object = None) -> None:
         if self._ranges.ids:
             self.module.mstx.range_end(self._ranges.ids.pop())
+        super().range_pop()
 
     def pin_memory_alignment(self) -> int:
         return _PAGE
@@ -90,6 +92,12 @@ class NpuAccelerator(Accelerator):
 
     def export_envs(self) -> list[str]:
         return ["ASCEND_", "HCCL_", "PYTORCH_NPU_", "TASK_QUEUE_ENABLE", "LD_LIBRARY_PATH"]
+
+    def default_bucket_size(self) -> int:
+        return 1 << 25
+
+    def default_prefetch_size(self) -> int:
+        return 1 << 24
 
     def collectives_library(self) -> str:
         return "hccl"

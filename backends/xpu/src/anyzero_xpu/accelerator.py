@@ -89,6 +89,12 @@ class XpuAccelerator(Accelerator):
     def is_triton_supported(self) -> bool:
         return find_spec("triton") is not None and find_spec("triton.backends.intel") is not None
 
+    def default_bucket_size(self) -> int:
+        return 1 << 25
+
+    def default_prefetch_size(self) -> int:
+        return 1 << 24
+
     def collectives_library(self) -> str | None:
         return self._library
 

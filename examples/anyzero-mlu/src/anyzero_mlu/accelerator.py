@@ -28,10 +28,12 @@ class MluAccelerator(Accelerator):
         return getattr(self.module, "MLUGraph", None)
 
     def range_push(self, msg: str, domain: object = None, category: object = None) -> None:
+        super().range_push(msg)
         self.module.cnpx.range_push(msg)
 
     def range_pop(self, domain: object = None) -> None:
         self.module.cnpx.range_pop()
+        super().range_pop()
 
     def visible_devices_envs(self) -> list[str]:
         return ["CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES"]

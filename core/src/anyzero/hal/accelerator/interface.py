@@ -1,6 +1,5 @@
 """The accelerator interface, and the accelerators of this process."""
 
-import threading
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -11,6 +10,7 @@ import torch
 
 from anyzero.errors import AcceleratorError, warn
 from anyzero.hal.accelerator.null_streams import only_stream
+from anyzero.hal.accelerator.ranges import torch_ranges
 from anyzero.hal.collectives import Collectives, HostStagedCollectives, TorchCollectives
 from anyzero.hal.host import env_flag
 from anyzero.hal.ops import CMakeBuild, OpBuilder, builders
@@ -99,6 +99,10 @@ class Accelerator:
 
     def mark_step(self) -> None:
         """Submit the queued work, on devices that only run it when told."""
+
+    def is_thread_safe(self) -> bool:
+        """Whether another thread may use the device while the training thread does."""
+        return True
 
     # Streams and events. A device that has none gets null ones that work.
 
@@ -218,6 +222,14 @@ class Accelerator:
     def communication_backend_name(self) -> str:
         """What the process group runs on."""
         return self._usable_library() or "gloo"
+
+    def default_bucket_size(self) -> int:
+        """The elements in a bucket of gradients, where the config gives no size."""
+        return 1 << 22
+
+    def default_prefetch_size(self) -> int:
+        """The elements to gather ahead, where the config gives no size. 0 means one unit."""
+        return 0
 
     def create_collectives(self) -> Collectives:
         """What the engine sends its tensors through."""
@@ -413,14 +425,11 @@ class Accelerator:
     # Profiling and compiling
 
     def range_push(self, msg: str, domain: object = None, category: object = None) -> None:
-        """Open a named range. By default torch's own profiler shows it."""
-        opened = torch.profiler.record_function(msg)
-        opened.__enter__()
-        _ranges.stack.append(opened)
+        """Open a named range in torch's profiler. An override adds one in the vendor's."""
+        torch_ranges.push(msg)
 
     def range_pop(self, domain: object = None) -> None:
-        if _ranges.stack:
-            _ranges.stack.pop().__exit__(None, None, None)
+        torch_ranges.pop()
 
     def set_compile_backend(self, backend: str) -> None:
         known = torch.compiler.list_backends(exclude_tags=())
@@ -485,16 +494,6 @@ def _tensor_constructor(accelerator: Accelerator, dtype: torch.dtype) -> Callabl
     return construct
 
 
-class _OpenRanges(threading.local):
-    """The profiler ranges that a thread has pushed, and has not yet popped."""
-
-    def __init__(self) -> None:
-        self.stack: list[AbstractContextManager[Any]] = []
-
-
-_ranges = _OpenRanges()
-
-
 def get_accelerator() -> Accelerator:
     """The accelerator that `DS_ACCELERATOR` names, or else the best one that has a device."""
     accelerator: Accelerator = accelerator_of(selected_backend())
@@ -511,6 +510,14 @@ def get_host_accelerator() -> Accelerator:
 def builder_for(accelerator: Accelerator, default: type[BuilderT]) -> BuilderT:
     """The backend's builder of the same name as `default`, or else the core's own."""
     return cast(BuilderT, accelerator.create_op_builder(default.__name__) or default())
+
+
+def priority_stream(accelerator: Accelerator) -> Any:
+    """A new stream whose work goes ahead of compute's, where the vendor has priorities."""
+    try:
+        return accelerator.Stream(priority=-1)
+    except TypeError:
+        return accelerator.Stream()
 
 
 def sharing_was_asked_for() -> bool:

@@ -118,6 +118,14 @@ def in_flight(subject: Subject) -> None:
         trial.verify()
 
 
+@checks.add("sizes", "default_bucket_size default_prefetch_size")
+def sizes(subject: Subject) -> None:
+    for member, least in (("default_bucket_size", 1), ("default_prefetch_size", 0)):
+        size = getattr(subject.accelerator, member)()
+        is_count = isinstance(size, int) and size >= least
+        expect(member, is_count, f"returned {size!r}, and not a count of at least {least}")
+
+
 @checks.add("side_stream", " ".join(MEMBERS), f"{_EACH_ALONE} streams")
 def side_stream(subject: Subject) -> None:
     """As the engine calls them: each follows, and is awaited on, whichever stream is current."""

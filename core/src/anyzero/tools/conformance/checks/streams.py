@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
+from anyzero.hal.accelerator.interface import priority_stream
 from anyzero.tools.conformance.check import Checks
 from anyzero.tools.conformance.expectations import expect, expect_equal, skip_unless
 from anyzero.tools.conformance.subject import Subject
@@ -36,7 +38,7 @@ def _expect_counted(subject: Subject, member: str, what: str, tensor: torch.Tens
 
 
 def _expect_orders(subject: Subject, member: str, call: str, wait: Callable[[Any], object]) -> None:
-    counted, side = _zeros(subject), subject.accelerator.Stream()
+    counted, side = _zeros(subject), priority_stream(subject.accelerator)
     with subject.accelerator.stream(side):
         _count_slowly(counted)
     subject.focus(member, call)
@@ -128,6 +130,27 @@ def record_stream(subject: Subject) -> None:
     del usurper
     _expect_counted(subject, "record_stream", "a sum of a tensor freed in use", total)
     _require_streams(subject)
+
+
+@checks.add("threads", "is_thread_safe", "streams.interface streams.stream_waits")
+def threads(subject: Subject) -> None:
+    skip_unless(subject.accelerator.is_thread_safe(), "only one thread may use the device")
+    accelerator, counted = subject.unwatched, _zeros(subject)
+    index, first, side = (
+        accelerator.current_device(),
+        accelerator.current_stream(),
+        accelerator.Stream(),
+    )
+
+    with ThreadPoolExecutor(1, initializer=accelerator.set_device, initargs=(index,)) as thread:
+        inside = thread.submit(accelerator.stream, side).result()
+        thread.submit(inside.__enter__).result()
+        thread.submit(_count_slowly, counted).result()
+        is_kept = accelerator.current_stream() == first
+        thread.submit(side.synchronize).result()
+        thread.submit(inside.__exit__, None, None, None).result()
+    expect("is_thread_safe", is_kept, "is true, but one thread's stream() changes another's")
+    _expect_counted(subject, "is_thread_safe", "another thread's result", counted)
 
 
 @checks.add(
