@@ -20,12 +20,14 @@ __all__ = [
     "COMPILED_CALL",
     "COUNTS_STORAGE_USERS",
     "NormWithRunningStatistics",
+    "add_each",
     "after_backward",
     "applies_to_own_state",
     "apply_to_tensors",
     "calling_frame",
     "clipping_call",
     "compile_callees_only",
+    "copy_each",
     "forward_hooks",
     "in_backward",
     "in_reverse_transform",
@@ -34,6 +36,7 @@ __all__ = [
     "is_viewed",
     "keeps_graph",
     "map_tensors",
+    "multiply_each",
     "never_compiled",
     "next_node_number",
     "node_number",
@@ -44,6 +47,7 @@ __all__ = [
     "version",
     "view_base",
     "without_subclass_dispatch",
+    "zero_each",
 ]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -54,6 +58,10 @@ COUNTS_STORAGE_USERS = hasattr(torch._C, "_storage_Use_Count")  # old CPU builds
 
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 _NOTHING = nullcontext()
+
+# Each works in place on a list of tensors. A device that has the kernel launches it for them all.
+add_each, multiply_each = torch._foreach_add_, torch._foreach_mul_
+copy_each, zero_each = torch._foreach_copy_, torch._foreach_zero_
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -51,6 +51,8 @@ class FlatGradient:
         self._local = LocalGradient(flat.layout, self.whole)
         can_reduce_terms = transport.can_reduce_terms(flat.group)
         self._reduces_terms = can_reduce_terms and dtype in FLOATS and not flat.owns_all
+        # The host has no launches to save, and copies a gradient best while it is in the cache.
+        self._copies_together = not policy.device_is_host and not self._reduces_terms
         self._reduction: tuple[Handle, torch.Tensor] | None = None
         self._totals: torch.Tensor | None = None
         self._about = f"a reduction of the gradients of {flat.name}"
@@ -66,15 +68,31 @@ class FlatGradient:
     def has_unreduced(self) -> bool:
         return bool(self._local)
 
+    @property
+    def needs_buffer(self) -> bool:
+        """Whether a reduction would allocate the whole buffer, beside the tensors that are held."""
+        return self._copies_together and not self.whole.is_allocated
+
     def add(self, position: int, gradient: torch.Tensor, factor: float, reduces_now: bool) -> None:
-        self._open()
+        """The tensor may be held, and so must not change, until `copy_held` or a reduction."""
+        local = self._local
+        if not local:
+            self._open()
         # Dividing before the sum gives the average on any vendor, and keeps fp16 from overflowing.
         factor /= self.flat.group.divisor
-        if not (
-            reduces_now and self._reduces_terms and self._local.hold(position, gradient, factor)
-        ):
-            self._local.add(position, gradient, factor)
+        may_hold = self._copies_together or (
+            reduces_now and self._reduces_terms and local.can_be_term(position, gradient)
+        )
+        if not (may_hold and local.hold(position, gradient, factor)):
+            self._open()
+            local.add(position, gradient, factor)
         self.used.add(position)
+
+    def copy_held(self) -> None:
+        """Let go of the tensors that were added, since no reduction is about to take them."""
+        if self._local.held:
+            self._open()
+            self._local.copy_held()
 
     def _open(self) -> None:
         """Make the local gradient ready to be added to, or to be reduced."""
@@ -184,8 +202,10 @@ class FlatGradient:
                 # Scaled first, or small fp32 values would vanish on their way into fp16.
                 values = values * loss_scale if loss_scale != 1 else values
                 self.add(position, values, group.divisor / ranks, reduces_now=False)
+        self.copy_held()
 
     def snapshot(self) -> Snapshot:
+        self.copy_held()
         self._finish_transfers()
         values = None
         if self.is_reduced or self.has_unreduced:
@@ -216,6 +236,7 @@ class FlatGradient:
             self.clear()
             return
         self.finish_reducing()
+        self.copy_held()
         self.used -= positions
         self._local.zero(positions)
         if self.is_reduced:

@@ -1,43 +1,52 @@
 """A flat's gradient on this rank, before it is reduced."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
 
+from anyzero._torch_private import add_each, copy_each, multiply_each, zero_each
 from anyzero.hal.collectives import Term
 from anyzero.zero.params.buffer import WholeBuffer
 from anyzero.zero.plan.layout import Layout
+
+_Batch = dict[int, torch.Tensor]
+"""Gradients of one dtype that share a factor, by position."""
 
 
 class LocalGradient:
     """What autograd has given this rank for a flat, and no reduction has taken yet.
 
-    Each parameter's gradient is copied into the whole buffer, unless a reduction can read it
-    where it is.
+    A parameter's gradient is `copied` into the whole buffer, or autograd's own tensor is held: for
+    a reduction that reads it where it is, or to be copied together with the others. A held tensor
+    may share its memory with any other, so it is never written to.
     """
 
     def __init__(self, layout: Layout, whole: WholeBuffer) -> None:
         self._segments, self._whole = layout.segments, whole
         self.copied: set[int] = set()
-        self._held: dict[int, Term] = {}
+        self.held: dict[int, Term] = {}
         padding = list(layout.padding())
         self._padding = torch.tensor(padding, dtype=torch.int64, device=whole.tensor.device)
 
     def __bool__(self) -> bool:
-        return bool(self.copied or self._held)
+        return bool(self.held or self.copied)
+
+    def can_be_term(self, position: int, gradient: torch.Tensor) -> bool:
+        """Whether a reduction could read it where it is, with nothing to add or convert first."""
+        return position not in self.copied and gradient.dtype == self._whole.dtype
 
     def hold(self, position: int, gradient: torch.Tensor, factor: float) -> bool:
-        """Keep the tensor itself, if it is the parameter's first and needs no converting."""
-        is_first = position not in self._held and position not in self.copied
-        if is_first and gradient.dtype == self._whole.dtype and _lies_in_memory(gradient):
-            self._held[position] = Term(self._segments[position].start, gradient, factor)
-            return True
-        return False
+        """Keep the tensor itself, unless it is an unusual one or the parameter has one already."""
+        if position in self.held or not _lies_in_memory(gradient):
+            return False
+        self.held[position] = Term(self._segments[position].start, gradient, factor)
+        return True
 
-    @torch.no_grad()
     def add(self, position: int, gradient: torch.Tensor, factor: float) -> None:
-        if held := self._held.pop(position, None):
-            self.add(position, held.values, held.factor)
+        """Add it to the whole buffer now. It must not require grad."""
+        if position in self.held:
+            self.copy_held()
         self._whole.allocate()
         view = self._whole.views[position]
         if position in self.copied:
@@ -47,6 +56,22 @@ class LocalGradient:
         else:
             view.copy_(gradient).mul_(factor)
         self.copied.add(position)
+
+    def copy_held(self) -> None:
+        """Add what is held to the whole buffer, in a few launches however much that is."""
+        batches = defaultdict[tuple[float, torch.dtype, bool], _Batch](dict)
+        for position, (_, gradient, factor) in self.held.items():
+            batches[factor, gradient.dtype, position in self.copied][position] = gradient
+        if batches:
+            self._whole.allocate()
+        self.held.clear()
+        for (factor, dtype, accumulates), batch in batches.items():
+            if len(batch) == 1:
+                self.add(*batch.popitem(), factor)
+            elif accumulates:
+                self._accumulate(batch, dtype, factor)
+            else:
+                self._fill(batch, factor)
 
     def resume_from(self, part: slice) -> None:
         """Undo a reduction in place: one part kept on each rank leaves the sum as it is."""
@@ -59,7 +84,8 @@ class LocalGradient:
         self.copied = set(positions)
 
     def take_terms(self) -> list[Term]:
-        terms = self._held | {
+        """The gradients in order, each where it lies. What is held must pass `can_be_term`."""
+        terms = self.held | {
             position: Term(self._segments[position].start, self._whole.views[position])
             for position in self.copied
         }
@@ -67,26 +93,42 @@ class LocalGradient:
         return [terms[position] for position in sorted(terms)]
 
     def take_whole(self) -> torch.Tensor:
-        """The whole buffer, with zeros for what has no gradient. Nothing may be held."""
+        """The whole buffer, with zeros for what has no gradient."""
+        self.copy_held()
         self._whole.allocate()
-        for position, view in enumerate(self._whole.views):
-            if position not in self.copied:
-                view.zero_()
-        if len(self._padding):
+        if len(self.copied) < len(self._segments):
+            zero_each(self._views(p for p in range(len(self._segments)) if p not in self.copied))
+        if self._padding.numel():
             self._whole.tensor.index_fill_(0, self._padding, 0)
         self.clear()
         return self._whole.tensor
 
     def zero(self, positions: Iterable[int]) -> None:
-        for position in positions:
-            if self._held.pop(position, None) or position in self.copied:
-                self._whole.allocate()
-                self._whole.views[position].zero_()
-                self.copied.add(position)
+        """Nothing may be held."""
+        if views := self._views(self.copied.intersection(positions)):
+            zero_each(views)
 
     def clear(self) -> None:
         self.copied.clear()
-        self._held.clear()
+        self.held.clear()
+
+    def _views(self, positions: Iterable[int]) -> list[torch.Tensor]:
+        return [self._whole.views[position] for position in positions]
+
+    def _fill(self, batch: _Batch, factor: float) -> None:
+        copy_each(views := self._views(batch), list(batch.values()))
+        if factor != 1:
+            multiply_each(views, factor)
+        self.copied.update(batch)
+
+    def _accumulate(self, batch: _Batch, dtype: torch.dtype, factor: float) -> None:
+        if dtype == self._whole.dtype:
+            add_each(self._views(batch), list(batch.values()), alpha=factor)
+            return
+        # To add lists of different dtypes, torch would launch a kernel for each tensor.
+        staged = torch.zeros_like(self._whole.tensor, dtype=dtype)
+        copy_each([self._segments[p].view(staged) for p in batch], list(batch.values()))
+        self._whole.tensor.add_(staged, alpha=factor)
 
 
 def _lies_in_memory(gradient: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Collection, Sequence
 from functools import cache, partial
 from typing import Protocol
@@ -76,7 +77,7 @@ class Reducer:
         self._by_flat = {gradient.flat: gradient for gradient in gradients}
         self._foreign = ForeignGradients(self._accumulation)
         self._due: dict[FlatGradient, None] = {}
-        self._in_flight: FlatGradient | None = None
+        self._in_flight = deque[FlatGradient]()
         self._arrived: dict[FlatGradient, set[int]] = {g: set() for g in gradients}
         # A flat is reduced once it has what it had last time. A wrong guess only costs time.
         self._awaited = {g: set(range(len(g.flat.parameters))) for g in gradients}
@@ -140,6 +141,9 @@ class Reducer:
                 self._awaited[gradient], self._arrived[gradient] = arrived, set()
         if self.reduces_now:
             self.reduce_all()
+        else:
+            for gradient in self.gradients:
+                gradient.copy_held()
 
     @torch.no_grad()
     def reduce_all(self) -> None:
@@ -185,8 +189,8 @@ class Reducer:
             hook.remove()
         self._foreign.keep()
         self._edits.clear()
-        self.gradients, self._arrived, self._awaited, self._in_flight = [], {}, {}, None
-        self._by_flat = {}
+        self.gradients, self._arrived, self._awaited, self._by_flat = [], {}, {}, {}
+        self._in_flight.clear()
 
     def take(self, gradient: FlatGradient, position: int, parameter: nn.Parameter) -> None:
         """Autograd has given a parameter its gradient. This is where a reduction starts."""
@@ -275,28 +279,38 @@ class Reducer:
         arrived, reduces_now = self._arrived[gradient], self.reduces_now
         if values.requires_grad or values.layout is not torch.strided:
             values = values.detach().to_dense()
+        if len(self._in_flight) > 1 and not gradient.has_unreduced:
+            self._finish_in_flight(leaving=1)
         gradient.add(position, values, factor, reduces_now)
         arrived.add(position)
-        if reduces_now and arrived >= self._awaited[gradient]:
+        if not arrived >= self._awaited[gradient]:
+            return
+        if reduces_now:
             self._due[gradient] = None
             self._reduce_due(may_put_off=True)
+        else:
+            gradient.copy_held()
 
     @torch.no_grad()
     def _reduce_due(self, *, may_put_off: bool) -> None:
+        """Start what is due. Gradients on their way take the memory of two flats at most.
+
+        So the host waits for a reduction only once a third flat's worth is needed. Until then the
+        next one queues behind it, and the link does not idle between them.
+        """
         for gradient in list(self._due):
             if gradient.has_unreduced:  # another rank may have asked for it first
-                self._finish_in_flight()  # one at a time, which bounds the buffers
+                self._finish_in_flight(leaving=0 if gradient.needs_buffer else 1)
                 if not gradient.ask_to_reduce(may_put_off=may_put_off):
                     return
-                self._in_flight = gradient
+                self._in_flight.append(gradient)
                 if not self.transport.overlaps:
                     self._finish_in_flight()
             del self._due[gradient]
 
-    def _finish_in_flight(self) -> None:
-        if self._in_flight:
-            self._in_flight.finish_reducing()
-            self._in_flight = None
+    def _finish_in_flight(self, leaving: int = 0) -> None:
+        while len(self._in_flight) > leaving:
+            self._in_flight.popleft().finish_reducing()
 
 
 def _discard(weak_changes: "weakref.ref[ParameterChanges]", parameter: torch.Tensor) -> None:
