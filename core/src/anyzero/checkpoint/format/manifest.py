@@ -135,6 +135,8 @@ class Manifest(BaseModel):
     dropped_gradients: bool = False
     counters: Counters
     transformers_config: str | None = None
+    pretrained: str | None = None
+    """What an export needs to know of a transformers or peft model, as JSON."""
     parameters: list[Parameter]
     groups: list[list[str]] = []
     """For each of the optimizer's groups, the first names of the parameters that it trains."""
