@@ -75,6 +75,8 @@ class Flat(ABC):
         self.resized: set[int] = set()
         """The positions that no longer fit. They keep whole values of their own."""
         self._gathering: Handle = DONE
+        self.update: Handle = DONE
+        """The last step's work on the shard and the master, which may run on after the step."""
         self._versions = [version(parameter) for parameter in self.parameters]
         self._given_dtypes = [context.given_dtypes.setdefault(p, p.dtype) for p in self.parameters]
         self._empty = whole.tensor.new_empty(0)
@@ -138,8 +140,13 @@ class Flat(ABC):
 
     # ---- The step --------------------------------------------------------------------------------
 
+    def wait_for_update(self) -> None:
+        """Call it before the shard or the master is used. Any thread may, any number of times."""
+        self.update.wait()
+
     def gather_updates(self) -> None:
         """Start bringing the rest of what this rank keeps up to date with the ranks' new shards."""
+        self.wait_for_update()
         if across := self.group.across:
             partition, shard = self.partition[:], self.shard[:]
             self._gathering = self._transport.gather(self.name, partition, shard, across)
@@ -160,6 +167,7 @@ class Flat(ABC):
 
         Writing does not change weights that are already whole.
         """
+        self.wait_for_update()
         copies = [self.master] if self.master is self.shard else [self.master, self.shard]
         return LocalSlice(self.layout.segments[position], self.shard_range, copies)
 
@@ -254,6 +262,7 @@ class Flat(ABC):
 
     def commit_edits(self) -> None:
         """Bring every edit into the shard and the master. Use it inside `Transport.together`."""
+        self.wait_for_update()
         self.adopt_edits()
 
     def adopt_edits(self) -> None:
@@ -278,6 +287,7 @@ class Flat(ABC):
     @torch.no_grad()
     def overwrite(self, position: int, values: torch.Tensor) -> None:
         """Give one parameter new values, which must be the same on all of its copies."""
+        self.wait_for_update()
         if position in self.resized or values.shape != self.layout.segments[position].shape:
             placeholder.set_values(self.parameters[position], values)
             self.note_shape(position)
