@@ -85,17 +85,11 @@ def test_a_subgroup_has_its_own_shared_memory():
 def check_two_hosts():
     pretend_hosts_have(2)
     check_everything()
-    whole = torch.ones(4000)
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
-        get_accelerator().create_collectives().reduce_scatter(whole[:1000].clone(), whole).wait()
-    _, sent, _, sizes, _ = exchange.call_args.args
-    return sent.shape, sizes
 
 
 @linux_only
-def test_a_host_sends_each_other_host_one_sum():
-    results = run_ranks(4, check_two_hosts, env=SHARED_MEMORY, timeout=300)
-    assert results == [((2, 1000), [1, 0, 1, 0]), ((2, 1000), [0, 1, 0, 1])] * 2
+def test_every_collective_on_two_hosts():
+    run_ranks(4, check_two_hosts, env=SHARED_MEMORY, timeout=300)
 
 
 def sum_that_bf16_would_lose():

@@ -50,6 +50,16 @@ void bind_kernels(py::module_& module) {
         at<float>(totals)[1] += !result.finite;
       },
       ReleaseGil());
+
+  module.def(
+      "sum",
+      [](const Kernels& kernels, int threads, Dtype dtype, Address output,
+         const std::vector<Address>& addresses, size_t length) {
+        std::vector<const char*> terms;
+        for (const Address address : addresses) terms.push_back(at(address));
+        sum(kernels, threads, at(output), terms, dtype, length);
+      },
+      ReleaseGil());
 }
 
 // Members die last to first, so the transfer ends before what it uses is let go.

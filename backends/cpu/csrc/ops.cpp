@@ -60,4 +60,15 @@ Norm norm(const Kernels& kernels, int threads, const void* values, Dtype dtype, 
   return total;
 }
 
+void sum(const Kernels& kernels, int threads, char* output, const std::vector<const char*>& terms,
+         Dtype dtype, size_t length) {
+  parallel_for(tasks_for(length), threads, [&](size_t index) {
+    const size_t begin = index * kTaskLength, offset = begin * size_of(dtype);
+    std::vector<const void*> sources;
+    for (const char* term : terms) sources.push_back(term + offset);
+    kernels.sum(output + offset, sources.data(), int(sources.size()), dtype,
+                std::min(kTaskLength, length - begin));
+  });
+}
+
 }  // namespace anyzero

@@ -5,7 +5,7 @@ import os
 from anyzero.errors import ConfigError
 from anyzero.hal.collectives import DONE, Call, Collectives, Group, Handle, TorchCollectives
 from anyzero_cpu.network import Network
-from anyzero_cpu.rendezvous import find_neighbours
+from anyzero_cpu.rendezvous import Placement, find_placement
 from anyzero_cpu.shared_memory import COPIES, SUMS, Neighbours
 
 TRANSPORT_VARIABLE = "ANYZERO_CPU_COLLECTIVES"
@@ -22,8 +22,8 @@ class SharedMemoryCollectives(Collectives):
     """Collectives through shared memory where a group is on one host, and otherwise gloo."""
 
     def __init__(self) -> None:
-        self._hosts = _Hosts(wants_shared_memory())
-        self._network = Network(self._hosts.__getitem__)
+        self._placements = _Placements(wants_shared_memory())
+        self._network = Network(self._placements.__getitem__)
 
     def start(self, call: Call) -> Handle:
         neighbours = self.shared_memory(call.group) if call.kind in COPIES + SUMS else None
@@ -33,7 +33,7 @@ class SharedMemoryCollectives(Collectives):
         return DONE
 
     def shared_memory(self, group: Group = None) -> Neighbours | None:
-        neighbours = self._hosts[group]
+        neighbours = self._placements[group].neighbours
         return neighbours if neighbours and neighbours.is_whole_group else None
 
     def overlaps(self, group: Group = None) -> bool:
@@ -41,18 +41,19 @@ class SharedMemoryCollectives(Collectives):
         return self.shared_memory(group) is None
 
     def close(self) -> None:
-        for neighbours in filter(None, self._hosts.values()):
-            neighbours.close()
-        self._hosts.clear()
+        for _, neighbours in self._placements.values():
+            if neighbours:
+                neighbours.close()
+        self._placements.clear()
         self._network.close()
 
 
-class _Hosts(dict[Group, Neighbours | None]):
-    """Each group's ranks on this host. The first look at a group is collective."""
+class _Placements(dict[Group, Placement]):
+    """Where each group's ranks are. The first look at a group is collective."""
 
     def __init__(self, wanted: bool) -> None:
         self._wanted = wanted
 
-    def __missing__(self, group: Group) -> Neighbours | None:
-        self[group] = neighbours = find_neighbours(group, TorchCollectives(), self._wanted)
-        return neighbours
+    def __missing__(self, group: Group) -> Placement:
+        self[group] = placement = find_placement(group, TorchCollectives(), self._wanted)
+        return placement

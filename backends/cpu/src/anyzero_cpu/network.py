@@ -1,67 +1,183 @@
-"""Collectives between hosts: the library's, but for a reduce-scatter that sends fewer bytes."""
+"""Collectives between hosts. An all-gather and a reduce-scatter cross each link once."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from anyzero.hal.collectives import Call, Group, Handle, Kind, Reduction, TorchCollectives
-from anyzero_cpu.shared_memory import Neighbours
+from anyzero_cpu import host, native
+from anyzero_cpu.messages import Message, Messages, Relay, is_gloo, post
+from anyzero_cpu.rendezvous import Placement
 from anyzero_cpu.storage import RecyclingPool
 
 
 class Network(TorchCollectives):
-    """gloo's collectives, with a reduce-scatter in which each host sends each other one sum.
+    """gloo's collectives, but for the two that carry a step's bytes, which are made of messages."""
 
-    gloo's own reduce-scatter is an all-reduce, which sends more.
-    """
-
-    def __init__(self, neighbours: Callable[[Group], Neighbours | None]) -> None:
-        self._neighbours, self._pool = neighbours, RecyclingPool()
+    def __init__(self, placement: Callable[[Group], Placement]) -> None:
+        self._placement, self._scratch = placement, _Scratch()
 
     def launch(self, call: Call) -> Handle | None:
-        is_sum = call.reduction is Reduction.SUM and call.input.is_floating_point()
-        if call.kind is Kind.REDUCE_SCATTER and is_sum and call.input.is_cpu and call.input.numel():
-            return self._reduce_scatter(call)
+        if call.input.is_cpu and call.input.numel():
+            is_sum = call.reduction is Reduction.SUM and call.input.is_floating_point()
+            if call.kind is Kind.REDUCE_SCATTER and is_sum:
+                return self._reduce_scatter(call)
+            if call.kind is Kind.ALL_GATHER and is_gloo(call.group):
+                return self._all_gather(call)
         return super().launch(call)
 
     def close(self) -> None:
-        self._pool.clear()
+        self._scratch.clear()
+
+    def _all_gather(self, call: Call) -> Handle:
+        hosts, rank = self._placement(call.group).hosts, dist.get_rank(call.group)
+        routes = _routes(hosts, rank)
+        own, parts = _bytes_of(call.input), _bytes_of(call.output).view(len(hosts), -1)
+        messages = Messages(
+            [Message(peer, parts[owner]) for peer, owner in routes.incoming],
+            [Message(peer, own) for peer in routes.outgoing],
+            [Relay(Message(owner, parts[owner]), routes.neighbours) for owner in routes.relayed],
+        )
+        exchange = post(call.kind, call.group, messages)
+        if parts[rank].data_ptr() != own.data_ptr():
+            parts[rank].copy_(own)
+        return exchange
 
     def _reduce_scatter(self, call: Call) -> Handle:
-        shard, neighbours = call.output.view(-1), self._neighbours(call.group)
+        shard, neighbours = call.output.detach().view(-1), self._placement(call.group).neighbours
         rank, ranks = dist.get_rank(call.group), dist.get_world_size(call.group)
         per_host = neighbours.ranks if neighbours and neighbours.can_run(call) else 1
-        sent = call.input.view(ranks // per_host, -1)
-        buffers = [self._rows(len(sent), shard)]
+        hosts, (here, place) = ranks // per_host, divmod(rank, per_host)
+        sent, borrowed = call.input.detach().view(hosts, -1), []
         if neighbours and per_host > 1:
-            buffers.append(self._rows(len(sent), shard))
-            for for_host, total in zip(sent, buffers[1], strict=True):
+            borrowed.append(self._scratch.take(hosts, shard))
+            for for_host, total in zip(sent, borrowed[0], strict=True):
                 neighbours.run(Kind.REDUCE_SCATTER, total, for_host)
-            sent = buffers[1]
+            sent = borrowed[0]
+        # The shard itself takes one host's term, unless it holds this host's.
+        arriving = [shard] if hosts > 1 and shard.data_ptr() != sent[here].data_ptr() else []
+        if missing := hosts - 1 - len(arriving):
+            borrowed.append(self._scratch.take(missing, shard))
+            arriving += borrowed[-1].unbind()
+        terms = [*arriving[:here], sent[here], *arriving[here:]]
         # A rank deals only with those that have the same place on their own hosts.
-        sizes = [int((other - rank) % per_host == 0) for other in range(ranks)]
-        work = dist.all_to_all_single(buffers[0], sent, sizes, sizes, call.group, async_op=True)
-        return _Sum(work, shard, buffers, self._pool)
+        peers = [(other, other * per_host + place) for other in _after(here, hosts)]
+        messages = Messages(
+            [Message(peer, _bytes_of(terms[other])) for other, peer in peers],
+            [Message(peer, _bytes_of(sent[other])) for other, peer in peers],
+        )
+        return _Sum(post(call.kind, call.group, messages), shard, terms, borrowed, self._scratch)
 
-    def _rows(self, count: int, like: torch.Tensor) -> torch.Tensor:
-        self._pool.allocate(storage := torch.UntypedStorage(0, device="cpu"), count * like.nbytes)
-        return like.new_empty(0).set_(storage)[: count * len(like)].view(count, -1)
+
+class _Routes(NamedTuple):
+    """One rank's messages in an all-gather, where a shard enters each host by one of its ranks."""
+
+    outgoing: list[int]
+    """The ranks that are sent this one's shard."""
+    relayed: list[int]
+    """The ranks whose shards this one passes on to its neighbours."""
+    neighbours: list[int]
+    """The other ranks on its host."""
+    incoming: list[tuple[int, int]]
+    """For each other shard, the rank that sends it and the rank that owns it."""
 
 
-@dataclass(frozen=True)
+@lru_cache
+def _routes(hosts: tuple[int, ...], rank: int) -> _Routes:
+    ranks_on: dict[int, list[int]] = {}
+    for other, its_host in enumerate(hosts):
+        ranks_on.setdefault(its_host, []).append(other)
+
+    def entrance(owner: int, into: int) -> int:
+        return ranks_on[into][owner % len(ranks_on[into])]
+
+    here = hosts[rank]
+    neighbours = [other for other in ranks_on[here] if other != rank]
+    outgoing = [
+        other
+        for other in _after(rank, len(hosts))
+        if hosts[other] == here or other == entrance(rank, hosts[other])
+    ]
+    incoming, relayed = [(other, other) for other in neighbours], []
+    for owner in (other for other, its_host in enumerate(hosts) if its_host != here):
+        if (through := entrance(owner, here)) != rank:
+            incoming.append((through, owner))
+        elif neighbours:
+            relayed.append(owner)
+        else:
+            incoming.append((owner, owner))
+    return _Routes(outgoing, relayed, neighbours, incoming)
+
+
+def _after(first: int, count: int) -> list[int]:
+    """All the others, from the next one on, so that the senders do not all start with the same."""
+    return [(first + offset) % count for offset in range(1, count)]
+
+
+class _Scratch:
+    """Recycled buffers. One thread may start a call while another waits for one."""
+
+    def __init__(self) -> None:
+        self._pool, self._lock = RecyclingPool(), threading.Lock()
+
+    def take(self, rows: int, like: torch.Tensor) -> torch.Tensor:
+        storage = torch.UntypedStorage(0, device="cpu")
+        with self._lock:
+            self._pool.allocate(storage, rows * like.nbytes)
+        return like.new_empty(0).set_(storage)[: rows * len(like)].view(rows, -1)
+
+    def give_back(self, buffer: torch.Tensor) -> None:
+        with self._lock:
+            self._pool.free(buffer.untyped_storage())
+
+    def clear(self) -> None:
+        with self._lock:
+            self._pool.clear()
+
+
+@dataclass
 class _Sum:
-    """The handle of a reduce-scatter, which adds up what the hosts sent when it is waited for."""
+    """The handle of a reduce-scatter, which adds up the hosts' terms when it is waited for."""
 
-    work: Handle
+    exchange: Handle
     shard: torch.Tensor
-    buffers: list[torch.Tensor]
-    """What is received, and then what is sent if that is not the caller's."""
-    pool: RecyclingPool
+    terms: list[torch.Tensor]
+    borrowed: list[torch.Tensor]
+    scratch: _Scratch
 
     def wait(self) -> None:
-        self.work.wait()
-        torch.sum(self.buffers[0], 0, out=self.shard)
-        for buffer in self.buffers:
-            self.pool.free(buffer.untyped_storage())
+        self.exchange.wait()
+        terms, self.terms = self.terms, []
+        if terms:
+            _add_up(self.shard, terms)
+            for buffer in self.borrowed:
+                self.scratch.give_back(buffer)
+
+
+def _add_up(total: torch.Tensor, terms: Sequence[torch.Tensor]) -> None:
+    """In order, and in fp32 at least, as shared memory does. `total` may be one of the terms."""
+    if (kernel := _sum_kernel(total.dtype)) is not None:
+        kernel(total.data_ptr(), [term.data_ptr() for term in terms], len(total))
+        return
+    wide = terms[0].to(torch.promote_types(total.dtype, torch.float32), copy=True)
+    for term in terms[1:]:
+        wide += term
+    total.copy_(wide)
+
+
+@lru_cache
+def _sum_kernel(dtype: torch.dtype) -> Callable[[int, list[int], int], None] | None:
+    with suppress(ImportError, AttributeError, KeyError):  # no kernels, old ones, or none for it
+        code = native.dtype_codes()[dtype]
+        return partial(native.load().sum, native.kernels(), host.threads_per_rank(), code)
+    return None
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(-1).view(torch.uint8)

@@ -4,7 +4,7 @@ import os
 import zlib
 from contextlib import suppress
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,17 @@ from anyzero_cpu.shared_memory import Neighbours
 _SPIN_SECONDS = 300e-6  # about as long as a peer takes over one piece of a message
 
 
-def find_neighbours(group: Group, network: Collectives, wanted: bool) -> Neighbours | None:
+class Placement(NamedTuple):
+    """Where a group's ranks are."""
+
+    hosts: tuple[int, ...]
+    """For each rank, a number that stands for its host."""
+    neighbours: Neighbours | None
     """`None` on every rank, unless each host has as many consecutive ranks, and all can share."""
+
+
+def find_placement(group: Group, network: Collectives, wants_shared_memory: bool) -> Placement:
+    """Every rank of the group must ask."""
 
     def exchange(*numbers: int) -> list[list[int]]:
         rows = torch.empty(
@@ -28,22 +37,23 @@ def find_neighbours(group: Group, network: Collectives, wanted: bool) -> Neighbo
         network.all_gather(rows, rows.new_tensor(numbers), group).wait()
         return rows.tolist()
 
-    hosts = exchange(host_identity())
+    hosts = tuple(identity for (identity,) in exchange(host_identity()))
     size, *other_sizes = {len(list(ranks)) for _, ranks in groupby(hosts)}
     if other_sizes or size == 1 < len(hosts):
-        return None
+        return Placement(hosts, None)
     local_rank = dist.get_rank(group) % size
     first, channel, invitation = dist.get_rank(group) - local_rank, None, Invitation()
     with suppress(*UNAVAILABLE):
-        if wanted and local_rank == 0:
+        if wants_shared_memory and local_rank == 0:
             invitation = memory_file.create("anyzero", native.load().Channel.file_bytes(size))
             channel = _join(invitation.fd, local_rank, size, first)
     invitation = Invitation(*exchange(*invitation)[first])
     with suppress(*UNAVAILABLE):
-        if wanted and local_rank > 0:
+        if wants_shared_memory and local_rank > 0:
             channel = _join(memory_file.accept(invitation), local_rank, size, first)
-    have_all_joined = [False] not in exchange(channel is not None)
-    return Neighbours(channel, local_rank, size, size == len(hosts)) if have_all_joined else None
+    if [False] in exchange(channel is not None):
+        return Placement(hosts, None)
+    return Placement(hosts, Neighbours(channel, local_rank, size, size == len(hosts)))
 
 
 def host_identity() -> int:
