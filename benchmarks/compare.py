@@ -5,7 +5,6 @@ Options that are not listed here, such as --width 128, go to train_step.py and b
 
 import argparse
 import platform
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,24 +12,18 @@ from rich.console import Console
 
 import anyzero
 from harness import Report, preferred_dtype
-from launching import WITHOUT_SHARED_MEMORY, run_on_ranks
-from results import NAMES, Case, Results, breakdown_table
+from launching import WITHOUT_SHARED_MEMORY, has_deepspeed, run_on_ranks
+from results import NAMES, PEERS, Case, Results, breakdown_table
 
-ON_GLOO = Case("anyzero", 3, on_gloo=True)
-
-
-def has_deepspeed(python: Path | None) -> bool:
-    look = "import importlib.metadata as m; m.version('deepspeed')"
-    if python is None or not python.is_file():
-        return False
-    return subprocess.run([python, "-c", look], capture_output=True).returncode == 0
+GLOO_STAGES = (2, 3)
 
 
 def cases_of(stages: list[int], engines: list[str]) -> list[Case]:
     can_run = {"anyzero": range(4), "deepspeed": range(4), "fsdp2": (2, 3), "ddp": (0,)}
     cases = [Case(e, stage) for stage in stages for e in engines if stage in can_run[e]]
     is_on_host = anyzero.get_accelerator().device_type == "cpu"
-    return [*cases, ON_GLOO] if 3 in stages and is_on_host else cases
+    on_gloo = [Case("anyzero", stage, on_gloo=True) for stage in stages if stage in GLOO_STAGES]
+    return cases + on_gloo if is_on_host else cases
 
 
 def run(case: Case, args: argparse.Namespace, options: list[str]) -> Report:
@@ -59,6 +52,8 @@ def main() -> None:
     parser.add_argument("--deepspeed-python", type=Path, help="a Python that has DeepSpeed")
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default=preferred_dtype())
     parser.add_argument("--stages", type=int, nargs="+", default=range(4), choices=range(4))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--no-breakdown", action="store_true", help="leave out the last table")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="draw the overheads and peaks in this SVG file")
@@ -66,8 +61,8 @@ def main() -> None:
     args, options = parser.parse_known_args()
     options = [f"--dtype={args.dtype}", *options]
 
-    console, engines = Console(markup=False, highlight=False, width=200), list(NAMES)
-    if not has_deepspeed(args.deepspeed_python):
+    console, engines = Console(markup=False, highlight=False, width=200), ["anyzero", *args.peers]
+    if "deepspeed" in engines and not has_deepspeed(args.deepspeed_python):
         engines.remove("deepspeed")
         console.print("DeepSpeed is left out: --deepspeed-python names no Python that has it.")
     results = Results({case: [] for case in cases_of(args.stages, engines)})
@@ -78,11 +73,12 @@ def main() -> None:
     console.print(setting, results.table())
 
     options += [f"--timeline={args.timeline}"] if args.timeline else []  # the last stage's stays
-    parts = {
-        stage: run_on_ranks("breakdown.py", [f"--stage={stage}", *options], args.ranks)
-        for stage in args.stages
-    }
-    console.print("anyzero's step on rank 0, in ms:", breakdown_table(parts))
+    if args.timeline or not args.no_breakdown:
+        parts = {
+            stage: run_on_ranks("breakdown.py", [f"--stage={stage}", *options], args.ranks)
+            for stage in args.stages
+        }
+        console.print("anyzero's step on rank 0, in ms:", breakdown_table(parts))
     if args.chart:
         from chart import draw
 

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -75,6 +76,13 @@ def milliseconds(step: Step, tokens: torch.Tensor, accelerator: Any) -> float:
     accelerator.synchronize()
     dist.barrier()
     return 1e3 * (time.perf_counter() - start)
+
+
+def bytes_on_loopback() -> int:
+    dist.barrier()
+    sent: int = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    dist.barrier()
+    return sent
 
 
 def workload_parser(description: str | None, **sizes: int) -> argparse.ArgumentParser:

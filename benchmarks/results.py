@@ -10,6 +10,7 @@ from rich.table import Table
 from harness import Report
 
 NAMES = {"anyzero": "anyzero", "deepspeed": "DeepSpeed", "fsdp2": "FSDP2", "ddp": "DDP"}
+PEERS = [engine for engine in NAMES if engine != "anyzero"]
 _FIGURES = {"step_ms": "Step ms", "overhead_ms": "Overhead ms", "peak_mib": "Peak MiB"}
 _RATIOS = [("overhead_ms", "deepspeed"), ("overhead_ms", "fsdp2"), ("peak_mib", "deepspeed")]
 
@@ -43,13 +44,16 @@ class Results:
 
     def table(self) -> Table:
         ratios = [f"{_FIGURES[figure].split()[0]} / {NAMES[peer]}" for figure, peer in _RATIOS]
-        table = _table("Engine", "Stage", *_FIGURES.values(), *ratios, "Loss")
+        table = markdown_table(
+            "Engine", "Stage", *_FIGURES.values(), *ratios, "Step / floor", "Loss"
+        )
         for case, reports in self.reports.items():
             table.add_row(
                 case.name,
                 str(case.stage),
                 *(str(self.spread(case, figure)) for figure in _FIGURES),
                 *(self._ratio(case, figure, peer) for figure, peer in _RATIOS),
+                f"{median(map(_over_floor, reports)):.3f}",
                 str(reports[0]["loss"]),
             )
         return table
@@ -60,14 +64,19 @@ class Results:
         return f"{self.spread(case, figure).median / theirs:.3f}" if theirs > 0 else ""
 
 
+def _over_floor(report: Report) -> float:
+    """By the overhead, whose paired differences leave out the floor's drift."""
+    return float(1 + report["overhead_ms"] / max(report["floor_ms"], 1))
+
+
 def breakdown_table(stages: dict[int, Report]) -> Table:
-    table = _table("Stage", *(part.capitalize() for part in next(iter(stages.values()))))
+    table = markdown_table("Stage", *(part.capitalize() for part in next(iter(stages.values()))))
     for stage, parts in stages.items():
         table.add_row(str(stage), *(f"{ms:,.0f}" for ms in parts.values()))
     return table
 
 
-def _table(first: str, *others: str) -> Table:
+def markdown_table(first: str, *others: str) -> Table:
     table = Table(first, box=box.MARKDOWN)
     for heading in others:
         table.add_column(heading, justify="right")

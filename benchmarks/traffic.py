@@ -9,22 +9,21 @@ import argparse
 import json
 import os
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from cluster_model import rings_of
 from engines import DTYPES, zero_step
-from harness import Report, join_ranks, random_tokens, report_from, workload_parser
+from harness import (
+    Report,
+    bytes_on_loopback,
+    join_ranks,
+    random_tokens,
+    report_from,
+    workload_parser,
+)
 from launching import WITHOUT_SHARED_MEMORY
 from workload import LanguageModel
-
-
-def bytes_on_loopback() -> int:
-    dist.barrier()
-    sent: int = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-    dist.barrier()
-    return sent
 
 
 def ratio(stage: int, group: int, args: argparse.Namespace, device: torch.device) -> float:
