@@ -1,14 +1,12 @@
 """The host, presented as a device module like `torch.cuda`."""
 
-import ctypes
 import resource
 import sys
-from contextlib import suppress
 
 import psutil
 import torch
 
-from anyzero_cpu import host
+from anyzero_cpu import heap, host
 
 
 class HostModule:
@@ -29,8 +27,7 @@ class HostModule:
     def synchronize(self, device: object = None) -> None: ...
 
     def empty_cache(self) -> None:
-        with suppress(AttributeError):  # only glibc has it, and only glibc needs it
-            ctypes.CDLL(None).malloc_trim(0)
+        heap.give_back_free_memory()
 
     def manual_seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 
@@ -13,6 +14,8 @@ from anyzero_cpu import memory_file, native
 # The top three bits of a page's entry in the page map: present, swapped, and the file's own.
 _PRIVATE_IN_MEMORY, _PRIVATE_SWAPPED = 0b100, 0b010
 _ENTRY_BYTES = 8
+_TOP_BYTE = _ENTRY_BYTES - 1 if sys.byteorder == "little" else 0
+_IS_PRIVATE = bytes(top >> 5 in (_PRIVATE_IN_MEMORY, _PRIVATE_SWAPPED) for top in range(256))
 
 
 class Mapping(SharedBuffer):
@@ -32,8 +35,7 @@ class Mapping(SharedBuffer):
         pages = -(-self._private.nbytes() // mmap.PAGESIZE)
         first, entries = self._private.data_ptr() // mmap.PAGESIZE, bytearray(pages * _ENTRY_BYTES)
         os.preadv(_page_map(os.getpid()), [entries], first * _ENTRY_BYTES)
-        kinds = torch.frombuffer(entries, dtype=torch.int64) >> 61 & 0b111
-        return bool(((kinds == _PRIVATE_IN_MEMORY) | (kinds == _PRIVATE_SWAPPED)).any())
+        return 1 in entries[_TOP_BYTE::_ENTRY_BYTES].translate(_IS_PRIVATE)
 
     def drop_private_writes(self) -> None:
         native.load().drop_private_pages(self._private.data_ptr(), self._private.nbytes())

@@ -1,6 +1,7 @@
 """The ranks of a group that are on this host, and what they do through their channel."""
 
 import os
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 
 from anyzero.errors import CommunicationError
 from anyzero.hal.collectives import Call, Kind, Reduction, SharedBuffer, SharedMemory, Term
-from anyzero_cpu import memory_file, native
+from anyzero_cpu import heap, memory_file, native
 from anyzero_cpu.mapping import Mapping, mappings_work
 from anyzero_cpu.memory_file import UNAVAILABLE, Invitation
 
 COPIES = (Kind.ALL_GATHER, Kind.BROADCAST)
 SUMS = (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE)
+
+_LARGE_BYTES = 4 << 20
 
 
 class Neighbours(SharedMemory):
@@ -44,10 +47,12 @@ class Neighbours(SharedMemory):
     def reduce_terms(self, shard: torch.Tensor, terms: Sequence[Term]) -> torch.Tensor:
         if not shard.is_cpu:
             raise ValueError(f"shard must be on cpu, not on {shard.device}.")
+        if shard.nbytes * self.ranks >= _LARGE_BYTES:
+            heap.keep_free_memory()  # the terms are autograd's tensors, which all go at once
         rows = [(start, values.numel(), values.data_ptr(), by) for start, values, by in terms]
         dtype = self._dtypes[shard.dtype]
         totals = _call(self._channel.reduce_terms, shard.data_ptr(), rows, shard.numel(), dtype)
-        return torch.tensor(totals, dtype=torch.float32, device="cpu")
+        return torch.frombuffer(array("f", totals), dtype=torch.float32)
 
     def allocate(self, part_bytes: int) -> SharedBuffer | None:
         mapping, invitation = None, Invitation()

@@ -21,6 +21,9 @@ class RecyclingPool(StoragePool):
         self._spares: list[torch.UntypedStorage] = []
 
     def allocate(self, storage: torch.UntypedStorage, nbytes: int) -> None:
+        if nbytes * _LOOSEST_FIT < _SMALL:  # no spare fits
+            storage.resize_(nbytes)
+            return
         if spare := self._take(nbytes, nbytes * _LOOSEST_FIT):
             _swap_memory(storage, spare)  # type: ignore[misc]
             return
