@@ -109,6 +109,13 @@ def our_listeners():
     return {connection.laddr for connection in connections if connection.status == "LISTEN"}
 
 
+def own_port(engine):
+    """The address at which this rank's agreement listens, as the system sees it."""
+    port = engine._sharded.transport.agreement.introduction.port
+    (address,) = (address for address in our_listeners() if address.port == port)
+    return address
+
+
 def train_in_lockstep():
     before = our_listeners()
     results = train_each(IN_LOCKSTEP, STAGES)
@@ -123,8 +130,9 @@ def test_with_agreement_off_training_is_right_and_nothing_listens():
 def train_after_a_stray_caller():
     before = our_listeners()
     engine = Recipe().new_engine(3)
-    (address,) = our_listeners() - before
-    assert address.ip == "127.0.0.1"
+    address = own_port(engine)
+    # The other one is gloo's, for the engine's own process group.
+    assert [each.ip for each in our_listeners() - before] == ["127.0.0.1"] * 2
     for greeting in (b"GET / HTTP/1.1\r\n\r\n", b'\0\0\0\x0c["guess", 0]'):
         with socket.create_connection(address) as caller, pytest.raises(ConnectionError):
             caller.sendall(greeting)

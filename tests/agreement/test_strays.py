@@ -17,7 +17,7 @@ from anyzero.mesh import store_server
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.tools.launch.network import serve_store
 from anyzero.zero.agreement.wire import Connection, Listener
-from tests.agreement.test_errors import our_listeners
+from tests.agreement.test_errors import our_listeners, own_port
 from tests.launch.support import free_port, wait_until
 from tests.mesh.test_coordinator import regroup_on, tcp_store
 from tests.support.fuzzing import SEEDS, mutations, within_caps
@@ -49,10 +49,8 @@ def is_hung_up_on(caller):
 
 def train_and_save_in_a_crowd(folder):
     """Rank 1 makes the strays, and rank 0 has too few descriptors for them."""
-    before = our_listeners()
     engine = Recipe().new_engine(3)
-    (address,) = our_listeners() - before
-    port = Coordinator.of().broadcast(address.port)
+    port = Coordinator.of().broadcast(own_port(engine).port)
     if dist.get_rank() == 0:
         limit = psutil.Process().num_fds() + 50
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))

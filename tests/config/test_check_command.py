@@ -20,7 +20,12 @@ def check(tmp_path):
 
 
 def test_it_prints_each_keys_class_and_the_effective_settings(check):
-    zero = {"stage": 2, "cpu_offload": True, "overlap_comm": True, "max_live_parameters": "auto"}
+    zero = {
+        "stage": 2,
+        "cpu_offload": True,
+        "contiguous_gradients": True,
+        "max_live_parameters": "auto",
+    }
     status, output = check(
         {
             "zero_optimization": zero | {"offload_param": {"device": "cpu"}},
@@ -32,7 +37,7 @@ def test_it_prints_each_keys_class_and_the_effective_settings(check):
     assert status == 0
     assert {
         "zero_optimization.stage honoured",
-        "zero_optimization.overlap_comm hint: no effect",
+        "zero_optimization.contiguous_gradients hint: no effect",
         "bfloat16.enabled honoured as bf16.enabled",
         "amp not built: switched off",
         "gradient_cliping unknown: no effect",

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import anyzero_sim
-from anyzero.zero.transport import CommStream, Transport
+from anyzero.zero.streams import CommStream
+from anyzero.zero.transport import Transport
 from tests.sim.support import on_sim_ranks, synchronisations_in
 from tests.support.models import tokens_for
 from tests.support.parity import Recipe, adamw, assert_matches_reference, run_steps, sgd, train_each

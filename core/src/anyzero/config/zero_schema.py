@@ -86,8 +86,14 @@ class Zero(Section):
     """The most elements that stay whole in that way. By default, there is no limit."""
     max_live_parameters: Amount = _also_stage3("max_live_parameters", 1e9)
     """Nothing is prefetched that would take the gathered elements above this."""
+    prefetch_bucket_size: Amount | None = _also_stage3("prefetch_bucket_size")
+    """Elements gathered ahead: one unit to a quarter of the model. The backend has the default."""
+    keep_gathered_bytes: Amount = 0
+    """At stage 3, this much of the weights stays gathered until the step. It is anyzero's own."""
     reduce_bucket_size: Amount = 5e8
-    """The most elements in one bucket of gradients whose weights stay whole."""
+    """The most elements in a bucket of resident gradients. Unless it is given, the backend's."""
+    overlap_comm: bool | None = None
+    """`false` makes the step wait for the new weights, which otherwise come during forward."""
     gather_16bit_weights_on_model_save: bool = Field(
         default=False,
         validation_alias=AliasChoices(
@@ -118,7 +124,6 @@ class Zero(Section):
     zero_quantized_nontrainable_weights: _Quantisation = False
     zero_quantized_gradients: _Quantisation = False
 
-    prefetch_bucket_size: AmountHint = _also_stage3("prefetch_bucket_size")
     max_reuse_distance: AmountHint = _also_stage3("max_reuse_distance")
     module_granularity_threshold: AmountHint = _also_stage3("module_granularity_threshold")
     use_all_reduce_for_fetch_params: SwitchHint = _also_stage3("use_all_reduce_for_fetch_params")
@@ -136,7 +141,6 @@ class Zero(Section):
     log_trace_cache_warnings: SwitchHint = None
     memory_efficient_linear: SwitchHint = None
     mics_hierarchical_params_gather: SwitchHint = None
-    overlap_comm: SwitchHint = None
     override_module_apply: SwitchHint = None
     parameter_alignment: SwitchHint = None
     pipeline_loading_checkpoint: SwitchHint = None

@@ -65,14 +65,16 @@ class Mesh:
             return self.everyone
         members = tuple(self.members_along(axes))
         ranks = tuple(self.global_ranks[member] for member in members)
-        process_group = self._given.get(ranks) or self._make_once(axes, ranks)
+        process_group = self._given.get(ranks) or self.make_group(axes)
         return RankGroup(tuple(axes), members, members.index(self.rank), process_group)
 
     def counterpart(self, rank: int, group: RankGroup) -> int:
         """The group's rank for the member that is where the job's `rank` is along its axes."""
         return self.shape.index_along(group.axes, rank)
 
-    def _make_once(self, axes: Collection[str], own: tuple[int, ...]) -> Group:
+    def make_group(self, axes: Collection[str]) -> Group:
+        """A process group along the axes, which the job makes only once. Collective."""
+        own = tuple(self.global_ranks[member] for member in self.members_along(axes))
         made = _made.setdefault(self.everyone.process_group or dist.group.WORLD, {})
         # Another mesh may have made some of these groups, and not the rest.
         if all(self.coordinator.exchange(own in made)):
@@ -99,6 +101,17 @@ class Mesh:
             members, collective_timeout(), self._backend, use_local_synchronization=True
         )
         return group
+
+
+def private_copy(process_group: Group) -> Group:
+    """A second group of the same ranks, whose calls cannot pair with the script's. Collective."""
+    mesh = Mesh(MeshShape.data_parallel(dist.get_world_size(process_group)), process_group)
+    return mesh.make_group(AXES)
+
+
+def is_private(group: Group) -> bool:
+    """Whether a mesh made it, so that the script makes no calls on it."""
+    return any(group is own for made in list(_made.values()) for own in list(made.values()))
 
 
 def global_ranks_of(group: Group) -> list[int]:

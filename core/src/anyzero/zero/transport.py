@@ -1,27 +1,30 @@
 """The choke point: every collective that ZeRO makes passes through here."""
 
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from time import perf_counter
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from anyzero.errors import CommunicationError
 from anyzero.hal.accelerator import Accelerator
-from anyzero.hal.collectives import Handle, SharedBuffer, Term
+from anyzero.hal.collectives import Group, Handle, SharedBuffer, Term
 from anyzero.mesh.mesh import Mesh, RankGroup
 from anyzero.mesh.shard_group import ShardGroup
-from anyzero.zero.agreement.interface import Agreement, RequestKind, describe_mismatch
+from anyzero.zero.agreement.interface import Agreement, Request, RequestKind, describe_mismatch
+from anyzero.zero.streams import CommStream, WaitClock, side_stream
+
+_one_thread_at_a_time = threading.Lock()
 
 
 class Transport:
     """One engine's way of moving tensors between the ranks of a mesh. Making it is collective.
 
     All the ranks of a group must make each collective. So a collective is made either inside
-    `together`, or once `agree` has granted it.
+    `together`, or once `ask` has granted it.
     """
 
     def __init__(self, accelerator: Accelerator, mesh: Mesh, agreement: Agreement) -> None:
@@ -29,31 +32,48 @@ class Transport:
         self.coordinator = mesh.coordinator
         self.device = torch.device(accelerator.current_device_name())
         self._collectives = accelerator.create_collectives()
-        self.overlaps = self._collectives.overlaps(mesh.everyone.process_group)
+        self.overlaps = self._collectives.overlaps(self._group(mesh.everyone))
         """Whether a collective runs beside compute, so that starting it early saves time."""
         self.shards_written: Any = None
         """An event that compute reaches when the last `together` is done with the shards."""
-        self._waiting = _WaitClock()
-        self._gathers = CommStream(accelerator, self._in_collective)
-        self._reductions = CommStream(accelerator, self._in_collective)
-        self._history = 0
+        self.waits = WaitClock(accelerator)
+        self._waiting = partial(_Waiting, accelerator, agreement, self.waits)
+        self._in_collective = partial(_InCollective, accelerator, agreement, self.waits)
+        self._gathers = CommStream(accelerator, self.device, "gathers", self._in_collective)
+        self._reductions = CommStream(accelerator, self.device, "reductions", self._in_collective)
+        self._history = self._collectives_begun = 0
         self._has_shared_memory = False
-
-    @property
-    def waited_seconds(self) -> float:
-        """How long the host has been in collectives, or waiting for other ranks."""
-        return self._waiting.seconds
 
     def close(self) -> None:
         self._collectives.close()
 
     # ---- Keeping the ranks in step ---------------------------------------------------------------
 
-    def agree(self, kind: RequestKind, about: str, *subject: Any, **options: Any) -> bool:
-        """As `Agreement.request`."""
+    def ask(self, request: Request, start: Callable[[], None]) -> bool:
+        """As `Agreement.ask`. `start` is to start one collective."""
+
+        def start_or_serve() -> None:
+            self.waits.stop()
+            begun = self._collectives_begun
+            try:
+                start()
+            except BaseException:
+                if self._collectives_begun == begun:
+                    self.agreement.keep_promise(request.subject, request.about)
+                raise
+
         try:
-            with self._waiting:
-                return self.agreement.request(kind, about, *subject, **options)
+            with self._waiting(f"ask for {request.about}"):
+                return self.agreement.ask(request, start_or_serve)
+        finally:
+            if self.agreement.broken_by:
+                self.close()
+
+    def agree(self, kind: RequestKind, about: str) -> None:
+        """As `Agreement.meet`."""
+        try:
+            with self._waiting(f"meet at {about}"):
+                self.agreement.meet(Request(kind, about))
         finally:
             if self.agreement.broken_by:
                 self.close()
@@ -103,36 +123,54 @@ class Transport:
         self, subject: str, whole: torch.Tensor, own: torch.Tensor, among: RankGroup
     ) -> Handle:
         """Start filling `whole` with each rank's `own`, in the order of their ranks."""
-        self._note("gather", subject)
-        all_gather, group = self._collectives.all_gather, among.process_group
-        return self._gathers.start(lambda: all_gather(as_bytes(whole), as_bytes(own), group))
+        all_gather, group = self._collectives.all_gather, self._group(among)
+        whole, own = as_bytes(whole), as_bytes(own)
+        return self._start(self._gathers, "gather", subject, lambda: all_gather(whole, own, group))
 
     def reduce(
         self, subject: str, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup
     ) -> Handle:
         """Start summing a flat's `whole` gradient into `shard`, which at stage 0 is all of it."""
-        self._note("reduce", subject)
-        return self._reductions.start(lambda: self._start_reduction(shard, whole, group))
+        reduction = partial(self._start_reduction, shard, whole, group)
+        return self._start(self._reductions, "reduce", subject, reduction)
 
     def all_reduce(self, subject: str, tensor: torch.Tensor) -> None:
         """Sum a tensor over the whole job, in place."""
-        self._note("reduce", subject)
-        group = self.mesh.everyone.process_group
-        self._reductions.start(lambda: self._collectives.all_reduce(tensor, group)).wait()
+        reduction = partial(self._collectives.all_reduce, tensor, self._group(self.mesh.everyone))
+        self._start(self._reductions, "reduce", subject, reduction).wait()
 
     def broadcast(self, tensor: torch.Tensor, among: RankGroup, source: int = 0) -> None:
         """Give the group the values of its rank `source`."""
-        with self._in_collective():
-            self._collectives.broadcast(as_bytes(tensor), source, among.process_group).wait()
+        with self._in_collective("broadcast"):
+            self._collectives.broadcast(as_bytes(tensor), source, self._group(among)).wait()
 
     def send(self, tensor: torch.Tensor, among: RankGroup, destination: int) -> None:
         """To one rank of the group, which calls `receive`. Use both inside `together`."""
-        with self._in_collective():
-            self._collectives.send(as_bytes(tensor), destination, among.process_group).wait()
+        with self._in_collective("send"):
+            self._collectives.send(as_bytes(tensor), destination, self._group(among)).wait()
 
     def receive(self, tensor: torch.Tensor, among: RankGroup, source: int) -> None:
-        with self._in_collective():
-            self._collectives.receive(as_bytes(tensor), source, among.process_group).wait()
+        with self._in_collective("receive"):
+            self._collectives.receive(as_bytes(tensor), source, self._group(among)).wait()
+
+    @contextmanager
+    def aside(self, role: str) -> Iterator[None]:
+        """For work on the shards that must not wait for compute, which may be waiting for it.
+
+        Any thread may use it. The work has ended when the body has.
+        """
+        accelerator = self.accelerator
+        with torch.inference_mode(False), torch.no_grad():
+            if not accelerator.is_thread_safe():  # a rank lends only while its program is blocked
+                with _one_thread_at_a_time:
+                    yield
+                return
+            if threading.current_thread() is not threading.main_thread():
+                accelerator.set_device(self.device.index or 0)
+            with accelerator.stream(stream := side_stream(accelerator, self.device, role)):
+                stream.wait_event(self.shards_written)
+                yield
+                stream.synchronize()
 
     # ---- Shared memory ---------------------------------------------------------------------------
 
@@ -140,8 +178,8 @@ class Transport:
         """Memory with a partition for each rank of the group, if every such group can have it."""
         if among.size == 1:  # it would save little, and a forked child would share it
             return None
-        with self._in_collective():
-            memory = self._collectives.shared_memory(among.process_group)
+        with self._in_collective("allocate shared memory"):
+            memory = self._collectives.shared_memory(self._group(among))
             shared = memory.allocate(partition_bytes) if memory else None
         if among.size < self.mesh.size and not all(self.coordinator.exchange(shared is not None)):
             return None
@@ -152,16 +190,16 @@ class Transport:
         """Whether `reduce_terms` can serve that group. The first time, it is collective."""
         if group.across or group.summed:
             return False
-        return self._collectives.shared_memory(group.ranks.process_group) is not None
+        return self._collectives.shared_memory(self._group(group.ranks)) is not None
 
     def reduce_terms(
         self, subject: str, shard: torch.Tensor, terms: Sequence[Term], group: ShardGroup
     ) -> torch.Tensor:
         """As `SharedMemory.reduce_scatter`."""
-        self._note("reduce", subject)
-        with self._in_collective():
-            memory = self._collectives.shared_memory(group.ranks.process_group)
+        with self._in_collective(f"reduce {subject}"):
+            memory = self._collectives.shared_memory(self._group(group.ranks))
             assert memory is not None
+            self._note("reduce", subject)
             return memory.reduce_scatter(shard, terms)
 
     # ---- Internals -------------------------------------------------------------------------------
@@ -180,92 +218,64 @@ class Transport:
     ) -> Handle:
         collectives = self._collectives
         if shard is whole:
-            handle = collectives.all_reduce(whole, group.ranks.process_group)
+            handle = collectives.all_reduce(whole, self._group(group.ranks))
         elif group.across is None:
-            handle = collectives.reduce_scatter(shard, whole, group.ranks.process_group)
+            handle = collectives.reduce_scatter(shard, whole, self._group(group.ranks))
         else:
             partition = whole[group.partition_of(len(whole))]
-            collectives.reduce_scatter(partition, whole, group.within.process_group).wait()
-            handle = collectives.reduce_scatter(shard, partition, group.across.process_group)
+            collectives.reduce_scatter(partition, whole, self._group(group.within)).wait()
+            handle = collectives.reduce_scatter(shard, partition, self._group(group.across))
         if group.summed is None:
             return handle
         handle.wait()
-        return collectives.all_reduce(shard, group.summed.process_group)
+        return collectives.all_reduce(shard, self._group(group.summed))
 
-    @contextmanager
-    def _in_collective(self) -> Iterator[None]:
-        try:
-            with self._waiting:
-                yield
-        except CommunicationError:
-            self.agreement.raise_if_broken("a collective")
-            raise
+    def _group(self, among: RankGroup) -> Group:
+        """A mesh's smaller groups are the engine's own already."""
+        is_job = among.process_group is self.mesh.everyone.process_group
+        return (is_job and self.agreement.private_group) or among.process_group
+
+    def _start(
+        self, stream: CommStream, action: str, subject: str, call: Callable[[], Handle]
+    ) -> Handle:
+        def begin() -> Handle:
+            self._note(action, subject)
+            return call()
+
+        return stream.start(f"{action} {subject}", begin)
 
     def _note(self, action: str, subject: str) -> None:
+        self._collectives_begun += 1
         self._history = zlib.crc32(f"{action} {subject}".encode(), self._history)
 
 
-class CommStream:
-    """A side stream for collectives, so that they overlap with compute.
-
-    It makes the engine's only two stream waits: one as a call starts, and one as it is awaited.
-    Buffers are allocated and freed on the compute stream, and never between those two waits, so
-    the allocator needs no `record_stream`, which would make it hold on to memory.
-    """
+class _Waiting:
+    """A named span in which this rank may be kept waiting. Profilers and the wait clock see it."""
 
     def __init__(
-        self, accelerator: Accelerator, around: Callable[[], AbstractContextManager[None]]
+        self, accelerator: Accelerator, agreement: Agreement, clock: WaitClock, name: str
     ) -> None:
-        """Each start and each wait happens within `around()`."""
-        self._accelerator, self._around = accelerator, around
-        self._stream = accelerator.Stream()
-
-    def start(self, call: Callable[[], Handle]) -> Handle:
-        self.follow_compute()
-        with self._around(), self._accelerator.stream(self._stream):
-            return _StreamHandle(self, call())
-
-    def finish(self, handle: Handle) -> None:
-        with self._around(), self._accelerator.stream(self._stream):
-            handle.wait()
-        self.lead_compute()
-
-    def follow_compute(self) -> None:
-        """Compute wrote the call's input, and may still be reading the memory of its output."""
-        self._stream.wait_event(self._accelerator.current_stream().record_event())
-
-    def lead_compute(self) -> None:
-        """Compute is about to read the call's output, or to reuse its buffers."""
-        self._accelerator.current_stream().wait_event(self._stream.record_event())
-
-
-@dataclass(frozen=True)
-class _StreamHandle:
-    """A collective that has been started on a side stream."""
-
-    stream: CommStream
-    handle: Handle
-
-    def wait(self) -> None:
-        self.stream.finish(self.handle)
-
-
-class _WaitClock:
-    """A running total of the time spent inside `with` blocks, which may nest."""
-
-    def __init__(self) -> None:
-        self.seconds = self._start = 0.0
-        self._depth = 0
+        self._accelerator, self._agreement, self._clock = accelerator, agreement, clock
+        self._name = name
 
     def __enter__(self) -> None:
-        if not self._depth:
-            self._start = perf_counter()
-        self._depth += 1
+        self._accelerator.range_push(f"anyzero: {self._name}")
+        self._agreement.note_wait(1)
+        self._clock.start()
 
-    def __exit__(self, *error: object) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self.seconds += perf_counter() - self._start
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._agreement.note_wait(-1)
+        self._clock.stop()
+        self._accelerator.range_pop()
+
+
+class _InCollective(_Waiting):
+    """Such a span around a library's call, whose errors seldom say which rank has failed."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        super().__exit__(kind, error, traceback)
+        if isinstance(error, CommunicationError):
+            self._agreement.raise_if_broken("a collective")
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,7 @@ class Monitor:
         self._interval = math.ceil(interval) if reports and interval < math.inf else 0
         self._breakdown = reports and config.wall_clock_breakdown
         self._scales_loss = config.fp16.enabled
-        self._timer = PhaseTimer(transport)
+        self._accelerator, self._timer = transport.accelerator, PhaseTimer(transport)
         self._writers = Writers(config) if reports else None
         self._profiler = None
         if reports and config.flops_profiler.enabled:
@@ -59,7 +59,7 @@ class Monitor:
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Around each forward, backward and step. Evaluation is no part of a step."""
         measures = self._breakdown or self._profiler
-        if not measures or (name == "forward" and not torch.is_grad_enabled()):
+        if name != "step" and not (measures and (name == "backward" or torch.is_grad_enabled())):
             return _NOTHING
         return self._measuring(name)
 
@@ -68,6 +68,15 @@ class Monitor:
         if self._interval or self._writers:
             self._losses.append(loss.detach().float().mean())
             self._whole_losses += not is_divided
+
+    def reports(self, steps: int) -> bool:
+        """Whether `note_step` reads the figures of the update that brings the count to `steps`."""
+        prints = self._interval and steps % self._interval == 0
+        return bool(prints or self._writers or self._breakdown or self._profiler)
+
+    def pass_over_step(self) -> None:
+        """In place of `note_step`, after an update that is not reported."""
+        self._losses, self._whole_losses = [], 0
 
     def note_step(self, report: StepReport) -> None:
         """After each update, applied or skipped."""
@@ -97,6 +106,9 @@ class Monitor:
     @contextmanager
     def _measuring(self, name: str) -> Iterator[None]:
         with ExitStack() as stack:
+            if name == "step":
+                self._accelerator.range_push("anyzero: step")
+                stack.callback(self._accelerator.range_pop)
             if self._breakdown or (self._profiler and self._profiler.is_timing):
                 stack.enter_context(self._timer.timing(name))
             if self._profiler and self._profiler.is_counting and name != "step":

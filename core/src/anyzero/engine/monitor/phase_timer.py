@@ -13,7 +13,7 @@ PHASES = ("forward", "backward", "step")
 
 @dataclass
 class Times:
-    """Milliseconds by phase. The waits for collectives are part of what was spent."""
+    """Milliseconds by phase. The device's waits for collectives are part of what was spent."""
 
     spent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     waited: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -41,13 +41,14 @@ class PhaseTimer:
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        transport = self._transport
-        transport.accelerator.synchronize()
-        start, waited = perf_counter(), transport.waited_seconds
-        yield
-        transport.accelerator.synchronize()
+        accelerator = self._transport.accelerator
+        accelerator.synchronize()
+        start = perf_counter()
+        with self._transport.waits.running() as waited:
+            yield
+        accelerator.synchronize()
         self._times.spent[phase] += 1000 * (perf_counter() - start)
-        self._times.waited[phase] += 1000 * (transport.waited_seconds - waited)
+        self._times.waited[phase] += waited()
 
     def take(self) -> Times:
         times, self._times = self._times, Times()

@@ -12,6 +12,6 @@ def collectives_started(group: Any) -> int:
     return 0
 
 
-def collectives_by_group() -> dict[str, int]:
+def groups_by_name() -> dict[str, Any]:
     """A group has the same name on all of its ranks."""
-    return {name: collectives_started(group) for group, name in list(_world.pg_names.items())}
+    return {name: group for group, name in list(_world.pg_names.items())}

@@ -1,48 +1,26 @@
 """The rules by which the ranks' requests become one order of collectives. Rank 0 keeps the board.
 
-A rank posts one request and waits. Once all have posted, all carry out the most urgent one. Time
-enters only when a rank is missing, so equal runs reduce in the same order, and give the same bits.
+A rank posts one request and waits. Once all have posted, all carry out the most urgent one. If all
+have also proposed the same schedule, that *opens*, and they run it with no further word. A *roll
+call* closes it again, and finds out what the ranks that have not posted are doing.
+
+Time changes the order only when a rank is blocked, so equal runs give the same bits.
 """
 
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from enum import IntEnum
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 from anyzero.mesh.stopwatch import Stopwatch
+from anyzero.zero.agreement.activity import is_ahead
 from anyzero.zero.agreement.interface import RequestKind, describe_mismatch, describe_wait
+from anyzero.zero.agreement.messages import PATIENCE_SECONDS, Post, Reply, Report
 
-
-class Post(NamedTuple):
-    """One rank's request, as it stands on the board."""
-
-    kind: int
-    order: int
-    """Lower for a rank that is further behind, so that serving it lets it catch up."""
-    subject: int
-    about: str
-    may_go_alone: bool
-    collectives: int
-    """How many the rank has started on the process group, the user's own included."""
-
-
-class Reply(IntEnum):
-    """What the board answers a request with."""
-
-    GRANTED = 0
-    SERVE = 1
-    GO_ALONE = 2
-    REFUSED = 3
-    BROKEN = 4
-    SUSPECT = 5
-    """The rank that it names may be waiting for this one, or only be slow."""
-
-
-PATIENCE_SECONDS = 0.25
-"""How long missing ranks are waited for, before they may be waiting for us elsewhere."""
 RECOVERY_SECONDS = 5.0
 """How long a rank that raised has, to catch the error and go on."""
+_ROLL_CALL_SECONDS_FOR_EACH_RANK = 1e-3  # so that a long wait leaves rank 0 time for its own work
 
 
 class Board:
@@ -51,71 +29,86 @@ class Board:
     Its public methods are the messages that a rank can send.
     """
 
-    def __init__(self, ranks: int, reply: Callable[[int, Reply, object], None]) -> None:
+    def __init__(self, ranks: int, reply: Callable[[Collection[int], Reply, object], None]) -> None:
         self._ranks, self._reply = range(ranks), reply
         self._clock = Stopwatch()
         self._posts: dict[int, Post] = {}
-        self._heard = [time.monotonic()] * ranks
-        self._silence = [0.0] * ranks
-        """For each rank, how long it has kept another waiting since it was last heard."""
-        self._collectives_at_meeting = [0] * ranks
-        self._in_backward: set[int] = set()
+        self._is_schedule_open = False
+        self._unstarted: float = math.inf
+        """How many entries no rank had started when the schedule was closed."""
+        self._reports: dict[int, Report] | None = None
+        """The answers so far, during a roll call."""
+        self._waiting_at_roll_call: dict[int, Post] = {}
+        self._next_roll_call = 0.0
         self._raised: dict[int, tuple[str, float]] = {}
         self._failures = Counter[int]()
         """Since the last meeting. A rank that has failed as often as another is not waiting."""
         self._finished: set[int] = set()
         self._is_broken = False
 
-    def post(self, rank: int, *fields: object) -> None:
-        self.resume(rank)
-        self._posts[rank] = post = Post(*fields)  # type: ignore[arg-type]
-        if post.kind >= RequestKind.END_OF_BACKWARD:
-            self._in_backward.discard(rank)
-        if len(self._posts) == len(self._ranks):
-            self._decide()
-        else:
-            self._release_those_waiting_in_vain()
+    def post(self, ranks: list[int], *fields: Any) -> None:
+        """The same request from each of these ranks."""
+        post = Post(*fields)
+        for rank in self._raised.keys() & ranks:
+            self.resume(rank)
+        if post.entries_left > self._unstarted:
+            return self._answer(ranks, Reply.CATCH_UP)
+        self._posts.update(dict.fromkeys(ranks, post))
+        if post.entries_left and self._is_schedule_open:
+            return self._call_roll()
+        if post.was_alone and len(self._posts) < len(self._ranks):
+            return self._call_roll()
+        return self._go_on()
 
     def wait(self, rank: int, seconds: float, timeout: float) -> None:
         """Sent now and then by a rank that has had no reply."""
         if rank not in self._posts:
             return
-        missing = self._missing()
-        for other in missing:
-            silence = min(seconds, time.monotonic() - self._heard[other])
-            self._silence[other] = max(self._silence[other], silence)
-        self._release_those_waiting_in_vain()
-        if rank in self._posts and seconds > timeout:
+        if seconds > timeout:
+            silent = [r for r in self._ranks if r not in (self._reports or ())]
             self._refuse(
                 rank,
-                f"{_named(missing)} did not join it within {timeout:g} s. Every rank must call "
-                "backward and step. If they are only slow, give init_distributed a longer timeout",
+                f"{_named(self._missing() or silent)} did not join it within {timeout:g} s. Every "
+                "rank must call backward and step. If they are only slow, give init_distributed "
+                "a longer timeout",
             )
+        else:
+            self.suspect(rank)
+            self._refuse_those_waiting_in_vain()
 
     def withdraw(self, rank: int) -> None:
         if rank in self._posts:
             self._answer([rank], Reply.GO_ALONE)
 
-    def begin_backward(self, rank: int) -> None:
-        self.resume(rank)
-        self._in_backward.add(rank)
+    def suspect(self, rank: int) -> None:
+        """Some rank may be blocked."""
+        if time.monotonic() >= self._next_roll_call:
+            self._call_roll()
+
+    def report(self, rank: int, *fields: Any) -> None:
+        assert self._reports is not None
+        self._reports[rank] = Report(*fields)
+        if len(self._reports) == len(self._ranks):
+            reports, self._reports = self._reports, None
+            pause = max(PATIENCE_SECONDS / 2, len(reports) * _ROLL_CALL_SECONDS_FOR_EACH_RANK)
+            self._next_roll_call = time.monotonic() + pause
+            self._close_schedule(reports)
+            self._release_those_awaited(reports)
+            self._go_on()
 
     def fail(self, rank: int, error: str) -> None:
         self._raised[rank] = error, self._clock.seconds()
-        self._in_backward.discard(rank)
         self._failures[rank] += 1
 
     def resume(self, rank: int) -> None:
-        self._heard[rank], self._silence[rank] = time.monotonic(), 0.0
         self._raised.pop(rank, None)
 
     def finish(self, rank: int) -> None:
         """The rank's program has ended, but it still lends its shards."""
         self._finished.add(rank)
-        self._silence[rank] = float("inf")
         if len(self._finished) == len(self._ranks):
             self._answer(self._ranks, Reply.GRANTED)
-        self._release_those_waiting_in_vain()
+        self._refuse_those_waiting_in_vain()
 
     def leave(self, rank: int, error: str | None = None) -> None:
         if self._is_broken:
@@ -131,47 +124,78 @@ class Board:
         # Those that are not waiting yet read it later, when rank 0 may be gone too.
         self._answer(self._ranks, Reply.BROKEN, cause)
 
+    # ---- When all have posted --------------------------------------------------------------------
+
+    def _go_on(self) -> None:
+        if len(self._posts) < len(self._ranks):
+            self._refuse_those_waiting_in_vain()
+        elif self._reports is None:
+            self._decide()
+
     def _decide(self) -> None:
-        posts = self._posts
-        started = {p.collectives - self._collectives_at_meeting[r] for r, p in posts.items()}
-        impatient = [rank for rank, post in posts.items() if post.may_go_alone]
-        if impatient and len(started) > 1:
-            # A user's collective is under way on some ranks only. Ours would pair up with it.
-            return self._answer(impatient, Reply.GO_ALONE)
-        first = min(posts.values())
+        posts, different = self._posts, set(self._posts.values())
+        self._is_schedule_open, self._unstarted = False, math.inf
+        are_counts_equal = len({post.collectives for post in different}) == 1
+        if not are_counts_equal and (alone := [r for r, p in posts.items() if p.may_go_alone]):
+            # A user's collective is under way on some ranks only, and ours might wait behind it.
+            return self._answer(alone, Reply.GO_ALONE)
+        first = min(different)
         if first.kind >= RequestKind.END_OF_BACKWARD:
-            return self._meet(first)
-        for rank in reversed(self._ranks):
-            is_own = posts[rank].subject == first.subject
-            self._answer([rank], Reply.GRANTED if is_own else Reply.SERVE, first.subject)
-        return None
+            return self._meet(first, different)
+        proposals = {(post.subject, post.proposal) for post in different}
+        if first.proposal and len(proposals) == 1 and are_counts_equal:
+            self._is_schedule_open = True
+            return self._answer(self._ranks, Reply.OPENED, first.subject)
+        asking = [rank for rank, post in posts.items() if post.subject == first.subject]
+        self._answer(asking, Reply.GRANTED, first.subject)
+        return self._answer(list(posts), Reply.SERVE, first.subject)
 
-    def _meet(self, first: Post) -> None:
+    def _meet(self, first: Post, different: set[Post]) -> None:
         posts = self._posts
-        self._collectives_at_meeting = [posts[rank].collectives for rank in self._ranks]
         self._failures.clear()
-        others = [rank for rank in self._ranks if posts[rank].about != posts[0].about]
-        if first.kind == RequestKind.CALL and others:
-            mismatch = describe_mismatch(posts[0].about, others[0], posts[others[0]].about)
+        if first.kind == RequestKind.CALL and any(post.about != first.about for post in different):
+            other = next(rank for rank in self._ranks if posts[rank].about != posts[0].about)
+            mismatch = describe_mismatch(posts[0].about, other, posts[other].about)
             self._answer(self._ranks, Reply.REFUSED, mismatch)
-        else:  # a rank that is already in its next call goes on waiting there
-            self._answer([r for r in self._ranks if posts[r].kind == first.kind], Reply.GRANTED)
+        else:  # a rank that is already in its next call posts that again
+            self._answer(self._ranks, Reply.MET, first.kind)
 
-    def _release_those_waiting_in_vain(self) -> None:
-        if not (self._raised or any(self._silence)):
-            return
-        missing = self._missing()
-        are_silent = all(self._silence[rank] >= PATIENCE_SECONDS for rank in missing)
-        # Only a rank that is in backward can be waiting for one that has a gradient to reduce.
-        are_suspect = are_silent and self._in_backward.issuperset(missing)
-        for rank, post in list(self._posts.items()):
-            if post.kind == RequestKind.GATHER:
-                if are_silent:
+    # ---- When some have not ----------------------------------------------------------------------
+
+    def _call_roll(self) -> None:
+        if self._reports is None and not self._is_broken:
+            self._reports, self._waiting_at_roll_call = {}, dict(self._posts)
+            self._reply(self._ranks, Reply.ROLL_CALL, None)
+
+    def _close_schedule(self, reports: dict[int, Report]) -> None:
+        """What any rank has started cannot be withdrawn, so all the others must join it."""
+        leader = min(reports.values(), key=lambda report: report.entries_left)
+        if self._is_schedule_open:
+            self._is_schedule_open, self._unstarted = False, leader.entries_left
+            self._reply(self._ranks, Reply.CLOSED, self._unstarted)
+        behind = [rank for rank, each in reports.items() if each.entries_left > self._unstarted]
+        blocked = [r for r in behind if r not in self._posts and _waits_for(reports[r], leader)]
+        self._reply(blocked, Reply.SERVE_ASIDE, None)
+        posted = [rank for rank, post in self._posts.items() if post.entries_left > self._unstarted]
+        self._answer(posted, Reply.CATCH_UP)
+
+    def _release_those_awaited(self, reports: dict[int, Report]) -> None:
+        """A rank goes alone only if one that it waits for is blocked, and not merely late."""
+        # Most reports are alike, and comparing every rank with every other would take too long.
+        missing = {str(reports[rank]): reports[rank] for rank in self._missing()}.values()
+        for rank, post in self._waiting_at_roll_call.items():
+            if post.may_go_alone and self._posts.get(rank) is post:
+                blocked = [other for other in missing if _waits_for(other, reports[rank])]
+                # Only a rank that is in backward can be waiting for one that has a gradient.
+                if any(post.kind == RequestKind.GATHER or b.is_in_backward for b in blocked):
                     self._answer([rank], Reply.GO_ALONE)
-            elif post.may_go_alone and are_suspect:
-                self._answer([rank], Reply.SUSPECT, missing[0])
-                self._heard[missing[0]], self._silence[missing[0]] = time.monotonic(), 0.0
-            elif obstacles := [why for other in missing if (why := self._why_not(other, rank))]:
+
+    def _refuse_those_waiting_in_vain(self) -> None:
+        absent = sorted((self._raised.keys() | self._finished) - self._posts.keys())
+        for rank, post in list(self._posts.items()) if absent else ():
+            if post.kind == RequestKind.GATHER:  # which can borrow
+                continue
+            if obstacles := [why for other in absent if (why := self._why_not(other, rank))]:
                 self._refuse(rank, obstacles[0])
                 self._failures[rank] = max(self._failures.values(), default=0)  # it is told once
 
@@ -191,10 +215,14 @@ class Board:
     def _refuse(self, rank: int, cause: str) -> None:
         self._answer([rank], Reply.REFUSED, describe_wait(rank, self._posts[rank].about, cause))
 
-    def _answer(self, ranks: Iterable[int], reply: Reply, detail: object = None) -> None:
-        for rank in sorted(ranks, reverse=True):  # rank 0 last, since it may then exit
+    def _answer(self, ranks: Collection[int], reply: Reply, detail: object = None) -> None:
+        for rank in ranks:
             self._posts.pop(rank, None)
-            self._reply(rank, reply, detail)
+        self._reply(ranks, reply, detail)
+
+
+def _waits_for(rank: Report, other: Report) -> bool:
+    return rank.is_stalled or is_ahead(rank.collectives, other.collectives)
 
 
 def _named(ranks: Iterable[int]) -> str:

@@ -13,11 +13,13 @@ import psutil
 import torch.distributed as dist
 
 from anyzero.errors import CommunicationError, ConfigError
+from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.collectives import Group
 from anyzero.hal.host import address_towards, this_host
 from anyzero.mesh.coordinator import Coordinator
+from anyzero.mesh.mesh import can_make_groups, private_copy
 from anyzero.zero.agreement.client import BoardClient
-from anyzero.zero.agreement.interface import Agreement, Lockstep, RequestKind
+from anyzero.zero.agreement.interface import Agreement, Lockstep, Request, RequestKind
 from anyzero.zero.agreement.lifeline import watch_next_rank
 from anyzero.zero.agreement.wire import Introduction
 
@@ -32,7 +34,7 @@ _watched = weakref.WeakSet[Any]()
 def meet_earlier_engines(process_group: Group, call: str) -> None:
     """Wait for ranks that are still running an earlier engine's model, and serve them meanwhile."""
     if client := _clients.get(process_group or dist.group.WORLD):
-        client.request(RequestKind.CALL, call)
+        client.meet(Request(RequestKind.CALL, call))
 
 
 def agreement_of(process_group: Group, ranks_may_diverge: bool) -> Agreement:
@@ -46,7 +48,10 @@ def agreement_of(process_group: Group, ranks_may_diverge: bool) -> Agreement:
             _watched.add(group)
         return Lockstep()
     if group not in _clients:
-        _clients[group] = _connect(coordinator, group)
+        # A schedule may have to be served from a second thread.
+        has_schedules = get_accelerator().is_thread_safe() and can_make_groups(process_group)
+        private_group = private_copy(process_group) if has_schedules else None
+        _clients[group] = _connect(coordinator, group, private_group)
     return _clients[group]
 
 
@@ -61,17 +66,18 @@ def _watch_other_hosts(coordinator: Coordinator) -> None:
         watch_next_rank(coordinator, address)
 
 
-def _connect(coordinator: Coordinator, group: Any) -> BoardClient:
+def _connect(coordinator: Coordinator, group: Any, private_group: Group) -> BoardClient:
     networks = coordinator.exchange(this_host().network)
     with coordinator.failing_together():
-        client = BoardClient(coordinator.rank, coordinator.size, _own_address(networks), group)
+        host = _own_address(networks)
+        client = BoardClient(coordinator.rank, coordinator.size, host, group, private_group)
     everyone = [Introduction(*fields) for fields in coordinator.exchange(client.introduction)]
     with coordinator.failing_together():
         try:
             client.join(everyone)
         except OSError as error:
             raise CommunicationError(
-                f"Rank 0 is out of reach at {everyone[0].host}, port {everyone[0].port}: {error}. "
+                f"Another rank is out of reach at {error}. "
                 f"Set {_INTERFACE_VARIABLE} to the network interface that joins the hosts."
             ) from error
     # The board hears at once of a rank that fails, on any host, and knows what it raised.

@@ -11,7 +11,7 @@ import torch
 
 from anyzero.errors import CommunicationError
 from anyzero.hal.collectives import collective_timeout
-from anyzero.zero.agreement._torch_private import collectives_by_group
+from anyzero.zero.agreement.activity import is_ahead, users_collectives
 from anyzero.zero.agreement.interface import Lendable, Subject
 from anyzero.zero.agreement.wire import Connection, Introduction
 
@@ -30,6 +30,9 @@ class Subjects:
     def add(self, subject: Subject) -> int:
         self._subjects[number := next(self._numbers)] = subject
         return number
+
+    def get(self, number: int) -> Subject | None:
+        return self._subjects.get(number)
 
     def __getitem__(self, number: int) -> Subject:
         try:
@@ -52,7 +55,7 @@ class PartitionServer:
         """Answer one rank until it hangs up. `None` asks how many collectives this one has made."""
         while True:
             if (number := borrower.receive()) is None:
-                borrower.send(collectives_by_group())
+                borrower.send(users_collectives())
             else:
                 self._lend(borrower, number)
 
@@ -90,8 +93,7 @@ class PartitionClient:
         """Whether that rank has started a collective that this one has not."""
         with suppress(OSError), self._connection_to(rank, _QUESTION_SECONDS) as connection:
             connection.send(None)
-            theirs, ours = connection.receive(), collectives_by_group()
-            return any(count > ours.get(group, count) for group, count in theirs.items())
+            return is_ahead(connection.receive(), users_collectives())
         return False
 
     def hang_up(self) -> None:

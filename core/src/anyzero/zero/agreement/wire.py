@@ -148,7 +148,7 @@ class Listener:
         self._clock = Stopwatch()
         self.introduction = Introduction(host, self._socket.getsockname()[1], secrets.token_hex())
         _sockets.add(self._socket)
-        _in_background(self._listen)
+        in_background(self._listen)
 
     def close(self) -> None:
         _close(self._socket)
@@ -186,7 +186,7 @@ class Listener:
                 return True
             match _decode(text or b""):
                 case [str(token), greeting] if self._is_token(token):
-                    _in_background(self._admit, stranger.caller, greeting)
+                    in_background(self._admit, stranger.caller, greeting)
                     return False
         _close(stranger.caller)
         return False
@@ -208,7 +208,7 @@ def _decode(text: bytes | bytearray) -> Any:
         raise ConnectionError("the message is not a rank's") from None
 
 
-def _in_background(function: Callable[..., None], *arguments: object) -> None:
+def in_background(function: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=function, args=arguments, name="anyzero-wire", daemon=True).start()
 
 

@@ -1,12 +1,14 @@
-"""Keep in memory the units in use and the one expected next, and no others."""
+"""Keep in memory the units in use, those expected next and those that the budget has room for."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
 from anyzero._torch_private import outside_transforms
+from anyzero.zero.params.gathered import GatheredFlat
 from anyzero.zero.params.unit import Unit, UnitState
 from anyzero.zero.plan.policy import Policy
+from anyzero.zero.plan.residency import MOST_UNITS_AHEAD, prefetch_size, units_kept
 from anyzero.zero.transport import Transport
 
 _Recent = tuple[Unit | None, Unit | None]
@@ -16,17 +18,25 @@ class Prefetcher:
     """What moves units between their states, and guesses which will be needed next."""
 
     def __init__(self, units: Sequence[Unit], policy: Policy, transport: Transport) -> None:
-        """At most one unit is gathered ahead, if the whole elements stay within `max_live`."""
-        self._overlaps = transport.overlaps
-        self._max_live = policy.config.zero_optimization.max_live_parameters
+        zero = policy.config.zero_optimization
+        self._overlaps, self._end_forward = transport.overlaps, transport.agreement.end_forward
+        self._reads_ahead = transport.overlaps and transport.mesh.size > 1
+        self._max_live = zero.max_live_parameters
+        default = transport.accelerator.default_prefetch_size()
+        self._prefetch_size = prefetch_size(zero, default, sum(unit.numel for unit in units))
+        plans = [[flat.plan for flat in unit.flats] for unit in units]
+        self._kept = {units[index] for index in units_kept(zero, plans)}
+        """Those that stay gathered until the shards change."""
         self._live: set[Unit] = set()
-        """Those that may be holding memory."""
+        """Those that are in use or expected, and so may be holding memory."""
+        self._idle: set[Unit] = set()
+        """The kept ones that have stopped being live, and still hold their memory."""
         # Two units of context tell forward from backward, and a tied unit's uses apart.
         self._recent: _Recent = (None, None)
         self._successors: dict[_Recent, Unit] = {}
 
     def unshard(self, units: Sequence[Unit]) -> None:
-        """Make the units' parameters whole, and start on the unit that came next last time."""
+        """Make the units' parameters whole, and start on those that came next last time."""
         units = [u for u in units if u.state is not UnitState.UNSHARDED and not u.is_summoned]
         if not units:
             return
@@ -35,15 +45,22 @@ class Prefetcher:
                 self._successors[self._recent] = unit
                 self._recent = (self._recent[1], unit)
         in_use = self._unsharded().union(units)
-        expected = self._successors.get(self._recent)
-        ahead = [expected] if expected and self._may_prefetch(expected, in_use) else []
-        self._free_all_but(in_use.union(ahead))
-        self._live.update(units, ahead)
+        ahead, after = self._expected(in_use)
+        wanted = in_use.union(ahead)
+        if after and after.state is UnitState.SHARDED:  # so that a read under way goes on
+            wanted.add(after)
+        self._free_all_but(wanted)
+        self._live = wanted
         with outside_transforms():
+            if ahead:  # they queue behind what is needed now, so that the link never idles
+                for flat in (flat for unit in units for flat in unit.flats):
+                    flat.start_gather(needed=True)
+                for unit in ahead:
+                    unit.start_gather()
+            if after:
+                self._read_ahead(after)
             for unit in units:
                 unit.unshard()
-            for unit in ahead:  # last, so that the waits above do not include it
-                unit.start_gather()
 
     def reshard_all_but(self, in_use: set[Unit]) -> None:
         """A resharded unit keeps its memory until another needs it, in case it is wanted again."""
@@ -53,27 +70,63 @@ class Prefetcher:
                     unit.reshard()
                 torch.clear_autocast_cache()  # a cached cast's backward would find a placeholder
 
+    def end_forward(self) -> None:
+        """The outermost module has returned, or raised."""
+        self._end_forward()
+
     def end_pass(self) -> None:
-        """Nothing is expected next, so free every unit that is not in use."""
+        """Nothing is expected next, so free every unit that is neither in use nor kept."""
         self._free_all_but(self._unsharded())
         self._recent = (None, None)
 
-    def end_forward(self) -> None:
-        """The outermost module has returned, or raised."""
-
     def free_idle(self) -> None:
-        """Free every unit that is not in use, since the shards are about to be read or written."""
+        """Free the kept units too, since the shards are about to be read or written."""
         self.end_pass()
+        idle, self._idle = self._idle - self._live, set()
+        _free(idle)
 
     def _unsharded(self) -> set[Unit]:
         return {unit for unit in self._live if unit.state is UnitState.UNSHARDED}
 
-    def _may_prefetch(self, unit: Unit, in_use: set[Unit]) -> bool:
-        saves_time = self._overlaps or any(flat.is_offloaded for flat in unit.flats)
-        return saves_time and sum(other.numel for other in {*in_use, unit}) <= self._max_live
+    def _expected(self, in_use: set[Unit]) -> tuple[list[Unit], Unit | None]:
+        """The units to gather ahead, and the one after them if its partition may be read ahead."""
+        unit = self._successors.get(recent := self._recent)
+        if not unit or not (self._overlaps or any(flat.is_offloaded for flat in unit.flats)):
+            return [], None
+        ahead: list[Unit] = []
+        room, size = self._max_live - sum(other.numel for other in in_use), 0
+        for _ in range(MOST_UNITS_AHEAD):
+            if unit not in in_use and unit not in ahead:
+                size += unit.numel
+                if size > room or (ahead and size > self._prefetch_size):
+                    break
+                ahead.append(unit)
+            elif not self._prefetch_size:
+                return [], None
+            if not (unit := self._successors.get(recent := (recent[1], unit))):
+                break
+        if not (self._reads_ahead and ahead and unit) or unit in ahead or unit in in_use:
+            return ahead, None
+        return ahead, unit if any(flat.is_offloaded for flat in unit.flats) else None
+
+    def _read_ahead(self, unit: Unit) -> None:
+        self._live.add(unit)
+        for flat in unit.flats:
+            if isinstance(flat, GatheredFlat):
+                flat.read_ahead()
 
     def _free_all_but(self, wanted: set[Unit]) -> None:
-        for unit in self._live - wanted:
-            with outside_transforms():
-                unit.free()
+        unwanted = self._live - wanted
+        if kept := {u for u in unwanted & self._kept if u.state is UnitState.GATHERED}:
+            self._idle |= kept
+            for flat in (flat for unit in kept for flat in unit.flats):
+                with flat.tiers.putting_off_failure():
+                    flat.wait_for_gather()  # after a wrong guess
+        _free(unwanted - kept)
         self._live &= wanted
+
+
+def _free(units: Collection[Unit]) -> None:
+    for unit in units:
+        with outside_transforms():
+            unit.free()

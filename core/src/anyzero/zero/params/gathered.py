@@ -1,15 +1,14 @@
 """A flat that is made whole by copying."""
 
-from functools import cache, partial
-from typing import Any
+from contextlib import suppress
+from functools import partial
 
 import torch
 
 from anyzero._torch_private import in_backward
-from anyzero.hal.accelerator import Accelerator
 from anyzero.hal.collectives import Handle
 from anyzero.mesh.shard_group import ShardGroup
-from anyzero.zero.agreement.interface import RequestKind
+from anyzero.zero.agreement.interface import Request, RequestKind
 from anyzero.zero.offload import arrays
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params.buffer import WholeBuffer
@@ -25,36 +24,41 @@ class GatheredFlat(Flat):
 
     _is_gathered = _is_written_unseen = False
     _comparisons_left = COMPARISONS
+    _read_ahead: tuple[Handle, torch.Tensor] | None = None
+    """An offloaded partition that is on its way to the device."""
 
     def __init__(
         self, plan: FlatPlan, group: ShardGroup, context: FlatContext, whole: WholeBuffer
     ) -> None:
         super().__init__(plan, group, context, whole)
-        transport = context.transport
         self._about = f"a gather of {self.name}"
-        self._number = transport.agreement.enrol(self)
-        self._stream = _lending_stream(transport.accelerator, transport.device)
+        self._number = context.transport.agreement.enrol(self)
+        request = partial(Request, RequestKind.GATHER, self._about, self._number, may_go_alone=True)
+        self._in_forward = request(order=self.order)
+        self._in_backward = request(order=_AFTER_FORWARD - self.order)
 
     def _new_partition(self, initial: torch.Tensor) -> Array:
         own = initial[self._partition_range]
         return self.tiers.weights.keep(self.places.weights, own, self.dtype)
 
+    @torch.inference_mode(False)
+    def read_ahead(self) -> None:
+        """Start bringing an offloaded partition to the device, so that its gather can be early."""
+        if self.is_offloaded and not (self._read_ahead or self.whole.is_allocated):
+            self.wait_for_update()
+            self._read_ahead = self._start_reading()
+
     def start_gather(self, *, needed: bool = False) -> None:
         if self._is_gathered or self.is_summoned:
             return
-        if self.is_offloaded:  # what starts early is then the slower part: reading the partition
-            if not self.whole.is_allocated:
-                self.whole.allocate()
-                self._gathering = self.tiers.inbound.start(self._load_partition)
-            if not needed:
-                return
-            self.wait_for_gather()
-        order = _AFTER_FORWARD - self.order if in_backward() else self.order
-        kind = RequestKind.GATHER
-        if self._transport.agree(kind, self._about, self._number, order, may_go_alone=True):
-            self.whole.allocate()
-            self._gathering, self._is_gathered = self._gather_into(self.whole.tensor), True
-        elif needed:
+        self.wait_for_update()
+        if self.is_offloaded and not self._place_partition(needed):
+            return
+        self.whole.allocate()  # before asking, since the others cannot take back their part
+        request = self._in_backward if in_backward() else self._in_forward
+        if self._transport.ask(request, self._begin_gather):
+            return
+        if needed:
             self._borrow()
             self._is_gathered = True
 
@@ -78,15 +82,25 @@ class GatheredFlat(Flat):
 
     def free(self, backward_is_due: bool) -> None:
         with self.tiers.putting_off_failure():  # of a read that turned out not to be needed
+            self._take_read_ahead()
+        with self.tiers.putting_off_failure():
             self.wait_for_gather()
         self._is_gathered = False
         if not backward_is_due and self.whole.outside_views:  # so they are not autograd's
             self.whole.protect_views()
         self.whole.free()
 
+    def overwrite(self, position: int, values: torch.Tensor) -> None:
+        with self.tiers.putting_off_failure():
+            self._take_read_ahead()  # which would be out of date
+        super().overwrite(position, values)
+
+    # ---- For the other ranks ---------------------------------------------------------------------
+
     @torch.inference_mode(False)
     def serve(self) -> None:
         """Take part in a gather that only other ranks want."""
+        self.wait_for_update()
         unwanted = torch.empty_like(self.whole.tensor)
         try:
             if self.is_offloaded:
@@ -96,19 +110,56 @@ class GatheredFlat(Flat):
         finally:
             self._gather_into(unwanted).wait()
 
+    def serve_aside(self) -> None:
+        with self._transport.aside("serving"):
+            self.serve()
+
+    def take_in(self) -> None: ...
+
+    def make_up(self) -> None: ...
+
     def partition_on_host(self) -> torch.Tensor:
-        accelerator, device = self._transport.accelerator, self._transport.device
-        accelerator.set_device(device.index or 0)
-        with accelerator.stream(self._stream):
-            self._stream.wait_event(self._transport.shards_written)
+        self.wait_for_update()
+        with self._transport.aside("lending"):
             return self.partition[:].cpu()
+
+    # ---- Internals -------------------------------------------------------------------------------
+
+    def _begin_gather(self) -> None:
+        self._gathering, self._is_gathered = self._gather_into(self.whole.tensor), True
+
+    def _place_partition(self, needed: bool) -> bool:
+        """Start putting an offloaded partition in its place in `whole`, and say if it is there."""
+        if not self.whole.is_allocated:
+            values = None
+            with suppress(OSError):  # the read below meets it again, when it is needed
+                values = self._take_read_ahead()
+            self.whole.allocate()
+            if values is not None:
+                self.whole.tensor[self._partition_range].copy_(values)
+                return True
+            self._gathering = self.tiers.inbound.start(self._load_partition)
+        if needed:
+            self.wait_for_gather()
+        return needed
+
+    def _take_read_ahead(self) -> torch.Tensor | None:
+        if self._read_ahead is None:
+            return None
+        (reading, values), self._read_ahead = self._read_ahead, None
+        reading.wait()
+        return values
+
+    def _start_reading(self) -> tuple[Handle, torch.Tensor]:
+        """By the worker, whose staging buffer is the only one that the memory plan counts."""
+        values = self._empty.new_empty(len(self.partition))
+        return self.tiers.inbound.start(partial(arrays.read_into, values, self.partition)), values
 
     def _partition_on_device(self) -> torch.Tensor:
         if not self.is_offloaded:
             return self.partition[:]
-        values = torch.empty_like(self.whole.tensor[self._partition_range])
-        # By the worker, whose staging buffer is the only one that the memory plan counts.
-        self.tiers.inbound.start(partial(arrays.read_into, values, self.partition)).wait()
+        reading, values = self._start_reading()
+        reading.wait()
         return values
 
     def _load_partition(self) -> None:
@@ -135,13 +186,3 @@ class GatheredFlat(Flat):
             raise
         whole.copy_(on_host)
         self._load_partition()
-
-
-@cache
-def _lending_stream(accelerator: Accelerator, device: torch.device) -> Any:
-    """The stream on which partitions are copied out for borrowers.
-
-    Compute may be waiting for the borrower, in a collective of the user's, and so may the
-    library's own stream. That comes from a small pool, which the priority keeps this one out of.
-    """
-    return accelerator.Stream(priority=-1)

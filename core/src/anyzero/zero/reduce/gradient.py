@@ -1,5 +1,6 @@
 """A flat's gradient, on its way from the parameters to this rank's shard."""
 
+from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,8 +8,8 @@ import torch
 
 from anyzero.hal.collectives import DONE, Handle
 from anyzero.hal.ops.checks import FLOATS
-from anyzero.zero.agreement.interface import RequestKind
-from anyzero.zero.offload.arrays import Array, write
+from anyzero.zero.agreement.interface import Request, RequestKind
+from anyzero.zero.offload.arrays import Array, fill, write
 from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.params.buffer import WholeBuffer
 from anyzero.zero.params.flat import Flat
@@ -55,8 +56,11 @@ class FlatGradient:
         self._copies_together = not policy.device_is_host and not self._reduces_terms
         self._reduction: tuple[Handle, torch.Tensor] | None = None
         self._totals: torch.Tensor | None = None
-        self._about = f"a reduction of the gradients of {flat.name}"
-        self._number = transport.agreement.enrol(self)
+        self._served_aside = deque[torch.Tensor]()
+        """This rank's shares of the sums to which it added only zeros. They are in host memory."""
+        about = f"a reduction of the gradients of {flat.name}"
+        number = transport.agreement.enrol(self)
+        self._request = Request(RequestKind.REDUCE, about, number, -flat.order, may_go_alone=True)
         self._accumulation_dtype = policy.accumulation_dtype(dtype)
 
     @property
@@ -113,13 +117,8 @@ class FlatGradient:
 
     def ask_to_reduce(self, *, may_put_off: bool) -> bool:
         """Start a reduction with the other ranks. False if it has to be put off."""
-        kind, order = RequestKind.REDUCE, -self.flat.order
-        if not self._transport.agree(
-            kind, self._about, self._number, order, may_go_alone=may_put_off
-        ):
-            return False
-        self.start_reducing()
-        return True
+        request = self._request if may_put_off else self._request._replace(may_go_alone=False)
+        return self._transport.ask(request, self.start_reducing)
 
     @torch.no_grad()
     def serve(self) -> None:
@@ -127,7 +126,42 @@ class FlatGradient:
         self.start_reducing()
         self.finish_reducing()
 
+    def serve_aside(self) -> None:
+        """Add only zeros, since the program's thread may be using the local gradient."""
+        flat, transport = self.flat, self._transport
+        with transport.aside("serving"):
+            whole = torch.zeros(flat.layout.size, dtype=self.whole.dtype, device=transport.device)
+            result = whole if flat.owns_all else whole[flat.shard_range]
+            if self._reduces_terms:
+                transport.reduce_terms(flat.name, result, [], flat.group)
+            else:
+                transport.reduce(flat.name, result, whole, flat.group).wait()
+            self._served_aside.append(whole[self._share_of_the_sum()].to("cpu", copy=True))
+
+    @torch.no_grad()
+    def take_in(self) -> None:
+        """Make what was served aside a local gradient, which the next reduction brings back."""
+        while self._served_aside:
+            self._open()
+            whole = torch.zeros(self.flat.layout.size, dtype=self.whole.dtype, device="cpu")
+            whole[self._share_of_the_sum()] = self._served_aside.popleft()
+            whole = whole.to(self._transport.device)
+            for position, segment in enumerate(self.flat.layout.segments):
+                self._local.add(position, segment.view(whole), 1.0)
+            if not (self.keeps_whole or self.is_reduced):
+                fill(self.shard, slice(0, len(self.shard)), 0)
+            self.history.append(())
+            self._totals = None
+
+    @torch.no_grad()
+    def make_up(self) -> None:
+        self.take_in()
+        if self.has_unreduced:
+            self.ask_to_reduce(may_put_off=False)
+            self.finish_reducing()
+
     def start_reducing(self) -> None:
+        self.take_in()
         self._open()
         name, group, transport = self.flat.name, self.flat.group, self._transport
         self._totals = None
@@ -235,6 +269,7 @@ class FlatGradient:
         if len(positions) == len(self.whole.views):
             self.clear()
             return
+        self.take_in()
         self.finish_reducing()
         self.copy_held()
         self.used -= positions
@@ -246,6 +281,7 @@ class FlatGradient:
 
     def clear(self) -> None:
         self.finish_reducing()
+        self._served_aside.clear()
         self.used.clear()
         self._local.clear()
         self.history.clear()

@@ -1,0 +1,117 @@
+"""Tell a rank that is waiting for the others somewhere else from one that is only late."""
+
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+from anyzero.hal.collectives import collective_timeout
+from anyzero.mesh.mesh import is_private
+from anyzero.mesh.stopwatch import Stopwatch
+from anyzero.zero.agreement._torch_private import collectives_started, groups_by_name
+
+IN_A_CALL_SECONDS = 1.0
+"""How long a rank must sit in a call between ranks, if no count of collectives shows that call."""
+STANDSTILL_SECONDS = 30.0
+"""How long a rank must do nothing, before it may be waiting in a way that cannot be seen."""
+_IDLE_SHARE = 0.25
+_CALLS_BETWEEN_RANKS = ("anyzero.comm", "anyzero.mesh", "anyzero.zero.transport")
+
+
+def users_collectives() -> dict[str, int]:
+    """How many collectives this rank has started on each process group that is not the engine's."""
+    groups = groups_by_name().items()
+    return {name: collectives_started(group) for name, group in groups if not is_private(group)}
+
+
+def is_ahead(one: Mapping[str, int], other: Mapping[str, int]) -> bool:
+    """Whether one rank has started a collective that needs the other, which has not."""
+    return any(count > other.get(group, count) for group, count in one.items())
+
+
+class Activity:
+    """What this rank's program is doing. Its own thread says so, and the agent's asks."""
+
+    def __init__(self, group: Any) -> None:
+        """`group` is the process group of the job, as the script knows it."""
+        self.requests = 0
+        self.own_waits = 0
+        """How many waits for the board, or for the collectives that it grants, are under way."""
+        self.is_in_backward = False
+        self.has_stopped = False
+        """Whether the program has raised or ended since its last request."""
+        self._main_thread = self._last_thread = threading.get_ident()
+        self._absence = _Absence(-1)
+        self._group = weakref.ref(group)
+        self.note_meeting()
+
+    def note_request(self) -> None:
+        self.requests += 1
+        self.has_stopped, self._last_thread = False, threading.get_ident()
+
+    def note_meeting(self) -> None:
+        """Counts start again, so that a send and its receive leave no lasting difference."""
+        self._collectives_at_meeting = users_collectives()
+        self._job_collectives_at_meeting = self.job_collectives()
+
+    def job_collectives(self) -> int:
+        """How many collectives the script has started on the job's process group."""
+        return collectives_started(group) if (group := self._group()) else 0
+
+    def job_collectives_since_meeting(self) -> int:
+        return self.job_collectives() - self._job_collectives_at_meeting
+
+    def collectives(self) -> dict[str, int]:
+        """Those of the script on each process group, since the last meeting."""
+        before = self._collectives_at_meeting
+        return {group: count - before.get(group, 0) for group, count in users_collectives().items()}
+
+    def is_stalled(self) -> bool:
+        """Whether the program is not going to come by itself. Time counts from the first asking."""
+        if self._absence.requests != self.requests or self.own_waits:
+            self._absence = _Absence(self.requests)
+        frames = sys._current_frames()
+        # On a device, autograd runs backward on a thread of its own.
+        frame = frames.get(self._last_thread) or frames.get(self._main_thread)
+        return self.has_stopped or (frame is not None and self._absence.is_stalled(frame))
+
+
+class _Absence:
+    """The time since a request, for as long as other ranks have been asking about this one."""
+
+    def __init__(self, requests: int) -> None:
+        self.requests = requests
+        self._clock = Stopwatch()
+        self._outside_calls_at = 0.0
+        self._is_at_standstill = False
+        self._begin_watch(0.0)
+
+    def is_stalled(self, frame: FrameType) -> bool:
+        now = self._clock.seconds()
+        modules = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
+        is_in_call = modules[0].startswith("torch.distributed") or any(
+            module.startswith(_CALLS_BETWEEN_RANKS) for module in modules
+        )
+        if not is_in_call:
+            self._outside_calls_at = now
+        self._watch(frame, now)
+        is_overdue = now > collective_timeout().total_seconds() / 2
+        has_sat_in_call = now - self._outside_calls_at >= IN_A_CALL_SECONDS
+        return self._is_at_standstill or has_sat_in_call or is_overdue
+
+    def _watch(self, frame: FrameType, now: float) -> None:
+        """A poll for a file is idle, and MPI's barrier spins in one place. Compiling is neither."""
+        if len(self._places) < 2:
+            self._places.add((id(frame.f_code), frame.f_lasti))
+        if (seconds := now - self._watched_since) >= STANDSTILL_SECONDS:
+            is_idle = time.process_time() - self._cpu_seconds < _IDLE_SHARE * seconds
+            self._is_at_standstill |= is_idle or len(self._places) == 1
+            self._begin_watch(now)
+
+    def _begin_watch(self, now: float) -> None:
+        self._watched_since, self._cpu_seconds = now, time.process_time()
+        self._places: set[tuple[int, int]] = set()
