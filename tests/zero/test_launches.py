@@ -1,9 +1,10 @@
-"""A flat's gradients move together on a device, and come out as if they had moved one by one."""
+"""How gradients travel: together on a device, each reduction behind the last, to the right sum."""
 
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -11,8 +12,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import anyzero
+from anyzero.hal.collectives import Collectives
 from anyzero.hal.ops.reference import ReferenceSgd
-from tests.support.parity import Recipe, assert_matches_reference, train_each
+from tests.support.parity import Recipe, assert_matches_reference, run_steps, train_each
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import STAGES, run_on
 
@@ -167,3 +169,22 @@ def test_gradients_that_share_memory_or_come_twice_add_up(subtests):
     for setup in ("sim", "shm"):
         with subtests.test(setup):
             assert_matches_reference(oracle, run_on(setup, 2, train_each, recipe, STAGES))
+
+
+def reductions_under_way_as_each_starts():
+    engine, under_way, counts = Recipe().new_engine(3), [], []
+
+    def reduce_scatter(*args, start=Collectives.reduce_scatter):
+        counts.append(len(under_way))
+        under_way.append(handle := start(*args))
+        return SimpleNamespace(wait=lambda: (under_way.remove(handle), handle.wait()))
+
+    run_steps(engine, [0])
+    with patch.object(Collectives, "reduce_scatter", reduce_scatter):
+        run_steps(engine, [1])
+    return counts
+
+
+def test_on_gloo_each_reduction_queues_behind_the_last_and_no_other():
+    for first, *later in run_on("gloo", 2, reductions_under_way_as_each_starts):
+        assert (first, set(later)) == (0, {1})

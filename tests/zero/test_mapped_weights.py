@@ -140,6 +140,18 @@ def train_in_lockstep_with_a_slow_step():
     return weights_of(engine), norms
 
 
+def share_weight(module, *_):
+    module.weight.share_memory_()
+
+
+def train_with_a_weight_that_forward_moves():
+    """Sending a tensor to another process does this, and so takes its storage off the mapping."""
+    engine = (recipe := Recipe(optimizer=rmsprop)).new_engine(3)
+    engine.blocks[2].up.register_forward_hook(share_weight)
+    norms = run_steps(engine, range(recipe.steps))
+    return weights_of(engine), norms
+
+
 def rmsprop(model):
     return torch.optim.RMSprop(model.parameters(), eps=1e-2)
 
@@ -165,5 +177,9 @@ def test_training_on_mapped_weights(subtests):
     def check(_, runs):
         assert_matches_reference(Recipe(optimizer=rmsprop), [[run] for run in runs])
 
-    scenarios = [train_in_lockstep_with_a_slow_step, train_with_room_for_only_some_flats]
+    scenarios = [
+        train_in_lockstep_with_a_slow_step,
+        train_with_room_for_only_some_flats,
+        train_with_a_weight_that_forward_moves,
+    ]
     run_scenarios(subtests, partial(run_ranks, 2), scenarios, check, env=SHARED_MEMORY)

@@ -1,7 +1,8 @@
 """Every private torch name that the core relies on."""
 
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -45,6 +46,7 @@ __all__ = [
     "storage_users",
     "unwrapped",
     "version",
+    "versions",
     "view_base",
     "without_subclass_dispatch",
     "zero_each",
@@ -58,6 +60,7 @@ COUNTS_STORAGE_USERS = hasattr(torch._C, "_storage_Use_Count")  # old CPU builds
 
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 _NOTHING = nullcontext()
+_version_of = operator.attrgetter("_version")
 
 # Each works in place on a list of tensors. A device that has the kernel launches it for them all.
 add_each, multiply_each = torch._foreach_add_, torch._foreach_mul_
@@ -209,6 +212,10 @@ def is_viewed(parameter: torch.Tensor) -> bool:
 def version(tensor: torch.Tensor) -> int:
     """How many in-place writes the tensor has seen."""
     return tensor._version
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(_version_of, tensors))
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -54,7 +54,7 @@ def _get_grad(parameter: nn.Parameter) -> torch.Tensor | None:
     caller = calling_frame(outside=__name__)
     module = caller.f_globals.get("__name__", "")
     if module.startswith("torch.") and caller.f_code.co_name == "zero_grad":
-        reducer.zero_grad({parameter})  # that of a wrapper, or of another optimizer
+        reducer.zero_grad({parameter}, param.flat)  # that of a wrapper, or of another optimizer
         return None
     if module.startswith("torch.") and not module.startswith(_FOR_THE_SCRIPT):
         return None

@@ -1,10 +1,10 @@
 """From a parameter to whatever keeps its weights: an engine's flat, or `zero.Init`."""
 
+import weakref
 from collections.abc import Callable
 from typing import Protocol
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from anyzero.mesh.mesh import RankGroup
 from anyzero.zero.transport import Transport
@@ -57,24 +57,38 @@ class ParamOwner(Protocol):
         """A whole copy, of the master weights if there are any. Collective."""
 
 
-# Not an attribute of the parameter, which would be pickled with it.
-_finders = WeakTensorKeyDictionary()
+class _Entry(weakref.ref[torch.Tensor]):
+    """A parameter's place in `_entries`, which it leaves as the parameter dies."""
+
+    __slots__ = ("find", "key")
+    find: Callable[[], ParamOwner | None]
+    key: int
+
+
+# By id. An attribute of the parameter would be pickled with it, and torch's weak dictionary is
+# slow enough to tax every use of `.grad` and `.data`.
+_entries: dict[int, _Entry] = {}
 
 
 def register(parameter: torch.Tensor, find: Callable[[], ParamOwner | None]) -> None:
     """`find` must not keep the parameter alive. It gives `None` once the owner is gone."""
-    _finders[parameter] = find
+    entry = _entries[id(parameter)] = _Entry(parameter, _forget)
+    entry.key, entry.find = id(parameter), find
 
 
 def unregister(parameter: torch.Tensor) -> None:
-    del _finders[parameter]
+    del _entries[id(parameter)]
 
 
 def owner_of(parameter: torch.Tensor) -> ParamOwner | None:
-    find = _finders.get(parameter)
-    return find() if find else None
+    entry = _entries.get(id(parameter))
+    return entry.find() if entry else None
 
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:
     """The parameter's shape when it is whole."""
     return (owner_of(parameter) or parameter).shape
+
+
+def _forget(entry: _Entry) -> None:
+    _entries.pop(entry.key, None)

@@ -6,6 +6,7 @@ the graph around the module.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -66,9 +67,7 @@ class CallWrapper:
         self, gatherer: Gatherer, units: Sequence[Unit], before_forward: Callable[[], None]
     ) -> None:
         self._gatherer, self._units, self._before_forward = gatherer, units, before_forward
-        keep_from_compiler()
-        for method in (CallWrapper.call, _HookedForward.call):
-            compile_callees_only(method)
+        _keep_frames_from_compiler()
         vars(self._module)[self._attribute] = self.call
 
     def stop(self) -> None:
@@ -83,7 +82,8 @@ class CallWrapper:
             is_held = is_held and unit.is_in_forward
         if is_held and torch.compiler.is_dynamo_compiling():
             return self._inner(*args, **kwargs)
-        if (gatherer := self._gatherer) is None or (is_held and self._is_unseen(gatherer)):
+        gatherer = self._gatherer
+        if gatherer is None or (is_held and gatherer.calls and not forward_hooks(self._module)):
             return self._inner(*args, **kwargs)
         if not gatherer.calls and self._is_replaced():
             return self._module(*args, **kwargs)
@@ -94,11 +94,8 @@ class CallWrapper:
             self._leave(gatherer, hooked, [*args, *kwargs.values()], output)
             return output
         finally:
-            self._unwind(gatherer, hooked, depth)
-
-    @never_compiled
-    def _is_unseen(self, gatherer: Gatherer) -> bool:
-        return bool(gatherer.calls) and not forward_hooks(self._module)
+            if len(gatherer.calls) > depth:  # it has raised
+                self._unwind(gatherer, hooked, depth)
 
     @never_compiled
     def _is_replaced(self) -> bool:
@@ -119,8 +116,10 @@ class CallWrapper:
     ) -> None:
         if hooked:
             hooked.protect_views()
+            hooked.remove()
             gatherer.expose(inputs, output)
         gatherer.prepare_backward(self._module, inputs, output)
+        gatherer.leave_forward(len(gatherer.calls) - 1)
 
     @never_compiled
     def _unwind(self, gatherer: Gatherer, hooked: "_HookedForward | None", depth: int) -> None:
@@ -165,6 +164,13 @@ class _HookedForward:
     @never_compiled
     def _count(self) -> None:
         self._counts.append([buffer.outside_views for buffer in self._buffers])
+
+
+@cache
+def _keep_frames_from_compiler() -> None:
+    keep_from_compiler()
+    for function in (CallWrapper.call, _HookedForward.call, forward_hooks):
+        compile_callees_only(function)
 
 
 def _restore(attributes: dict[str, Any], name: str, replaced: object) -> None:

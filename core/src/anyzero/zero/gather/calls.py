@@ -2,7 +2,7 @@
 
 import gc
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 
@@ -20,23 +20,24 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _MOST_OBJECTS = 10_000  # an output may refer to a whole data set
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ModuleCall:
     """One call of a module in forward: the units that it used, and the graph nodes that it made.
 
     Autograd's hooks keep it alive, so it holds only the numbers of nodes, and never a node.
+    They last until backward, so it shares what containers it can, to spare Python's collector.
     """
 
-    units: list[Unit]
+    units: Sequence[Unit]
     """The units that the module needs and that no caller was already holding."""
-    held: set[Unit]
+    held: frozenset[Unit]
     """All that stay unsharded while it runs: its own units, and those of its callers."""
     kept: set[Unit]
     """The units that were read from outside their modules. The calls of a forward share the set."""
     first_node: int
     last_node: int = -1
-    hooked: set[int] = field(default_factory=set)
-    """The nodes that tell us when backward comes to them."""
+    hooked: dict[int, None] = field(default_factory=dict)
+    """The nodes that tell us when backward comes to them. The collector passes over such a dict."""
 
     @property
     def has_tail(self) -> bool:
@@ -66,6 +67,13 @@ def ways_in(root: Node, calls: Iterable[ModuleCall]) -> Iterator[tuple[ModuleCal
             yield call, nodes[highest]
 
 
+def outputs_of(output: object, inputs: Iterable[object]) -> list[torch.Tensor]:
+    """An input that is passed on, such as a cache, may hold the tensors of every earlier block."""
+    if type(output) is torch.Tensor:
+        return [unwrapped(output)]
+    return tensors_in([output], but_not_in=inputs)
+
+
 def tensors_in(values: Iterable[object], but_not_in: Iterable[object] = ()) -> list[torch.Tensor]:
     """The tensors among the values, or in containers and objects of any kind, the nearest first."""
     tensors, queue, seen = [], list(values), set(map(id, but_not_in))
@@ -90,6 +98,8 @@ def stashed_on(module: nn.Module) -> list[object]:
 def entry_nodes(outputs: list[torch.Tensor], first_node: int) -> list[Node]:
     """The nodes by which backward enters the call that made `outputs`. Inputs passed on are not."""
     # Editing a view in place drops its node from the graph, but its base's node stays.
-    tensors = [*outputs, *(base for output in outputs if (base := view_base(output)) is not None)]
-    nodes = (tensor.grad_fn for tensor in tensors)
-    return [node for node in nodes if node is not None and node_number(node) >= first_node]
+    return [
+        node
+        for tensor in (*outputs, *map(view_base, outputs))
+        if tensor is not None and (node := tensor.grad_fn) and node_number(node) >= first_node
+    ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 
 import torch
 from torch import nn
@@ -19,12 +20,20 @@ from anyzero._torch_private import (
 )
 from anyzero.errors import AnyzeroError
 from anyzero.zero.backward import Backward, gatherers
-from anyzero.zero.gather.calls import ModuleCall, entry_nodes, stashed_on, tensors_in, ways_in
+from anyzero.zero.gather.calls import (
+    ModuleCall,
+    entry_nodes,
+    outputs_of,
+    stashed_on,
+    tensors_in,
+    ways_in,
+)
 from anyzero.zero.gather.prefetcher import Prefetcher
 from anyzero.zero.params.placeholder import guard_state_dict, is_placeholder
 from anyzero.zero.params.unit import Unit, gradient_nodes
 
 _MOST_PENDING = 1 << 13  # a model that never steps cannot tell which calls still have a graph
+_NONE = frozenset[Unit]()
 
 
 class Gatherer:
@@ -77,9 +86,9 @@ class Gatherer:
         """A module has been called. This is where a gather in forward starts."""
         if self._is_in_pass and not self.is_running:
             self.finish_backward()  # a plain `loss.backward()` raised
-        units = [unit for unit in needed if not unit.is_in_forward]
-        callers, kept = (self.calls[-1].held, self.calls[0].kept) if self.calls else (set(), set())
-        call = ModuleCall(units, {*callers, *units}, kept, next_node_number())
+        callers, kept = (self.calls[-1].held, self.calls[0].kept) if self.calls else (_NONE, set())
+        units = needed if callers.isdisjoint(needed) else [u for u in needed if u not in callers]
+        call = ModuleCall(units, callers.union(units), kept, next_node_number())
         self.calls.append(call)
         for unit in units:
             unit.enter_forward(callers)
@@ -100,8 +109,7 @@ class Gatherer:
         if in_reverse_transform():  # whose graphs, of the first order and the second, have no hooks
             self._until_step |= call.held | call.kept
             return
-        # An input that is passed on, such as a cache, may hold the tensors of every earlier block.
-        outputs = tensors_in([output], but_not_in=inputs)
+        outputs = outputs_of(output, inputs)
         if is_outermost:  # the caller is about to use these, with nothing running
             returned = [tensor for tensor in outputs if isinstance(tensor, nn.Parameter)]
             self._until_step.update(_viewed_by(returned, call.held | call.kept))
@@ -179,7 +187,7 @@ class Gatherer:
     def _hook(self, call: ModuleCall, nodes: Iterable[Node]) -> None:
         for node in nodes:
             if (number := node_number(node)) not in call.hooked:
-                call.hooked.add(number)
+                call.hooked[number] = None
                 node.register_prehook(partial(self._enter_backward, call))
 
     def _await_backward(self, call: ModuleCall) -> None:
@@ -241,10 +249,13 @@ class Gatherer:
 
 def _in_order(units: Iterable[Unit]) -> list[Unit]:
     """The same order on every rank."""
-    return sorted(units, key=lambda unit: unit.flats[0].order)
+    return sorted(units, key=attrgetter("order"))
 
 
 def _viewed_by(tensors: Sequence[torch.Tensor], units: Iterable[Unit]) -> list[Unit]:
-    plain = (t for t in tensors if t.layout == torch.strided and not is_placeholder(t))
-    storages = {id(tensor.untyped_storage()) for tensor in plain}
-    return [u for u in units if any(id(flat.whole.storage) in storages for flat in u.flats)]
+    storages = {
+        id(tensor.untyped_storage())
+        for tensor in tensors
+        if tensor.layout is torch.strided and not is_placeholder(tensor)
+    }
+    return [unit for unit in units for flat in unit.flats if id(flat.whole.storage) in storages]

@@ -71,13 +71,22 @@ class MappedBuffer(WholeBuffer):
     ) -> None:
         super().__init__(layout, dtype, device, StoragePool())
         self._shared, self._unbacked = shared, (self.tensor, self.storage, self.views)
+        self._map()
+        self.free()
 
-    @torch.inference_mode(False)
     def allocate(self) -> None:
         if not self.is_allocated:
-            self._view(self._shared.whole().view(self.dtype))
+            self.tensor, self.storage, self.views = self._mapped
+            if self.storage.data_ptr() != self._address:  # as after Tensor.share_memory_()
+                self._map()
             self.is_allocated = True
 
     def free(self) -> None:
         self.tensor, self.storage, self.views = self._unbacked
         self.is_allocated = False
+
+    @torch.inference_mode(False)
+    def _map(self) -> None:
+        self._view(self._shared.whole().view(self.dtype))
+        self._mapped = self.tensor, self.storage, self.views
+        self._address = self.storage.data_ptr()

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from anyzero._torch_private import version
+from anyzero._torch_private import version, versions
 from anyzero.errors import AnyzeroError
 from anyzero.hal.accelerator import StoragePool
 from anyzero.hal.collectives import DONE, Handle
@@ -28,6 +28,8 @@ from anyzero.zero.transport import Transport, as_bytes
 COMPARISONS = 2
 """How often a new flat compares its weights by value. TorchScript, a captured graph or a kernel may
 write to them without taking `.data` in Python, and code that does so does it from the start."""
+
+_address = torch.Tensor.data_ptr
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Flat(ABC):
         self._gathering: Handle = DONE
         self.update: Handle = DONE
         """The last step's work on the shard and the master, which may run on after the step."""
-        self._versions = [version(parameter) for parameter in self.parameters]
+        self._versions = versions(self.parameters)
         self._given_dtypes = [context.given_dtypes.setdefault(p, p.dtype) for p in self.parameters]
         self._empty = whole.tensor.new_empty(0)
 
@@ -123,17 +125,16 @@ class Flat(ABC):
         self.start_gather(needed=True)
         self.wait_for_gather()
         self._is_unsharded = True
-        for position, parameter in enumerate(self.parameters):
-            if not self._has_own_values(position):
-                placeholder.set_values(parameter, self.whole.views[position])
+        parameters, views = self.parameters, self.whole.views
+        for position in self._following():
+            placeholder.set_values(parameters[position], views[position])
 
     def reshard(self) -> None:
         self.adopt_edits()
         self._aliased.clear()
         self._is_unsharded = False
-        for position, parameter in enumerate(self.parameters):
-            if not self._has_own_values(position):
-                placeholder.make_placeholder(parameter, self._empty)
+        for position in self._following():
+            placeholder.make_placeholder(self.parameters[position], self._empty)
 
     def free(self, backward_is_due: bool) -> None:
         self.whole.free()
@@ -190,8 +191,12 @@ class Flat(ABC):
             return self.parameters[position].detach().to(self._transport.device, copy=True)
         return self.assemble(self.weights_of(position))
 
-    def _has_own_values(self, position: int) -> bool:
-        return position in self._summons or position in self.resized
+    def _following(self) -> Sequence[int]:
+        """The positions that are unsharded and resharded with the flat, having no own values."""
+        positions = range(len(self.parameters))
+        if self._summons or self.resized:
+            return [p for p in positions if p not in self._summons and p not in self.resized]
+        return positions
 
     @property
     def has_summons(self) -> bool:
@@ -267,14 +272,13 @@ class Flat(ABC):
 
     def adopt_edits(self) -> None:
         """Keep what was written to unsharded parameters, as by `load_state_dict` or `max_norm`."""
-        if not self._is_unsharded:
+        if not self._is_unsharded or self._is_untouched():
             return
-        for position, parameter in enumerate(self.parameters):
-            view = self.whole.views[position]
+        for position in self._following():
+            parameter, view = self.parameters[position], self.whole.views[position]
             is_edited = version(parameter) != self._versions[position]
             is_edited = is_edited or position in self._aliased
-            is_edited = is_edited or parameter.data_ptr() != view.data_ptr()
-            if is_edited and not self._has_own_values(position):
+            if is_edited or parameter.data_ptr() != view.data_ptr():
                 if (parameter.shape, parameter.dtype) != (view.shape, view.dtype):
                     raise AnyzeroError(
                         f"{self.layout.segments[position].name} changed its shape or dtype in a "
@@ -299,8 +303,22 @@ class Flat(ABC):
         if self._is_unsharded and position not in self._summons:
             placeholder.set_values(self.parameters[position], self.whole.views[position])
 
+    def _is_untouched(self) -> bool:
+        """The usual case, told without a loop in Python."""
+        return (
+            not self._aliased
+            and versions(self.parameters) == self._versions
+            and [*map(_address, self.parameters)] == [*map(_address, self.whole.views)]
+        )
+
+    @torch.no_grad()
     def _adopt(self, position: int) -> None:
-        self.overwrite(position, self.parameters[position].detach().clone())
+        parameter, view = self.parameters[position], self.whole.views[position]
+        if self.resident or _address(parameter) != _address(view) or not parameter.is_contiguous():
+            self.overwrite(position, parameter.detach().clone())
+        else:  # it was written in place, so the whole buffer has the values already
+            self.wait_for_update()
+            self._write_partition(position, view)
 
     def _write_partition(self, position: int, values: torch.Tensor) -> None:
         segment, values = self.layout.segments[position], values.reshape(-1)

@@ -45,6 +45,7 @@ DATA: Any = torch.Tensor.data
 GRAD: Any = torch.Tensor.grad
 """torch's own descriptors, which bypass the properties of `zero/attributes.py`."""
 
+_set_data = DATA.__set__
 _arguments: list[torch.Tensor] = []
 
 
@@ -57,7 +58,7 @@ def set_values(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Make it an ordinary parameter that views `values`."""
     if isinstance(parameter, _Placeholder):
         parameter.__class__ = type(parameter).__bases__[1]
-    DATA.__set__(parameter, values)
+    _set_data(parameter, values)
 
 
 def forget_gradient_node(parameter: nn.Parameter) -> None:

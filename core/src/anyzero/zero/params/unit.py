@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 from enum import Enum, auto
+from operator import attrgetter
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
 from anyzero.zero.params import placeholder
 from anyzero.zero.params.flat import Flat
+
+_is_summoned = attrgetter("is_summoned")
 
 
 class UnitState(Enum):
@@ -36,6 +39,7 @@ class Unit:
         self.flats = flats
         self.state = UnitState.SHARDED
         self.numel = sum(flat.plan.nominal_size for flat in flats)
+        self.order = flats[0].order
         self.is_in_forward = False
         self.nested_with: set[Unit] = set()
         """The units whose modules have run inside or around this one's."""
@@ -47,7 +51,7 @@ class Unit:
 
         One rank may then run its modules alone, so that must not change which gathers come later.
         """
-        return all(flat.is_summoned for flat in self.flats)
+        return all(map(_is_summoned, self.flats))
 
     def start_gather(self) -> None:
         if self.state is UnitState.SHARDED:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 
 import torch
 
@@ -25,7 +26,8 @@ class LocalGradient:
     def __init__(self, layout: Layout, whole: WholeBuffer) -> None:
         self._segments, self._whole = layout.segments, whole
         self.copied: set[int] = set()
-        self.held: dict[int, Term] = {}
+        self.held: dict[int, tuple[torch.Tensor, float]] = {}
+        """Each tensor with its factor."""
         padding = list(layout.padding())
         self._padding = torch.tensor(padding, dtype=torch.int64, device=whole.tensor.device)
 
@@ -37,10 +39,10 @@ class LocalGradient:
         return position not in self.copied and gradient.dtype == self._whole.dtype
 
     def hold(self, position: int, gradient: torch.Tensor, factor: float) -> bool:
-        """Keep the tensor itself, unless it is an unusual one or the parameter has one already."""
-        if position in self.held or not _lies_in_memory(gradient):
+        """Keep the tensor itself, unless it is of a subclass or the parameter has one already."""
+        if position in self.held or type(gradient) is not torch.Tensor:
             return False
-        self.held[position] = Term(self._segments[position].start, gradient, factor)
+        self.held[position] = gradient, factor
         return True
 
     def add(self, position: int, gradient: torch.Tensor, factor: float) -> None:
@@ -52,7 +54,7 @@ class LocalGradient:
         if position in self.copied:
             view.add_(gradient, alpha=factor)
         elif view.dtype == gradient.dtype:
-            torch.mul(gradient, factor, out=view)
+            torch.mul(gradient, _as_tensor(factor, view.dtype), out=view)
         else:
             view.copy_(gradient).mul_(factor)
         self.copied.add(position)
@@ -60,7 +62,7 @@ class LocalGradient:
     def copy_held(self) -> None:
         """Add what is held to the whole buffer, in a few launches however much that is."""
         batches = defaultdict[tuple[float, torch.dtype, bool], _Batch](dict)
-        for position, (_, gradient, factor) in self.held.items():
+        for position, (gradient, factor) in self.held.items():
             batches[factor, gradient.dtype, position in self.copied][position] = gradient
         if batches:
             self._whole.allocate()
@@ -85,12 +87,11 @@ class LocalGradient:
 
     def take_terms(self) -> list[Term]:
         """The gradients in order, each where it lies. What is held must pass `can_be_term`."""
-        terms = self.held | {
-            position: Term(self._segments[position].start, self._whole.views[position])
-            for position in self.copied
-        }
+        for position in [p for p, held in self.held.items() if not _lies_in_memory(held[0])]:
+            self.add(position, *self.held.pop(position))
+        terms = self.held | {position: (self._whole.views[position], 1) for position in self.copied}
         self.clear()
-        return [terms[position] for position in sorted(terms)]
+        return [Term(self._segments[p].start, *terms[p]) for p in sorted(terms)]
 
     def take_whole(self) -> torch.Tensor:
         """The whole buffer, with zeros for what has no gradient."""
@@ -131,7 +132,13 @@ class LocalGradient:
         self._whole.tensor.add_(staged, alpha=factor)
 
 
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _as_tensor(factor: float, dtype: torch.dtype) -> torch.Tensor:
+    """torch takes longer to wrap and convert a number than to multiply a small gradient by it."""
+    return torch.tensor(factor, dtype=torch.promote_types(dtype, torch.float32), device="cpu")
+
+
 def _lies_in_memory(gradient: torch.Tensor) -> bool:
     """Autograd also gives zeros with no memory, and negatives that are not yet worked out."""
-    is_plain = type(gradient) is torch.Tensor and not gradient.is_neg()
-    return is_plain and gradient.is_contiguous() and gradient.data_ptr() != 0
+    return not gradient.is_neg() and gradient.is_contiguous() and gradient.data_ptr() != 0

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Sequence
 from functools import cache, partial
 from typing import Protocol
@@ -76,7 +76,7 @@ class Reducer:
         self._keeps_whole = all(gradient.keeps_whole for gradient in gradients)
         self._by_flat = {gradient.flat: gradient for gradient in gradients}
         self._foreign = ForeignGradients(self._accumulation)
-        self._due: dict[FlatGradient, None] = {}
+        self._due = OrderedDict[FlatGradient, None]()
         self._in_flight = deque[FlatGradient]()
         self._arrived: dict[FlatGradient, set[int]] = {g: set() for g in gradients}
         # A flat is reduced once it has what it had last time. A wrong guess only costs time.
@@ -154,12 +154,17 @@ class Reducer:
         self._finish_in_flight()
         self._is_averaged = True
 
-    def zero_grad(self, only: Collection[torch.Tensor] | None = None) -> None:
-        """Discard the gradients, unless they are part of an accumulation that is under way."""
+    def zero_grad(
+        self, only: Collection[torch.Tensor] | None = None, among: Flat | None = None
+    ) -> None:
+        """Discard the gradients, unless they are part of an accumulation that is under way.
+
+        A caller that comes once for each parameter names its flat, to save searching them all.
+        """
         if self._accumulation.is_mid_accumulation:
             self._drop_new_gradients(only)
             return
-        for gradient in self.gradients:
+        for gradient in self.gradients if among is None else [self._by_flat[among]]:
             if gradient.used or gradient.is_reduced or self._edits:
                 members = enumerate(gradient.flat.parameters)
                 if positions := {i for i, p in members if only is None or p in only}:
@@ -167,7 +172,8 @@ class Reducer:
                     gradient.discard(positions)
                     self._arrived[gradient] -= positions
         self._changes.forget_gradients(only)
-        is_any_left = self._edits or any(g.used or g.is_reduced for g in self.gradients)
+        last_first = reversed(self.gradients)  # since such a caller starts with the first
+        is_any_left = self._edits or any(g.used or g.is_reduced for g in last_first)
         if self.has_gradients and not (is_any_left or self._changes.gradients):
             self.clear()
 
@@ -298,7 +304,8 @@ class Reducer:
         So the host waits for a reduction only once a third flat's worth is needed. Until then the
         next one queues behind it, and the link does not idle between them.
         """
-        for gradient in list(self._due):
+        while self._due:
+            gradient = next(iter(self._due))
             if gradient.has_unreduced:  # another rank may have asked for it first
                 self._finish_in_flight(leaving=0 if gradient.needs_buffer else 1)
                 if not gradient.ask_to_reduce(may_put_off=may_put_off):
