@@ -15,10 +15,12 @@ from anyzero import comm
 from anyzero.comm import process_group, schedulers
 from anyzero.errors import ConfigError
 from tests.support.ranks import run_alone
+from tests.vendors.hpu_stand_in import guess_addresses_as_the_import_does
 
 TORCHS = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"]
 SLURM = "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID SLURM_STEP_TASKS_PER_NODE".split()
 HYDRA = "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS".split()
+CRAY = "PMI_RANK PMI_SIZE PMI_LOCAL_RANK PMI_LOCAL_SIZE".split()
 OPEN_MPI, MVAPICH = (
     [f"{prefix}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
     for prefix in ("OMPI", "MV2")
@@ -99,3 +101,80 @@ def test_a_task_that_slurm_gave_one_device_uses_it(visible, device):
         schedulers.adopt_scheduler_environment(needs_master=True)
         process_group._select_device(accelerator)
     accelerator.set_device.assert_called_once_with(device)
+
+
+def test_crays_variables_are_read_but_not_in_place_of_slurms():
+    cray = variables(CRAY, 1, 2, 1, 2)
+    assert adopted(cray) == ["1", "2", "1", "2", "127.0.0.1"]
+    assert adopted(cray | variables(SLURM, 0, 1, 0, 1)) == adopted(cray)
+    slurm = variables(SLURM, 1, 2, 0, "1(x2)") | {"SLURM_STEP_NODELIST": "a,b"}
+    assert adopted(slurm | variables(CRAY, 1, 2, 0, 1))[-1] == "a"
+
+
+def mpi_of(rank, hosts):
+    world = SimpleNamespace(
+        Get_rank=lambda: rank,
+        Get_size=lambda: len(hosts),
+        allgather=lambda mine: hosts,
+        bcast=lambda mine, root: hosts[root],
+    )
+    return mock.patch.dict(sys.modules, {"mpi4py.MPI": SimpleNamespace(COMM_WORLD=world)})
+
+
+def test_mpi_is_asked_what_its_launcher_does_not_say():
+    env = {"PMIX_RANK": "3", "PALS_RANKID": "3", "PALS_LOCAL_SIZE": "2"}
+    with mock.patch.object(schedulers, "find_spec"):
+        with mpi_of(3, ["a", "b", "a", "b"]):
+            assert adopted(env) == ["3", "4", "1", "2", "a"]
+        with mpi_of(0, ["b"]):  # built for another MPI
+            assert adopted(env) == [None] * 5
+
+
+def start_alone(env):
+    with (
+        mock.patch.dict(os.environ, env, clear=True),
+        mock.patch.object(schedulers, "find_spec", return_value=None),
+    ):
+        schedulers.adopt_scheduler_environment(needs_master=True)
+        schedulers.refuse_ranks_that_would_train_apart()
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"PMIX_RANK": "1"},
+        {"PMIX_RANK": "0", "PALS_RANKID": "0", "PALS_LOCAL_SIZE": "2"},
+        {"FLUX_TASK_RANK": "0", "FLUX_JOB_SIZE": "2"},
+        {"ACME_RANK": "0", "ACME_WORLD_SIZE": "2"},
+        {"PMIX_RANK": "1"} | variables(SLURM, 0, 1, 0, 1),
+    ],
+    ids=" ".join,
+)
+def test_ranks_of_an_unknown_launcher_do_not_train_alone(env):
+    with pytest.raises(ConfigError, match=r"one of several ranks.*RANK=0 and WORLD_SIZE=1"):
+        start_alone(env)
+    start_alone(env | {"RANK": "0", "WORLD_SIZE": "1"})
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_NPROCS": "8", "SLURM_LOCALID": "0"},
+        {"SLURM_ARRAY_TASK_ID": "5", "SLURM_ARRAY_TASK_COUNT": "9"},
+        {"PMIX_RANK": "0", "PALS_RANKID": "0", "PALS_LOCAL_SIZE": "1"},
+        {"LORA_RANK": "8", "BATCH_SIZE": "32", "LOCAL_RANK": "1"},
+    ],
+    ids=" ".join,
+)
+def test_a_job_of_one_process_is_not_taken_for_a_rank(env):
+    start_alone(env)
+
+
+@pytest.mark.parametrize("names", [SLURM, OPEN_MPI], ids=lambda names: names[0])
+def test_the_addresses_that_gaudis_bridge_guesses_are_not_believed(names):
+    env = variables(names, 3, 4, 1, 2) | {"SLURM_STEP_NODELIST": "g[01-02]"}
+    with mock.patch.dict(os.environ, env, clear=True):
+        guess_addresses_as_the_import_does()
+        env = dict(os.environ)
+    with mock.patch.object(schedulers, "find_spec"), mpi_of(3, ["g01", "g01", "g02", "g02"]):
+        assert adopted(env) == ["3", "4", "1", "2", "g01"]

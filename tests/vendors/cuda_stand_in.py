@@ -1,5 +1,6 @@
 """`torch.cuda` and NVML over the simulated device."""
 
+import ctypes
 import os
 import sys
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from anyzero_sim.graphs import SimGraph
 from tests.vendors.cuda_host_build import use_only_given_kernels
 from tests.vendors.forwarding import CudaLike, numbered_handle, stream_class
+from tests.vendors.library import Nccl
 from tests.vendors.stand_in import offer_library, simulator
 
 # What CUDA calls devices 0 to 3, as under CUDA_VISIBLE_DEVICES. The last is a MIG instance of "a".
@@ -36,6 +38,32 @@ class _Runtime:
 
     def cudaHostUnregister(self, address):
         return 713
+
+
+class Pinning:
+    """What is pinned, and how much memory that takes."""
+
+    def __init__(self, accelerator):
+        self.registered, self.cached_bytes = {}, 0
+        allocate = accelerator.allocate_pinned
+
+        def allocate_a_power_of_two(shape, dtype):
+            tensor = allocate(shape, dtype)
+            self.cached_bytes += 1 << (tensor.nbytes - 1).bit_length()
+            return tensor
+
+        accelerator.allocate_pinned, accelerator.module.cudart = (
+            allocate_a_power_of_two,
+            lambda: self,
+        )
+
+    def cudaHostRegister(self, address, size, flags):
+        self.registered[address] = size
+        return 0
+
+    def cudaHostUnregister(self, address):
+        ctypes.memset(address, 0, self.registered.pop(address))  # it must still be mapped
+        return 0
 
 
 class CudaStandIn(CudaLike):
@@ -151,7 +179,7 @@ def create():
     """STAND_IN_BUILD may be "hip", and STAND_IN_NVML "no driver" or "no package"."""
     module = CudaStandIn(simulator(), major=int(os.environ.get("STAND_IN_MAJOR", 9)))
     use_only_given_kernels("anyzero_cuda")
-    offer_library("nccl")
+    offer_library("nccl", Nccl)
     dist.is_nccl_available = lambda: True
     setattr(torch.version, os.environ.get("STAND_IN_BUILD", "cuda"), "7.1")
     nvml = {"": NvmlStandIn(), "no driver": NvmlWithoutDriver(), "no package": None}

@@ -1,7 +1,9 @@
 """The Gaudi bridge, after release 1.19 of HabanaAI/gaudi-pytorch-bridge."""
 
 import os
+import runpy
 from types import SimpleNamespace
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -12,7 +14,13 @@ from tests.vendors.forwarding import (
     define_operator,
     event_over_simulator,
 )
-from tests.vendors.stand_in import Library, install_modules, offer_library, simulator
+from tests.vendors.stand_in import (
+    Library,
+    install_modules,
+    offer_library,
+    refuse_helper_threads,
+    simulator,
+)
 
 _ADAMW = (
     "hpu::optimizer_adamw(Tensor[] gradient_vec, Tensor(a!)[] weight_vec, "
@@ -78,6 +86,10 @@ class EagerHpu(Common):
 
 
 class LazyHpu(EagerHpu):
+    def stream(self, stream):
+        refuse_helper_threads()  # all threads share one current stream
+        return super().stream(stream)
+
     def HPUGraph(self):
         return self._sim.SimGraph()
 
@@ -122,6 +134,55 @@ def _choose_card_as_the_import_does():
         os.environ.setdefault("HLS_MODULE_ID", modules[rank])
 
 
+def guess_addresses_as_the_import_does():
+    names = {"RANK": "RANK", "WORLD_SIZE": "SIZE", "LOCAL_RANK": "LOCAL_RANK"}
+    if os.environ.keys() >= names.keys():
+        return
+    if "OMPI_COMM_WORLD_RANK" in os.environ:
+        os.environ.update(
+            {name: os.environ[f"OMPI_COMM_WORLD_{end}"] for name, end in names.items()}
+        )
+    os.environ.setdefault("MASTER_ADDR", "localhost")
+    os.environ.setdefault("MASTER_PORT", "12345")
+
+
+class SharedWeight(torch.nn.Parameter):
+    """What lazy mode makes of a parameter that is read from its module."""
+
+    db: ClassVar[dict] = {}
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func.__name__ == "__set__" and getattr(args[1], "device", None) not in (
+            None,
+            args[0].device,
+        ):
+            raise AttributeError("the wrapper has no attribute 'change_device_placement'")
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+def _share_weights():
+    """With the bridge's own code, where a checkout is named."""
+    name = "habana_frameworks.torch.core.weight_sharing"
+    if checkout := os.environ.get("GAUDI_BRIDGE_SOURCE"):
+        members = runpy.run_path(f"{checkout}/python_packages/{name.replace('.', '/')}.py")
+        members["enable_weight_sharing"]()
+        install_modules({name: {"HabanaParameterWrapper": members["HabanaParameterWrapper"]}})
+        return
+    read = torch.nn.Module.__getattr__
+
+    def read_and_wrap(module, attribute):
+        value, seen = read(module, attribute), vars(module).setdefault("checked_parameters", set())
+        if attribute not in seen and type(value) is torch.nn.Parameter:
+            value.__class__ = SharedWeight
+        seen.add(attribute)
+        return value
+
+    torch.nn.Module.__getattr__ = read_and_wrap
+    install_modules({name: {"HabanaParameterWrapper": SharedWeight}})
+
+
 def _narrow_init_process_group():
     start = dist.init_process_group
 
@@ -144,7 +205,10 @@ def create(lazy=False, model="GAUDI2"):
             "habana_frameworks.torch.utils.internal": {"is_lazy": lambda: lazy},
         }
     )
+    guess_addresses_as_the_import_does()
     _choose_card_as_the_import_does()
+    if lazy:
+        _share_weights()
     define_operator(LAZY_ADAMW if lazy else EAGER_ADAMW, _adamw)
     torch._dynamo.register_backend(lambda graph, inputs: graph, name="hpu_backend")
     offer_library("hccl", Hccl)

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.vendors.stand_in import simulator
+from tests.vendors.stand_in import refuse_helper_threads, simulator
 
 WITHOUT = "streams,pinning,fp64,graphs"
 
@@ -15,6 +15,7 @@ class Mps:
         return 1
 
     def synchronize(self):
+        refuse_helper_threads()
         self._sim.synchronize()
 
     def manual_seed(self, seed):
@@ -64,6 +65,23 @@ def _forbid_resizing():
         return resize(storage, size)
 
     torch.UntypedStorage.resize_ = resize_only_on_the_host
+
+
+def _forbid_unawaited_uploads():
+    """Metal reads the host's memory later, and nothing keeps that memory alive until it has."""
+    to, copy = torch.Tensor.to, torch.Tensor.copy_
+
+    def check(source, result, options):
+        is_upload = source.is_cpu and not result.is_cpu
+        assert not (is_upload and options.get("non_blocking")), "its source may be freed too soon"
+        return result
+
+    torch.Tensor.to = lambda self, *args, **options: check(
+        self, to(self, *args, **options), options
+    )
+    torch.Tensor.copy_ = lambda self, source, **options: check(
+        source, copy(self, source, **options), options
+    )
 
 
 def create(macos=(15, 0)):

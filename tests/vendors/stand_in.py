@@ -17,6 +17,7 @@ import inspect
 import os
 import sys
 import tempfile
+import threading
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -38,6 +39,7 @@ __all__ = [
     "offer_library",
     "parameters_of",
     "public_names",
+    "refuse_helper_threads",
     "simulator",
 ]
 
@@ -125,6 +127,12 @@ def _take_a_seat(meeting, ranks):
 
 def _train(accelerator, recipes):
     return [train_each(recipe, [3]) for recipe in recipes]
+
+
+def refuse_helper_threads():
+    """For a device that only the training thread may use, or autograd's while that one waits."""
+    name = threading.current_thread().name
+    assert name == "MainThread" or name.startswith("Dummy"), f"the thread {name} used the device"
 
 
 def install_modules(modules):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from anyzero_sim.graphs import SimGraph
 from tests.vendors.cuda_host_build import use_only_given_kernels
 from tests.vendors.forwarding import CudaLike, numbered_handle, stream_class
+from tests.vendors.library import Nccl
 from tests.vendors.stand_in import install_modules, offer_library, simulator
 
 QUEUE_VARIABLE = "STAND_IN_SYCL_QUEUE"
@@ -93,7 +94,7 @@ class XpuStandIn(OldXpuStandIn):
 def create():
     """STAND_IN_XPU may be "integrated"."""
     module = XpuStandIn(simulator(), os.environ.get("STAND_IN_XPU") == "integrated")
-    offer_library("xccl")
+    offer_library("xccl", Nccl)
     dist.is_xccl_available = lambda: True
     torch.version.xpu = "20250302"
     return _over(module)

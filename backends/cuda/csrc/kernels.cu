@@ -22,9 +22,16 @@ struct Thread {
   ANYZERO_DEVICE static float expm1(float x) { return expm1f(x); }
 };
 
-// Without __grid_constant__, each thread would copy the groups in order to index them.
+// Without __grid_constant__, each thread copies the groups in order to index them. GPUs before
+// sm_70, which nvcc 12 still builds for, have no such thing.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#define ANYZERO_IN_PLACE
+#else
+#define ANYZERO_IN_PLACE __grid_constant__
+#endif
+
 template <class Work>
-__global__ void __launch_bounds__(kBlockThreads) run(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(kBlockThreads) run(const ANYZERO_IN_PLACE Work work) {
   work(Thread());
 }
 

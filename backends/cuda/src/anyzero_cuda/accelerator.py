@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from anyzero.errors import AcceleratorError
 from anyzero.hal.accelerator import Accelerator
+from anyzero.hal.collectives import Collectives, TorchCollectives
 from anyzero.hal.ops import CMakeBuild, OpBuilder
 from anyzero_cuda import affinity, builders, facts, nvml, visibility
 from anyzero_cuda.visibility import is_rocm
@@ -24,6 +25,7 @@ class CudaAccelerator(Accelerator):
         super().__init__(device_type, module)
         self._kernels = builders.kernels_for(device_type, module)
         self._bound_near: int | None = None
+        self._pinned_on: dict[int, int] = {}
 
     def set_device(self, device_index: int) -> None:
         super().set_device(device_index)
@@ -60,10 +62,15 @@ class CudaAccelerator(Accelerator):
         if status:  # torch blames the next launch for it, so that must not be the caller's
             with suppress(RuntimeError):
                 torch.ones(1, device=self.device_type)
+        else:
+            self._pinned_on[address] = self.current_device()
         return status == 0
 
     def unregister_host_memory(self, address: int) -> None:
-        if status := int(self.module.cudart().cudaHostUnregister(address)):
+        # Any thread may drop the last reference, and one with no device would open GPU 0.
+        with self.module.device(self._pinned_on.pop(address, self.current_device())):
+            status = int(self.module.cudart().cudaHostUnregister(address))
+        if status:
             raise AcceleratorError(f"Unpinning {address:#x} failed with CUDA error {status}.")
 
     def default_generator(self, device_index: int) -> torch.Generator:
@@ -97,6 +104,14 @@ class CudaAccelerator(Accelerator):
 
     def collectives_library(self) -> str | None:
         return "nccl" if dist.is_nccl_available() else None  # torch's name for RCCL too
+
+    def library_needs_device(self) -> bool:
+        return True
+
+    def create_collectives(self) -> Collectives:
+        if self.communication_backend_name() == "nccl":
+            return TorchCollectives(stream_ordered=True)
+        return super().create_collectives()
 
     def facts(self) -> dict[str, str]:
         return facts.gather(self._kernels)

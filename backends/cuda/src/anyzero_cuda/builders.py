@@ -31,7 +31,9 @@ class AdamBuilder(WithKernels, ops.AdamBuilder):
     """The builder of Adam's step, in CUDA or from torch's fused operator under ROCm."""
 
     def load_native(self) -> ops.AdamOp:
-        return ops.TorchFusedAdam() if is_rocm() else ops.PointerAdam(self.kernels)
+        if is_rocm():
+            return ops.TorchFusedAdam(honours_found_inf=True)
+        return ops.PointerAdam(self.kernels)
 
 
 class LionBuilder(WithKernels, ops.LionBuilder):

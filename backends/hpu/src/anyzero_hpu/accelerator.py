@@ -64,6 +64,9 @@ class HpuAccelerator(Accelerator):
         """Lazy mode keeps one current stream for all threads."""
         return not self._is_lazy
 
+    def prepare_parameter(self, module: torch.nn.Module, name: str, parameter: Any) -> None:
+        bridge.stop_sharing_weight(module, name, parameter)
+
     def current_stream(self, device_index: int | None = None) -> Any:
         return self.module.current_stream()
 

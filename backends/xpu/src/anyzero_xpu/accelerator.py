@@ -15,6 +15,7 @@ from torch.profiler import itt
 
 from anyzero.errors import warn
 from anyzero.hal.accelerator import Accelerator
+from anyzero.hal.collectives import Collectives, TorchCollectives
 from anyzero.hal.ops import CMakeBuild, OpBuilder
 from anyzero_xpu import builders, ipex, visibility
 
@@ -97,6 +98,14 @@ class XpuAccelerator(Accelerator):
 
     def collectives_library(self) -> str | None:
         return self._library
+
+    def library_needs_device(self) -> bool:
+        return self._library == "xccl"
+
+    def create_collectives(self) -> Collectives:
+        if self.communication_backend_name() == "xccl":
+            return TorchCollectives(stream_ordered=True)
+        return super().create_collectives()
 
     def facts(self) -> dict[str, str]:
         devices = [self._properties(index) for index in range(self.device_count())]

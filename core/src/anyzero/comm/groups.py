@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from anyzero.comm.operation import Operation, Work
+from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.collectives.interface import Group
 
 
@@ -22,6 +23,9 @@ def barrier(
 ) -> Work | None:
     call = Operation("barrier", group, async_op, **logging)
     limit = {"timeout": timeout} if timeout else {}  # older releases of torch take none
+    accelerator = get_accelerator()
+    if device_ids is None and accelerator.library_needs_device() and not call.takes_host_tensors():
+        device_ids = [accelerator.current_device()]
     return call.run(lambda: dist.barrier(group, True, device_ids, **limit))
 
 

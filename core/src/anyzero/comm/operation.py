@@ -114,6 +114,9 @@ class Operation:
     def is_on_gloo(self, staged: torch.Tensor) -> bool:
         return self._libraries.get(staged.device.type) == "gloo"
 
+    def takes_host_tensors(self) -> bool:
+        return "cpu" in self._libraries
+
     def corrections(self, staged: torch.Tensor) -> Collectives | None:
         """The backend's own collectives, if they mend calls that its library gets wrong."""
         return None if staged.is_cpu else _corrections()
@@ -135,7 +138,7 @@ class Operation:
     def _place_for(self, tensor: torch.Tensor) -> torch.device:
         if self._libraries.get(tensor.device.type, "gloo") != "gloo":
             return tensor.device
-        if "cpu" in self._libraries:  # gloo has only a few of its calls for any other device
+        if self.takes_host_tensors():  # gloo has only a few of its calls for any other device
             return torch.device("cpu")
         return torch.device(get_accelerator().current_device_name())
 

@@ -1,15 +1,17 @@
 """Start the default process group, or adopt the one that exists."""
 
-import atexit
 import os
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlparse
 
+import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
+from anyzero.comm._torch_private import timeouts_of
+from anyzero.comm.exiting import Departures, departures_for, guard_exit, is_guarded
 from anyzero.comm.schedulers import (
     adopt_scheduler_environment,
     integer,
@@ -21,6 +23,7 @@ from anyzero.hal.accelerator import Accelerator, get_accelerator
 from anyzero.hal.accelerator.interface import device_for
 from anyzero.hal.collectives.interface import collective_timeout, set_collective_timeout
 from anyzero.hal.plugins.selection import VARIABLE, selected_backend
+from anyzero.mesh._torch_private import store_of
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.store_client import SilentStoreError, connect_within
 from anyzero.mesh.store_server import turn_away_strays
@@ -30,6 +33,7 @@ LAUNCHER_PORT_VARIABLE = "ANYZERO_LAUNCHER_PORT"
 _SECONDS_BETWEEN_LOOKS = 2.0  # seldom, since the thread competes with training
 
 _has_no_launcher = False  # then LOCAL_RANK is our own, and the script chooses the device
+_has_given_timeout = False  # then an adopted group's own does not count
 
 
 def init_distributed(
@@ -47,15 +51,19 @@ def init_distributed(
 
     Under a launcher, `srun` or `mpirun` the group spans its ranks. Under plain `python` it has one.
     """
-    global _has_no_launcher
+    global _has_no_launcher, _has_given_timeout
     if timeout:
         set_collective_timeout(timeout)
-    accelerator = get_accelerator()
+        _has_given_timeout = True
+    # Before there is an accelerator, whose vendor's package may set these variables to guesses.
     if auto_mpi_discovery and rank < 0:
         adopt_scheduler_environment(needs_master=not (init_method or dist.is_initialized()))
-    if "LOCAL_RANK" in os.environ and not _has_no_launcher:
+    accelerator = get_accelerator()
+    has_selected = "LOCAL_RANK" in os.environ and not _has_no_launcher
+    if has_selected:
         _select_device(accelerator)
     if dist.is_initialized():
+        _adopt_group()
         return
     if dist_init_required is False:
         raise ConfigError(
@@ -63,13 +71,14 @@ def init_distributed(
             "Leave it out, or call torch.distributed.init_process_group first."
         )
     backend = dist_backend or accelerator.communication_backend_name()
+    if world_size < 0 or (world_size == 1 and init_method is None):
+        refuse_ranks_that_would_train_apart()
     world_size = integer("WORLD_SIZE", 1) if world_size < 0 else world_size
     rank = integer("RANK", 0 if world_size == 1 else -1) if rank < 0 else rank
     if not 0 <= rank < world_size:
         raise ConfigError(f"RANK must be set, from 0 to {world_size - 1}. torchrun sets it.")
-    store = None
+    store, departures = None, None
     if init_method is None and world_size == 1:
-        refuse_ranks_that_would_train_apart()
         store = dist.HashStore()  # type: ignore[attr-defined]  # a lone rank needs no port
         _has_no_launcher |= "LOCAL_RANK" not in os.environ
         os.environ.setdefault("LOCAL_RANK", "0")
@@ -80,10 +89,12 @@ def init_distributed(
                 "Use `anyzero launch` or torchrun, or set it to the address of rank 0's host."
             )
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    store = store or _meet(init_method or "env://", rank, world_size)
-    dist.init_process_group(backend, None, collective_timeout(), world_size, rank, store)
+    if store is None:
+        store, departures = _meet(init_method or "env://", backend, rank, world_size)
+    binding = _binding(accelerator, backend) if has_selected and world_size > 1 else {}
+    dist.init_process_group(backend, None, collective_timeout(), world_size, rank, store, **binding)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
-    atexit.register(_destroy_group)
+    guard_exit(departures, is_ours=True)
 
 
 def require_one_backend(coordinator: Coordinator) -> None:
@@ -99,7 +110,9 @@ def require_one_backend(coordinator: Coordinator) -> None:
         )
 
 
-def _meet(init_method: str, rank: int, world_size: int) -> Any:
+def _meet(
+    init_method: str, backend: str, rank: int, world_size: int
+) -> tuple[Any, Departures | None]:
     port = str(urlparse(init_method).port or os.environ.get("MASTER_PORT"))
     if os.environ.get(LAUNCHER_PORT_VARIABLE, port) != port:
         # The script chose a port of its own, so rank 0 must serve it, and not the launcher.
@@ -107,8 +120,10 @@ def _meet(init_method: str, rank: int, world_size: int) -> Any:
     # Before there is a group: two vendors' libraries would wait for each other until the timeout.
     store = _open_store(init_method, rank, world_size)
     store.set_timeout(collective_timeout())
+    # Before the exchange, so that every rank is watching by the time that any could raise.
+    departures = departures_for(backend, store, rank, world_size)
     require_one_backend(Coordinator.on_store(store, rank, world_size))
-    return dist.PrefixStore("default_pg", store)  # type: ignore[attr-defined]
+    return dist.PrefixStore("default_pg", store), departures  # type: ignore[attr-defined]
 
 
 def _open_store(init_method: str, rank: int, world_size: int) -> Any:
@@ -137,7 +152,21 @@ def _select_device(accelerator: Accelerator) -> None:
     accelerator.set_device(device_for(accelerator, local_rank, local_ranks))
 
 
-def _destroy_group() -> None:
-    # A group whose threads outlive the interpreter can abort the process as it exits.
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _binding(accelerator: Accelerator, backend: str) -> dict[str, Any]:
+    """What tells the library this rank's device, so that a barrier does not guess another."""
+    hangs_if_bound = torch.__version__.startswith("2.7.0")
+    is_needed = accelerator.library_needs_device() and backend == accelerator.collectives_library()
+    if hangs_if_bound or not is_needed:
+        return {}
+    return {"device_id": accelerator.device(accelerator.current_device())}
+
+
+def _adopt_group() -> None:
+    """Take on a default group that the script has made."""
+    if is_guarded():
+        return
+    world: Any = dist.group.WORLD
+    if not _has_given_timeout:  # never a shorter one: NCCL's default is ten minutes
+        set_collective_timeout(max([collective_timeout(), *timeouts_of(world)]))
+    place = dist.get_rank(), dist.get_world_size()
+    guard_exit(departures_for(dist.get_backend_config(), store_of(world), *place), is_ours=False)

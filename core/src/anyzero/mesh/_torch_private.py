@@ -1,11 +1,30 @@
 """The private torch names that the mesh relies on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from torch.distributed.distributed_c10d import _get_process_group_store as store_of
 from torch.distributed.distributed_c10d import _world
 
-__all__ = ["known_groups", "store_of"]
+__all__ = ["known_groups", "store_of", "without_splitting"]
 
 
 def known_groups() -> int:
     """How many process groups this rank is in."""
     return len(_world.pg_names)
+
+
+@contextmanager
+def without_splitting() -> Iterator[None]:
+    """Have `new_group` need only the new group's own ranks.
+
+    While the default group is bound to a device, torch makes each group by splitting the default
+    one's communicator, and waits for every rank of the world to join in.
+    """
+    world: Any = _world.default_pg
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device

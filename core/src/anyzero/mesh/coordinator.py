@@ -17,6 +17,7 @@ from anyzero.hal.collectives.interface import Group
 from anyzero.hal.host import address_towards, this_host
 from anyzero.mesh._torch_private import store_of
 from anyzero.mesh.store_channel import StoreChannel
+from anyzero.mesh.store_client import tcp_store_of
 from anyzero.mesh.store_server import serving_briefly
 
 _CONNECT_TIMEOUT = timedelta(seconds=5)
@@ -196,12 +197,9 @@ def _with_own_store(coordinator: Coordinator, store: Any) -> Coordinator:
     It is for a group without the job's rank 0, which may finish first and take the job's store
     with it. If a rank cannot reach the new store, all stay with the job's.
     """
-    shared = store
-    while hasattr(shared, "underlying_store"):
-        shared = shared.underlying_store
-    own, offer = None, None
+    shared, own, offer = tcp_store_of(store), None, None
     with ExitStack() as open_port:
-        if coordinator.rank == 0 and isinstance(shared, TCPStore):
+        if coordinator.rank == 0 and shared is not None:
             with suppress(OSError, dist.DistError):
                 own = open_port.enter_context(serving_briefly(address_towards(shared.host)))
                 offer = own.host, own.port, this_host().network

@@ -55,6 +55,18 @@ def connect_within(seconds: float, connect: Callable[[], Any]) -> Any:
     return _await_answer(answers, lambda: seconds)
 
 
+def tcp_store_of(store: Any) -> Any:
+    """The TCP store under any prefixes, or `None` if it is of another kind."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store if isinstance(store, dist.TCPStore) else None  # type: ignore[attr-defined]
+
+
+def own_connection(store: Any) -> Any:
+    """The same store, which another thread's blocking call cannot hold up, where torch can."""
+    return store.clone() if tcp_store_of(store) and hasattr(store, "clone") else store
+
+
 def _start_caller() -> _Calls:
     """A thread that makes the calls that it is given, until it is given `None`."""
     calls = _Calls()

@@ -27,10 +27,24 @@ def replace_file(path: Path, content: bytes, temporary_prefix: str) -> None:
     try:
         with new_file(temporary) as file:
             file.write(content)
-        temporary.replace(path)
+        rename(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
     sync_folder(path.parent)
+
+
+def rename(temporary: Path, path: Path) -> None:
+    try:
+        temporary.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP):
+            raise
+        raise OSError(
+            error.errno,
+            f"The file system at {path.parent} cannot rename a file, which is how a save becomes "
+            "whole at one stroke. Mounts of object stores, such as Mountpoint for S3, often "
+            "cannot. Save to a disk, and copy the folder from there.",
+        ) from error
 
 
 def make_folder(folder: Path) -> None:

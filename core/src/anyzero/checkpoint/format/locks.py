@@ -71,7 +71,7 @@ def _make_lock(folder: Path, generation: str, held: ExitStack) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
     file.write(_host())
     file.flush()
-    unnamed.replace(lock_path(folder, generation))
+    durable.rename(unnamed, lock_path(folder, generation))
 
 
 def is_running(folder: Path, generation: str, files: Sequence[Path]) -> bool:

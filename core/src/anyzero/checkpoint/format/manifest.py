@@ -202,10 +202,14 @@ def parse(text: str, folder: Path) -> Manifest:
 
 
 def generation_in(folder: Path) -> str:
-    """That of the folder's checkpoint. We write it first, so the rest need not be parsed."""
-    with _verified(folder) as file:
-        match = _GENERATION_FIRST.match(file.read(64))
-    return match[1].decode() if match else read(folder).generation
+    """That of the folder's checkpoint, or `FileNotFoundError` if it has none."""
+    try:
+        with _verified(folder) as file:  # we write it first, so the rest need not be parsed
+            match = _GENERATION_FIRST.match(file.read(64))
+        return match[1].decode() if match else read(folder).generation
+    except DamageError:
+        (folder / NAME).stat()
+        raise
 
 
 @contextmanager

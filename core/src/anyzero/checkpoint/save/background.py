@@ -16,8 +16,10 @@ from anyzero._text import log_line
 from anyzero.checkpoint.failures import failing_together
 from anyzero.checkpoint.format.ranges import TensorRange
 from anyzero.checkpoint.save.writer import Writer
+from anyzero.comm.exiting import unfinished_work
 from anyzero.errors import CheckpointError
-from anyzero.zero.offload.staging import fresh_pages
+from anyzero.hal.accelerator import get_accelerator
+from anyzero.zero.offload.staging import fresh_pages, pinned_pages
 
 _ALIGNMENT, _COPY_BYTES = 64, 64 << 20
 _unreported: set["BackgroundSaver"] = set()
@@ -72,7 +74,8 @@ class BackgroundSaver:
         """
         sizes = [each.byte_count + -each.byte_count % _ALIGNMENT for each in ranges]
         if sum(sizes) > len(self._buffer):
-            self._buffer = fresh_pages(sum(sizes) * 9 // 8)  # room to grow is free until written
+            self._buffer = self._buffer.new_empty(0)  # so that the two are never held at once
+            self._buffer = _new_buffer(sum(sizes))
         copies = []
         for live, room in zip(ranges, self._buffer[: sum(sizes)].split(sizes), strict=True):
             copy = live._replace(
@@ -115,6 +118,13 @@ class BackgroundSaver:
             raise CheckpointError(f"A save in the background failed. {failure}") from failure
 
 
+def _new_buffer(nbytes: int) -> torch.Tensor:
+    """Pinned if it can be, since training waits for the copy."""
+    pinned = pinned_pages(get_accelerator(), nbytes)
+    # Unpinned, room to grow is free until it is written.
+    return fresh_pages(nbytes * 9 // 8) if pinned is None else pinned
+
+
 def _read(values: torch.Tensor, start: int, span: slice) -> torch.Tensor:
     return values[span.start - start : span.stop - start]
 
@@ -146,4 +156,5 @@ def _fail(message: str) -> None:
         os._exit(1)
 
 
+unfinished_work.append(join_all)
 os.register_at_fork(after_in_child=_unreported.clear)  # the threads stay with the parent

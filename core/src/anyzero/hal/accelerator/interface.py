@@ -104,6 +104,9 @@ class Accelerator:
         """Whether another thread may use the device while the training thread does."""
         return True
 
+    def prepare_parameter(self, module: torch.nn.Module, name: str, parameter: Any) -> None:
+        """Undo what the vendor's package does to a parameter, if it would get in ZeRO's way."""
+
     # Streams and events. A device that has none gets null ones that work.
 
     def has_streams(self) -> bool:
@@ -222,6 +225,10 @@ class Accelerator:
     def communication_backend_name(self) -> str:
         """What the process group runs on."""
         return self._usable_library() or "gloo"
+
+    def library_needs_device(self) -> bool:
+        """Whether the library guesses a rank's device unless the process group has `device_id`."""
+        return False
 
     def default_bucket_size(self) -> int:
         """The elements in a bucket of gradients, where the config gives no size."""

@@ -105,10 +105,13 @@ class Construction:
         return start_and_note
 
     def _adopt(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        if parameter is None or owner_of(parameter) or not _has_dense_values(parameter):
+        if parameter is None:
+            return
+        transport = self._transport
+        transport.accelerator.prepare_parameter(module, name, parameter)
+        if owner_of(parameter) or not _has_dense_values(parameter):
             return
         name = f"{type(module).__name__}.{name}"
-        transport = self._transport
         shard = EarlyShard(
             parameter, name, transport, transport.mesh.everyone, self._allocate, self.open
         )

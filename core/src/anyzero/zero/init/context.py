@@ -92,6 +92,10 @@ class Init(ContextDecorator):
 
 
 def finish_construction(model: nn.Module) -> None:
-    """Inside `zero.Init`, take the model to be complete. Collective."""
+    """Take the model to be complete, even inside `zero.Init`. Collective."""
+    prepare = get_accelerator().prepare_parameter
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            prepare(module, name, parameter)
     for construction in filter(None, Init._active):
         construction.finish(model)

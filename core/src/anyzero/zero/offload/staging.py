@@ -1,7 +1,9 @@
 """Host buffers that both a device's copy engine and direct I/O can use."""
 
 import mmap
+import os
 import threading
+import weakref
 from contextlib import suppress
 
 import torch
@@ -36,6 +38,8 @@ class Staging:
         return self._memory[:nbytes].view(dtype)
 
     def _pinned_pages(self, nbytes: int) -> torch.Tensor:
+        if (memory := pinned_pages(self._accelerator, nbytes)) is not None:
+            return memory
         memory = self._accelerator.pin_empty(nbytes, dtype=torch.uint8)
         if memory.data_ptr() % mmap.PAGESIZE:  # asking for more at once could double the size
             memory = self._accelerator.pin_empty(nbytes + mmap.PAGESIZE, dtype=torch.uint8)
@@ -51,16 +55,58 @@ class PerThread(threading.local):
 
 @torch.inference_mode(False)
 def fresh_pages(nbytes: int) -> torch.Tensor:
-    """Huge ones if there are any: they fault in faster, and a disk takes them in fewer requests."""
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    return torch.frombuffer(_map_pages(nbytes), dtype=torch.uint8)
+
+
+@torch.inference_mode(False)
+def pinned_pages(accelerator: Accelerator, nbytes: int) -> torch.Tensor | None:
+    """Fresh pages that stay pinned while any tensor views them, or `None` if the device cannot.
+
+    torch's own pinned memory comes in powers of two, and so may take twice what was asked for.
+    """
+    if not nbytes or not accelerator.has_pinned_memory():
+        return None
+    alignment = max(accelerator.pin_memory_alignment(), mmap.PAGESIZE)
+    size = nbytes + -nbytes % alignment
+    memory = _map_pages(size + alignment - mmap.PAGESIZE)
+    with suppress(AttributeError, OSError):  # or each worker of a data loader would get a copy
+        memory.madvise(mmap.MADV_DONTFORK)
+    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % alignment
+    view = memoryview(memory)[start : start + nbytes]
+    pages = torch.frombuffer(view, dtype=torch.uint8)
+    if not accelerator.register_host_memory(pages.data_ptr(), size):
+        return None
+    weakref.finalize(
+        view, _unpin, accelerator, memory, pages.data_ptr(), os.getpid()
+    ).atexit = False
+    return pages
 
 
 def host_memory(
     accelerator: Accelerator, length: int, dtype: torch.dtype, pinned: bool
 ) -> torch.Tensor:
-    if pinned:
+    if not pinned:
+        return torch.empty(length, dtype=dtype, device="cpu")
+    if (pages := pinned_pages(accelerator, length * dtype.itemsize)) is None:
         return accelerator.pin_empty(length, dtype=dtype)
-    return torch.empty(length, dtype=dtype, device="cpu")
+    return pages.view(dtype)
+
+
+def _map_pages(nbytes: int) -> mmap.mmap:
+    """Huge ones if there are any: they fault in faster, and a disk takes them in fewer requests."""
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _unpin(accelerator: Accelerator, memory: mmap.mmap, address: int, owner: int) -> None:
+    """`memory` is kept mapped until this has run."""
+    if os.getpid() == owner:
+        accelerator.unregister_host_memory(address)
+    else:
+        _parents_pages.append(memory)
+
+
+_parents_pages: list[mmap.mmap] = []
+"""A forked child has none of these pages. To unmap them would hit what it has put there since."""

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from anyzero._torch_private import storage_users
-from anyzero.hal.accelerator import Accelerator
-from anyzero.zero.offload.staging import host_memory
+from anyzero.hal.accelerator import Accelerator, StoragePool
 
 _DATA: Any = torch.Tensor.data  # a parameter's own `.data` would count as a possible write
 
@@ -50,7 +50,7 @@ class StateOffloader:
             if not tensor.is_cpu and tensor.untyped_storage().nbytes():
                 by_storage[tensor.untyped_storage()].append(tensor)
         for storage, viewers in by_storage.items():
-            on_host = host_memory(self._accelerator, storage.nbytes(), torch.uint8, pinned)
+            on_host = self._host_bytes(storage.nbytes(), pinned)
             offloaded = _Offloaded(
                 storage, on_host, [(tensor, _DATA.__get__(tensor)) for tensor in viewers]
             )
@@ -64,7 +64,7 @@ class StateOffloader:
                 )
             # A graph or a state dict that still views the memory keeps it.
             if storage_users(storage) <= len(viewers) + 1:
-                storage.resize_(0)
+                self._pool.discard(storage)
             self._offloaded.setdefault(state, []).append(offloaded)
 
     def reload_before(self, module: torch.nn.Module, state: State) -> None:
@@ -84,10 +84,21 @@ class StateOffloader:
         """Forget what is still offloaded, which will not be needed again."""
         self._offloaded.clear()
 
+    @cached_property
+    def _pool(self) -> StoragePool:
+        """Not every device's storages can be resized."""
+        return self._accelerator.create_storage_pool()
+
+    def _host_bytes(self, nbytes: int, pinned: bool) -> torch.Tensor:
+        if pinned:  # from torch's cache, since to pin anew each time would cost more than it saves
+            return self._accelerator.pin_empty(nbytes, dtype=torch.uint8)
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
     @torch.inference_mode(False)
     def _restore(self, offloaded: _Offloaded) -> None:
-        offloaded.storage.resize_(offloaded.on_host.nbytes)
-        _bytes_of(offloaded.storage).copy_(offloaded.on_host)
+        if not offloaded.storage.nbytes():
+            self._pool.allocate(offloaded.storage, offloaded.on_host.nbytes)
+        _bytes_of(offloaded.storage)[: offloaded.on_host.nbytes].copy_(offloaded.on_host)
         for tensor, data in offloaded.aliases:
             tensor.data = data
 

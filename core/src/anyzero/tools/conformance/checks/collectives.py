@@ -53,13 +53,18 @@ def _run_all(subject: Subject, member: str) -> str:
     return f"{len(forms)} calls in {', '.join(dtypes)}"
 
 
-@checks.add("setup", "collectives_library communication_backend_name create_collectives")
+@checks.add(
+    "setup",
+    "collectives_library communication_backend_name library_needs_device create_collectives",
+)
 def setup(subject: Subject) -> str:
     subject.join()
     library = subject.accelerator.communication_backend_name()
     expect_equal("communication_backend_name", dist.get_world_size(), subject.ranks, "ranks met:")
     own = subject.accelerator.collectives_library()
     expect("collectives_library", library in (own, "gloo"), f"is {own!r}, but {library} is in use")
+    needs_device = subject.accelerator.library_needs_device()
+    expect("library_needs_device", isinstance(needs_device, bool), f"returned {needs_device!r}")
     collectives = subject.accelerator.create_collectives()
     is_right = isinstance(collectives, Collectives)
     expect("create_collectives", is_right, f"returned {collectives!r}, which is no Collectives")

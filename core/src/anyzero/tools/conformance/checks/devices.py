@@ -109,6 +109,16 @@ def visibility(subject: Subject) -> None:
             expect(member, is_whole, f"set {name} to {given[name]!r} for the devices {ids}")
 
 
+@checks.add("parameters", "prepare_parameter", "devices.placement")
+def parameters(subject: Subject) -> None:
+    layer = torch.nn.Linear(3, 2)
+    weight, values = layer.weight, layer.weight.detach().clone()
+    subject.accelerator.prepare_parameter(layer, "weight", weight)
+    is_same = layer.weight is weight and weight.requires_grad
+    expect("prepare_parameter", is_same, "must leave the module with the same trainable parameter")
+    expect_close("prepare_parameter", "the parameter", weight.detach(), values)
+
+
 @checks.add("faults", "take_faults")
 def faults(subject: Subject) -> None:
     subject.put(torch.ones(3)).sum().item()
