@@ -9,6 +9,7 @@ import torch
 
 from anyzero.lr_schedules import WarmupDecayLR
 from anyzero.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from tests.cli.commands import invoke
 from tests.clients.support import ADAM, RESUME_AT, STEPS, assert_same_weights, train_plainly
 
 pytestmark = pytest.mark.clients
@@ -111,6 +112,20 @@ def test_zero_to_fp32_reads_the_trainers_checkpoint(run, base):
     folder = run.folder / "stage-3" / "first" / f"checkpoint-{STEPS}"
     weights = get_fp32_state_dict_from_zero_checkpoint(folder)
     assert_same_weights(weights, reference(base, "stage-3").weights)
+
+
+@pytest.mark.parametrize(
+    ("case", "flags"), [("stage-3", []), ("lora", []), ("lora", ["--merge"])], ids=str
+)
+def test_the_export_of_a_trainers_output_loads(run, base, case, flags, tmp_path):
+    from tests.clients.trainer_job import HELD_OUT
+
+    run.result(case)
+    done = invoke("export", run.folder / case / "first", tmp_path, *flags)
+    assert done.exit_code == 0, done.output
+    exported = load(base, "merged" if flags else case, tmp_path)
+    loss = exported(HELD_OUT, labels=HELD_OUT).loss.item()
+    assert loss == pytest.approx(reference(base, case).eval_loss, rel=1e-4)
 
 
 def test_it_evaluates_without_training(run, base):

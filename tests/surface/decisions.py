@@ -8,7 +8,7 @@ MODULES = (
     "anyzero.utils.zero_to_fp32 anyzero.zero "
     # An object with several names is described under its first, so later paths go last.
     "anyzero.hal.accelerator anyzero.hal.collectives anyzero.hal.host anyzero.hal.ops "
-    "anyzero.hal.plugins anyzero.mesh"
+    "anyzero.hal.plugins anyzero.mesh anyzero.serving"
 ).split()
 LIGHTNING_MODULES = ["anyzero.compat.lightning", "anyzero.compat.pytorch_lightning"]
 

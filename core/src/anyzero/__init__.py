@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from anyzero import comm, errors, zero
+    from anyzero import comm, errors, serving, zero
     from anyzero._version import __version__ as __version__
     from anyzero.comm import init_distributed
     from anyzero.compat import utils
@@ -33,6 +33,7 @@ __all__ = [
     "ops",
     "plan",
     "plugins",
+    "serving",
     "utils",
     "zero",
 ]

@@ -18,7 +18,10 @@ from anyzero.errors import CheckpointError
 app = new_app("checkpoint")
 
 Checkpoint = Annotated[
-    Path, typer.Argument(help="A folder that save_checkpoint was given, or a tag's folder in it.")
+    Path,
+    typer.Argument(
+        help="A folder that save_checkpoint was given, a tag's folder in it, or a Trainer's output."
+    ),
 ]
 Tag = Annotated[str | None, typer.Option(help="By default, the one that `latest` names.")]
 
@@ -34,7 +37,7 @@ def inspect(
     tag: Tag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show what a checkpoint holds. It reads only the manifest."""
+    """Show what a checkpoint holds. It reads no weights."""
     from anyzero.checkpoint.format import summary
 
     with errors_as_messages():
@@ -47,8 +50,10 @@ def verify(path: Checkpoint, tag: Tag = None) -> None:
     """Read every byte. Exit with 1, naming the files, if any is missing or altered."""
     from anyzero.checkpoint.format.manifest import DamageError
     from anyzero.checkpoint.format.reader import Reader, intact_alternative
+    from anyzero.checkpoint.format.trainer_output import locate
 
     with errors_as_messages():
+        path, tag = locate(path, tag)
         try:
             reader = Reader.open(path, tag)
             if problems := list(reader.problems()):

@@ -11,20 +11,18 @@ from typing import Any, BinaryIO
 import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from anyzero.checkpoint.export.state_dict import (
-    LazyTensor,
-    byte_count,
-    lazy_state_dict,
-    materialize,
-)
+from anyzero.checkpoint.export import peft_names
+from anyzero.checkpoint.export.lazy import Lazy
+from anyzero.checkpoint.export.state_dict import byte_count, lazy_state_dict, materialize
 from anyzero.checkpoint.format import durable, locks, tensor_file
+from anyzero.checkpoint.format.description import json_object
 from anyzero.checkpoint.format.folder import checked_path
-from anyzero.checkpoint.format.manifest import NAME, damaged, new_generation
+from anyzero.checkpoint.format.manifest import NAME, new_generation
 from anyzero.checkpoint.format.reader import Reader
 from anyzero.checkpoint.progress import Progress
 from anyzero.errors import CheckpointError, warn
 
-_BY_PRECEDENCE = (  # in `from_pretrained`
+WEIGHTS_NAMES = (  # in the order in which `from_pretrained` looks for them
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -41,23 +39,52 @@ def export(
     safetensors: bool = True,
     exclude_frozen: bool = False,
     always_index: bool = True,
+    with_config: bool = True,
 ) -> None:
-    """Write files under the names that transformers looks for, in place of an earlier export."""
-    stem, suffix = ("model", "safetensors") if safetensors else ("pytorch_model", "bin")
+    """Write the state dict under its own names, in place of an earlier export."""
     state = lazy_state_dict(reader, dtype, exclude_frozen, extras=not safetensors)
-    parts = _split(state, _bytes_in(max_shard_size))
+    documents = {}
+    if with_config and (config := saved_config(reader, dtype)):
+        if peft_names.adapters_in(state):
+            warn(
+                "These weights have peft's names, which from_pretrained does not load, so no "
+                "config.json is written. `anyzero export` writes an adapter or a merged model."
+            )
+        elif not (out / "config.json").exists():
+            documents["config.json"] = config
+    name = "model.safetensors" if safetensors else "pytorch_model.bin"
+    write_folder(out, name, state, documents, max_shard_size, always_index)
+
+
+def saved_config(reader: Reader, dtype: torch.dtype | None) -> dict[str, Any] | None:
+    """The model's `config.json`, for an export in that dtype."""
+    if not (text := reader.manifest.transformers_config):
+        return None
+    cast = {"dtype": tensor_file.dtype_name(dtype)} if dtype else {}
+    return json_object(text, reader.folder / NAME, "its transformers_config") | cast
+
+
+def write_folder(
+    out: Path,
+    weights_name: str,
+    state: dict[str, Any],
+    documents: Mapping[str, Any],
+    max_shard_size: int | str | None,
+    always_index: bool,
+) -> None:
+    """Write the weights, or shards of them with an index, and each document as a JSON file."""
+    stem, suffix = weights_name.split(".")
+    safetensors = suffix == "safetensors"
+    parts = [state] if max_shard_size is None else _split(state, _bytes_in(max_shard_size))
     total = sum(map(byte_count, state.values()))
     files = {f"{stem}-{i:05}-of-{len(parts):05}.{suffix}": s for i, s in enumerate(parts, 1)}
-    texts: dict[str, Any] = {}
+    texts = dict(documents)
     if always_index or len(parts) > 1:
         file_of = {key: name for name, part in files.items() for key in part}
         index = {"metadata": {"total_size": total}, "weight_map": file_of}
         texts[f"{stem}.{suffix}.index.json"] = index
     else:
-        files = {f"{stem}.{suffix}": state}
-    if (config := reader.manifest.transformers_config) and not (out / "config.json").exists():
-        cast = {"dtype": tensor_file.dtype_name(dtype)} if dtype else {}
-        texts["config.json"] = _parsed_config(config, reader) | cast
+        files = {weights_name: state}
 
     progress = Progress(f"Exporting to {out}", total)
     writers = {name: partial(_write_state, s, safetensors, progress) for name, s in files.items()}
@@ -66,7 +93,7 @@ def export(
     with _drafts(out, writers) as drafts, locks.turn(out):
         # The index goes first and comes last, so that it never lists the shards of two exports.
         (out / f"{stem}.{suffix}.index.json").unlink(missing_ok=True)
-        for name in sorted(drafts, key=_BY_PRECEDENCE.__contains__):
+        for name in sorted(drafts, key=WEIGHTS_NAMES.__contains__):
             drafts[name].replace(out / name)
         for path in out.iterdir():  # transformers would prefer some of these to the new files
             if pattern.fullmatch(path.name) and path.name not in drafts:
@@ -81,7 +108,7 @@ def write_file(path: Path, state: dict[str, Any]) -> None:
     write = partial(_write_state, state, safetensors, progress)
     with _drafts(checked_path(path).parent, {path.name: write}) as drafts:
         drafts[path.name].replace(path)
-    if path.name in _BY_PRECEDENCE:
+    if path.name in WEIGHTS_NAMES:
         _warn_of_other_weights(path.parent)
 
 
@@ -119,18 +146,11 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 
 
 def _warn_of_other_weights(folder: Path) -> None:
-    if len(found := [name for name in _BY_PRECEDENCE if (folder / name).exists()]) > 1:
+    if len(found := [name for name in WEIGHTS_NAMES if (folder / name).exists()]) > 1:
         warn(
             f"{folder} also has weights from before. In from_pretrained, {found[0]} takes "
             f"precedence over {' and '.join(found[1:])}. Remove the older weights."
         )
-
-
-def _parsed_config(text: str, reader: Reader) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError, RecursionError):
-        raise damaged(reader.folder / NAME, "its transformers_config is no JSON object") from None
 
 
 def _write_json(content: Any, file: BinaryIO) -> None:
@@ -149,7 +169,7 @@ def _write_state(
 def _entry(name: str, value: Any) -> tensor_file.StreamedTensor:
     if getattr(value, "dtype", None) not in tensor_file.SAFETENSORS_DTYPES:
         raise CheckpointError(f"safetensors cannot hold {name}. Use torch's format instead.")
-    chunks = value.chunks() if isinstance(value, LazyTensor) else [value]
+    chunks = value.chunks() if isinstance(value, Lazy) else [value]
     return tensor_file.StreamedTensor(value.dtype, value.shape, chunks)
 
 

@@ -6,15 +6,22 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from anyzero.checkpoint.format.description import description_in
 from anyzero.checkpoint.format.folder import read_manifest, require_folder
+from anyzero.checkpoint.format.trainer_output import locate, trainer_saves
+
+_ONLY_IF_ANY = ("architecture", "adapters", "trainer_saves")
 
 
 def summarize(path: Path, tag: str | None) -> dict[str, Any]:
-    folder = require_folder(path, tag)
+    folder = require_folder(*locate(path, tag))
     manifest = read_manifest(folder)
-    parameters = manifest.parameters
+    parameters, description = manifest.parameters, description_in(manifest, folder)
     return {
         "folder": str(folder),
+        "trainer_saves": [save.name for save in trainer_saves(path)],
+        "architecture": description.architecture,
+        "adapters": list(description.adapters),
         **manifest.model_dump(mode="json", include={"saved_at", "saved_by", "stage", "node_local"}),
         "ranks": len(manifest.ranks),
         **manifest.counters.model_dump(),
@@ -40,11 +47,15 @@ def as_text(summary: dict[str, Any]) -> str:
     parameters = summary["parameters"]
     elements = sum(math.prod(p["weights"]["shape"]) for p in parameters if p["weights"])
     facts = summary | {
+        "trainer_saves": ", ".join(summary["trainer_saves"]),
+        "adapters": ", ".join(summary["adapters"]),
         "optimizer_state": ", ".join(summary["optimizer_state"]) or "none",
         "bytes": f"{summary['bytes']:,} ({decimal(summary['bytes'])})",
         "parameters": f"{elements:,} in {len(parameters)} tensors",
     }
-    lines = [f"{key:<18} {value}" for key, value in facts.items()]
+    lines = [
+        f"{key:<18} {value}" for key, value in facts.items() if value or key not in _ONLY_IF_ANY
+    ]
     for parameter in parameters:
         weights = parameter["weights"]
         held = f"{weights['dtype']} {weights['shape']}" if weights else "excluded"

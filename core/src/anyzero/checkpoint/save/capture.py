@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from anyzero._version import __version__
+from anyzero.checkpoint.export.description import description_text
 from anyzero.checkpoint.failures import on_every_rank
 from anyzero.checkpoint.format import manifest
 from anyzero.checkpoint.format.ranges import TensorRange, state_name, weights_name
@@ -80,6 +81,7 @@ class Capture:
             dropped_gradients=any(report["has_gradients"] for report in reports),
             counters=manifest.Counters(**self._components.train_state.state_dict()),
             transformers_config=reports[0]["transformers_config"],
+            pretrained=reports[0]["pretrained"],
             parameters=self._parameters,
             groups=optimizer.members(self._names) if optimizer else [],
             scheduler_class=None if scheduler is None else type(scheduler).__name__,
@@ -109,6 +111,7 @@ class Capture:
             "pickled": self._encoder.pickled,
             "has_gradients": any(gradient.used for gradient in self._sharded.reducer.gradients),
             "transformers_config": transformers_config,
+            "pretrained": description_text(module) if self._coordinator.rank == 0 else None,
         }
 
     def _reports_state_of(self, param: ShardedParam) -> bool:

@@ -2,17 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import nn
 
+from anyzero.checkpoint.export.meta_model import config_of, offline
 from anyzero.errors import ConfigError
 
 _REPEATS = re.compile(r"(layers?|experts|depth)$")
@@ -35,7 +33,7 @@ def model_of_config(file: Path) -> nn.Module:
             f"transformers {transformers.__version__} has no model of type {kind!r}, and a model's "
             "own code is never run. Upgrade transformers, or give a parameter count."
         )
-    with _offline():
+    with offline():
         try:
             model: nn.Module = _build(transformers, document)
         except Exception as error:
@@ -43,17 +41,6 @@ def model_of_config(file: Path) -> nn.Module:
                 f"transformers cannot build the model of {file}. {type(error).__name__}: {error}"
             ) from error
     return model.float()
-
-
-@contextmanager
-def _offline() -> Iterator[None]:
-    """Some configs name others on the Hub, for a backbone, which transformers would download."""
-    constants: Any = import_module("huggingface_hub.constants")  # it reads the variable only once
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before
 
 
 def _read(file: Path) -> Any:
@@ -74,11 +61,7 @@ def _unless_endless(file: Path, section: dict[str, Any]) -> dict[str, Any]:
 
 
 def _build(transformers: Any, document: Mapping[str, Any]) -> Any:
-    with TemporaryDirectory() as folder:  # transformers reads only plain UTF-8
-        Path(folder, "config.json").write_text(json.dumps(document))
-        config = transformers.AutoConfig.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True, attn_implementation="eager"
-        )
+    config = config_of(document)
     architectures = config.architectures or []
     with torch.device("meta"):
         for name in architectures:
