@@ -1,7 +1,8 @@
 """A model, on paper, of a step's time on 8 to 1,024 devices. traffic.py checks its bytes.
 
-Collectives are rings. They overlap compute and the board's work, so the slowest of the three
-sets the time, and the first gather, the last reduction and the optimizer come on top.
+Collectives are rings. They overlap compute, so the slower of the two sets the time. The first
+gather, the last reduction and the optimizer come on top. So does all of the agreement, as if the
+host never ran ahead of the device.
 """
 
 import argparse
@@ -17,7 +18,12 @@ ASSUMPTIONS = {
     "link_bandwidth": 300e9,  # of a device, within its host
     "host_bandwidth": 25e9,  # of a host's network, which its devices share
     "hop_seconds": 10e-6,
-    "post_seconds": 150e-6,  # the board's, for each rank: half of what agreement.py times on two
+    "tcp_seconds": 100e-6,  # a message between hosts
+    # As agreement.py measures them.
+    "scheduled_us": 8.0,
+    "agreement_us": 251.0,
+    "relay_us": 1407.0,
+    "board_us": 3284.0,
 }
 
 
@@ -51,12 +57,20 @@ def step_seconds(devices: int, group: int, agrees: bool, given: argparse.Namespa
         return float(2 * given.parameters * ring.sent / bandwidth + latency)
 
     *overlapped, after_step = map(seconds, rings_of(3, devices, group))
-    board = agrees * 3 * given.units * devices * given.post_seconds
+    control = agreement_seconds(devices, group, given) if agrees else 0
     ends = (overlapped[0] + sum(overlapped[2:])) / given.units
     optimizer = 28 * given.parameters / devices / given.memory_bandwidth
-    return float(
-        max(compute_seconds(given), sum(overlapped), board) + ends + optimizer + after_step
-    )
+    exposed = ends + optimizer + after_step + control
+    return float(max(compute_seconds(given), sum(overlapped)) + exposed)
+
+
+def agreement_seconds(devices: int, group: int, given: argparse.Namespace) -> float:
+    """Forward, backward, its end, and two meetings for each exchange of the step."""
+    agreements = 5 if group == devices else 7
+    servers_us = given.relay_us * min(devices, 32) / 32 + given.board_us * devices / 1024
+    hops = 0 if devices <= given.per_host else 2 if devices <= 32 else 4
+    one = (given.agreement_us + servers_us) / 1e6 + hops * given.tcp_seconds
+    return float(agreements * one + 3 * given.units * given.scheduled_us / 1e6)
 
 
 def compute_seconds(given: argparse.Namespace) -> float:

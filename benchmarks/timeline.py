@@ -28,12 +28,12 @@ METHODS: dict[str, list[tuple[type, str]]] = {
     "gather": [
         (Flat, "wait_for_gather"),
         (ResidentFlat, "gather_updates"),
-        (GatheredFlat, "start_gather"),
+        (GatheredFlat, "start_gather _begin_gather"),
         (MappedFlat, "start_gather commit_edits"),
     ],
     "reduce": [(FlatGradient, "add start_reducing finish_reducing")],
     "optimizer": [(NormOp, "__call__"), (StepOp, "__call__")],
-    "agreement": [(Transport, "agree")],
+    "agreement": [(Transport, "ask agree")],
     "python": [
         (Engine, "step"),
         (CallWrapper, "_enter _leave _unwind"),

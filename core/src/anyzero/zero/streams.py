@@ -10,7 +10,7 @@ import torch
 
 from anyzero.hal.accelerator import Accelerator
 from anyzero.hal.accelerator.interface import priority_stream
-from anyzero.hal.collectives import Handle
+from anyzero.hal.collectives import DONE, Handle
 
 
 @cache
@@ -39,18 +39,26 @@ class CommStream:
     ) -> None:
         """Each start and each wait happens within `around`, which is given its name."""
         self._accelerator, self._around = accelerator, around
+        self._has_streams = accelerator.has_streams()
         self._stream = side_stream(accelerator, device, role)
         # A wait on the stream itself would also wait for every call that was started later.
         self._endings = side_stream(accelerator, device, f"the ends of {role}")
 
     def start(self, name: str, call: Callable[[], Handle]) -> Handle:
         with self._around(name):
+            if not self._has_streams:
+                return (
+                    DONE if (handle := call()) is DONE else _StreamHandle(self, name, handle, None)
+                )
             self.follow_compute()
             with self._accelerator.stream(self._stream):
                 return _StreamHandle(self, name, call(), self._stream.record_event())
 
     def finish(self, name: str, handle: Handle, started: Any) -> None:
         with self._around(f"wait for {name}"):
+            if not self._has_streams:
+                handle.wait()
+                return
             self._endings.wait_event(started)
             with self._accelerator.stream(self._endings):
                 handle.wait()

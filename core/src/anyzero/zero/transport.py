@@ -118,11 +118,13 @@ class Transport:
 
     # ---- Collectives -----------------------------------------------------------------------------
 
-    @torch.inference_mode(False)  # gloo's threads may not write to views made in inference mode
     def gather(
         self, subject: str, whole: torch.Tensor, own: torch.Tensor, among: RankGroup
     ) -> Handle:
         """Start filling `whole` with each rank's `own`, in the order of their ranks."""
+        if torch.is_inference_mode_enabled():  # gloo's threads may not write to views made in it
+            with torch.inference_mode(False):
+                return self.gather(subject, whole, own, among)
         all_gather, group = self._collectives.all_gather, self._group(among)
         whole, own = as_bytes(whole), as_bytes(own)
         return self._start(self._gathers, "gather", subject, lambda: all_gather(whole, own, group))
@@ -280,7 +282,7 @@ class _InCollective(_Waiting):
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Copies go as bytes, so that they work for dtypes that the library does not know."""
-    return tensor.view(-1).view(torch.uint8)
+    return (tensor if tensor.dim() == 1 else tensor.view(-1)).view(torch.uint8)
 
 
 def summary(names: list[str]) -> str:

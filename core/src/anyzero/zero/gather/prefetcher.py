@@ -117,12 +117,14 @@ class Prefetcher:
 
     def _free_all_but(self, wanted: set[Unit]) -> None:
         unwanted = self._live - wanted
-        if kept := {u for u in unwanted & self._kept if u.state is UnitState.GATHERED}:
+        if self._kept:
+            kept = {unit for unit in unwanted & self._kept if unit.state is UnitState.GATHERED}
             self._idle |= kept
+            unwanted -= kept
             for flat in (flat for unit in kept for flat in unit.flats):
                 with flat.tiers.putting_off_failure():
                     flat.wait_for_gather()  # after a wrong guess
-        _free(unwanted - kept)
+        _free(unwanted)
         self._live &= wanted
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from anyzero._torch_private import in_backward
-from anyzero.hal.collectives import Handle
+from anyzero.hal.collectives import DONE, Handle
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero.agreement.interface import Request, RequestKind
 from anyzero.zero.offload import arrays
@@ -81,10 +81,10 @@ class GatheredFlat(Flat):
         super().reshard()
 
     def free(self, backward_is_due: bool) -> None:
-        with self.tiers.putting_off_failure():  # of a read that turned out not to be needed
-            self._take_read_ahead()
-        with self.tiers.putting_off_failure():
-            self.wait_for_gather()
+        if self._read_ahead or self._gathering is not DONE:
+            with self.tiers.putting_off_failure():  # of a read that turned out not to be needed
+                self._take_read_ahead()
+                self.wait_for_gather()
         self._is_gathered = False
         if not backward_is_due and self.whole.outside_views:  # so they are not autograd's
             self.whole.protect_views()
@@ -167,7 +167,8 @@ class GatheredFlat(Flat):
 
     def _gather_into(self, whole: torch.Tensor) -> Handle:
         """An offloaded partition must be in its place in `whole` already."""
-        own = whole[self._partition_range] if self.is_offloaded else self.partition[:]
+        own = whole[self._partition_range] if self.is_offloaded else self.partition
+        assert isinstance(own, torch.Tensor)
         return self._transport.gather(self.name, whole, own, self.group.within)
 
     def _borrow(self) -> None:
