@@ -161,6 +161,7 @@ class Reducer:
 
         A caller that comes once for each parameter names its flat, to save searching them all.
         """
+        self.transport.agreement.catch_up()  # after an error, so that all ranks discard the same
         if self._accumulation.is_mid_accumulation:
             self._drop_new_gradients(only)
             return
