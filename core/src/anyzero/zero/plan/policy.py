@@ -21,6 +21,15 @@ class Policy:
     """Whether the optimizer can step on a chunk at a time, as state in a file needs."""
     replicates_weights: bool = False
     """Whether the ranks along `dp_replicate` all keep the same weights, as with hpZ."""
+    default_bucket_size: int = 1 << 22
+    """The backend's, in elements."""
+
+    @property
+    def bucket_size(self) -> int:
+        """The most elements that are asked for in a bucket of gradients."""
+        zero = self.config.zero_optimization
+        is_given = "reduce_bucket_size" in zero.model_fields_set
+        return int(min(zero.reduce_bucket_size, 1 << 62)) if is_given else self.default_bucket_size
 
     @property
     def shards_optimizer(self) -> bool:

@@ -13,11 +13,13 @@ from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.external import external_parameters
 from anyzero.zero.plan.policy import Policy
+from anyzero.zero.plan.precision import low_precision
 
 LARGEST_BLOCK = 1 << 28  # elements; a larger block splits along its children
 LARGEST_MERGE = 1 << 20  # above this, a collective's latency no longer matters
-LARGEST_BUCKET = 1 << 22
+SMALL_BUCKET = 1 << 22  # its memory matters to no device
 FEWEST_BUCKETS = 16  # so that a small model's gradients are not all whole at once
+FEWEST_LARGE_BUCKETS = 64  # up to three are whole at once, which is under 5% of the weights
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -51,7 +53,7 @@ def plan_units(model: nn.Module, policy: Policy, specs: ModelSpecs | None = None
         taken.update(parameters)
     # Merging never makes a unit larger than the largest block, so it leaves the peak as it was.
     merge_limit = min(LARGEST_MERGE, max(map(size, blocks), default=0))
-    bucket_limit = min(total // FEWEST_BUCKETS, _asked_bucket_size(policy))
+    bucket_limit = min(policy.bucket_size, _largest_bucket(total, size(resident), policy))
     # A module inside a block may also be called by itself.
     inner = {m: _own_parameters(m) for m in model.modules() if _has_forward(m)}
     return UnitPlan(
@@ -72,8 +74,12 @@ def _block_limit(total: int) -> int:
     return min(LARGEST_BLOCK, total // 2)
 
 
-def _asked_bucket_size(policy: Policy) -> int:
-    return int(min(policy.config.zero_optimization.reduce_bucket_size, LARGEST_BUCKET))
+def _largest_bucket(total: int, resident: int, policy: Policy) -> int:
+    """Configs usually ask for 5e8 elements, which would keep most models' gradients whole."""
+    weights = low_precision(policy.config) or torch.float32
+    widening = max(1, policy.reduction_dtype(weights).itemsize // weights.itemsize)
+    large = resident // (FEWEST_LARGE_BUCKETS * widening)
+    return max(min(total // FEWEST_BUCKETS, SMALL_BUCKET), large)
 
 
 def _resident_parameters(model: nn.Module, policy: Policy, size: _Size) -> Parameters:
