@@ -10,6 +10,7 @@ import torch
 from anyzero.hal.collectives import Handle
 from anyzero.zero.offload.arrays import Array, FileArray, in_host_memory, read_into, write
 from anyzero.zero.offload.staging import Staging
+from anyzero.zero.offload.stream_copy import start_copy
 from anyzero.zero.offload.tiers import Tiers
 
 SLOTS = 3
@@ -33,8 +34,9 @@ class Window(NamedTuple):
 class Ring:
     """A few sets of host buffers that take turns: one loads, one is updated and one writes back."""
 
-    def __init__(self, tiers: Tiers) -> None:
-        self._slots = [_Slot(tiers) for _ in range(SLOTS)]
+    def __init__(self, tiers: Tiers, has_own_stream: bool = False) -> None:
+        """If it runs in a worker, which `has_own_stream`, it writes to the device on that."""
+        self._slots = [_Slot(tiers, has_own_stream) for _ in range(SLOTS)]
 
     def iterate(self, windows: Sequence[Window]) -> Iterator[list[torch.Tensor]]:
         """Each window's operands in host memory. Asking for the next writes them back."""
@@ -55,10 +57,10 @@ class Ring:
 class _Slot:
     """One set of a ring's buffers, with the transfers that fill and empty it."""
 
-    def __init__(self, tiers: Tiers) -> None:
+    def __init__(self, tiers: Tiers, has_own_stream: bool) -> None:
         self.buffers: list[Staging] = []
         self.tensors: list[torch.Tensor] = []
-        self._tiers = tiers
+        self._tiers, self._has_own_stream = tiers, has_own_stream
         self._transfers: list[Handle] = []
 
     def wait(self) -> None:
@@ -103,4 +105,7 @@ class _Slot:
     def _start_write(self, values: torch.Tensor, array: Array) -> Handle:
         if isinstance(array, FileArray):
             return array.start_write(values, self._start)
+        if self._has_own_stream:
+            target = array[self._start : self._start + len(values)]
+            return start_copy(target, values, self._tiers.optimizer.accelerator)
         return self._tiers.outbound.start(partial(write, array, self._start, values))
