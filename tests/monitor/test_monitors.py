@@ -209,7 +209,7 @@ def waits_in_a_step(sim):
             engine.step()
 
         step()
-        with mock.patch.object(engine, "_monitor", mock.MagicMock()):
+        with mock.patch.object(engine, "_monitor", **{"reports.return_value": False}):
             unwatched = synchronisations_in(step)
         waits.append(synchronisations_in(step) - unwatched)
     return waits

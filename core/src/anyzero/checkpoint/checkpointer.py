@@ -25,6 +25,7 @@ from anyzero.checkpoint.save.writer import SaveFolder, Writer
 from anyzero.checkpoint.state import randomness
 from anyzero.checkpoint.state.components import Components
 from anyzero.errors import CheckpointError, DamagedStateError
+from anyzero.optim.optimizer import optimizer_of
 from anyzero.zero.model import ShardedModel
 
 
@@ -161,6 +162,7 @@ class Checkpointer:
 
     def _refuse_damage_on_any_rank(self) -> None:
         """Ctrl-C may cut a step short on one rank, and come just after it on another."""
+        self._sharded.finish_updates()
         damages = self._coordinator.exchange(self._sharded.damage)
         self._sharded.refuse_if_damaged()
         for rank, damage in enumerate(damages):
@@ -177,6 +179,8 @@ class Checkpointer:
         self.wait()
         if not self._sharded.is_training:
             raise CheckpointError(f"This engine was destroyed, so it is too late for {call}.")
+        if optimizer := optimizer_of(self._sharded):
+            optimizer.finish_last_step()
         self._sharded.follow_changes()
         with self._sharded.transport.together(call):
             yield

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from anyzero.config import BatchSizes
 from anyzero.engine import footprint, offloaded_states
 from anyzero.engine.monitor.monitor import Monitor, StepReport
 from anyzero.errors import AnyzeroError, ConfigError, warn
-from anyzero.optim.grad_stats import Outcome
+from anyzero.optim import scheduling
 from anyzero.optim.optimizer import ShardedOptimizer
+from anyzero.optim.outcome import Outcome, PendingOutcome
 from anyzero.zero.backward import Scaling, run_backward, scaled_for_plain_backward
 from anyzero.zero.gather.compiling import compile_blocks
 from anyzero.zero.model import CUT_SHORT, ShardedModel
@@ -59,7 +61,9 @@ class Engine(nn.Module):
         self._train_state = TrainState(self._accumulation)
         self._checkpointer = Checkpointer(sharded)
         self._monitor = Monitor(module, sharded)
-        self._was_step_applied = self.is_compiled = False
+        self._last_update: PendingOutcome | None = None
+        """That of the last call of `step`, if it ended an accumulation."""
+        self.is_compiled = False
         guard_load_state_dict(self)
 
     # ---- Training --------------------------------------------------------------------------------
@@ -96,10 +100,15 @@ class Engine(nn.Module):
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. After the last of an accumulation, update the weights."""
         optimizer = self._training_optimizer()
-        self._was_step_applied = False
+        self._last_update = None
         if not self._accumulation.at_boundary:
             self._accumulation.end_micro_step()
-        elif outcome := self._update(optimizer, lr_kwargs or {}):
+            return
+        steps = self.global_steps + 1
+        update = self._update(optimizer, lr_kwargs or {})
+        if not self._monitor.reports(steps):
+            self._monitor.pass_over_step()
+        elif (outcome := update.settle()).is_counted:
             counts = self.global_steps, self.global_samples, self.skipped_steps
             report = StepReport(*counts, self.get_lr(), outcome.norm, optimizer.loss_scale)
             self._monitor.note_step(report)
@@ -145,27 +154,27 @@ class Engine(nn.Module):
 
     @property
     def global_steps(self) -> int:
-        return self._train_state.global_steps
+        return self._counters().global_steps
 
     @global_steps.setter
     def global_steps(self, count: int) -> None:
-        self._train_state.global_steps = count
+        self._counters().global_steps = count
 
     @property
     def global_samples(self) -> int:
-        return self._train_state.global_samples
+        return self._counters().global_samples
 
     @global_samples.setter
     def global_samples(self, count: int) -> None:
-        self._train_state.global_samples = count
+        self._counters().global_samples = count
 
     @property
     def skipped_steps(self) -> int:
-        return self._train_state.skipped_steps
+        return self._counters().skipped_steps
 
     @skipped_steps.setter
     def skipped_steps(self, count: int) -> None:
-        self._train_state.skipped_steps = count
+        self._counters().skipped_steps = count
 
     @property
     def micro_steps(self) -> int:
@@ -176,7 +185,7 @@ class Engine(nn.Module):
         self._accumulation.micro_steps = count
 
     def was_step_applied(self) -> bool:
-        return self._was_step_applied
+        return self._last_update is not None and self._last_update.settle().applied
 
     def get_lr(self) -> list[float]:
         groups = self.optimizer.param_groups if self.optimizer else []
@@ -392,8 +401,8 @@ class Engine(nn.Module):
             self._sharded.refuse_if_damaged()
             yield
 
-    def _update(self, optimizer: ShardedOptimizer, lr_kwargs: dict[str, Any]) -> Outcome | None:
-        """Move the weights, the counters and the schedule as one. `None` if nothing had a gradient.
+    def _update(self, optimizer: ShardedOptimizer, lr_kwargs: dict[str, Any]) -> PendingOutcome:
+        """Move the weights, the counters and the schedule as one.
 
         If it ends with only some of them moved, the state is marked as damaged.
         """
@@ -403,11 +412,13 @@ class Engine(nn.Module):
             accumulation.end_micro_step()
             with self._phase("step"):
                 optimizer.step()
-            if (outcome := optimizer.last_outcome) and any(outcome.used):
-                self._train_state.count_step(self.train_batch_size(), is_skipped=optimizer.overflow)
-                is_counted, self._was_step_applied = True, not optimizer.overflow
-                if self._was_step_applied and self.lr_scheduler is not None:
-                    self.lr_scheduler.step(**lr_kwargs)
+            update = optimizer.last_step
+            assert update is not None
+            update.then(partial(_count, self._train_state, self.train_batch_size()))
+            is_counted, self._last_update = True, update
+            if self.lr_scheduler is not None:
+                sharing = optimizer, optimizer.optimizer
+                scheduling.advance(self.lr_scheduler, sharing, update, lr_kwargs)
         except BaseException as error:
             # Assume the worst first, since a second Ctrl-C may come at any of these lines.
             damage, sharded.damage = sharded.damage, sharded.damage or CUT_SHORT
@@ -418,7 +429,13 @@ class Engine(nn.Module):
             elif (is_counted or isinstance(error, AnyzeroError)) and not is_interruption(error):
                 sharded.damage = damage  # the optimizer refused, or the scheduler has run out
             raise
-        return outcome if is_counted else None
+        return update
+
+    def _counters(self) -> TrainState:
+        """With the last step counted."""
+        if self.optimizer is not None and self.optimizer.last_step:
+            self.optimizer.last_step.settle()
+        return self._train_state
 
     def _training_optimizer(self) -> ShardedOptimizer:
         if not self._sharded.is_training:
@@ -435,3 +452,8 @@ class Engine(nn.Module):
 
     def _components(self) -> Components:
         return Components(self.module, self.optimizer, self.lr_scheduler, self._train_state)
+
+
+def _count(state: TrainState, samples: int, outcome: Outcome) -> None:
+    if outcome.is_counted:
+        state.count_step(samples, is_skipped=outcome.skipped)

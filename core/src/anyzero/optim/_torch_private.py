@@ -1,13 +1,23 @@
-"""The private torch names by which an optimizer's operators are watched."""
+"""The private torch names that the step relies on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["Operator", "TorchDispatchMode", "describe", "tensors_in", "without_compiler"]
+__all__ = [
+    "Operator",
+    "TorchDispatchMode",
+    "describe",
+    "norm_of_each",
+    "step_hooks",
+    "tensors_in",
+    "without_compiler",
+]
 
 
 class Operator(NamedTuple):
@@ -53,3 +63,15 @@ def without_compiler() -> AbstractContextManager[Any]:
     """Functions under `torch.compile` run as they are written, where torch can do that."""
     set_stance = getattr(torch.compiler, "set_stance", None)
     return set_stance("force_eager") if set_stance else nullcontext()
+
+
+def norm_of_each(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """In fp32, and in a few launches however many they are."""
+    return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+
+
+def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    """Those that run before and after its step, the global ones included."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    every = _global_optimizer_pre_hooks, *own, _global_optimizer_post_hooks
+    return [hook for hooks in every for hook in hooks.values()]

@@ -1,32 +1,19 @@
 """What the ranks must know in common before a step, shared in one small all-reduce."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
+from itertools import pairwise
 
 import torch
 
 from anyzero.hal.ops import NormOp
 from anyzero.hal.ops.checks import FLOATS
+from anyzero.optim._torch_private import norm_of_each
+from anyzero.optim.outcome import Outcome, PendingOutcome
 from anyzero.optim.shards import FlatShard
 from anyzero.zero.reduce.gradient import FlatGradient
 from anyzero.zero.transport import Transport
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A step's statistics, once the host has read them."""
-
-    norm: float
-    skipped: bool
-    used: list[bool]
-    diverged: bool
-    duplicates_spread: float
-    """How much the ranks along `tp` differ in the gradients that they should have alike."""
-
-    @property
-    def applied(self) -> bool:
-        return not self.skipped and any(self.used)
 
 
 class GradStats:
@@ -42,7 +29,9 @@ class GradStats:
         transport: Transport,
         max_norm: float,
         loss_scale: float,
+        is_read_late: bool,
     ) -> None:
+        """If it `is_read_late`, the gradients may be gone by then, so each one's norm comes too."""
         self._shards, self._norm_op, self._transport = shards, norm_op, transport
         mesh = transport.mesh
         histories = [shard.gradient.history for shard in shards]
@@ -54,50 +43,50 @@ class GradStats:
         slots = [0] * mesh.shape.size_of(["tp"])
         duplicated = [gradient for gradient in gradients if gradient.flat.group.has_duplicates]
         unique = [gradient for gradient in gradients if not gradient.flat.group.has_duplicates]
-        shared = self._measure(unique, followed_by=[*slots, *fingerprints, *used])
-        parts = shared.split([2, len(slots), mesh.size, len(used)])
-        totals, self._duplicates, all_fingerprints, users = parts
+        blanks = [0] * len(used) if is_read_late else []
+        shared = self._measure(unique, followed_by=[*slots, *fingerprints, *used, *blanks])
+        parts = shared.split([2, len(slots), mesh.size, len(used), len(blanks)])
+        totals, duplicates, all_fingerprints, users, norms = parts
+        if is_read_late:
+            self._measure_each(norms)
         if duplicated:
             own, slot = self._measure(duplicated, []), mesh.shape.index_along(["tp"], mesh.rank)
-            self._duplicates[slot : slot + 1].copy_(own[:1])
+            duplicates[slot : slot + 1].copy_(own[:1])
             totals[1:].add_(own[1:])
         transport.all_reduce("the norm", shared)
 
-        squares = totals[:1] if len(slots) == 1 else totals[:1] + self._duplicates[:1]
-        self._norm = squares.sqrt() / loss_scale
-        self._diverged = (all_fingerprints != all_fingerprints[0]).any(0, keepdim=True)
+        squares = totals[:1] if len(slots) == 1 else totals[:1] + duplicates[:1]
+        norm = squares.sqrt() / loss_scale
+        diverged = (all_fingerprints != all_fingerprints[0]).any(0, keepdim=True)
         self.used = users > 0
         """For each parameter, whether any rank had a gradient for it."""
-        self.skip = (totals[1:] > 0) | ~self._norm.isfinite() | self._diverged
-        clip = (
-            (max_norm / (self._norm + 1e-6)).clamp(max=1)
-            if max_norm
-            else torch.ones_like(self._norm)
-        )
+        self.skip = (totals[1:] > 0) | ~norm.isfinite() | diverged
+        clip = (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else torch.ones_like(norm)
         self.scale = clip / loss_scale
         """What the gradients are multiplied by."""
 
+        flags = torch.cat([diverged, self.skip, self.used]).float()
+        values, ready = torch.cat([duplicates, norm, flags, norms]), None
+        if is_read_late:
+            on_host = transport.accelerator.pin_memory(torch.empty_like(values, device="cpu"))
+            values = on_host.copy_(values, non_blocking=True)
+            ready = transport.accelerator.current_stream().record_event()
+        self.pending = PendingOutcome(partial(_read, values, len(slots), len(used)), ready)
+
     def send(self, values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
         """The values on the device, without waiting for it."""
-        pinned = self._transport.accelerator.pin_memory(
-            torch.tensor(values, dtype=dtype, device="cpu")
-        )
-        return pinned.to(self._transport.device, non_blocking=True)
+        accelerator = self._transport.accelerator
+        on_host = accelerator.pin_memory(torch.tensor(values, dtype=dtype, device="cpu"))
+        # Pageable memory could be freed, and reused, before the device had read it.
+        return on_host.to(self._transport.device, non_blocking=accelerator.has_pinned_memory())
 
-    @cached_property
+    @property
     def outcome(self) -> Outcome:
-        """The statistics on the host. Reading them is the step's one wait for the device."""
-        flags = torch.cat([self._diverged, self.skip, self.used]).float()
-        values, count = (
-            torch.cat([self._duplicates, self._norm, flags]).tolist(),
-            len(self._duplicates),
-        )
-        duplicates, (norm, diverged, skipped, *used) = values[:count], values[count:]
-        spread = (max(duplicates) - min(duplicates)) / (max(duplicates) or 1)
-        return Outcome(norm, bool(skipped), list(map(bool, used)), bool(diverged), spread)
+        """The statistics on the host, which has to wait for the device to get them."""
+        return self.pending.settle()
 
-    def worst_parameter(self) -> str:
-        """The name of one whose gradient is not finite, or else is the largest. Collective."""
+    def find_worst(self) -> int:
+        """What `Outcome.worst` would be, from gradients that are still there. Collective."""
         params = [param for shard in self._shards for param in shard.params]
         norms = torch.zeros(len(params), dtype=torch.float32, device=self._transport.device)
         for shard in self._shards:
@@ -107,7 +96,21 @@ class GradStats:
                 with param.flat.tiers.putting_off_failure():
                     norms[param.index] = shard.gradient.shard[param.in_shard].float().norm()
         self._transport.all_reduce("the gradients' norms", norms)
-        return params[int(norms.cpu().nan_to_num(torch.inf).argmax())].segment.name
+        return _worst_of(norms.cpu())
+
+    def _measure_each(self, norms: torch.Tensor) -> None:
+        """Write the norm of this rank's part of each gradient, in one call for each dtype."""
+        pieces = defaultdict[torch.dtype, dict[int, torch.Tensor]](dict)
+        for shard in self._shards:
+            if shard.gradient.is_reduced and (own := [p for p in shard.params if not p.is_empty]):
+                values = shard.gradient.shard[own[0].in_shard.start :]
+                starts = [param.in_shard.start for param in own]
+                lengths = [after - before for before, after in pairwise(starts)]
+                parts = values.split([*lengths, len(values) - sum(lengths)])  # with their padding
+                pieces[values.dtype].update(zip((p.index for p in own), parts, strict=True))
+        for by_index in pieces.values():
+            measured = torch.stack(norm_of_each(list(by_index.values())))
+            norms.index_copy_(0, self.send(list(by_index), torch.int64), measured)
 
     def _measure(self, gradients: list[FlatGradient], followed_by: list[int]) -> torch.Tensor:
         """A device tensor: the gradients' sum of squares and overflow flag, and then the rest."""
@@ -120,3 +123,16 @@ class GradStats:
                 values = gradient.values_for_norm()
                 self._norm_op(values if values.dtype in FLOATS else values.float(), totals)
         return result
+
+
+def _read(values: torch.Tensor, slots: int, parameters: int) -> Outcome:
+    numbers, end = values.tolist(), slots + 3 + parameters
+    duplicates, (norm, diverged, skipped, *used) = numbers[:slots], numbers[slots:end]
+    spread = (max(duplicates) - min(duplicates)) / (max(duplicates) or 1)
+    worst = _worst_of(values[end:]) if skipped and numbers[end:] else None
+    return Outcome(norm, bool(skipped), list(map(bool, used)), bool(diverged), spread, worst)
+
+
+def _worst_of(norms: torch.Tensor) -> int:
+    """One that is not finite, or else the largest."""
+    return int(norms.nan_to_num(torch.inf).argmax())

@@ -1,6 +1,7 @@
 """The optimizer that `initialize` returns."""
 
 import copy
+import logging
 import math
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -12,16 +13,17 @@ from torch.optim import Optimizer
 
 from anyzero.errors import AnyzeroError, CheckpointError, CommunicationError, ConfigError, warn
 from anyzero.optim import methods, settings
-from anyzero.optim.grad_stats import GradStats, Outcome
+from anyzero.optim.grad_stats import GradStats
 from anyzero.optim.groups import Pairing
 from anyzero.optim.kinds import family_of, is_known
 from anyzero.optim.loss_scaler import LossScaler
+from anyzero.optim.outcome import Outcome, PendingOutcome
 from anyzero.optim.rules.base import Rule
 from anyzero.optim.rules.choice import choose_rule
 from anyzero.optim.rules.kernels import Kernels
 from anyzero.optim.shards import ParamShard, shards_of
 from anyzero.optim.state_view import Notes, StateView
-from anyzero.zero.model import ShardedModel
+from anyzero.zero.model import CUT_SHORT, ShardedModel
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
@@ -33,7 +35,13 @@ _DUPLICATES_DIFFER = (
     "are drifting apart. Give those ranks the same samples (see engine.dp_rank) and the same "
     "dropout seed, and give sum_over to a parameter whose gradient each of them has only a part of."
 )
+_DIVERGED = (
+    "The ranks' gradients do not belong together, so {} was not applied. Every rank must call "
+    "zero_grad at the same points and, with ranks_may_diverge off, run the same modules in the "
+    "same order, and change the parameters alike."
+)
 
+_logger = logging.getLogger("anyzero")
 _by_model = WeakValueDictionary[int, "ShardedOptimizer"]()
 _spent = WeakSet[Optimizer]()
 
@@ -48,7 +56,9 @@ class ShardedOptimizer(Optimizer):
         super().__init__([{"params": []}], optimizer.defaults)
         self.optimizer = optimizer
         self.param_groups, self.state = optimizer.param_groups, optimizer.state
-        self.last_outcome: Outcome | None = None
+        self.last_step: PendingOutcome | None = None
+        self._last_outcome: Outcome | None = None
+        self._owes_error = False
         self._model, self._norm_op = model, kernels.norm
         self._scaler = LossScaler(model.policy.config, model.transport.device)
         model.reducer.use_scaler(self._scaler)
@@ -92,6 +102,8 @@ class ShardedOptimizer(Optimizer):
         """Let go of the flats, and of the state that belongs to their shards."""
         if (rule := self._rule) is None:
             return
+        if self.last_step:
+            self.last_step.settle()
         for stand_in in rule.stand_ins:
             rule.store.pop(stand_in, None)
         self._show_state(rule.store)
@@ -104,6 +116,12 @@ class ShardedOptimizer(Optimizer):
         return self._scaler.scale
 
     @property
+    def last_outcome(self) -> Outcome | None:
+        if self.last_step:
+            self.last_step.settle()
+        return self._last_outcome
+
+    @property
     def overflow(self) -> bool:
         """Whether the last step was skipped, because a gradient was infinite or NaN."""
         return self.last_outcome is not None and self.last_outcome.skipped
@@ -113,32 +131,36 @@ class ShardedOptimizer(Optimizer):
         """Unscale, clip and apply the accumulated gradients, and clear them. Collective."""
         if closure is not None or self._rule is None:
             raise AnyzeroError("This optimizer takes no closure, and needs its engine undestroyed.")
+        self.finish_last_step()
         self._settle()
         self._model.before_step()
         transport, configured = self._model.transport, self._model.policy.config.gradient_clipping
         max_norm = min(filter(None, [configured, self._model.reducer.script_max_norm]), default=0)
-        with self._model.stepping():
-            stats = GradStats(self._shards, self._norm_op, transport, max_norm, self.loss_scale)
+        is_late, worst = self._reads_late(self._rule), None
+        with self._model.stepping(self.views_of_master):
+            scale = self.loss_scale
+            stats = GradStats(self._shards, self._norm_op, transport, max_norm, scale, is_late)
             self._rule.step(stats)
-            culprit = stats.worst_parameter() if stats.outcome.skipped else None
+            if not is_late and stats.outcome.skipped:
+                worst = stats.find_worst()
         transport.accelerator.mark_step()
         self._view.settle()
-        if stats.outcome.diverged:
-            raise CommunicationError(
-                "The ranks' gradients do not belong together, so this step was not applied. Every "
-                "rank must call zero_grad at the same points and, with ranks_may_diverge off, "
-                "run the same modules in the same order, and change the parameters alike."
-            )
-        self.last_outcome = stats.outcome
-        if stats.outcome.duplicates_spread > self._rounding:
-            self._rounding = math.inf  # once is enough
-            warn(_DUPLICATES_DIFFER)
-        if culprit is not None:
-            self._scaler.note_overflow(culprit)
-        elif stats.outcome.applied:
-            self._scaler.update(overflow=False)
-            if self.optimizer not in _spent and self.state_tensors():
-                _spent.add(self.optimizer)
+        if not is_late and stats.outcome.diverged:
+            raise CommunicationError(_DIVERGED.format("this step"))
+        self.last_step = stats.pending
+        stats.pending.then(partial(self._note, worst))
+
+    def finish_last_step(self) -> None:
+        """Settle it, and raise if it failed. Ranks read at different times, but all call this."""
+        if (step := self.last_step) is None:
+            return
+        step.settle()
+        if step.is_torn:
+            self._model.damage, self.last_step = self._model.damage or CUT_SHORT, None
+        if self._owes_error:
+            self._owes_error = False
+            self._model.reducer.clear()
+            raise CommunicationError(_DIVERGED.format("the last step"))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._model.reducer.zero_grad()
@@ -283,6 +305,29 @@ class ShardedOptimizer(Optimizer):
         return self._rule.views_of_master(flat) if self._rule else []
 
     # ---- Internals -------------------------------------------------------------------------------
+
+    def _reads_late(self, rule: Rule) -> bool:
+        """Whether the host may go on without a step's outcome. It is alike on every rank."""
+        accelerator = self._model.transport.accelerator
+        can_run_ahead = accelerator.has_streams() and accelerator.has_pinned_memory()
+        is_needed = rule.needs_outcome or self._scaler.is_dynamic
+        return can_run_ahead and not (is_needed or self._model.policy.device_is_host)
+
+    def _note(self, worst: int | None, outcome: Outcome) -> None:
+        if outcome.diverged:
+            self._owes_error = True
+            _logger.error(_DIVERGED.format("a step"))
+            return
+        self._last_outcome = outcome
+        if outcome.duplicates_spread > self._rounding:
+            self._rounding = math.inf  # once is enough
+            warn(_DUPLICATES_DIFFER)
+        if (worst := outcome.worst if worst is None else worst) is not None:
+            self._scaler.note_overflow(list(self._params.values())[worst].segment.name)
+        elif outcome.applied:
+            self._scaler.update(overflow=False)
+            if self.optimizer not in _spent and self.state_tensors():
+                _spent.add(self.optimizer)
 
     def _check_settings(self, saved: Mapping[str, Any]) -> None:
         settings.check(saved, self.param_groups, family_of(self.optimizer))

@@ -36,6 +36,7 @@ from anyzero.zero.reduce.accumulation import AccumulationState
 from anyzero.zero.reduce.offloaded import make_gradient
 from anyzero.zero.reduce.reducer import Reducer
 from anyzero.zero.transport import Transport, summary
+from anyzero.zero.updates.weights import WeightUpdates, gather_at_once
 
 PATIENCE_SECONDS = 10.0
 """How long a rank that has found a change to the parameters waits for others that may not come."""
@@ -92,8 +93,11 @@ class ShardedModel:
         return False
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
-        """The body updates the trainable shards from their gradients, which are then cleared."""
+    def stepping(self, views_of_master: Callable[[Flat], Sequence[torch.Tensor]]) -> Iterator[None]:
+        """The body updates the trainable shards from their gradients, which are then cleared.
+
+        `views_of_master` gives the views of a flat's master that the optimizer keeps.
+        """
         flats = [gradient.flat for gradient in self.reducer.gradients]
         self._come_to_rest(flats)
         for flat in flats:  # so that a bad edit is refused before anything is under way
@@ -113,11 +117,11 @@ class ShardedModel:
             finally:
                 self.reducer.clear()
         # Only now is it known that no rank failed, and that all will come to these collectives.
-        with self._changing_partitions():
-            _gather_updates(flats)
-        self.damage = None
-        if self.policy.config.broadcast_buffers:
+        if self.policy.config.broadcast_buffers:  # first, or it would queue behind the gathers
             self.buffers.broadcast()
+        with self._changing_partitions():
+            self.updates.gather(views_of_master)
+        self.damage = None
 
     def commit_edits(self) -> None:
         """Make the shards fit to be read, by taking in the user's own edits. Use it `together`."""
@@ -128,13 +132,14 @@ class ShardedModel:
     @contextmanager
     def repairing(self) -> Iterator[None]:
         """The body replaces this rank's state, and so undoes any damage. Use it `together`."""
+        self.finish_updates()
         self.reducer.clear()
         self.tiers.forget_failure()
         self.damage = None
         self.commit_edits()
         self.damage = "A checkpoint was only partly loaded"
         yield
-        _gather_updates(self.flats)
+        gather_at_once(self.flats)
         self.damage = None
 
     @contextmanager
@@ -143,7 +148,12 @@ class ShardedModel:
         with self.transport.together(call) if self.policy.shards_optimizer else nullcontext():
             self.commit_edits()
             yield
-            _gather_updates([gradient.flat for gradient in self.reducer.gradients])
+            gather_at_once([gradient.flat for gradient in self.reducer.gradients])
+
+    def finish_updates(self) -> None:
+        """Wait for what is left of the last step, which is where its damage may come to light."""
+        if failure := self.updates.finish():
+            self.damage = f"An offloaded update failed: {failure!r}"
 
     def refuse_if_damaged(self) -> None:
         if self.damage:
@@ -155,6 +165,7 @@ class ShardedModel:
     def stop_training(self) -> None:
         """Free all but the weights. Sharded ones can still be gathered, so the model still runs."""
         self.is_training = False
+        self.updates.close()
         self.gatherer.stop_training()
         self.reducer.clear()
         self.reducer.detach()
@@ -169,6 +180,7 @@ class ShardedModel:
 
     def dissolve(self, staying_sharded: Collection[torch.Tensor]) -> None:
         """Make the parameters ordinary again, or as `zero.Init` leaves them. Collective."""
+        self.updates.close()
         self.gatherer.detach()
         for wrapper in self._wrappers:
             wrapper.stop()
@@ -227,6 +239,7 @@ class ShardedModel:
         self, blueprint: Blueprint, tiers: Tiers, replacements: Mapping[torch.Tensor, torch.Tensor]
     ) -> None:
         """Move the weights to new flats. An old one is freed as soon as it has been emptied."""
+        self.updates.close()
         self.gatherer.detach()
         for wrapper in self._wrappers:
             wrapper.stop()
@@ -292,6 +305,7 @@ class ShardedModel:
         self.changes = ParameterChanges(model, self.flats, optimizer)
         self.reducer.attach(gradients, untrained, self.gatherer, self.changes)
         self._register_parameters()
+        self.updates = WeightUpdates(model, blueprint.units.needs, self.flats, context)
 
     def _register_parameters(self) -> None:
         weak_self = weakref.ref(self)
@@ -318,6 +332,7 @@ class ShardedModel:
         self._units.clear()
 
     def _come_to_rest(self, flats: Sequence[Flat]) -> None:
+        self.finish_updates()
         self.refuse_if_damaged()
         self.gatherer.release_all()
         self.offloader.reload()
@@ -348,13 +363,6 @@ def _find(
 ) -> owners.ParamOwner | None:
     model = weak_model()
     return make(model, model.flats[flat_index], position) if model else None
-
-
-def _gather_updates(flats: Sequence[Flat]) -> None:
-    for flat in flats:
-        flat.gather_updates()
-    for flat in flats:
-        flat.wait_for_gather()
 
 
 def _units_of(flats: Sequence[Flat]) -> dict[Flat, Unit]:

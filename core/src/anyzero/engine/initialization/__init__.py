@@ -45,6 +45,7 @@ from anyzero.mesh.param_spec import ParamSpec
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.optim.from_config.factory import build_scheduler
 from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
+from anyzero.optim.outcome import settle_all
 from anyzero.optim.rules.kernels import load_kernels
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.attributes import intercept_attributes
@@ -92,6 +93,7 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     if dist.get_rank(process_group) < 0:
         raise ConfigError(f"Rank {dist.get_rank()} is not in process_group=, so it has no engine.")
+    settle_all()  # the optimizer may be an earlier engine's
     accelerator = get_accelerator()
     device = torch.device(accelerator.current_device_name())
     meet_earlier_engines(process_group, "initialize()")
@@ -117,7 +119,12 @@ def initialize(
         optimizer = choose_optimizer(optimizer, model, model_parameters, settings)
         trainable = trainable_parameters(model, optimizer)
         check_model(model, settings, accelerator)
-        policy = Policy(settings, batch_sizes.accumulation_steps, device.type == "cpu")
+        policy = Policy(
+            settings,
+            batch_sizes.accumulation_steps,
+            device_is_host=device.type == "cpu",
+            default_bucket_size=accelerator.default_bucket_size(),
+        )
         shape, policy = with_replicas(shape, suited_to(policy, optimizer), process_group)
         specs = ModelSpecs(shape)
         if param_specs is not None:

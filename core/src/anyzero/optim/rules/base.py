@@ -28,6 +28,8 @@ class Rule(ABC):
         """If the optimizer's own step is run, the tensor that it is given for each parameter."""
         self.is_replicated = are_whole(shards)
         """Whether every rank keeps all of the state."""
+        self.needs_outcome = True
+        """Whether the host must know the outcome to make the step. It is alike on every rank."""
 
     @abstractmethod
     def step(self, stats: GradStats) -> None:

@@ -25,7 +25,7 @@ def choose_rule(
 ) -> Rule:
     """It is collective for an optimizer that is not known."""
     if kernels.step and (formula := formula_of(optimizer)):
-        return FusedRule(optimizer, shards, formula, kernels.step)
+        return FusedRule(optimizer, shards, formula, kernels.step, model.updates)
     if model.policy.shards_optimizer and kind_of(optimizer) is Lamb:
         return LambRule(optimizer, shards, model.transport)
     if model.policy.shards_optimizer and kind_of(optimizer) in MUONS:

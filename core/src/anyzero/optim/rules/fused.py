@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from anyzero.hal.ops import SegmentTable, StepControl, StepOp
+from anyzero.optim._torch_private import step_hooks
 from anyzero.optim.classes.base import PlainOptimizer
 from anyzero.optim.grad_stats import GradStats
 from anyzero.optim.kinds import initial_value
+from anyzero.optim.outcome import Outcome, PendingOutcome
 from anyzero.optim.rules.base import Rule
 from anyzero.optim.rules.chunks import ShardState, chunks_on_host
 from anyzero.optim.rules.formulas import Formula
@@ -20,47 +23,70 @@ from anyzero.zero.offload.arrays import Array
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.ring import Ring
 from anyzero.zero.params.local_slice import LocalSlice
+from anyzero.zero.updates.weights import WeightUpdates
 
 
 class FusedRule(Rule):
     """The rule for Adam, Lion, Adagrad and SGD: one op clips, updates and rounds each shard."""
 
     def __init__(
-        self, optimizer: Optimizer, shards: Sequence[FlatShard], formula: Formula, op: StepOp[Any]
+        self,
+        optimizer: Optimizer,
+        shards: Sequence[FlatShard],
+        formula: Formula,
+        op: StepOp[Any],
+        updates: WeightUpdates,
     ) -> None:
         super().__init__(optimizer, shards)
-        self._formula, self._op = formula, op
+        self._formula, self._op, self._updates = formula, op, updates
         self._states = {shard.gradient.flat: ShardState(shard) for shard in shards}
         self._tables = {shard.gradient.flat: _table_of(shard) for shard in shards}
-        if any(state.is_offloaded for state in self._states.values()):
+        self.needs_outcome = any(state.is_offloaded for state in self._states.values())
+        if self.needs_outcome:
             self._host_op = load_host_op(formula)
-            self._ring = Ring(shards[0].gradient.flat.tiers)
+            self._ring = Ring(shards[0].gradient.flat.tiers, has_own_stream=updates.runs_on)
         self._counts: dict[int, int] = {}
         """The steps taken by each parameter that has state. The host can read them at once."""
         self._count_tensors: dict[int, torch.Tensor] = {}
         """The counts that a script has been given, and may write to."""
         self._dropped = defaultdict[int, set[str]](set)
         """The keys that a script has deleted. They start again at the parameter's next step."""
+        self._pending: PendingOutcome | None = None
         self._read_groups()
 
     def step(self, stats: GradStats) -> None:
+        if self._pending:
+            self._pending.settle()
         groups = self._read_groups()
         self._counts.update({index: int(count) for index, count in self._count_tensors.items()})
         counts = [self._counts.get(param.index, 0) + 1 for param in self._params]
         steps = stats.send(counts, torch.int32) * stats.used
         self._update([s for s in self._shards if s.gradient.is_reduced], groups, stats, steps)
-        if not stats.outcome.applied:
-            return
         keeps_state = [self._op.needs_state([group]) for group in groups]
-        for param, count, used in zip(self._params, counts, stats.outcome.used, strict=True):
+        self._pending = pending = stats.pending
+        pending.then(partial(self._count, counts, keeps_state))
+        is_seen = self._count_tensors or _is_step_watched(self._optimizer)
+        if (is_seen or pending.is_settled) and not stats.outcome.applied:
+            return
+        # An empty step, for the hooks and the scheduler that watch the caller's optimizer.
+        with standing_in(self._optimizer, [[] for _ in groups]):
+            self._optimizer.step()
+
+    def _count(self, counts: list[int], keeps_state: list[bool], outcome: Outcome) -> None:
+        if not outcome.applied:
+            return
+        for param, count, used in zip(self._params, counts, outcome.used, strict=True):
             if used and keeps_state[param.group]:
                 self._counts[param.index] = count
                 self._dropped.pop(param.index, None)
         for index, tensor in self._count_tensors.items():
             tensor.fill_(self._counts[index])
-        # An empty step, for the hooks and the scheduler that watch the caller's optimizer.
-        with standing_in(self._optimizer, [[] for _ in groups]):
-            self._optimizer.step()
+
+    def _finish_step(self, param: ParamShard) -> None:
+        """Before a parameter's state is used, the last step must be done with it."""
+        if self._pending:
+            self._pending.settle()
+        param.flat.update.wait()
 
     def _update(
         self, shards: list[FlatShard], groups: list[Any], stats: GradStats, steps: torch.Tensor
@@ -81,16 +107,28 @@ class FusedRule(Rule):
             self._op(state.chunk_on_device(), control(shard, decisions), groups)
             if flat.is_offloaded:
                 flat.round_master()
-        if away and stats.outcome.applied:
-            decisions = [tensor.cpu() for tensor in decisions]
-            for state, chunk in chunks_on_host(list(away), self._ring):
-                self._host_op(chunk, control(away[state], decisions), groups)
+        if not (away and stats.outcome.applied):
+            return
+        decisions = [tensor.cpu() for tensor in decisions]
+        controls = {state: control(shard, decisions) for state, shard in away.items()}
+        if not self._updates.runs_on:
+            self._update_on_host(controls, groups)
+            return
+        for flat in self._updates.flats:
+            if (state := self._states[flat]) in controls:
+                own = {state: controls[state]}
+                self._updates.start(flat, partial(self._update_on_host, own, groups))
+
+    def _update_on_host(self, controls: dict[ShardState, StepControl], groups: list[Any]) -> None:
+        for state, chunk in chunks_on_host(list(controls), self._ring):
+            self._host_op(chunk, controls[state], groups)
 
     def keys_of(self, param: ParamShard) -> dict[str, bool]:
         step = {"step": False} if self._formula.has_step else {}
         return step | dict.fromkeys(self._op.state_names, True)
 
     def state_of(self, param: ParamShard) -> dict[str, Any]:
+        self._finish_step(param)
         if param.index not in self._counts:
             return {}
         count = int(self._count_tensors.get(param.index, self._counts[param.index]))
@@ -100,6 +138,7 @@ class FusedRule(Rule):
     def replace_state(
         self, param: ParamShard, shaped: Mapping[str, torch.dtype], plain: Mapping[str, Any]
     ) -> dict[str, LocalSlice]:
+        self._finish_step(param)
         state = self._states[param.flat]
         self._count_tensors.pop(param.index, None)
         self._dropped.pop(param.index, None)
@@ -122,6 +161,7 @@ class FusedRule(Rule):
         return {k: v for k, v in state.items() if k not in self._dropped.get(param.index, ())}
 
     def set_entry(self, param: ParamShard, key: str, value: Any) -> None:
+        self._finish_step(param)
         if value is None:
             self.drop_entry(param, key)
             return
@@ -138,6 +178,7 @@ class FusedRule(Rule):
             self._states[param.flat].local_slices(param)[key].write_share_of(whole)
 
     def drop_entry(self, param: ParamShard, key: str) -> None:
+        self._finish_step(param)
         if param.index not in self._counts:
             return
         if key == "step":
@@ -160,6 +201,17 @@ class FusedRule(Rule):
     def _allocate(self) -> None:
         for state in self._states.values():
             state.allocate(self._op.state_names, initial_value(self._optimizer))
+
+
+def _is_step_watched(optimizer: Optimizer) -> bool:
+    """Whether any code of the script's would run in the optimizer's step."""
+    hooks = (getattr(hook, "__module__", None) or "" for hook in step_hooks(optimizer))
+    if not all(module.startswith("anyzero.") for module in hooks):
+        return True
+    if (step := vars(optimizer).get("step")) is None:
+        return False
+    # A scheduler wraps it, only to note that it has been called.
+    return getattr(step, "__globals__", None) is not vars(torch.optim.lr_scheduler)
 
 
 def _table_of(shard: FlatShard) -> SegmentTable:

@@ -1,7 +1,10 @@
 """A flat whose weights stay whole."""
 
+from collections.abc import Callable
+
 import torch
 
+from anyzero.hal.collectives import Handle
 from anyzero.zero.params.flat import COMPARISONS, Flat, have_same_bytes
 
 
@@ -10,6 +13,12 @@ class ResidentFlat(Flat):
 
     _has_aliases = False
     _comparisons_left = COMPARISONS
+
+    @property
+    def other_views(self) -> int:
+        """How many tensors view its memory, besides its parameters, partition and shard."""
+        own = len(self.parameters) + 1 + (self.shard is not self.partition)
+        return self.whole.outside_views - own
 
     def note_alias(self, position: int, alias: torch.Tensor) -> None:
         self._has_aliases = True  # for good, since the script may keep the alias
@@ -31,9 +40,21 @@ class ResidentFlat(Flat):
 
     def start_gather(self, *, needed: bool = False) -> None: ...
 
+    def wait_for_update(self) -> None:
+        super().wait_for_update()
+        self.wait_for_gather()  # which is in place, and so counts as a write to the shard
+
     def gather_updates(self) -> None:
-        if not self.owns_all:
-            super().gather_updates()
-            self.wait_for_gather()
-            whole, own = self.whole.tensor, self.whole.tensor[self._partition_range]
-            self._gathering = self._transport.gather(self.name, whole, own, self.group.within)
+        if self.owns_all:
+            return
+        if self.group.ranks.size == 1:  # the shard is all of it
+            self._gathering = self.update
+            return
+        super().gather_updates()
+        self.wait_for_gather()
+        whole, own = self.whole.tensor, self.whole.tensor[self._partition_range]
+        self._gathering = self._transport.gather(self.name, whole, own, self.group.within)
+
+    def put_off_wait(self, hand_over: Callable[[Handle], Handle]) -> None:
+        """Give away the handle of `gather_updates`, in exchange for one that is to be waited on."""
+        self._gathering = hand_over(self._gathering)

@@ -1,0 +1,1 @@
+"""Bring a step's new weights to the model, while the next forward is already running."""
