@@ -16,12 +16,16 @@ GPU_BACKEND ?= cuda
 GPU_PYTHON_VERSION ?= 3.12
 GPU_WHEELS := .gpu-wheels
 GPU_SITE := $(CURDIR)/build/gpu
-ON_GPU := DS_ACCELERATOR=$(GPU_BACKEND) PYTHONPATH="$(GPU_SITE)/anyzero:$(GPU_SITE)/tools" $(PYTHON)
+GPU_SECONDS ?= 560
+REPORT ?= build/gpu-report.md
+# The tests fork their ranks, so nothing that is imported before them may start the driver.
+ON_GPU := DS_ACCELERATOR=$(GPU_BACKEND) PYTHONPATH="$(GPU_SITE)/anyzero:$(GPU_SITE)/tools" \
+  PYTORCH_NVML_BASED_CUDA_CHECK=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON)
 
 # The tests start thousands of processes, and each would compile the editable sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-gpu test-sycl bench-gpu gpu-wheels gpu-install
+.PHONY: test-gpu test-sycl bench-gpu gpu-report gpu-wheels gpu-install gpu-packages gpu-kernels
 .PHONY: demo test test-slow test-install test-hub test-clients test-long test-peer test-hosts
 .PHONY: lint lint-style lint-layout lint-types lint-imports lint-native
 .PHONY: tools format docs bench dist clean
@@ -64,14 +68,16 @@ test-hosts: $(VENV)/.tools ## Launch across network namespaces; needs root, ip a
 test-sycl: $(VENV)/.tools $(SYCL)/.ready ## Build the SYCL kernels and run them on the CPU
 	micromamba run --prefix "$(SYCL)" env LD_LIBRARY_PATH="$(SYCL)/lib" $(BIN)/pytest -m sycl tests/sycl
 
-# The ranks are forked, so nothing that is imported before them may start the driver.
 test-gpu: gpu-install ## On an NVIDIA GPU, with PYTHON's own torch; offline after gpu-wheels
-	PYTORCH_NVML_BASED_CUDA_CHECK=1 $(ON_GPU) -m pytest -m gpu --durations 5 tests/gpu
+	$(ON_GPU) -m pytest -m gpu --durations 5 tests/gpu
 
 bench-gpu: gpu-install ## The same for the speed targets; takes ARGS=...
 	$(ON_GPU) benchmarks/gpu.py $(ARGS)
 
-gpu-wheels: $(GPU_WHEELS)/.ready ## Download what those two need, besides torch
+gpu-report: ## Both, within ten minutes, into one REPORT, even if parts fail or hang
+	$(ON_GPU) tests/gpu/report.py --report "$(REPORT)" --seconds $(GPU_SECONDS) $(ARGS)
+
+gpu-wheels: $(GPU_WHEELS)/.ready ## Download what those three need, besides torch
 
 tools: $(VENV)/.tools $(PEER_VENV)/.package ## Install all that CI needs
 
@@ -154,14 +160,22 @@ $(SYCL)/.ready:
 	touch $@
 
 $(GPU_WHEELS)/.ready: tests/gpu/requirements.txt
+	rm -rf $(GPU_WHEELS)
 	$(PYTHON) -m pip download --quiet --dest $(GPU_WHEELS) --only-binary :all: \
 	  --python-version $(GPU_PYTHON_VERSION) --requirement tests/gpu/requirements.txt
 	touch $@
 
-# Into folders of its own, because a GPU machine's environment is seldom ours to change.
-gpu-install: $(GPU_WHEELS)/.ready
+gpu-install: gpu-packages
+	$(MAKE) --no-print-directory gpu-kernels
+
+# Into folders of its own, because a GPU machine's environment is seldom ours to change. Wheels that
+# were copied here are used whatever their dates, since there may be no network.
+gpu-packages:
+	test -e $(GPU_WHEELS)/.ready || $(MAKE) gpu-wheels
 	rm -rf "$(GPU_SITE)"
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --target "$(GPU_SITE)/tools" $(GPU_WHEELS)/*.whl
 	ANYZERO_SKIP_GPU_KERNELS=1 $(ON_GPU) -m pip install --quiet --no-index --no-deps \
 	  --no-build-isolation --target "$(GPU_SITE)/anyzero" ./core ./backends/cpu ./backends/cuda
+
+gpu-kernels:
 	CUDAARCHS=$${CUDAARCHS:-native} $(ON_GPU) -m anyzero build cuda

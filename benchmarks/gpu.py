@@ -1,11 +1,14 @@
-"""The fused step and a stage 3 training step on one device, each against its target."""
+"""A stage 3 training step and the fused step on one device, each against its target."""
 
 import argparse
+import gc
 import statistics
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -44,7 +47,9 @@ def time_kernels(args: argparse.Namespace, device: torch.device) -> tuple[float,
     for name in ("AdamBuilder", "NormBuilder"):
         builder = anyzero.get_accelerator().create_op_builder(name)
         if builder is None or not builder.is_compatible():
-            sys.exit(f"There is no kernel to time: {builder and builder.incompatibility()}")
+            raise RuntimeError(
+                f"There is no kernel to time: {builder and builder.incompatibility()}"
+            )
         loaded.append(builder.load())
     adam, norm = loaded
     master = torch.randn(args.elements, device=device)
@@ -87,17 +92,63 @@ def time_torchs_optimizer(args: argparse.Namespace, device: torch.device) -> flo
     return seconds(step, args.repeats)
 
 
-def time_training(args: argparse.Namespace, device: torch.device, *, plain: bool) -> float:
+def training_step(
+    args: argparse.Namespace, device: torch.device, stage: int | None
+) -> Callable[[], object]:
+    """With no stage, that of plain PyTorch."""
+    gc.collect()  # of the last model
     torch.manual_seed(0)
     with device:
         model = LanguageModel(args.width, args.layers)
         tokens = torch.randint(VOCABULARY, (args.batch, args.length + 1))
-    if plain:
-        step = engines.torch_step(model, device, autocast=True)
-    else:
-        settings = {"dtype": "bf16", "stage": 3, "zero": "{}"}
-        step = engines.zero_step(model, argparse.Namespace(batch=args.batch, **settings), device)
-    return seconds(partial(step, tokens), args.repeats)
+    if stage is None:
+        return partial(engines.torch_step(model, device, autocast=True), tokens)
+    settings = argparse.Namespace(batch=args.batch, dtype="bf16", stage=stage, zero="{}")
+    return partial(engines.zero_step(model, settings, device), tokens)
+
+
+def profile_of(work: Callable[[], object], device: torch.device) -> str:
+    with torch.profiler.profile() as profile:
+        work()
+        anyzero.get_accelerator().synchronize()
+    orders = ["self_cpu_time_total", *(["self_device_time_total"] * (device.type != "cpu"))]
+    return "\n".join(profile.key_averages().table(order, row_limit=15) for order in orders)
+
+
+class Comparison(NamedTuple):
+    """Two times, in seconds, and the most that their ratio may be."""
+
+    name: str
+    taken: float
+    other: str
+    baseline: float
+    limit: float
+
+    def is_met(self) -> bool:
+        return self.taken <= self.limit * self.baseline
+
+    def __str__(self) -> str:
+        verdict = "within" if self.is_met() else "OVER"
+        return (
+            f"{self.name}: {1e3 * self.taken:.2f} ms; {self.other}: {1e3 * self.baseline:.2f} ms; "
+            f"{self.taken / self.baseline:.2f}x, {verdict} {self.limit:.2f}x"
+        )
+
+
+def compare_training(args: argparse.Namespace, device: torch.device) -> Iterator[Comparison]:
+    plain = seconds(training_step(args, device, None), args.repeats)
+    step, name = training_step(args, device, 3), f"stage 3, {args.batch * args.length} tokens"
+    yield (found := Comparison(name, seconds(step, args.repeats), "plain autocast", plain, 1.1))
+    if not found.is_met():
+        print(profile_of(step, device))
+
+
+def compare_kernels(args: argparse.Namespace, device: torch.device) -> Iterator[Comparison]:
+    copy, (step, clipped) = time_copy(args, device), time_kernels(args, device)
+    name = f"fused step, {args.elements * STEP_BYTES_PER_ELEMENT / step / 1e9:.0f} GB/s"
+    yield Comparison(name, step, "a copy of as many bytes", copy, 1 / 0.8)
+    other, unfused = "torch's casts, clip and fused AdamW", time_torchs_optimizer(args, device)
+    yield Comparison("norm and fused step", clipped, other, unfused, 1.0)
 
 
 def main() -> None:
@@ -112,24 +163,17 @@ def main() -> None:
 
     accelerator = anyzero.get_accelerator()
     device = torch.device(accelerator.current_device_name())
-    copy, (step, clipped) = time_copy(args, device), time_kernels(args, device)
-    unfused = time_torchs_optimizer(args, device)
-    plain, ours = (time_training(args, device, plain=plain) for plain in (True, False))
-
-    bandwidth = args.elements * STEP_BYTES_PER_ELEMENT / step / 1e9
-    comparisons = [
-        (f"fused step, {bandwidth:.0f} GB/s", step, "a copy of as many bytes", copy, 1 / 0.8),
-        ("norm and fused step", clipped, "torch's casts, clip and fused AdamW", unfused, 1.0),
-        (f"stage 3, {args.batch * args.length} tokens", ours, "plain autocast", plain, 1.1),
-    ]
     print(f"{accelerator.device_model(accelerator.current_device())}, torch {torch.__version__}")
-    for name, taken, other, baseline, limit in comparisons:
-        verdict = "within" if taken <= limit * baseline else "OVER"
-        print(
-            f"{name}: {1e3 * taken:.2f} ms; {other}: {1e3 * baseline:.2f} ms; "
-            f"{taken / baseline:.2f}x, {verdict} {limit:.2f}x"
-        )
-    sys.exit(any(taken > limit * baseline for _, taken, _, baseline, limit in comparisons))
+    are_met = True
+    for compare in (compare_training, compare_kernels):
+        try:
+            for comparison in compare(args, device):
+                print(comparison, flush=True)
+                are_met &= comparison.is_met()
+        except Exception:  # the other may still have figures to give
+            traceback.print_exc()
+            are_met = False
+    sys.exit(not are_met)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,7 @@ def test_the_innermost_launcher_wins():
     slurm, mpi = variables(SLURM, 0, 1, 0, 1), variables(OPEN_MPI, 1, 2, 1, 2)
     assert adopted(slurm | mpi)[:2] == ["1", "2"]
     assert adopted(slurm | mpi | {"RANK": "5", "WORLD_SIZE": "8"})[:2] == ["5", "8"]
+    assert adopted(variables(SLURM, 0, 2, 0, 1) | variables(OPEN_MPI, 0, 1, 0, 1))[:2] == ["0", "1"]
     batch_script = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_LOCALID": "0"}
     assert adopted(batch_script) == [None] * 5
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,10 +13,13 @@ import anyzero
 from anyzero import conformance
 from anyzero.errors import AcceleratorError
 from anyzero.hal.accelerator.interface import SHARING_VARIABLE as SHARING
-from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
+from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl, TorchFusedAdam
+from anyzero.zero.offload.staging import host_memory
 from tests.offload import test_training as offload
+from tests.support.models import tokens_for
 from tests.support.parity import Recipe, adamw, assert_matches_reference, sgd, train_each
 from tests.support.ranks import run_alone, run_ranks
+from tests.support.scenarios import for_each, run_scenarios
 from tests.vendors.cuda_kernel_checks import CHECKS, native
 from tests.vendors.cuda_like import HOST_ONLY, skipped
 from tests.zero.test_divergence import evaluate_on_rank_zero
@@ -85,6 +89,80 @@ def test_the_kernels_use_the_current_stream_and_never_wait():
     assert run_alone(_with_accelerator, _step_in_a_graph, env=ENV) == ([30_000, 0], {0.625})
 
 
+def _step_as_on_rocm(accelerator):
+    device, results = accelerator.current_device_name(), []
+    control = StepControl(
+        segments=SegmentTable([(0, 301, 0), (301, 600, 0), (603, 1000, 1)], device),
+        steps=torch.tensor([3, 0, 1], dtype=torch.int32, device=device),
+        scale=torch.full([1], 0.5, device=device),
+        skip=torch.zeros(1, dtype=torch.bool, device=device),
+    )
+    groups = [AdamGroup(0.1, weight_decay=0.1), AdamGroup(0.2, weight_decay=0.1, decoupled=False)]
+    for adam in (native(accelerator, "AdamBuilder"), TorchFusedAdam(honours_found_inf=True)):
+        torch.manual_seed(0)
+        master, gradient, *state = (torch.rand(1000).to(device) for _ in range(4))
+        adam(Chunk(master=master, gradient=gradient.bfloat16(), state=state), control, groups)
+        results.append([master, *state])
+    torch.testing.assert_close(*results)
+
+
+def test_the_step_that_rocm_takes_agrees_with_our_kernel():
+    run_alone(_with_accelerator, _step_as_on_rocm, env=ENV)
+
+
+def _pin_and_let_go(accelerator):
+    values = torch.arange((5 << 20) + 3, dtype=torch.int32, device=accelerator.device())
+    for _ in range(3):  # to register the same pages twice would fail
+        pinned = host_memory(accelerator, len(values), values.dtype, pinned=True)
+        assert pinned.is_pinned() and not pinned.untyped_storage().resizable(), "it is torch's own"
+        pinned.copy_(values, non_blocking=True)
+        accelerator.synchronize()
+        assert torch.equal(pinned, values.cpu())
+        del pinned
+
+
+@only_cuda
+def test_offloaded_state_is_pinned_where_it_lies():
+    run_alone(_with_accelerator, _pin_and_let_go, env=ENV)
+
+
+def _warm_engine(stage):
+    anyzero.init_distributed()
+    engine = RECIPES[2].new_engine(stage)
+    tokens = tokens_for(0, 0, 0).to(engine.device)
+
+    def step():
+        engine.backward(engine(tokens))
+        engine.step()
+
+    for _ in range(4):
+        step()
+    return step
+
+
+def _step_without_waiting():
+    for step in [_warm_engine(stage) for stage in STAGES]:
+        torch.cuda.set_sync_debug_mode("error")
+        step()
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@only_cuda
+def test_the_host_does_not_wait_for_a_step():
+    run_alone(_step_without_waiting, env=ENV)
+
+
+def _names_in_a_profile():
+    step = _warm_engine(3)
+    with torch.profiler.profile() as profile:
+        step()
+    return {event.name for event in profile.events()}
+
+
+def test_a_profile_shows_the_step():
+    assert "anyzero: step" in run_alone(_names_in_a_profile, env=ENV)
+
+
 def _train():
     anyzero.init_distributed()
     collectives = type(anyzero.get_accelerator().create_collectives()).__name__
@@ -117,11 +195,12 @@ def test_parity_on_two_ranks_that_share_the_gpu():
 
 
 @pytest.mark.parametrize("recipe", offload.RECIPES, ids=["accumulating", "bf16"])
-def test_each_combination_of_offload_tiers(recipe, tmp_path):
-    results = run_ranks(
-        2, _joined, offload.train_in_every_combination, recipe, tmp_path, env=_shared_gpu()
+def test_each_combination_of_offload_tiers(recipe, tmp_path, subtests):
+    launch = partial(run_ranks, 2, _joined, env=_shared_gpu())
+    scenarios = for_each(offload.COMBINATIONS, offload.train_in_tiers, recipe, tmp_path)
+    run_scenarios(
+        subtests, launch, scenarios, lambda _, results: assert_matches_reference(recipe, results)
     )
-    assert_matches_reference(recipe, results)
 
 
 def test_resuming_under_each_offload(tmp_path):

@@ -90,6 +90,7 @@ def create(macos=(15, 0)):
     module = Mps(simulator())
     torch.backends.mps = Backend(macos)
     _forbid_resizing()
+    _forbid_unawaited_uploads()
     return MpsAccelerator("sim", module)
 
 

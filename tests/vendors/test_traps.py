@@ -3,6 +3,7 @@
 import gc
 import mmap
 import os
+import subprocess
 from dataclasses import replace
 from functools import partial
 
@@ -23,7 +24,7 @@ from tests.support.parity import (
     train_each,
     weights_of,
 )
-from tests.vendors import cuda_stand_in, hpu_stand_in, mps_stand_in
+from tests.vendors import cuda_host_build, cuda_stand_in, hpu_stand_in, mps_stand_in
 from tests.vendors.cuda_kernel_checks import native
 from tests.vendors.library import Nccl
 from tests.vendors.stand_in import OnStandIn
@@ -46,6 +47,12 @@ def mac(tmp_path):
 @pytest.fixture
 def lazy_gaudi(tmp_path):
     return OnStandIn(tmp_path, hpu_stand_in.create_lazy, without="fp64")
+
+
+def test_the_kernels_allow_for_the_old_gpus_that_nvcc_12_builds_for():
+    preprocess = [os.environ.get("CXX", "c++"), "-E", "-x", "c++", "-I", cuda_host_build.RUNTIME]
+    source = cuda_host_build.SOURCES / "kernels.cu"
+    subprocess.run([*preprocess, "-D__CUDA_ARCH__=500", source, "-o", os.devnull], check=True)
 
 
 def barrier_first(accelerator, meeting, is_adopted):

@@ -63,9 +63,10 @@ def integer(variable: str, default: int) -> int:
 def adopt_scheduler_environment(needs_master: bool) -> None:
     """Set RANK and the rest, unless a launcher such as torchrun has."""
     has_others = _sign_of_other_ranks() is not None
-    # One task of `srun` may itself have run a launcher that started several.
-    schedulers = (names for names in _SCHEDULERS if names.are_set())
-    names = next((n for n in schedulers if os.environ[n.ranks] != "1" or not has_others), None)
+    schedulers = [names for names in _SCHEDULERS if names.are_set()]
+    if has_others and _SLURM in schedulers and integer(_SLURM.ranks, 0) == 1:
+        schedulers.remove(_SLURM)  # its one task has run a launcher that started several
+    names = next(iter(schedulers), None)
     if os.environ.keys() >= {"RANK", "WORLD_SIZE"} and not _are_copies_of(names):
         return
     place = _read_place(names) if names else _ask_mpi() if has_others else None
