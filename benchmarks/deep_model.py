@@ -60,6 +60,6 @@ def measure(args: argparse.Namespace) -> Report:
 
 
 if __name__ == "__main__":
-    parser = workload_parser(__doc__, width=8, layers=5000, steps=3)
+    parser = workload_parser(__doc__, width=8, layers=5000, steps=5)
     parser.set_defaults(zero='{"stage3_param_persistence_threshold": 0}')
     report_from(measure, parser)
