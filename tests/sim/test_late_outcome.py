@@ -1,5 +1,6 @@
 """A step does not wait for the device, and no script can tell."""
 
+import atexit
 import copy
 import ctypes
 import gc
@@ -23,8 +24,9 @@ from tests.checkpoint.test_interruptions import lines, press_ctrl_c
 from tests.support import scripts
 from tests.support.models import tokens_for
 from tests.support.parity import Recipe, adamw, train_reference, weights_of
+from tests.support.ranks import run_ranks
 from tests.support.scenarios import for_each, run_scenarios
-from tests.support.setups import STAGES, run_on
+from tests.support.setups import SETUPS, STAGES, run_on
 
 BAD_STEP, STEPS = 2, 5
 
@@ -84,6 +86,7 @@ def the_host_runs_ahead():
     for stage, name in cases:
         engine = Recipe(optimizer=adamw, scheduler=SCHEDULES[name], bf16=True).new_engine(stage)
         one_step(engine, 0), one_step(engine, 1)
+        assert engine.optimizer.state[first_parameter(engine)]["step"] == 2  # read, but not kept
         assert waits_for_its_own_work(engine, 2) == (name == "a function with state"), (stage, name)
 
 
@@ -117,6 +120,10 @@ def kept_groups(engine, optimizer, scheduler):
 
 def kept_count(engine, optimizer, scheduler):
     return optimizer.state[first_parameter(engine)]["step"].item
+
+
+def kept_view_of_count(engine, optimizer, scheduler):
+    return optimizer.state[first_parameter(engine)]["step"].detach().item
 
 
 def hook_calls(engine, optimizer, scheduler):
@@ -162,7 +169,15 @@ READERS = {
     "a write": later(rate_once_set),
     "the state": later(lambda e, o, s: int(o.state[first_parameter(e)]["step"])),
     **{
-        f.__name__: f for f in (kept_group, kept_groups, kept_count, hook_calls, wrapped_step_calls)
+        f.__name__: f
+        for f in (
+            kept_group,
+            kept_groups,
+            kept_count,
+            kept_view_of_count,
+            hook_calls,
+            wrapped_step_calls,
+        )
     },
 }
 
@@ -236,6 +251,21 @@ def test_steps_whose_outcome_is_read_late(subtests, tmp_path):
         "ranks that differ": ranks_that_differ_raise_at_the_same_call,
     }
     run_scenarios(subtests, partial(run_on, "sim", 2), scenarios)
+
+
+def end_after_a_bad_step():
+    engine = scripts.start(scripts.mlp(), 1)
+    engine.backward(scripts.loss_of(engine, 0) * math.nan)
+    engine.step()
+    logging.getLogger("anyzero").addHandler(log := BufferingHandler(100))
+    log.flush = lambda: None  # logging's own exit handler would empty it
+    atexit._run_exitfuncs()
+    return [record.getMessage() for record in log.buffer]
+
+
+def test_a_bad_last_step_is_reported_as_the_program_ends():
+    ((message,),) = run_ranks(1, end_after_a_bad_step, env=SETUPS["sim"])
+    assert "0.weight was infinite or NaN" in message
 
 
 def ctrl_c_while_settling(folder):

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -54,6 +55,7 @@ class PendingOutcome:
         self._is_acting = False
         if ready is not None:
             _unsettled.add(self)
+            _settle_as_it_ends(self._process)
 
     @property
     def is_settled(self) -> bool:
@@ -112,7 +114,12 @@ def settle_all() -> None:
         pending.settle()
 
 
-@atexit.register
+@cache
+def _settle_as_it_ends(process: int) -> None:
+    """Once for each process, since a forked one does not keep its parent's exit handlers."""
+    atexit.register(_settle_at_exit)
+
+
 def _settle_at_exit() -> None:
     """The last step may have been skipped, and is owed its warning like any other."""
     if not hasattr(sys, "last_value"):  # after an uncaught error, the device may be stuck

@@ -71,12 +71,13 @@ def _download(tensor: torch.Tensor, accelerator: Accelerator, side: Any) -> _Fet
     shape, strides, device = tensor.shape, tensor.stride(), tensor.device
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     host = accelerator.allocate_pinned([span], tensor.dtype)
+    is_pinned = accelerator.has_pinned_memory()  # pageable memory could be freed during a copy
     side.wait_stream(accelerator.current_stream())
     with accelerator.stream(side):
-        host.copy_(tensor.detach().as_strided([span], [1]), non_blocking=True)
+        host.copy_(tensor.detach().as_strided([span], [1]), non_blocking=is_pinned)
 
     def upload() -> torch.Tensor:
         accelerator.current_stream().wait_stream(side)  # the body itself may call backward
-        return host.to(device, non_blocking=True).as_strided(shape, strides)
+        return host.to(device, non_blocking=is_pinned).as_strided(shape, strides)
 
     return upload

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.optim import Optimizer
 
+from anyzero._torch_private import is_viewed
 from anyzero.hal.ops import SegmentTable, StepControl, StepOp
 from anyzero.optim._torch_private import step_hooks
 from anyzero.optim.classes.base import PlainOptimizer
@@ -59,6 +61,7 @@ class FusedRule(Rule):
             self._pending.settle()
         groups = self._read_groups()
         self._counts.update({index: int(count) for index, count in self._count_tensors.items()})
+        self._forget_unheld_counts()
         counts = [self._counts.get(param.index, 0) + 1 for param in self._params]
         steps = stats.send(counts, torch.int32) * stats.used
         self._update([s for s in self._shards if s.gradient.is_reduced], groups, stats, steps)
@@ -81,6 +84,14 @@ class FusedRule(Rule):
                 self._dropped.pop(param.index, None)
         for index, tensor in self._count_tensors.items():
             tensor.fill_(self._counts[index])
+
+    def _forget_unheld_counts(self) -> None:
+        """Only a count that the script still has makes a step wait, to keep that up to date."""
+        if self._count_tensors:
+            viewed = {i: count for i, count in self._count_tensors.items() if is_viewed(count)}
+            held = WeakValueDictionary(self._count_tensors)
+            self._count_tensors = viewed
+            self._count_tensors.update(held)
 
     def _finish_step(self, param: ParamShard) -> None:
         """Before a parameter's state is used, the last step must be done with it."""
