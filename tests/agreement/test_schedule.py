@@ -93,6 +93,21 @@ def test_nothing_is_borrowed_from_a_rank_that_is_only_late():
     assert_matches_reference(Recipe(), run_on("gloo", 2, train_beside_a_late_rank))
 
 
+def train_after_a_gather_that_one_rank_is_late_for():
+    """Rank 1 has sent its part and goes on, while rank 0 sits in the call and waits for rank 2."""
+    engine, rank = Recipe().new_engine(3), dist.get_rank()
+    activity.IN_A_CALL_SECONDS = 0.1
+    time.sleep(1.5 * (rank == 2))
+    dist.gather(torch.ones(1), None if rank else [torch.zeros(1) for _ in range(3)])
+    with counting() as counts:
+        run_steps(engine, [0])
+    return counts["borrow"]
+
+
+def test_nothing_is_borrowed_from_a_rank_that_waits_for_a_late_one():
+    assert run_on("gloo", 3, train_after_a_gather_that_one_rank_is_late_for) == [0] * 3
+
+
 class OnceOdd(Diverging):
     """In one step, rank 1 takes another path, and the others may too."""
 
@@ -230,6 +245,35 @@ def test_a_rank_may_leave_the_schedule_end_early_or_block(setup, ranks, names, s
     run_scenarios(subtests, partial(run_on, setup, ranks), for_each(names, depart), check)
 
 
+class OvertakesAnEntry(Diverging):
+    """As on a device, rank 0's host starts the call with a gather still in flight.
+
+    Once, rank 1 starts it before that gather, and can go on only when the gather has been served.
+    """
+
+    group = counts = None
+
+    def body(self, x):
+        is_odd = (self.rank, self.step) == (1, ODD_STEP)
+        for index, block in enumerate(self.blocks):
+            if self.group and index == (1 if is_odd else 2):
+                dist.all_reduce(torch.ones(1), group=self.group)
+                if is_odd:
+                    wait_until(lambda: self.counts["serve_aside"], 20)
+            x = block(x)
+        return x
+
+
+def overtake_an_entry():
+    with counting() as OvertakesAnEntry.counts:
+        OvertakesAnEntry.group = dist.new_group()
+        return [train_and_count(recipe_of(OvertakesAnEntry), 3)[0]]
+
+
+def test_a_rank_is_served_for_although_both_have_started_the_scripts_collective():
+    assert_matches_reference(recipe_of(OvertakesAnEntry), run_on("gloo", 2, overtake_an_entry))
+
+
 def train_with_random_delays():
     runs = []
     for seed in range(3):
@@ -309,11 +353,32 @@ def be_interrupted_in_a_reduction():
     return [(weights_of(engine), norms)]
 
 
-def test_an_error_in_mid_schedule_can_be_caught(subtests):
+def be_interrupted_in_a_plain_backward(folder):
+    """Rank 0 has by then started reductions that rank 1 has not."""
+    engine, stopped = Recipe().new_engine(2), folder / "stopped"
+    norms = run_steps(engine, range(2))
+
+    def interrupt(_):
+        if dist.get_rank() == 0:
+            stopped.touch()
+        wait_until(stopped.exists)
+        raise KeyboardInterrupt
+
+    block = engine.module.blocks[3]
+    weight = block.down.weight if dist.get_rank() else block.up.weight
+    with weight.register_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        engine(tokens_for(2, 0, 0)).backward()
+    engine.zero_grad()
+    norms += run_steps(engine, [2])
+    return [(weights_of(engine), norms)]
+
+
+def test_an_error_in_mid_schedule_can_be_caught(subtests, tmp_path):
     scenarios = [
         run_out_of_memory_in_a_gather_and_try_again,
         be_interrupted_in_a_reduction,
     ]
+    scenarios.append(partial(be_interrupted_in_a_plain_backward, tmp_path))
 
     def check(name, results):
         assert_matches_reference(Recipe(), results)
@@ -336,6 +401,7 @@ SCRIPT = """
             model.logits = lambda x: x.new_zeros(*x.shape[:2], 37)
         losses.append(model(tokens).item())
     print(len(set(losses)))
+    torch.distributed.destroy_process_group()
 """
 
 

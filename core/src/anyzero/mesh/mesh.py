@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from anyzero.errors import ConfigError
 from anyzero.hal.collectives import Group, collective_timeout
-from anyzero.mesh._torch_private import known_groups
+from anyzero.mesh._torch_private import known_groups, without_splitting
 from anyzero.mesh.axes import AXES, DATA_AXES, MeshShape
 from anyzero.mesh.coordinator import Coordinator
 
@@ -82,14 +82,15 @@ class Mesh:
         if not can_make_groups(self.everyone.process_group):
             raise ConfigError(
                 "torch cannot make groups within this process_group. Give it its ranks in rising "
-                "order, and do not pass device_id to init_process_group."
+                "order."
             )
         if self.size == dist.get_world_size():
             groups = self.shape.groups_along(axes)
             timeout, backend = collective_timeout(), self._backend
             made[own] = dist.new_subgroups_by_enumeration(groups, timeout, backend)[0]
         else:
-            made[own] = self._make_without_other_ranks(own)
+            with without_splitting():
+                made[own] = self._make_without_other_ranks(own)
         return made[own]
 
     def _make_without_other_ranks(self, members: tuple[int, ...]) -> Group:
@@ -120,11 +121,6 @@ def global_ranks_of(group: Group) -> list[int]:
 
 
 def can_make_groups(process_group: Group) -> bool:
-    """Whether the job's ranks can make groups among themselves, with no help from other ranks.
-
-    If the default group is bound to a device, torch makes each new one by splitting it, which all
-    of its ranks must do together.
-    """
+    """Whether the job's ranks can make groups among themselves. torch sorts a new group's ranks."""
     ranks = global_ranks_of(process_group)
-    is_bound = getattr(dist.group.WORLD, "bound_device_id", None) is not None
-    return ranks == sorted(ranks) and (len(ranks) == dist.get_world_size() or not is_bound)
+    return ranks == sorted(ranks)

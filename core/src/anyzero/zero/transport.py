@@ -53,9 +53,9 @@ class Transport:
         """As `Agreement.ask`. `start` is to start one collective."""
 
         def start_or_serve() -> None:
-            self.waits.stop()
             begun = self._collectives_begun
             try:
+                self.waits.stop()
                 start()
             except BaseException:
                 if self._collectives_begun == begun:

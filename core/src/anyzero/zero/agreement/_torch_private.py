@@ -12,6 +12,10 @@ def collectives_started(group: Any) -> int:
     return 0
 
 
+def group_count() -> int:
+    return len(_world.pg_names)
+
+
 def groups_by_name() -> dict[str, Any]:
     """A group has the same name on all of its ranks."""
     return {name: group for group, name in list(_world.pg_names.items())}

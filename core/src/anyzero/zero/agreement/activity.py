@@ -12,7 +12,7 @@ from typing import Any
 from anyzero.hal.collectives import collective_timeout
 from anyzero.mesh.mesh import is_private
 from anyzero.mesh.stopwatch import Stopwatch
-from anyzero.zero.agreement._torch_private import collectives_started, groups_by_name
+from anyzero.zero.agreement._torch_private import collectives_started, group_count, groups_by_name
 
 IN_A_CALL_SECONDS = 1.0
 """How long a rank must sit in a call between ranks, if no count of collectives shows that call."""
@@ -24,8 +24,15 @@ _CALLS_BETWEEN_RANKS = ("anyzero.comm", "anyzero.mesh", "anyzero.zero.transport"
 
 def users_collectives() -> dict[str, int]:
     """How many collectives this rank has started on each process group that is not the engine's."""
-    groups = groups_by_name().items()
-    return {name: collectives_started(group) for name, group in groups if not is_private(group)}
+    return {name: collectives_started(group) for name, group in _users_groups().items()}
+
+
+def _users_groups() -> dict[str, Any]:
+    return {name: group for name, group in groups_by_name().items() if not is_private(group)}
+
+
+def _count_of(weak_group: "weakref.ref[Any]") -> int:
+    return collectives_started(group) if (group := weak_group()) else 0
 
 
 def is_ahead(one: Mapping[str, int], other: Mapping[str, int]) -> bool:
@@ -47,6 +54,7 @@ class Activity:
         self._main_thread = self._last_thread = threading.get_ident()
         self._absence = _Absence(-1)
         self._group = weakref.ref(group)
+        self._users_groups: list[weakref.ref[Any]] = []
         self.note_meeting()
 
     def note_request(self) -> None:
@@ -56,28 +64,34 @@ class Activity:
     def note_meeting(self) -> None:
         """Counts start again, so that a send and its receive leave no lasting difference."""
         self._collectives_at_meeting = users_collectives()
-        self._job_collectives_at_meeting = self.job_collectives()
+        self._job_collectives_at_meeting = _count_of(self._group)
+        self._group_count = -1
+
+    def total(self) -> int:
+        """How many collectives the script has started in all. It is quick, for every request."""
+        if self._group_count != (count := group_count()):
+            self._users_groups = [weakref.ref(group) for group in _users_groups().values()]
+            self._group_count = count
+        return sum(map(_count_of, self._users_groups))
 
     def job_collectives(self) -> int:
-        """How many collectives the script has started on the job's process group."""
-        return collectives_started(group) if (group := self._group()) else 0
-
-    def job_collectives_since_meeting(self) -> int:
-        return self.job_collectives() - self._job_collectives_at_meeting
+        """Those on the job's process group, since the last meeting."""
+        return _count_of(self._group) - self._job_collectives_at_meeting
 
     def collectives(self) -> dict[str, int]:
         """Those of the script on each process group, since the last meeting."""
         before = self._collectives_at_meeting
         return {group: count - before.get(group, 0) for group, count in users_collectives().items()}
 
-    def is_stalled(self) -> bool:
-        """Whether the program is not going to come by itself. Time counts from the first asking."""
+    def look(self) -> tuple[bool, bool]:
+        """A `Report`'s `is_stalled` and `is_in_call`. Time counts from the first look."""
         if self._absence.requests != self.requests or self.own_waits:
             self._absence = _Absence(self.requests)
         frames = sys._current_frames()
         # On a device, autograd runs backward on a thread of its own.
         frame = frames.get(self._last_thread) or frames.get(self._main_thread)
-        return self.has_stopped or (frame is not None and self._absence.is_stalled(frame))
+        is_stalled, is_in_call = self._absence.look(frame) if frame else (False, False)
+        return is_stalled or self.has_stopped, is_in_call
 
 
 class _Absence:
@@ -90,7 +104,7 @@ class _Absence:
         self._is_at_standstill = False
         self._begin_watch(0.0)
 
-    def is_stalled(self, frame: FrameType) -> bool:
+    def look(self, frame: FrameType) -> tuple[bool, bool]:
         now = self._clock.seconds()
         modules = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
         is_in_call = modules[0].startswith("torch.distributed") or any(
@@ -101,7 +115,7 @@ class _Absence:
         self._watch(frame, now)
         is_overdue = now > collective_timeout().total_seconds() / 2
         has_sat_in_call = now - self._outside_calls_at >= IN_A_CALL_SECONDS
-        return self._is_at_standstill or has_sat_in_call or is_overdue
+        return self._is_at_standstill or is_overdue, has_sat_in_call
 
     def _watch(self, frame: FrameType, now: float) -> None:
         """A poll for a file is idle, and MPI's barrier spins in one place. Compiling is neither."""

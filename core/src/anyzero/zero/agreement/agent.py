@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from anyzero.zero.agreement.activity import Activity, users_collectives
+from anyzero.hal.collectives import collective_timeout
+from anyzero.mesh.stopwatch import Stopwatch
+from anyzero.zero.agreement.activity import Activity
 from anyzero.zero.agreement.board import RECOVERY_SECONDS
 from anyzero.zero.agreement.interface import describe_error
 from anyzero.zero.agreement.messages import PATIENCE_SECONDS, Message, Reply, Report
@@ -40,7 +42,7 @@ class Agent:
         self._board, self._relay, self._subjects = board, relay, subjects
         self._activity = activity
         self._sending = threading.Lock()
-        self._collectives_at_opening: dict[str, int] = {}
+        self._collectives_at_opening = 0
         in_background(self._listen)
 
     def tell(self, message: Message, *arguments: object) -> None:
@@ -70,6 +72,16 @@ class Agent:
                 time.sleep(PATIENCE_SECONDS)
         self.served_aside.add(subject)
 
+    def leave_schedule(self) -> None:
+        """Close it, and serve what the other ranks have started. The rest will need the board."""
+        with self.turn:
+            self.tell(Message.CLOSE)
+            clock, timeout = Stopwatch(), collective_timeout().total_seconds()
+            while not self.commitment.wait_until_closed(PATIENCE_SECONDS):
+                if self.is_broken.is_set() or clock.seconds() > timeout:
+                    return  # the next request raises
+            self._serve_what_is_owed()
+
     def _listen(self) -> None:
         requests = -1
         try:
@@ -77,8 +89,8 @@ class Agent:
                 if self._board.has_message(PATIENCE_SECONDS):
                     self._take(*self._board.receive())
                     continue
-                if requests == self._activity.requests and self._may_hold_others_up():
-                    self.remind(Message.SUSPECT)
+                if requests == self._activity.requests and self.commitment.is_binding:
+                    self._keep_watch()
                 requests = self._activity.requests
         except OSError:
             self._take(Reply.BROKEN, describe_loss_of(self._relay))
@@ -86,18 +98,27 @@ class Agent:
             self.tell(Message.LEAVE, cause := describe_error(error, "its agent"))
             self._take(Reply.BROKEN, f"it {cause}")
 
-    def _may_hold_others_up(self) -> bool:
-        """A rank that is only slow says nothing, however many wait for it in the schedule."""
-        if not self.commitment.is_binding:
-            return False
-        return self._activity.is_stalled() or users_collectives() != self._collectives_at_opening
+    def _keep_watch(self) -> None:
+        """The program has paused in mid-schedule. If it is only slow, nothing is said."""
+        if self._activity.total() != self._collectives_at_opening or any(self._activity.look()):
+            self.remind(Message.SUSPECT)
+
+    def _has_overtaken_entry(self) -> bool:
+        """Whether the script has started a collective that the others start only after the entry.
+
+        On a device their hosts may have started that too, so that no count shows who is waiting.
+        """
+        entry = self.commitment.next_entry() if self.commitment.is_owing else None
+        return entry is not None and entry.collectives < self._activity.total()
 
     def _take(self, reply: int, detail: Any) -> None:
         commitment, activity = self.commitment, self._activity
         match reply:
             case Reply.ROLL_CALL:
-                left, is_stalled = commitment.freeze(), activity.is_stalled()
-                report = Report(left, activity.collectives(), is_stalled, activity.is_in_backward)
+                if self._has_overtaken_entry():
+                    in_background(self._serve_what_is_owed)
+                left, counts = commitment.freeze(), activity.collectives()
+                report = Report(left, counts, *activity.look(), activity.is_in_backward)
                 return self.tell(Message.REPORT, *report)
             case Reply.CLOSED:
                 return commitment.close(detail)
@@ -105,8 +126,8 @@ class Agent:
                 return in_background(self._serve_what_is_owed)
             case Reply.OPENED:
                 assert self.proposal is not None
-                commitment.open(self.proposal, activity.job_collectives())
-                self._collectives_at_opening = users_collectives()
+                self._collectives_at_opening = activity.total()
+                commitment.open(self.proposal, self._collectives_at_opening)
             case Reply.GRANTED | Reply.SERVE:
                 commitment.follow(detail)
             case Reply.MET:
@@ -124,11 +145,13 @@ class Agent:
         try:
             while self.commitment.is_owing and (entry := self.commitment.next_entry()):
                 # On a device, their entry waits behind a collective that we have yet to start.
-                if entry.collectives > self._activity.job_collectives():
+                if entry.collectives > self._activity.total():
                     return
                 self.commitment.claim()
                 self.serve_aside(entry.subject)
-        except Exception as error:
+        except BaseException as error:  # the ranks are out of step for good
             self.leave(describe_error(error, "a collective that other ranks had started"))
+            if not isinstance(error, Exception):
+                raise
         finally:
             self.turn.release()

@@ -40,6 +40,8 @@ class Board:
         """The answers so far, during a roll call."""
         self._waiting_at_roll_call: dict[int, Post] = {}
         self._next_roll_call = 0.0
+        self._released: set[tuple[int, int]] = set()
+        """The ranks that the last roll call let go alone, each with its kind of request."""
         self._raised: dict[int, tuple[str, float]] = {}
         self._failures = Counter[int]()
         """Since the last meeting. A rank that has failed as often as another is not waiting."""
@@ -56,7 +58,12 @@ class Board:
         self._posts.update(dict.fromkeys(ranks, post))
         if post.entries_left and self._is_schedule_open:
             return self._call_roll()
-        if post.was_alone and len(self._posts) < len(self._ranks):
+        if not post.was_alone:
+            self._released.clear()
+        elif len(self._posts) < len(self._ranks):
+            is_known = self._released.issuperset((rank, post.kind) for rank in ranks)
+            if post.may_go_alone and is_known and time.monotonic() < self._next_roll_call:
+                return self._answer(ranks, Reply.GO_ALONE)
             return self._call_roll()
         return self._go_on()
 
@@ -83,6 +90,11 @@ class Board:
     def suspect(self, rank: int) -> None:
         """Some rank may be blocked."""
         if time.monotonic() >= self._next_roll_call:
+            self._call_roll()
+
+    def close(self, rank: int) -> None:
+        """The rank's pass has ended before the schedule."""
+        if self._is_schedule_open:
             self._call_roll()
 
     def report(self, rank: int, *fields: Any) -> None:
@@ -173,21 +185,25 @@ class Board:
         if self._is_schedule_open:
             self._is_schedule_open, self._unstarted = False, leader.entries_left
             self._reply(self._ranks, Reply.CLOSED, self._unstarted)
-        behind = [rank for rank, each in reports.items() if each.entries_left > self._unstarted]
-        blocked = [r for r in behind if r not in self._posts and _waits_for(reports[r], leader)]
-        self._reply(blocked, Reply.SERVE_ASIDE, None)
+        behind = {
+            r: reports[r] for r in self._missing() if reports[r].entries_left > self._unstarted
+        }
+        self._reply(_waiting_for(leader, behind), Reply.SERVE_ASIDE, None)
         posted = [rank for rank, post in self._posts.items() if post.entries_left > self._unstarted]
         self._answer(posted, Reply.CATCH_UP)
 
     def _release_those_awaited(self, reports: dict[int, Report]) -> None:
         """A rank goes alone only if one that it waits for is blocked, and not merely late."""
         # Most reports are alike, and comparing every rank with every other would take too long.
-        missing = {str(reports[rank]): reports[rank] for rank in self._missing()}.values()
+        unlike = {str(reports[rank]): rank for rank in self._missing()}
+        missing = {rank: reports[rank] for rank in unlike.values()}
+        self._released.clear()
         for rank, post in self._waiting_at_roll_call.items():
             if post.may_go_alone and self._posts.get(rank) is post:
-                blocked = [other for other in missing if _waits_for(other, reports[rank])]
+                blocked = [reports[other] for other in _waiting_for(reports[rank], missing)]
                 # Only a rank that is in backward can be waiting for one that has a gradient.
                 if any(post.kind == RequestKind.GATHER or b.is_in_backward for b in blocked):
+                    self._released.add((rank, post.kind))
                     self._answer([rank], Reply.GO_ALONE)
 
     def _refuse_those_waiting_in_vain(self) -> None:
@@ -221,8 +237,15 @@ class Board:
         self._reply(ranks, reply, detail)
 
 
-def _waits_for(rank: Report, other: Report) -> bool:
-    return rank.is_stalled or is_ahead(rank.collectives, other.collectives)
+def _waiting_for(awaited: Report, absent: dict[int, Report]) -> list[int]:
+    """Those of the absent ranks that will not come until the awaited one has gone on."""
+    counts = awaited.collectives
+    sure = {
+        r for r, each in absent.items() if each.is_stalled or is_ahead(each.collectives, counts)
+    }
+    # While any rank is merely late, those that sit in a call may be waiting for that one.
+    is_none_late = all(rank in sure or each.is_in_call for rank, each in absent.items())
+    return list(absent if is_none_late else sure)
 
 
 def _named(ranks: Iterable[int]) -> str:

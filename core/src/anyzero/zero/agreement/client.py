@@ -5,7 +5,7 @@ import logging
 import os
 import queue
 import sys
-import time
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from anyzero._torch_private import in_backward
 from anyzero.errors import CommunicationError
 from anyzero.hal.collectives import Group, collective_timeout
 from anyzero.mesh.stopwatch import Stopwatch
@@ -81,6 +82,11 @@ class BoardClient:
         atexit.unregister(_take_leave)
         atexit.register(_take_leave)  # last, so that it runs before any process group is destroyed
 
+    @property
+    def is_alone(self) -> bool:
+        when_alone = self._collectives_when_alone
+        return when_alone is not None and when_alone == self._activity.collectives()
+
     def enrol(self, subject: Subject) -> int:
         return self._subjects.add(subject)
 
@@ -88,7 +94,7 @@ class BoardClient:
         self._expects_borrowers = True
 
     def ask(self, request: Request, start: Callable[[], None]) -> bool:
-        wanted = Entry(request.subject, self._activity.job_collectives())
+        wanted = Entry(request.subject, self._activity.total())
         commitment = self._agent.commitment
         self._resume()
         self._activity.note_request()
@@ -107,7 +113,7 @@ class BoardClient:
         self._activity.note_request()
         self._history.end_pass()
         with self._agent.turn:
-            self._wait_for_turn(request, Entry(-1, self._activity.job_collectives()))
+            self._wait_for_turn(request, Entry(-1, self._activity.total()))
         if request.kind == RequestKind.CALL:
             self._partition_client.hang_up()
 
@@ -128,6 +134,9 @@ class BoardClient:
 
     def end_forward(self) -> None:
         self._history.end_pass()
+        # After an error there may be no memory to serve with, so that is left to the agent.
+        if self._agent.commitment.is_binding and sys.exc_info()[1] is None:
+            self._agent.leave_schedule()
 
     def begin_backward(self) -> None:
         self._resume()
@@ -147,8 +156,9 @@ class BoardClient:
             raise
 
     def catch_up(self) -> None:
-        if self._activity.has_stopped:
-            self._free_the_others()
+        if self._agent.commitment.is_binding and not in_backward():
+            self._history.forget_pass()
+            self._agent.leave_schedule()
         for subject in filter(None, map(self._subjects.get, list(self._agent.served_aside))):
             subject.take_in()
 
@@ -160,11 +170,10 @@ class BoardClient:
         """At exit. Stay while the others still run a model that needs this rank's partitions."""
         self._activity.has_stopped = True
         error = getattr(sys, "last_value", None)
+        self._free_the_others()
         if self._expects_borrowers and not (error or self._has_failed or self.broken_by):
             self._agent.tell(Message.FINISH)
             self._linger()
-        else:
-            self._free_the_others()
         is_news = error is not None and not self._has_failed
         self._leave(describe_error(error, "its program") if error and is_news else None)
 
@@ -218,14 +227,14 @@ class BoardClient:
         if self.private_group is not None:
             rest = agent.commitment.rest()
             proposal = rest if is_scheduled else self._history.propose(request.subject)
-        agent.proposal, when_alone = proposal, self._collectives_when_alone
+        agent.proposal = proposal
         post = Post(
             is_unscheduled=not is_scheduled,
             **request._asdict(),
-            collectives=activity.job_collectives_since_meeting(),
+            collectives=activity.job_collectives(),
             entries_left=agent.commitment.entries_left,
             proposal=proposal.digest if proposal else 0,
-            was_alone=when_alone is not None and when_alone == activity.collectives(),
+            was_alone=self.is_alone,
         )
         agent.tell(Message.POST, *post)
         clock, timeout = Stopwatch(), collective_timeout().total_seconds()
@@ -278,13 +287,14 @@ class BoardClient:
                 return
 
     def _free_the_others(self) -> None:
-        """Have the agent serve what they have started. A device's library may never tell them."""
-        agent, deadline = self._agent, time.monotonic() + RECOVERY_SECONDS
-        while agent.commitment.is_binding and time.monotonic() < deadline:
-            if self.broken_by or agent.is_broken.wait(PATIENCE_SECONDS / 5):
-                return
-        if agent.turn.acquire(timeout=max(0, deadline - time.monotonic())):
-            agent.turn.release()
+        """Serve what they have started, but not for long: a library may never notice a death."""
+        if self._agent.commitment.is_binding and self.broken_by is None:
+            serving = threading.Thread(target=self._agent.leave_schedule, daemon=True)
+            with suppress(RuntimeError):  # some versions of Python start no thread at exit
+                serving.start()
+                serving.join(RECOVERY_SECONDS)
+        elif self._agent.turn.acquire(timeout=RECOVERY_SECONDS):  # the agent may be serving
+            self._agent.turn.release()
 
     @contextmanager
     def _leaving_on_error(self, about: str) -> Iterator[None]:

@@ -65,6 +65,10 @@ class Agreement(Protocol):
     private_group: Group
     """A process group of the job's ranks on which the script makes no calls, if there is one."""
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether the last request went alone, and the other ranks are probably still blocked."""
+
     def enrol(self, subject: Subject) -> int:
         """The number by which requests name it. Every rank enrols the same ones in one order."""
 
@@ -108,7 +112,7 @@ class Lockstep:
     It grants every request at once, and sends nothing.
     """
 
-    waits_for_ranks = False
+    waits_for_ranks = is_alone = False
     broken_by: str | None = None
     private_group: Group = None
 

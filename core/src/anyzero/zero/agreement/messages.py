@@ -19,6 +19,7 @@ class Message(IntEnum):
     RESUME = 6
     FINISH = 7
     LEAVE = 8
+    CLOSE = 9
 
 
 class Reply(IntEnum):
@@ -74,4 +75,6 @@ class Report(NamedTuple):
     """How many the script has started on each process group, since the last meeting."""
     is_stalled: bool
     """Whether it is not going to come by itself, whatever its collectives say."""
+    is_in_call: bool
+    """Whether it has sat for a while in a call between ranks, of which any may be the late one."""
     is_in_backward: bool

@@ -12,7 +12,7 @@ class Entry(NamedTuple):
 
     subject: int
     collectives: int
-    """How many of its own the script had started on the job's group since the pass's first."""
+    """How many of its own the script had started, on any group, since the pass's first."""
 
 
 class Schedule:
@@ -94,6 +94,7 @@ class Commitment:
     def __init__(self) -> None:
         self.is_open = False
         self._lock = threading.Lock()
+        self._closing = threading.Condition(self._lock)
         self._schedule: Schedule | None = None
         self._position = self._length = 0
         self._granted = 0
@@ -150,6 +151,11 @@ class Commitment:
     def close(self, unstarted: int) -> None:
         with self._lock:
             self._granted, self.is_open = self._length - unstarted, False
+            self._closing.notify_all()
+
+    def wait_until_closed(self, seconds: float) -> bool:
+        with self._closing:
+            return self._closing.wait_for(lambda: not self.is_open, seconds)
 
     def follow(self, subject: int) -> None:
         """The board has chosen that subject. Unless it is the next entry, the schedule is over."""

@@ -54,6 +54,8 @@ class GatheredFlat(Flat):
         self.wait_for_update()
         if self.is_offloaded and not self._place_partition(needed):
             return
+        if not needed and self._transport.agreement.is_alone:
+            return
         self.whole.allocate()  # before asking, since the others cannot take back their part
         request = self._in_backward if in_backward() else self._in_forward
         if self._transport.ask(request, self._begin_gather):
