@@ -88,6 +88,7 @@ class Activity:
         if self._absence.requests != self.requests or self.own_waits:
             self._absence = _Absence(self.requests)
         frames = sys._current_frames()
+        del frames[threading.get_ident()]  # a cycle, which would keep the others' tensors alive
         # On a device, autograd runs backward on a thread of its own.
         frame = frames.get(self._last_thread) or frames.get(self._main_thread)
         is_stalled, is_in_call = self._absence.look(frame) if frame else (False, False)
