@@ -19,6 +19,7 @@ class ShardState:
 
     def __init__(self, shard: FlatShard) -> None:
         self._gradient, self._flat = shard.gradient, shard.gradient.flat
+        self._params = shard.params
         self.is_offloaded = self._flat.places.optimizer is not Place.DEVICE
         self.tensors: dict[str, Array] = {}
 
@@ -62,20 +63,36 @@ class ShardState:
             operands.append(Operand(flat.shard, is_read=False))
         return [Window(operands, span) for span in spans(len(flat.master))]
 
+    def left_alone(self, used: Sequence[bool]) -> list[slice]:
+        """The spans that an op does not write: the padding, and parameters that no rank used."""
+        updated = [p.in_shard for p in self._params if used[p.index] and not p.is_empty]
+        starts = [0, *(span.stop for span in updated)]
+        stops = [*(span.start for span in updated), len(self._flat.master)]
+        return [slice(*ends) for ends in zip(starts, stops, strict=True) if ends[0] < ends[1]]
 
-def chunks_on_host(states: Sequence[ShardState], ring: Ring) -> Iterator[tuple[ShardState, Chunk]]:
+
+def chunks_on_host(
+    states: Sequence[ShardState], ring: Ring, used: Sequence[bool]
+) -> Iterator[tuple[ShardState, Chunk]]:
     """The offloaded shards, a chunk at a time. Run the op on each before asking for the next."""
     owners = [(state, window) for state in states for window in state.windows()]
+    left_alone = {state: state.left_alone(used) for state in states}
     loaded = ring.iterate([window for _, window in owners])
     for (master, gradient, *rest), (state, window) in zip(loaded, owners, strict=True):
-        count = len(state.tensors)
+        count, offset = len(state.tensors), window.span.start
+        weights = rest[count] if len(rest) > count else None
+        if weights is not None:  # a buffer that was not read, and all of which is written back
+            for span in left_alone[state]:
+                if span.stop > offset and span.start < window.span.stop:
+                    part = slice(max(0, span.start - offset), span.stop - offset)
+                    weights[part].copy_(master[part])
         yield (
             state,
             Chunk(
                 master=master,
                 gradient=gradient,
                 state=rest[:count],
-                weights=rest[count] if len(rest) > count else None,
-                offset=window.span.start,
+                weights=weights,
+                offset=offset,
             ),
         )

@@ -122,16 +122,18 @@ class FusedRule(Rule):
             return
         decisions = [tensor.cpu() for tensor in decisions]
         controls = {state: control(shard, decisions) for state, shard in away.items()}
+        update = partial(self._update_on_host, groups, stats.outcome.used)
         if not self._updates.runs_on:
-            self._update_on_host(controls, groups)
+            update(controls)
             return
         for flat in self._updates.flats:
             if (state := self._states[flat]) in controls:
-                own = {state: controls[state]}
-                self._updates.start(flat, partial(self._update_on_host, own, groups))
+                self._updates.start(flat, partial(update, {state: controls[state]}))
 
-    def _update_on_host(self, controls: dict[ShardState, StepControl], groups: list[Any]) -> None:
-        for state, chunk in chunks_on_host(list(controls), self._ring):
+    def _update_on_host(
+        self, groups: list[Any], used: list[bool], controls: dict[ShardState, StepControl]
+    ) -> None:
+        for state, chunk in chunks_on_host(list(controls), self._ring, used):
             self._host_op(chunk, controls[state], groups)
 
     def keys_of(self, param: ParamShard) -> dict[str, bool]:
