@@ -15,6 +15,7 @@ from tests.clients.support import ADAM, RESUME_AT, STEPS, assert_same_weights, t
 pytestmark = pytest.mark.clients
 
 EXACT = ["stage-2", "stage-3", "stage-2-offload", "stage-3-offload", "stage-3-nvme", "lora"]
+EXACT += ["planned"]
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
 
+from anyzero.tools.plan.setups import Setup, Training
 from tests.clients.support import ACCUMULATION, ADAM, CLIP, MICRO, RESUME_AT, STEPS, record, tokens
 
 AUTO = {
@@ -43,6 +44,7 @@ CONFIGS = {
     },
     "stage-3-bf16": {"zero_optimization": STAGE_3, **OPTIMIZER},
     "lora": {"zero_optimization": STAGE_3},
+    "planned": Training().trainer_config(Setup(3)),  # as `anyzero plan --trainer` writes it
 }
 OPTIONS = {
     "stage-3-bf16": {"bf16": True, "bf16_full_eval": True},
@@ -71,7 +73,7 @@ def continuation(model, rank):
 def new_trainer(base, case, folder):
     arguments = TrainingArguments(  # before the model, so that it loads under zero.Init
         folder,
-        deepspeed=AUTO | CONFIGS[case],
+        deepspeed=CONFIGS[case] if case == "planned" else AUTO | CONFIGS[case],
         use_cpu=True,
         max_steps=STEPS,
         per_device_train_batch_size=MICRO,

@@ -10,7 +10,7 @@ from torch import nn
 
 import anyzero
 from anyzero.tools.plan.needs import needs_of
-from anyzero.tools.plan.setups import Training, fastest_first
+from anyzero.tools.plan.setups import Setup, Training, fastest_first
 from anyzero.zero.offload import staging
 from anyzero.zero.offload.places import Place
 from tests.support.models import LanguageModel
@@ -40,9 +40,10 @@ def staging_bytes():
     return sum(each.nbytes for each in gc.get_objects() if type(each) is staging.Staging)
 
 
-def planned_and_found(training, setup, folder):
+def planned_and_found(training, setup, folder, zero):
     accelerator, config = anyzero.get_accelerator(), training.config(setup, folder)
     config["zero_optimization"]["stage3_param_persistence_threshold"] = 1000
+    config["zero_optimization"] |= zero
     with torch.device("meta"):
         needs = needs_of(tied_model(), config, training.state_tensors, RANKS, has_kernels=False)
     gc.collect()
@@ -66,29 +67,30 @@ def planned_and_found(training, setup, folder):
     }
 
 
-def misses_in(setups, training, folder):
+def misses_in(setups, training, folder, zero):
     staging.CHUNK = 1 << 15  # so that, as in a real model, a shard is more than one chunk
     gc.freeze()  # which makes the searches for buffers quick
     return [
         f"{setup}, {what}: planned {planned:,}, found {found:,}"
         for setup in setups
-        for what, (planned, found) in planned_and_found(training, setup, folder).items()
+        for what, (planned, found) in planned_and_found(training, setup, folder, zero).items()
         if abs(planned - found) > 0.1 * found
     ]
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="finds swap files through /proc")
 @pytest.mark.parametrize(
-    ("training", "setups"),
+    ("training", "setups", "zero"),
     [
-        (Training(), fastest_first()),
-        (Training("bf16", "Lion", 2), fastest_first()[::3]),
-        (Training("fp32", "SGD"), fastest_first()[2::3]),
+        (Training(), fastest_first(), {}),
+        (Training("bf16", "Lion", 2), fastest_first()[::3], {}),
+        (Training("fp32", "SGD"), fastest_first()[2::3], {}),
+        (Training(), [Setup(3, Place.HOST)], {"keep_gathered_bytes": 700_000}),
     ],
-    ids=["bf16", "accumulating", "fp32"],
+    ids=["bf16", "accumulating", "fp32", "kept units"],
 )
-def test_each_stage_and_tier_is_within_a_tenth(training, setups, tmp_path):
-    for misses in run_on("sim", RANKS, misses_in, setups, training, tmp_path, timeout=300):
+def test_each_stage_and_tier_is_within_a_tenth(training, setups, zero, tmp_path):
+    for misses in run_on("sim", RANKS, misses_in, setups, training, tmp_path, zero, timeout=300):
         assert not misses, "\n".join(misses)
 
 

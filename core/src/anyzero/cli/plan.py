@@ -1,6 +1,7 @@
 """`anyzero plan`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -46,8 +47,30 @@ def plan(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the output if it exists.")
     ] = False,
+    sequence_length: Annotated[int | None, _count("In tokens. It adds activations.")] = None,
+    micro_batch: Annotated[int | None, _count("Sequences on each rank. Default: 1.")] = None,
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Each block is an activation checkpoint.")
+    ] = False,
+    lora: Annotated[int | None, _count("Train only LoRA adapters of this rank.")] = None,
+    qlora: Annotated[int | None, _count("As --lora, on a 4-bit base.")] = None,
+    lora_targets: Annotated[
+        str | None, typer.Option(help="As q_proj,v_proj. Default: all-linear.")
+    ] = None,
+    trainer: Annotated[
+        bool, typer.Option("--trainer", help="Write the config for transformers' Trainer.")
+    ] = False,
 ) -> None:
     """Show what fits in memory, and write the fastest such config. Exit with 1 if nothing fits."""
+    if (micro_batch or recompute) and not sequence_length:
+        raise typer.BadParameter("--micro-batch and --recompute need --sequence-length.")
+    if lora and qlora:
+        raise typer.BadParameter("Give --lora or --qlora, not both.")
+    if lora_targets and not (lora or qlora):
+        raise typer.BadParameter("--lora-targets needs --lora or --qlora.")
+
+    from anyzero.tools.plan.activations import Batch
+    from anyzero.tools.plan.adapters import Lora
     from anyzero.tools.plan.machine import describe_machine
     from anyzero.tools.plan.models import model_from
     from anyzero.tools.plan.setups import Training
@@ -58,11 +81,17 @@ def plan(
             ranks, ranks_per_host, device_memory, host_memory, nvme_path, nvme_space
         )
         training = Training.named(dtype or machine.best_dtype, optimizer, accumulation)
+        if sequence_length:
+            training = replace(training, batch=Batch(micro_batch or 1, sequence_length, recompute))
+        if rank := lora or qlora:
+            training = replace(training, lora=Lora(rank, lora_targets or "all-linear", bool(qlora)))
         survey = Survey(model_from(model), training, machine)
         show(survey)
         if survey.fastest is None:
             raise typer.Exit(1)
-        config = training.config(survey.fastest, machine.nvme_path)
+        config = (training.trainer_config if trainer else training.config)(
+            survey.fastest, machine.nvme_path
+        )
         try:
             with output.open("w" if overwrite else "x", encoding="utf-8") as file:
                 file.write(json.dumps(config, indent=2) + "\n")
@@ -70,4 +99,9 @@ def plan(
             raise ConfigError(
                 f"{output} exists, so no config was written. Give --overwrite, or another --output."
             ) from None
-    show(f"Wrote {output}. Set its micro-batch size and learning rate.")
+    if trainer:
+        left = "Give TrainingArguments the dtype, micro-batch and accumulation that were planned."
+    else:
+        left = f"Set its {'' if training.batch else 'micro-batch size and '}learning rate."
+    also = " Switch on the model's gradient checkpointing." if recompute else ""
+    show(f"Wrote {output}. {left}{also}")

@@ -8,7 +8,7 @@ from torch import nn
 from anyzero.errors import ConfigError
 from anyzero.tools.plan.machine import show_size
 from anyzero.tools.plan.models import MOST_PARAMETERS, count_parameters, transformer_of
-from anyzero.tools.plan.needs import needs_of
+from anyzero.tools.plan.needs import GPU_SIZES, needs_of
 from anyzero.tools.plan.setups import Training, fastest_first
 from anyzero.tools.plan.survey import table
 
@@ -65,7 +65,9 @@ def _print_stage(stage: int, model: nn.Module, per_host: int, hosts: int, margin
     ranks = _count("num_gpus_per_node", per_host) * _count("num_nodes", hosts)
     training = Training()
     needs = {
-        setup: needs_of(model, training.config(setup), training.state_tensors, ranks)
+        setup: needs_of(
+            model, training.config(setup), training.state_tensors, ranks, sizes=GPU_SIZES
+        )
         for setup in fastest_first()
         if setup.stage == stage
     }

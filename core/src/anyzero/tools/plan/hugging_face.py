@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,16 @@ def model_of_config(file: Path) -> nn.Module:
         )
     with offline():
         try:
-            model: nn.Module = _build(transformers, document)
+            model = _build(transformers, document)
+            if document.get("attn_implementation") != "eager":
+                with suppress(AttributeError, ValueError):  # it has no other
+                    model.set_attn_implementation("sdpa")
         except Exception as error:
             raise ConfigError(
                 f"transformers cannot build the model of {file}. {type(error).__name__}: {error}"
             ) from error
-    return model.float()
+    as_built: nn.Module = model.float()
+    return as_built
 
 
 def _read(file: Path) -> Any:

@@ -10,7 +10,7 @@ from pydantic import ByteSize, TypeAdapter
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator, get_host_accelerator
 from anyzero.hal.ops import AdamBuilder
-from anyzero.tools.plan.needs import Needs
+from anyzero.tools.plan.needs import GPU_SIZES, HOST_SIZES, BackendSizes, Needs
 
 _USUAL_RANKS_PER_HOST = 8
 
@@ -28,6 +28,7 @@ class Machine:
     nvme_space: int
     best_dtype: str
     has_kernels: bool
+    sizes: BackendSizes = HOST_SIZES
 
     @property
     def device_is_host(self) -> bool:
@@ -84,6 +85,9 @@ def describe_machine(
             usual = ranks
         else:
             device, usual = accelerator.total_memory(), accelerator.device_count()
+    sizes = BackendSizes(accelerator.default_bucket_size(), accelerator.default_prefetch_size())
+    if device_memory and accelerator.device_type == "cpu":
+        sizes = GPU_SIZES
     if ranks_per_host and ranks_per_host > ranks:
         raise ConfigError(f"--ranks-per-host is {ranks_per_host}, but --ranks is only {ranks}.")
     if nvme_space and not nvme_path:
@@ -98,6 +102,7 @@ def describe_machine(
         _size(nvme_space, "--nvme-space") or (_free_bytes(folder) if folder else 0),
         dtype,
         has_kernels,
+        sizes,
     )
 
 

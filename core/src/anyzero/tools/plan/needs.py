@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,17 +13,29 @@ from anyzero.config import parse_config
 from anyzero.hal.ops.reference import PIECE
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.tools.plan.activations import Activations
 from anyzero.zero.offload import staging
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.ring import SLOTS
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint, FlatPlan
 from anyzero.zero.plan.policy import Policy
+from anyzero.zero.plan.residency import MOST_UNITS_AHEAD, prefetch_size, units_kept
+
+
+class BackendSizes(NamedTuple):
+    """The elements in a bucket and those gathered ahead, where the config gives no size."""
+
+    bucket: int
+    prefetch: int
+
+
+HOST_SIZES, GPU_SIZES = BackendSizes(1 << 22, 0), BackendSizes(1 << 25, 1 << 24)
 
 
 @dataclass(frozen=True)
 class Needs:
-    """The bytes that one rank needs in each kind of memory, apart from activations."""
+    """The bytes that one rank needs in each kind of memory."""
 
     state: Counter[Place]
     """Weights, gradients and optimizer state."""
@@ -31,11 +44,13 @@ class Needs:
     buffers: int
     """In host memory: the ring, and the other buffers that offloaded state passes through."""
     device_is_host: bool
+    activations: int = 0
+    """What a micro-batch adds to the device's peak, if its size is known."""
 
     @property
     def device(self) -> int:
         buffers = self.buffers if self.device_is_host else 0
-        return self.state[Place.DEVICE] + self.working + buffers
+        return self.state[Place.DEVICE] + self.working + self.activations + buffers
 
     @property
     def host(self) -> int:
@@ -55,22 +70,39 @@ def needs_of(
     device_is_host: bool = False,
     overlaps: bool = True,
     has_kernels: bool = True,
+    activations: Activations | None = None,
+    sizes: BackendSizes = HOST_SIZES,
 ) -> Needs:
     """`overlaps` is whether collectives run beside compute, as all but shared memory's do."""
-    policy = Policy(parse_config(config), config["gradient_accumulation_steps"], device_is_host)
+    steps = config["gradient_accumulation_steps"]
+    policy = Policy(parse_config(config), steps, device_is_host, default_bucket_size=sizes.bucket)
     trainable = {p for p in model.parameters() if p.requires_grad}
     blueprint = Blueprint(model, trainable, policy, ModelSpecs(MeshShape.data_parallel(ranks)))
     in_step = 0 if has_kernels else _peak_of_reference_step(blueprint, state_tensors)
+    gathered = _gathered_bytes(blueprint, ranks, overlaps, sizes.prefetch)
+    peak_of_backward = partial(_peak_of_backward, blueprint, model, overlaps, gathered)
+    working = max(peak_of_backward(None), in_step)
+    peak = peak_of_backward(activations) if activations else 0
     return Needs(
         blueprint.bytes_per_rank(state_tensors),
-        max(_peak_of_backward(blueprint, model, overlaps), in_step),
+        working,
         _ring_bytes(blueprint, state_tensors) + _staging_bytes(blueprint),
         device_is_host,
+        max(0, peak - working),
     )
 
 
-def _peak_of_backward(blueprint: Blueprint, model: nn.Module, overlaps: bool) -> int:
-    """The most device memory that gathered weights and unreduced gradients take at one time."""
+def _peak_of_backward(
+    blueprint: Blueprint,
+    model: nn.Module,
+    overlaps: bool,
+    gathered: list[int],
+    activations: Activations | None,
+) -> int:
+    """The most device memory that gathered weights and unreduced gradients take at one time.
+
+    With `activations`, it has those too. They shrink as backward goes, so the peaks do not add.
+    """
     policy, units = blueprint.policy, _units_in_backward(blueprint)
     wholes = [_whole_gradient_bytes(unit, policy) for unit in units]
     # A bucket of small parameters fills a little in each of many units.
@@ -78,13 +110,8 @@ def _peak_of_backward(blueprint: Blueprint, model: nn.Module, overlaps: bool) ->
     bucket = max((_whole_gradient_bytes([flat], policy) for flat in buckets), default=0)
     # Autograd keeps a tied parameter's gradient until backward has been through all of its uses.
     waiting = {p: shape_of(p).numel() * blueprint.dtypes[p].itemsize for p in _tied(model)}
-    peak = 0
+    peak, alive = 0, activations and _activations_by_unit(units, model, activations)
     for index, unit in enumerate(units):
-        gathered = [flat for flat in unit if flat.unit is not None]
-        ahead = gathered + (units[index + 1] if gathered and units[index + 1 :] else [])
-        live = sum(flat.layout.size for flat in ahead)
-        if overlaps and live <= policy.config.zero_optimization.max_live_parameters:
-            gathered = ahead
         # Behind this unit's gradient, one is being reduced and one is leaving the device.
         behind = overlaps + any(flat.places.optimizer is not Place.DEVICE for flat in unit)
         newest = 0
@@ -92,10 +119,59 @@ def _peak_of_backward(blueprint: Blueprint, model: nn.Module, overlaps: bool) ->
             for parameter in flat.parameters:
                 waiting.pop(parameter, None)
                 newest = max(newest, shape_of(parameter).numel() * flat.dtype.itemsize)
-        weights = sum(flat.layout.size * flat.dtype.itemsize for flat in gathered)
-        gradients = sum(wholes[max(0, index - behind) : index + 1]) + sum(waiting.values())
-        peak = max(peak, weights + gradients + newest)
+        gradients = sum(wholes[max(0, index - behind) : index + 1])
+        if alive:
+            before_any, after_some = alive[index]
+            in_autograd = max(before_any - wholes[index], after_some)
+        else:
+            in_autograd = newest + sum(waiting.values())
+        peak = max(peak, gathered[index] + gradients + in_autograd)
     return peak + bucket
+
+
+def _gathered_bytes(blueprint: Blueprint, ranks: int, overlaps: bool, prefetch: int) -> list[int]:
+    """While backward is in each unit: that one, those ahead of it, and those that are kept."""
+    zero, units = blueprint.policy.config.zero_optimization, _units_in_backward(blueprint)
+    if not any(flat.unit is not None for flat in blueprint.flats):
+        return [0] * len(units)
+    numels = [sum(flat.layout.size for flat in unit) for unit in units]
+    nbytes = [sum(flat.layout.size * flat.dtype.itemsize for flat in unit) for unit in units]
+    kept = {len(units) - 1 - index for index in units_kept(zero, units[::-1])}
+    most_ahead = prefetch_size(zero, prefetch, sum(numels))
+    reads_ahead = ranks > 1 and blueprint.policy.weights_place is not Place.DEVICE
+    totals = []
+    for index in range(len(units)):
+        stop, last = index + 1, min(len(units), index + 1 + MOST_UNITS_AHEAD * overlaps)
+        while stop < last and sum(numels[index : stop + 1]) <= zero.max_live_parameters:
+            if stop > index + 1 and sum(numels[index + 1 : stop + 1]) > most_ahead:
+                break
+            stop += 1
+        partition = nbytes[stop] // ranks if reads_ahead and index + 1 < stop < len(units) else 0
+        totals.append(sum(nbytes[whole] for whole in kept.union(range(index, stop))) + partition)
+    return totals
+
+
+def _activations_by_unit(
+    units: list[list[FlatPlan]], model: nn.Module, activations: Activations
+) -> list[tuple[int, int]]:
+    """The most that is alive until a unit's first gradient comes, and the most after that.
+
+    A parameter that is in no unit counts with the last one before it, as an adapter does with the
+    layer that it adapts. A unit with no gradient runs while the next one's first is awaited.
+    """
+    places: dict[torch.Tensor, int]
+    places = {p: i for i, unit in enumerate(units) for flat in unit for p in flat.parameters}
+    place = len(units) - 1
+    for each in model.parameters():
+        place = places.setdefault(each, place)
+    peaks = defaultdict[int, list[int]](list)
+    for parameter, peak in activations.items():
+        peaks[places[parameter]].append(peak)
+    by_unit, first = [], 0
+    for index in reversed(range(len(units))):
+        first, *later = peaks[index] or [first]
+        by_unit.append((first, max(later, default=0)))
+    return by_unit[::-1]
 
 
 def _peak_of_reference_step(blueprint: Blueprint, state_tensors: int) -> int:

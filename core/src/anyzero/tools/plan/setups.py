@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from anyzero.errors import ConfigError
 from anyzero.hal import ops
+from anyzero.tools.plan.activations import Batch
+from anyzero.tools.plan.adapters import Lora
 from anyzero.zero.offload.places import Place
 from anyzero.zero.plan.policy import DTYPES
 
@@ -49,11 +51,13 @@ def _slowness(setup: Setup) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Training:
-    """The choices that a plan takes as given: the dtype, the optimizer and the accumulation."""
+    """The choices that a plan takes as given, such as the dtype and the optimizer."""
 
     dtype: str = "bf16"
     optimizer: str = "AdamW"
     accumulation: int = 1
+    batch: Batch | None = None
+    lora: Lora | None = None
 
     @staticmethod
     def named(dtype: str, optimizer: str, accumulation: int) -> "Training":
@@ -76,18 +80,30 @@ class Training:
                 zero[key]["nvme_path"] = str(nvme_path or Path())
         momentum = {"momentum": 0.9} if self.optimizer == "SGD" else {}
         return {
-            "train_micro_batch_size_per_gpu": 1,
+            "train_micro_batch_size_per_gpu": self.batch.size if self.batch else 1,
             "gradient_accumulation_steps": self.accumulation,
             **({} if self.dtype == "fp32" else {self.dtype: {"enabled": True}}),
             "optimizer": {"type": self.optimizer, "params": {"lr": 1e-4, **momentum}},
             "zero_optimization": zero,
         }
 
+    def trainer_config(self, setup: Setup, nvme_path: Path | None = None) -> dict[str, Any]:
+        """A Trainer refuses a value that differs from its own arguments, so those are "auto"."""
+        config = self.config(setup, nvme_path)
+        batch = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"
+        config |= dict.fromkeys([*batch.split(), "gradient_clipping"], "auto")
+        config |= {dtype: {"enabled": "auto"} for dtype in ("bf16", "fp16")}
+        adams = ["betas", "eps"] if self.optimizer.startswith("Adam") else []
+        config["optimizer"]["params"] |= dict.fromkeys(["lr", "weight_decay", *adams], "auto")
+        if setup.stage == 3:  # or `save_model` would write no weights
+            config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+        return config
+
     def __str__(self) -> str:
         text = f"{self.dtype}, {self.optimizer}"
         if self.accumulation > 1:
             text += f", {self.accumulation} micro-batches a step"
-        return text
+        return f"{text}, {self.lora}" if self.lora else text
 
 
 def _one_of(names: Iterable[str], given: str, option: str) -> str:
