@@ -28,9 +28,11 @@ from tests.vendors import cuda_host_build, cuda_stand_in, hpu_stand_in, mps_stan
 from tests.vendors.cuda_kernel_checks import native
 from tests.vendors.library import Nccl
 from tests.vendors.stand_in import OnStandIn
+from tests.zero.test_groups import Grouped
 
 SHALLOW = partial(LanguageModel, depth=2)
 IN_THE_BACKGROUND = Recipe(SHALLOW, extra_config={"checkpoint": {"background": True}})
+IN_GROUPS = Grouped(SHALLOW, adamw, steps=2, key="mics_shard_size", size=1)
 OFFLOADING = Offloading(SHALLOW, adamw, steps=2, offload=tiers("cpu", "cpu", ""))
 
 
@@ -70,6 +72,28 @@ def barrier_first(accelerator, meeting, is_adopted):
 @pytest.mark.parametrize("is_adopted", [False, True])
 def test_a_first_barrier_runs_on_the_ranks_own_gpu(cuda, tmp_path, is_adopted):
     assert cuda.run_ranks(2, barrier_first, (tmp_path / "again").as_uri(), is_adopted) == [1, 0]
+
+
+def train_in_groups_on_two_of_three_ranks(accelerator):
+    assert dist.group.WORLD.bound_device_id == accelerator.device(dist.get_rank())
+    job, result = dist.new_group([0, 1]), None
+    if dist.get_rank() < 2:
+        model = IN_GROUPS.new_model()
+        engine, *_ = anyzero.initialize(
+            model=model, optimizer=adamw(model), config=IN_GROUPS.config(3), process_group=job
+        )
+        norms = run_steps(engine, range(IN_GROUPS.steps))
+        assert engine.footprint().weights > 1.9 * engine.footprint().gradients, (
+            "there are no groups"
+        )
+        result = [(weights_of(engine), norms)]
+    dist.barrier()
+    return result
+
+
+def test_a_job_makes_its_groups_without_the_other_ranks_of_a_bound_world(cuda):
+    *results, _ = cuda.run_ranks(3, train_in_groups_on_two_of_three_ranks)
+    assert_matches_reference(IN_GROUPS, results)
 
 
 def record_streams_in_a_step(accelerator):
