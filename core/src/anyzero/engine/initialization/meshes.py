@@ -65,7 +65,7 @@ def with_replicas(
     if policy.weights_place is not Place.DEVICE or not can_make_groups(process_group):
         warn(
             f"{'dp_replicate' if is_in_mesh else _KEYS} has no effect with offload_param, or with "
-            "a process_group of some ranks if init_process_group was given a device_id."
+            "a process_group whose ranks are not in rising order."
         )
         return shape, policy
     shape = shape if is_in_mesh else shape.with_replicas(replicas)
