@@ -90,7 +90,8 @@ def misses_in(setups, training, folder, zero):
     ids=["bf16", "accumulating", "fp32", "kept units"],
 )
 def test_each_stage_and_tier_is_within_a_tenth(training, setups, zero, tmp_path):
-    for misses in run_on("sim", RANKS, misses_in, setups, training, tmp_path, zero, timeout=300):
+    options = {"env": {"ANYZERO_SIM_WITHOUT": "kernels"}, "timeout": 300}
+    for misses in run_on("sim", RANKS, misses_in, setups, training, tmp_path, zero, **options):
         assert not misses, "\n".join(misses)
 
 

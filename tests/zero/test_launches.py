@@ -9,11 +9,10 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import anyzero
 from anyzero.hal.collectives import Collectives
-from anyzero.hal.ops.reference import ReferenceSgd
 from tests.support.parity import Recipe, assert_matches_reference, run_steps, train_each
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import STAGES, run_on
@@ -61,16 +60,6 @@ class Launches(TorchDispatchMode):
             self.counts[name] += len(args[0]) if is_a_loop else 1
         return operator(*args, **(kwargs or {}))
 
-    def as_one_kernel(self, op):
-        """The simulated device has only the reference op, where a real one has a kernel."""
-
-        def run(*args, reference=op.run):
-            self.counts[op.__name__] += 1
-            with _disable_current_modes():
-                reference(*args)
-
-        return patch.object(op, "run", run)
-
 
 def _is_one_kernel(name, args):
     lists = [each for each in args if isinstance(each, list)]
@@ -97,7 +86,7 @@ def launches_in_a_step(stage, accumulation, sent_in, pieces):
     x = torch.ones(WIDTH, dtype=torch.bfloat16, device=engine.device)
     launches = Launches()
     for counting in (nullcontext(), launches):
-        with counting, launches.as_one_kernel(ReferenceSgd):
+        with counting:
             for _ in range(accumulation):
                 engine.backward(engine(x).float().square().sum())
                 engine.step()

@@ -37,5 +37,8 @@ class SimAccelerator(Accelerator):
             return StreamCollectives(host)
         return HostStagedCollectives(self, host)
 
+    def op_builder_dir(self) -> str:
+        return "anyzero_sim.builders"
+
     def take_faults(self) -> list[str]:
         return findings.take_faults()

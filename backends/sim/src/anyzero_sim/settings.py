@@ -7,7 +7,7 @@ from anyzero.errors import ConfigError
 
 CAPACITY_VARIABLE = "ANYZERO_SIM_CAPACITY"
 WITHOUT_VARIABLE = "ANYZERO_SIM_WITHOUT"
-CAPABILITIES = ("streams", "pinning", "fp64", "bf16", "collectives", "graphs")
+CAPABILITIES = ("streams", "pinning", "fp64", "bf16", "collectives", "graphs", "kernels")
 
 _DEFAULT_CAPACITY = 8 << 30
 _FEWEST_DEVICES = 4
