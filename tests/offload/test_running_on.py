@@ -18,7 +18,7 @@ from tests.support import scripts
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import run_on
 
-OPTIMIZER = {"offload_optimizer": {"device": "cpu"}}
+OPTIMIZER = {"offload_optimizer": {"device": "cpu"}, "overlap_param_gather": True}
 BOTH = OPTIMIZER | {"offload_param": {"device": "cpu"}}
 
 

@@ -33,13 +33,17 @@ class Backwards(nn.Module):
         return x
 
 
+def start(*args, zero=(), **settings):
+    return scripts.start(*args, zero={"overlap_param_gather": True, **dict(zero)}, **settings)
+
+
 def follow_gathers():
     """A list of the gathers that have been started and not waited for."""
-    in_flight, start = [], getattr(Transport.gather, "original", Transport.gather)
+    in_flight, gather = [], getattr(Transport.gather, "original", Transport.gather)
 
     class Noted:
         def __init__(self, transport, subject, *args, **kwargs):
-            self._subject, self._handle = subject, start(transport, subject, *args, **kwargs)
+            self._subject, self._handle = subject, gather(transport, subject, *args, **kwargs)
             in_flight.append(subject)
 
         def wait(self):
@@ -47,7 +51,7 @@ def follow_gathers():
             self._handle.wait()
 
     Transport.gather = lambda *args, **kwargs: Noted(*args, **kwargs)
-    Transport.gather.original = start
+    Transport.gather.original = gather
     return in_flight
 
 
@@ -60,7 +64,7 @@ def train(engine, steps):
 def in_flight_at_each_layer(stage, optimizer=torch.optim.AdamW, **settings):
     in_flight, seen = follow_gathers(), []
     model = Backwards()
-    engine = scripts.start(model, stage, optimizer(model.parameters()), **settings)
+    engine = start(model, stage, optimizer(model.parameters()), **settings)
     train(engine, range(3))
     engine.zero_grad(), engine.optimizer.zero_grad()
     for layer in model.layers:
@@ -76,7 +80,7 @@ def flats_arrive_in_the_order_of_use():
     assert in_flight_at_each_layer(1, bf16={"enabled": True}) == expected
     assert in_flight_at_each_layer(2) == expected
     assert in_flight_at_each_layer(2, torch.optim.RMSprop) == expected
-    assert in_flight_at_each_layer(2, zero={"overlap_comm": False}) == [[]] * 4
+    assert in_flight_at_each_layer(2, zero={"overlap_param_gather": None}) == [[]] * 4
 
 
 def every_time(use):
@@ -173,7 +177,7 @@ COMPILED = {"a compiled function": compiled_function, "compiled later": compiled
 
 
 def using(stage, name):
-    engine = scripts.start(model := scripts.mlp(), stage)
+    engine = start(model := scripts.mlp(), stage)
     use, values = (USES | COMPILED)[name](engine, model), []
     for step in range(STEPS):
         train(engine, [step])
@@ -187,7 +191,7 @@ def as_plain(name):
 
 def compiled_blocks(stage):
     model = nn.Sequential(*(scripts.mlp(seed) for seed in range(3)))
-    engine = scripts.start(model, stage)
+    engine = start(model, stage)
     if stage is not None:
         engine.compile(backend="eager", compile_kwargs={"fullgraph": True})
     train(engine, range(STEPS))
@@ -195,7 +199,7 @@ def compiled_blocks(stage):
 
 
 def saving_and_taking_over(stage, folder):
-    engine = scripts.start(model := scripts.mlp(), stage)
+    engine = start(model := scripts.mlp(), stage)
     train(engine, range(3))
     if stage is not None:
         engine.save_checkpoint(folder)
@@ -205,7 +209,7 @@ def saving_and_taking_over(stage, folder):
     if dist.get_rank() == 0:
         model(scripts.rows(0, engine))
     train(engine, [4])
-    train(scripts.start(model, stage), [5])
+    train(start(model, stage), [5])
     return scripts.weights(model)
 
 
@@ -224,7 +228,7 @@ def test_compiled_code_finds_the_new_weights(subtests):
 
 
 def leaves_the_model_alone(stage):
-    engine = scripts.start(model := scripts.mlp(), stage)
+    engine = start(model := scripts.mlp(), stage)
     train(engine, range(3))
     assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
     assert not any("_call_impl" in vars(module) for module in model.modules())

@@ -93,7 +93,9 @@ class Zero(Section):
     reduce_bucket_size: Amount = 5e8
     """The most elements in a bucket of resident gradients. Unless it is given, the backend's."""
     overlap_comm: bool | None = None
-    """`false` makes the step wait for the new weights, which otherwise come during forward."""
+    """`false` makes the step wait for an offloaded update, which otherwise runs on after it."""
+    overlap_param_gather: bool = False
+    """At stages 1 and 2, the new weights arrive during the next forward. It is anyzero's own."""
     gather_16bit_weights_on_model_save: bool = Field(
         default=False,
         validation_alias=AliasChoices(

@@ -33,14 +33,14 @@ class WeightUpdates:
         self._background = BackgroundUpdates(transport.accelerator, transport.device)
         # At stage 3 the small, resident flats come first, since the step itself waits for them.
         self._flats = sorted((f for f in flats if f.trainable), key=_first_needed)
-        is_wanted = policy.config.zero_optimization.overlap_comm is not False
-        self.runs_on = is_wanted and _can_run_on(self._flats, context)
+        zero = policy.config.zero_optimization
+        self.runs_on = zero.overlap_comm is not False and _can_run_on(self._flats, context)
         """Whether offloaded shards are to be updated by `start`."""
         takes_time = self.runs_on if transport.mesh.size == 1 else transport.overlaps
         self._overlap: ForwardOverlap | None = None
         if policy.shards_optimizer and not policy.shards_weights and self._flats:
             resident = [flat for flat in self._flats if isinstance(flat, ResidentFlat)]
-            if is_wanted and takes_time and COUNTS_STORAGE_USERS:
+            if zero.overlap_param_gather and takes_time and COUNTS_STORAGE_USERS:
                 self._overlap = ForwardOverlap(model, needs, resident, transport)
 
     @property
