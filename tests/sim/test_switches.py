@@ -38,6 +38,7 @@ def capabilities(sim):
         "fp64": (sim.is_fp64_supported(), dtype_uses(torch.float64)),
         "bf16": (sim.is_bf16_supported(), dtype_uses(torch.bfloat16)),
         "collectives": (not isinstance(sim.create_collectives(), HostStagedCollectives), []),
+        "kernels": (sim.create_op_builder("AdamBuilder").is_compatible(), []),
         "graphs": (
             sim.is_graph_capture_supported(),
             [lambda: torch.sim.graph, lambda: torch.sim.SimGraph],

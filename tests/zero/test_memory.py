@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from anyzero_cpu.mapping import Mapping
 from tests.support.models import LanguageModel, tokens_for
 from tests.support.parity import Recipe, adamw, run_steps
 from tests.support.ranks import TRANSPORTS, run_ranks, wait_for_gloo
@@ -23,10 +24,16 @@ RECIPE = Recipe(model=deep_model, optimizer=adamw, bf16=True)
 def live_bytes():
     wait_for_gloo()
     gc.collect()
-    tensors = (item for item in gc.get_objects() if issubclass(type(item), torch.Tensor))
+    objects = gc.get_objects()
+    tensors = (item for item in objects if issubclass(type(item), torch.Tensor))
     with torch._C.DisableTorchFunctionSubclass():  # looking at a placeholder may gather it
         storages = [tensor.untyped_storage() for tensor in tensors]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    # The second mapping of shared weights has no pages of its own, until it is written to.
+    for mapping in (item for item in objects if type(item) is Mapping):
+        if not mapping.has_private_writes():
+            sizes.pop(mapping.whole().data_ptr(), None)
+    return sum(sizes.values())
 
 
 def count_each_stage():

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
 
 import torch
 
@@ -28,6 +27,7 @@ class LocalGradient:
         self.copied: set[int] = set()
         self.held: dict[int, tuple[torch.Tensor, float]] = {}
         """Each tensor with its factor."""
+        self._as_tensor = lru_cache(maxsize=1)(_as_tensor)
         padding = list(layout.padding())
         self._padding = torch.tensor(padding, dtype=torch.int64, device=whole.tensor.device)
 
@@ -54,7 +54,7 @@ class LocalGradient:
         if position in self.copied:
             view.add_(gradient, alpha=factor)
         elif view.dtype == gradient.dtype:
-            torch.mul(gradient, _as_tensor(factor, view.dtype), out=view)
+            torch.mul(gradient, self._as_tensor(factor, view.dtype), out=view)
         else:
             view.copy_(gradient).mul_(factor)
         self.copied.add(position)
@@ -132,7 +132,6 @@ class LocalGradient:
         self._whole.tensor.add_(staged, alpha=factor)
 
 
-@lru_cache(maxsize=64)
 @torch.inference_mode(False)
 def _as_tensor(factor: float, dtype: torch.dtype) -> torch.Tensor:
     """torch takes longer to wrap and convert a number than to multiply a small gradient by it."""
