@@ -74,8 +74,20 @@ def test_a_first_barrier_runs_on_the_ranks_own_gpu(cuda, tmp_path, is_adopted):
     assert cuda.run_ranks(2, barrier_first, (tmp_path / "again").as_uri(), is_adopted) == [1, 0]
 
 
+def sum_in_a_group_of_its_members_making(accelerator):
+    total = torch.ones(1, device=accelerator.current_device_name())
+    if dist.get_rank() == 0:
+        dist.all_reduce(total, group=dist.new_group([0], use_local_synchronization=True))
+    dist.all_reduce(total)
+    return total.item()
+
+
+def test_a_script_makes_a_group_without_the_other_ranks(cuda):
+    assert cuda.run_ranks(2, sum_in_a_group_of_its_members_making) == [2, 2]
+
+
 def train_in_groups_on_two_of_three_ranks(accelerator):
-    assert dist.group.WORLD.bound_device_id == accelerator.device(dist.get_rank())
+    dist.group.WORLD.bound_device_id = accelerator.device(dist.get_rank())  # as `device_id=` does
     job, result = dist.new_group([0, 1]), None
     if dist.get_rank() < 2:
         model = IN_GROUPS.new_model()

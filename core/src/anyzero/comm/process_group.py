@@ -91,10 +91,11 @@ def init_distributed(
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
     if store is None:
         store, departures = _meet(init_method or "env://", backend, rank, world_size)
-    binding = _binding(accelerator, backend) if has_selected and world_size > 1 else {}
-    dist.init_process_group(backend, None, collective_timeout(), world_size, rank, store, **binding)
+    dist.init_process_group(backend, None, collective_timeout(), world_size, rank, store)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
     guard_exit(departures, is_ours=True)
+    if has_selected and world_size > 1:
+        _show_device_to_library(accelerator, backend)
 
 
 def require_one_backend(coordinator: Coordinator) -> None:
@@ -152,13 +153,13 @@ def _select_device(accelerator: Accelerator) -> None:
     accelerator.set_device(device_for(accelerator, local_rank, local_ranks))
 
 
-def _binding(accelerator: Accelerator, backend: str) -> dict[str, Any]:
-    """What tells the library this rank's device, so that a barrier does not guess another."""
-    hangs_if_bound = torch.__version__.startswith("2.7.0")
-    is_needed = accelerator.library_needs_device() and backend == accelerator.collectives_library()
-    if hangs_if_bound or not is_needed:
-        return {}
-    return {"device_id": accelerator.device(accelerator.current_device())}
+def _show_device_to_library(accelerator: Accelerator, backend: str) -> None:
+    """A barrier runs on the device of the group's earlier calls, and guesses if there were none.
+
+    `device_id` would tell it too, but then `new_group` would wait for every rank of the world.
+    """
+    if accelerator.library_needs_device() and backend == accelerator.collectives_library():
+        dist.all_reduce(torch.zeros(1, device=accelerator.current_device_name()))
 
 
 def _adopt_group() -> None:

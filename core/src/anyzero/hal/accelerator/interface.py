@@ -227,7 +227,7 @@ class Accelerator:
         return self._usable_library() or "gloo"
 
     def library_needs_device(self) -> bool:
-        """Whether the library guesses a rank's device unless the process group has `device_id`."""
+        """Whether the library guesses a rank's device at a barrier that is a group's first call."""
         return False
 
     def default_bucket_size(self) -> int:
