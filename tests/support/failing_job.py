@@ -4,6 +4,7 @@ Under a launcher it runs the one failure that is named. Without one, it starts t
 by forking, which spares them importing torch, and leaves their output and statuses in a folder.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -11,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -26,6 +28,7 @@ from tests.support.ranks import LOOPBACK
 
 FIRST_ERROR = "this is the first error"
 FAILURES = ["at once", "in a gather", "in a gather, in lockstep", "in rank 0's backward"]
+SURVIVALS = ["while a peer saves", "while a peer is in a notebook", "and it is caught"]
 _PATIENCE_SECONDS = 90
 
 
@@ -83,7 +86,32 @@ def _run_out_of_memory(*_):
     raise torch.OutOfMemoryError(FIRST_ERROR)
 
 
+def _outlast_the_grace(bytes_at_a_time):
+    with tempfile.TemporaryFile(buffering=0) as file:
+        for _ in range(int(4 * (exiting.GRACE_SECONDS + 3))):
+            file.write(bytes(bytes_at_a_time))
+            time.sleep(0.25)
+    print("finished", flush=True)
+
+
+def _survive(failure, is_guilty):
+    """Rank 0 has work of its own, and needs no other rank."""
+    if "caught" in failure and is_guilty:
+        try:
+            _run_out_of_memory()
+        except RuntimeError:  # as pytest does for a test that is expected to fail
+            sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
+    elif is_guilty:
+        _run_out_of_memory()
+    else:
+        _outlast_the_grace(1 << 20 if "saves" in failure else 0)
+
+
 def _train(failure):
+    if "notebook" in failure and os.environ["RANK"] == "0":
+        sys.ps1 = "In : "
+    if "saves" in failure and os.environ["RANK"] == "1":
+        atexit.register(_outlast_the_grace, 1 << 20)
     exiting.GRACE_SECONDS = float(os.environ.get("GRACE_SECONDS", exiting.GRACE_SECONDS))
     anyzero.init_distributed()
     accelerator, is_guilty = anyzero.get_accelerator(), dist.get_rank() == guilty_rank(failure)
@@ -94,6 +122,9 @@ def _train(failure):
     if failure == "by sys.exit":
         sys.exit(3) if is_guilty else os.kill(os.getpid(), signal.SIGSTOP)
     anyzero.comm.barrier()
+    if failure in SURVIVALS:
+        _survive(failure, is_guilty)
+        return
     if failure == "none":
         return
     pool = accelerator.create_storage_pool()

@@ -15,11 +15,16 @@ def on_nccl(tmp_path):
 
 
 def test_without_a_launcher(on_nccl, tmp_path, subtests):
-    endings = [*FAILURES, "none", "by sys.exit"]
+    endings = [*FAILURES, "none", "by sys.exit", *failing_job.SURVIVALS]
     outcomes = failing_job.run_without_launcher(tmp_path, endings, 2, on_nccl)
     for failure in FAILURES:
         with subtests.test(failure):
             assert_all_exited_with_the_first_error(failure, outcomes[failure])
+    for failure in failing_job.SURVIVALS:
+        with subtests.test(failure):
+            assert outcomes[failure][0][0] == 0 and "finished" in outcomes[failure][0][1]
+    with subtests.test("an exit handler saves"):
+        assert "finished" in outcomes["while a peer saves"][1][1]
     assert outcomes["none"] == [(0, "destroyed\n")] * 2
     # Python shows no exception for it, and its peer never comes to destroy the group.
     assert outcomes["by sys.exit"][1] == (3, "")

@@ -15,8 +15,10 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from anyzero._text import log_line
@@ -24,7 +26,11 @@ from anyzero.comm._torch_private import before_threads_are_joined
 from anyzero.mesh.store_client import SilentStoreError, StoreClient, own_connection, tcp_store_of
 
 GRACE_SECONDS = 15.0
-"""How long a process has to exit by itself, once it is known that a rank has raised."""
+"""How long a process has to exit by itself, once it is known that a rank has raised.
+
+It starts again whenever the process has written `_PROGRESS_BYTES` more, as it does in a save.
+"""
+_PROGRESS_BYTES = 1 << 20
 _POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 5.0  # for the store's answer, and for the other ranks to reach their ends
 _LAST_RESORT_SECONDS = 10
@@ -84,7 +90,7 @@ class _ExitGuard:
         self._departures, self._is_ours = departures, is_ours
         self._destroys_locally = is_ours and departures is None
         self._failure: str | None = None
-        self._deadline = 0.0
+        self._deadline, self._is_finalizing = 0.0, False
         self._is_called, self._is_done = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="anyzero exit", daemon=True)
         if dist.get_world_size() > 1:
@@ -97,7 +103,7 @@ class _ExitGuard:
         return dist.is_initialized() and dist.group.WORLD is self._world()
 
     def notice_own_failure(self) -> None:
-        if (error := getattr(sys, "last_value", None)) is not None and self._failure is None:
+        if (error := _fatal_error()) is not None and self._failure is None:
             said = f"rank {self._rank} raised {type(error).__name__}: {error}"
             self._failure = said[:_LONGEST_ERROR]
             self._is_called.set()
@@ -107,6 +113,8 @@ class _ExitGuard:
         self._is_called.set()
         self._is_done.wait(4 * _PATIENCE_SECONDS)
         if self._failure and self._thread.is_alive():
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            self._is_finalizing = True
             _limit_finalization(max(1, self._deadline - time.monotonic()))
         if self._destroys_locally and self.is_current():
             # A group whose threads outlive the interpreter can abort the process as it exits.
@@ -119,7 +127,7 @@ class _ExitGuard:
     def _run(self) -> None:
         try:
             while not self._is_called.wait(_POLL_SECONDS) and self.is_current():
-                if self._has_heard_of_failure():
+                if not _is_interactive() and self._has_heard_of_failure():
                     break
             if self._failure is None:
                 self._destroy_together()
@@ -132,10 +140,22 @@ class _ExitGuard:
                     self._departures.report_failure(self._failure)
         finally:
             self._is_done.set()
-        time.sleep(max(0, self._deadline - time.monotonic()))
+        self._await_deadline()
         # A script that has destroyed the group, and goes on, has dealt with the failure.
         if self._is_called.is_set() or self.is_current():
             self._stop_process()
+
+    def _await_deadline(self) -> None:
+        """A process that is still writing, or has begun a save meanwhile, gets more time."""
+        written = _bytes_written()
+        while (left := self._deadline - time.monotonic()) > 0:
+            time.sleep(min(left, _POLL_SECONDS))
+            for wait in unfinished_work:
+                wait()
+            if (total := _bytes_written()) - written >= _PROGRESS_BYTES:
+                written, self._deadline = total, time.monotonic() + GRACE_SECONDS
+                if self._is_finalizing:
+                    _limit_finalization(GRACE_SECONDS)
 
     def _has_heard_of_failure(self) -> bool:
         try:
@@ -198,12 +218,37 @@ def _at_exit() -> None:
         guard.at_exit()
 
 
+def _is_interactive() -> bool:
+    """At a prompt or in a notebook an error ends nothing, and the user decides when to stop."""
+    return hasattr(sys, "ps1")
+
+
+def _fatal_error() -> BaseException | None:
+    """That which ended the main thread. pytest and others leave errors that they caught here."""
+    traceback = getattr(sys, "last_traceback", None)
+    if _is_interactive() or traceback is None or traceback.tb_frame.f_back is not None:
+        return None
+    return getattr(sys, "last_value", None)
+
+
+def _bytes_written() -> int:
+    try:
+        written: int = psutil.Process().io_counters().write_chars
+    except (AttributeError, OSError, RuntimeError, ValueError, psutil.Error):  # only Linux tells
+        return 0
+    return written
+
+
 def _limit_finalization(seconds: float) -> None:
     """Python stops its threads before the libraries' destructors run, and those may hang."""
     # This timer is a thread in C, which exits with status 1. Python stops it too, at the end.
-    faulthandler.dump_traceback_later(seconds, file=os.open(os.devnull, os.O_WRONLY), exit=True)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    faulthandler.dump_traceback_later(seconds, file=_nowhere(), exit=True)
     signal.alarm(int(seconds + _LAST_RESORT_SECONDS))
+
+
+@cache
+def _nowhere() -> int:
+    return os.open(os.devnull, os.O_WRONLY)
 
 
 def _key(name: str) -> str:
