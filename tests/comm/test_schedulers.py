@@ -131,6 +131,15 @@ def test_mpi_is_asked_what_its_launcher_does_not_say():
             assert adopted(env) == [None] * 5
 
 
+def test_rank_zero_asks_mpi_although_it_is_alone_on_its_host():
+    env = {"PMIX_RANK": "0", "PALS_RANKID": "0", "PALS_LOCAL_SIZE": "1"}
+    with mock.patch.object(schedulers, "find_spec"):
+        with mpi_of(0, ["a", "b"]):
+            assert adopted(env) == ["0", "2", "0", "1", "a"]
+        with mock.patch.dict(sys.modules, {"mpi4py.MPI": None}):  # it cannot be imported
+            assert adopted(env) == [None] * 5
+
+
 def start_alone(env):
     with (
         mock.patch.dict(os.environ, env, clear=True),

@@ -69,7 +69,7 @@ def adopt_scheduler_environment(needs_master: bool) -> None:
     names = next(iter(schedulers), None)
     if os.environ.keys() >= {"RANK", "WORLD_SIZE"} and not _are_copies_of(names):
         return
-    place = _read_place(names) if names else _ask_mpi() if has_others else None
+    place = _read_place(names) if names else _ask_mpi()
     if place is None:
         return
     rank, ranks, local_rank, local_ranks = place
@@ -132,11 +132,17 @@ def _read_place(names: _Variables) -> _Place:
 
 
 def _ask_mpi() -> _Place | None:
-    """For a launcher of MPI's that does not say how many ranks there are, such as Cray's PALS."""
+    """For a launcher of MPI's that does not say how many ranks there are, such as Cray's PALS.
+
+    Rank 0 must ask although it may see no sign of the others, since they wait for it.
+    """
     is_mpi = "WORLD_SIZE" not in os.environ and any(name in os.environ for name in _MPI_RANKS)
-    if not (is_mpi and find_spec("mpi4py")):
+    if not (is_mpi and os.environ.get("PMI_SIZE") != "1" and find_spec("mpi4py")):
         return None
-    world = import_module("mpi4py.MPI").COMM_WORLD
+    try:
+        world = import_module("mpi4py.MPI").COMM_WORLD
+    except (ImportError, RuntimeError):  # it finds no MPI library
+        return None
     rank, ranks = world.Get_rank(), world.Get_size()
     if ranks == 1:  # it was built for another MPI, and so sees every process as alone
         return None
