@@ -381,6 +381,7 @@ def test_an_export_that_would_load_without_its_weights_is_refused(run, tmp_path)
     adapter = export(root / "lora", tmp_path / "adapter")
     assert "Export to another folder" in refusal(root / "lora", adapter, "--merge")
     assert "another model's config.json" in refusal(root / "experts", filled)
+    assert "ties the embeddings" in refusal(root / "embedding", filled, "--merge")
     export(root / "wrapped", out, "--state-dict")
     assert "body.lm_head.weight" in tensors_in(out) and not (out / "config.json").exists()
     with pytest.warns(AnyzeroWarning, match="peft's names"):
@@ -407,3 +408,17 @@ def test_the_commands_find_the_last_save_in_a_trainers_output(run, tmp_path):
     assert "checkpoint-10, checkpoint-9" in invoke("checkpoint", "inspect", tmp_path).output
     assert "checkpoint-10/lean is intact" in invoke("checkpoint", "verify", tmp_path).output
     assert (export(tmp_path, tmp_path / "out") / "adapter_config.json").exists()
+
+
+def save_with_a_layer_named_as_pefts_are(folder):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SIZES, **MLP))
+    model.model.lora_A = nn.Linear(2, 2)
+    engine_for(model).save_checkpoint(folder)
+
+
+def test_a_models_own_lora_layer_is_not_taken_for_pefts(tmp_path):
+    run_ranks(1, save_with_a_layer_named_as_pefts_are, tmp_path / "saved")
+    out = export(tmp_path / "saved", tmp_path / "out")
+    assert "model.lora_A.weight" in tensors_in(out) and (out / "config.json").exists()

@@ -10,7 +10,8 @@ PREFIX = "base_model.model."
 _PREFIX = re.compile(r"(^|\.)base_model\.model\.")
 _LORA = re.compile(
     r"(?P<layer>.+)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta)"
-    r"\.(?P<adapter>[^.]+)(?P<rest>\.weight|\.bias|)"
+    r"\.(?!(weight|bias)$)"  # a model's own layer may be called lora_A
+    r"(?P<adapter>[^.]+)(?P<rest>\.weight|\.bias|)"
 )
 _COPY = re.compile(r"(?P<module>.+?)\.(modules_to_save\.(?P<adapter>[^.]+)|original_module)\.")
 _EMBEDDINGS = (".embed_tokens.base_layer.weight", ".lm_head.base_layer.weight")

@@ -133,6 +133,11 @@ class _Run:
             base = BaseModel(self._base(absent, configs), getattr(model, "base_model_prefix", ""))
         state = HubTensors(saved, recipes, model, base, options.dtype).tensors
         is_untied = any(recipes[a] != recipes[b] for a, b in tied_names(model, recipes).items())
+        if is_untied and (self._out / _CONFIG).exists():
+            raise CheckpointError(
+                f"{self._out / _CONFIG} ties the embeddings, but this model's differ, so a loader "
+                "may drop one of them. Remove that file, or set its tie_word_embeddings to false."
+            )
         documents = self._documents(model, is_untied, base)
         name = files.WEIGHTS_NAMES[0]
         files.write_folder(self._out, name, state, documents, options.max_shard_size, True)
