@@ -108,6 +108,18 @@ def a_failure_stops_the_save_until_a_load(stage, folder):
     train(engine, [3])
 
 
+def a_load_straight_after_a_failure_mends_it(stage, folder):
+    engine = start(stage, OPTIMIZER)
+    train(engine, range(3))
+    engine.save_checkpoint(folder)
+    before = scripts.weights(engine.module)
+    with before_each_update(fail_on_the_last_rank):
+        train(engine, [3])
+        engine.load_checkpoint(folder)
+    torch.testing.assert_close(scripts.weights(engine.module), before, rtol=0, atol=0)
+    train(engine, [3])
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_updates_that_run_on(ranks, subtests, tmp_path):
     cases = {"stage 2": (2, OPTIMIZER), "stage 3": (3, OPTIMIZER), "with weights": (3, BOTH)}
@@ -121,4 +133,5 @@ def test_updates_that_run_on(ranks, subtests, tmp_path):
                 a_failure_stops_the_save_until_a_load, stage, tmp_path / f"failing {name}"
             )
     del scenarios["with weights, failing"]
+    scenarios["loading"] = partial(a_load_straight_after_a_failure_mends_it, 3, tmp_path / "load")
     run_scenarios(subtests, partial(run_on, "sim", ranks), scenarios)

@@ -162,7 +162,6 @@ class Checkpointer:
 
     def _refuse_damage_on_any_rank(self) -> None:
         """Ctrl-C may cut a step short on one rank, and come just after it on another."""
-        self._sharded.finish_updates()
         damages = self._coordinator.exchange(self._sharded.damage)
         self._sharded.refuse_if_damaged()
         for rank, damage in enumerate(damages):
@@ -181,6 +180,7 @@ class Checkpointer:
             raise CheckpointError(f"This engine was destroyed, so it is too late for {call}.")
         if optimizer := optimizer_of(self._sharded):
             optimizer.finish_last_step()
+        self._sharded.finish_updates()  # one that failed is then damage, which a load can mend
         self._sharded.follow_changes()
         with self._sharded.transport.together(call):
             yield
