@@ -6,6 +6,7 @@ import ctypes
 import gc
 import logging
 import math
+import os
 import pickle
 from dataclasses import replace
 from functools import partial
@@ -266,6 +267,25 @@ def end_after_a_bad_step():
 def test_a_bad_last_step_is_reported_as_the_program_ends():
     ((message,),) = run_ranks(1, end_after_a_bad_step, env=SETUPS["sim"])
     assert "0.weight was infinite or NaN" in message
+
+
+def skipped_steps_in_a_forked_worker():
+    engine = scripts.start(scripts.mlp(), 1)
+    engine.backward(scripts.loss_of(engine, 0) * math.nan)
+    engine.step()
+    if not (child := os.fork()):
+        try:
+            logging.getLogger("anyzero").addHandler(log := BufferingHandler(100))
+            skipped = engine.skipped_steps
+            assert not log.buffer, "The child asked the device, which a real one would refuse."
+            os._exit(skipped)
+        finally:
+            os._exit(100)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_data_loaders_worker_can_read_the_counters():
+    assert run_on("sim", 1, skipped_steps_in_a_forked_worker) == [1]
 
 
 def ctrl_c_while_settling(folder):

@@ -125,3 +125,7 @@ def _settle_at_exit() -> None:
     if not hasattr(sys, "last_value"):  # after an uncaught error, the device may be stuck
         for pending in list(_unsettled):
             pending.settle_if_ready(PATIENCE_AT_EXIT)
+
+
+# A data loader's worker may read a counter or a rate, and a forked child cannot ask the device.
+os.register_at_fork(before=settle_all)
