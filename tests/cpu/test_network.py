@@ -108,6 +108,37 @@ def test_sums_are_in_fp32_at_least():
     assert run_ranks(3, sums_that_would_lose_digits, env=GLOO) == [[2, 2, 2]] * 3
 
 
+def move_one_element_of_a_column():
+    collectives, whole = get_accelerator().create_collectives(), torch.zeros(2)
+    column = torch.full((1, 3), dist.get_rank() + 1.0)[:, 0]  # contiguous, with a stride of 3
+    collectives.all_gather(whole, column).wait()
+    collectives.reduce_scatter(column, whole).wait()
+    return whole.tolist(), column.item()
+
+
+def test_a_single_element_may_have_any_stride():
+    assert run_ranks(2, move_one_element_of_a_column, env=GLOO) == [([1, 2], 2), ([1, 2], 4)]
+
+
+def press_ctrl_c_in_a_wait():
+    collectives, whole, rank = collectives_on("abc"), torch.zeros(3), dist.get_rank()
+    time.sleep([0, 0.6, 0.3][rank])
+    handle = collectives.all_gather(whole, torch.ones(1))
+    if rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            handle.wait()
+            time.sleep(10)
+    else:
+        handle.wait()
+    return whole.tolist()
+
+
+def test_ctrl_c_leaves_no_message_under_way():
+    assert run_ranks(3, press_ctrl_c_in_a_wait, env=GLOO, timeout=30) == [[1, 1, 1]] * 3
+
+
 def leave_without_waiting():
     group = dist.new_group()
     collectives, whole = get_accelerator().create_collectives(), torch.zeros(2, LONG)

@@ -69,7 +69,12 @@ class Exchange(NamedTuple):
     transfer: "_Transfer"
 
     def wait(self) -> None:
-        self.backlog.finish_up_to(self.transfer)
+        try:
+            self.backlog.finish_up_to(self.transfer)
+        except BaseException:
+            # Ctrl-C came between two messages. The caller may free the tensors that the rest use.
+            self.backlog.finish_up_to(self.transfer)
+            raise
         if self.transfer.error:
             raise self.transfer.error
 

@@ -180,4 +180,5 @@ def _sum_kernel(dtype: torch.dtype) -> Callable[[int, list[int], int], None] | N
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().view(-1).view(torch.uint8)
+    """It is contiguous, but a single element counts as that whatever its stride."""
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
