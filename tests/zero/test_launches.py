@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anyzero
@@ -107,6 +108,30 @@ def test_launches_do_not_grow_with_the_parameters_in_a_flat(subtests):
     cases = [(0, 1, "bf16"), (1, 3, "bf16"), (2, 1, "fp32"), (3, 1, "bf16"), (3, 2, "bf16")]
     scenarios = {case: partial(few_and_many, *case) for case in cases}
     run_scenarios(subtests, partial(run_on, "sim", 2), scenarios, check)
+
+
+def most_gradients_held(stage):
+    """No flat gets all of its gradients, as when a batch passes over one expert in each block."""
+    model, gradients, counts = nn.Sequential(*(Pieces(1) for _ in range(16))), [], []
+
+    def count(parameter):
+        gradients.append(StorageWeakRef(parameter.grad.untyped_storage()))
+        counts.append(sum(not each.expired() for each in gradients))
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(count)
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "optimizer": {"type": "SGD", "params": {"lr": 0.01}},
+        "zero_optimization": {"stage": stage},
+    }
+    engine = anyzero.initialize(model=model, config=config)[0]
+    engine.backward(engine(torch.ones(WIDTH, device=engine.device)).sum())
+    return max(counts)
+
+
+def test_whole_gradients_are_not_held_twice_while_flats_wait_for_unused_parameters():
+    assert run_on("sim", 1, most_gradients_held, 1) == [4]  # three flats', and the new one
 
 
 class Aliases(nn.Module):

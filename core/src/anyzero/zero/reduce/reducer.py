@@ -37,6 +37,9 @@ _NOT_CLEARED = (
     "requires_grad_(False) on that model for the backward."
 )
 
+_MOST_FLATS_HOLDING = 3
+"""Below stage 2, a held gradient takes memory beside its flat's whole buffer."""
+
 _serial_numbers = itertools.count()
 
 
@@ -78,6 +81,7 @@ class Reducer:
         self._foreign = ForeignGradients(self._accumulation)
         self._due = OrderedDict[FlatGradient, None]()
         self._in_flight = deque[FlatGradient]()
+        self._holding = deque[FlatGradient]()
         self._arrived: dict[FlatGradient, set[int]] = {g: set() for g in gradients}
         # A flat is reduced once it has what it had last time. A wrong guess only costs time.
         self._awaited = {g: set(range(len(g.flat.parameters))) for g in gradients}
@@ -198,6 +202,7 @@ class Reducer:
         self._edits.clear()
         self.gradients, self._arrived, self._awaited, self._by_flat = [], {}, {}, {}
         self._in_flight.clear()
+        self._holding.clear()
 
     def take(self, gradient: FlatGradient, position: int, parameter: nn.Parameter) -> None:
         """Autograd has given a parameter its gradient. This is where a reduction starts."""
@@ -288,6 +293,10 @@ class Reducer:
             values = values.detach().to_dense()
         if len(self._in_flight) > 1 and not gradient.has_unreduced:
             self._finish_in_flight(leaving=1)
+        if self._keeps_whole and gradient not in self._holding:
+            self._holding.append(gradient)
+            if len(self._holding) > _MOST_FLATS_HOLDING:  # the oldest may await an unused parameter
+                self._holding.popleft().copy_held()
         gradient.add(position, values, factor, reduces_now)
         arrived.add(position)
         if not arrived >= self._awaited[gradient]:
