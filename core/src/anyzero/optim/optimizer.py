@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero.errors import AnyzeroError, CheckpointError, CommunicationError, ConfigError, warn
-from anyzero.optim import methods, settings
+from anyzero.optim import methods, rebucketing, settings
 from anyzero.optim.grad_stats import GradStats
 from anyzero.optim.groups import Pairing
 from anyzero.optim.kinds import family_of, is_known
@@ -272,16 +272,9 @@ class ShardedOptimizer(Optimizer):
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("layout") != self._layout():
-            raise CheckpointError(
-                "This is not the state of this rank's shards: it is from another rank, stage, "
-                "number of ranks or model, or from a torch optimizer. Use engine.save_checkpoint "
-                "and engine.load_checkpoint, or load a torch optimizer's state before initialize."
-            )
+        own = self._own_share_of(state_dict)
         nothing: dict[str, Any] = {"shaped": {}, "plain": {}}
-        saved = {
-            p: state_dict["state"].get(x.segment.name, nothing) for p, x in self._params.items()
-        }
+        saved = {p: own.get(x.segment.name, nothing) for p, x in self._params.items()}
         for parameter, state in saved.items():
             self.check_state(parameter, [*state["shaped"], *state["plain"]])
         pairing = Pairing(state_dict["members"], self._own_members())
@@ -361,6 +354,19 @@ class ShardedOptimizer(Optimizer):
 
     def _own_members(self) -> list[list[str]]:
         return self.members({p: param.segment.name for p, param in self._params.items()})
+
+    def _own_share_of(self, state_dict: dict[str, Any]) -> Any:
+        if (layout := state_dict.get("layout")) == self._layout():
+            return state_dict["state"]
+        params = {param.segment.name: param for param in self._params.values()}
+        if not rebucketing.may_have_other_buckets(self._model.flats, params, layout):
+            raise CheckpointError(
+                "This is not the state of this rank's shards: it is from another rank, stage, "
+                "number of ranks or model, or from a torch optimizer. Use engine.save_checkpoint "
+                "and engine.load_checkpoint, or load a torch optimizer's state before initialize."
+            )
+        spans = {name: self.span_of_state(param.parameter) for name, param in params.items()}
+        return rebucketing.redistribute(state_dict, params, spans, self._model.transport)
 
     def _layout(self) -> dict[str, str]:
         rule = self._rule
