@@ -130,5 +130,5 @@ def test_rank_0_serves_a_port_that_the_script_chose(init_method, port, launcher_
         mock.patch.object(process_group, "rendezvous", side_effect=InterruptedError),
     ):
         with pytest.raises(InterruptedError):
-            process_group._meet(init_method, 0, 2)
+            process_group._meet(init_method, "gloo", 0, 2)
         assert ("TORCHELASTIC_USE_AGENT_STORE" in os.environ) == launcher_serves

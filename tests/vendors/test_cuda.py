@@ -99,12 +99,17 @@ def test_kernels_for_another_architecture_give_way_to_the_reference(built):
     assert_matches_reference(RECIPE, [runs])
 
 
+def _ask_for_binding_and_train(accelerator):
+    os.environ["ANYZERO_CUDA_BIND_CPUS"] = "1"  # only now, so that its one warning is noted
+    return train_twice_noting_warnings(accelerator)
+
+
 def test_it_trains_with_neither_kernels_nor_nvml(bare):
-    env = {"STAND_IN_NVML": "no driver", "ANYZERO_CUDA_BIND_CPUS": "1"}
-    [(runs, warnings)] = bare.run_ranks(1, train_twice_noting_warnings, env=env)
+    env = {"STAND_IN_NVML": "no driver"}
+    [(runs, warnings)] = bare.run_ranks(1, _ask_for_binding_and_train, env=env)
     [of_kernels] = [warning for warning in warnings if "BIND_CPUS has no effect" not in warning]
     assert "were not compiled" in of_kernels and "anyzero build cuda" in of_kernels
-    assert len(warnings) > 1
+    assert len(warnings) == 2
     assert_matches_reference(RECIPE, [runs])
 
 
