@@ -2,7 +2,7 @@
 
 import mmap
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -24,19 +24,19 @@ class SwapFile:
         self.staging = staging
         folder.mkdir(parents=True, exist_ok=True)
         self.file = self.io.open_temporary(folder)
-        self._length = self._claimed = 0
+        self.nbytes = self._claimed = 0
 
     def claim(self, nbytes: int) -> None:
         """Take the disk's space for this many bytes of arrays, besides those that it holds."""
-        if self._length + nbytes > self._claimed:
-            self.file.reserve(self._length + nbytes)
-            self._claimed = self._length + nbytes
+        if self.nbytes + nbytes > self._claimed:
+            self.file.reserve(self.nbytes + nbytes)
+            self._claimed = self.nbytes + nbytes
 
     def allocate(self, length: int, dtype: torch.dtype) -> "FileArray":
         """It starts as zeros. Its space is given back when all of the file's arrays have gone."""
-        array = FileArray(self, self._length, length, dtype)
+        array = FileArray(self, self.nbytes, length, dtype)
         self.claim(nbytes := in_whole_pages(array.nbytes))
-        self._length += nbytes
+        self.nbytes += nbytes
         return array
 
 
@@ -46,6 +46,8 @@ class FileArray:
     def __init__(self, swap: SwapFile, offset: int, length: int, dtype: torch.dtype) -> None:
         self.dtype, self.nbytes = dtype, length * dtype.itemsize
         self._swap, self._offset, self._length = swap, offset, length
+        self.contents = object()
+        """A token that is replaced as each write ends, so that a reader can tell a stale copy."""
 
     def __len__(self) -> int:
         return self._length
@@ -80,7 +82,7 @@ class FileArray:
         return self._swap.io.read(values, self._swap.file, self._position(start))
 
     def start_write(self, values: torch.Tensor, start: int) -> Handle:
-        return self._swap.io.write(values, self._swap.file, self._position(start))
+        return _Write(self, self._swap.io.write(values, self._swap.file, self._position(start)))
 
     def padding_after(self, span: slice) -> int:
         """The spare elements that complete the last page. Part of a page would stall direct I/O."""
@@ -93,6 +95,19 @@ class FileArray:
 
     def _position(self, index: int) -> int:
         return self._offset + index * self.dtype.itemsize
+
+
+class _Write(NamedTuple):
+    """A write to an array that has been started."""
+
+    array: FileArray
+    handle: Handle
+
+    def wait(self) -> None:
+        try:
+            self.handle.wait()
+        finally:
+            self.array.contents = object()
 
 
 Array: TypeAlias = torch.Tensor | FileArray

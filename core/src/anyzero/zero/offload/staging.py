@@ -21,8 +21,10 @@ def spans(length: int) -> list[slice]:
 class Staging:
     """A host buffer that copies pass through. It grows to the most that it has been asked for."""
 
-    def __init__(self, accelerator: Accelerator, pinned: bool) -> None:
+    def __init__(self, accelerator: Accelerator, pinned: bool, may_be_forked: bool = True) -> None:
+        """One that the disk fills between our calls must not be forked, or a read could be lost."""
         self._accelerator, self._pinned = accelerator, pinned and accelerator.has_pinned_memory()
+        self._new_pages = fresh_pages if may_be_forked else _unforked_pages
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     @property
@@ -34,7 +36,7 @@ class Staging:
         """Uninitialised, and valid until the next call."""
         nbytes = length * dtype.itemsize
         if nbytes > self.nbytes:
-            self._memory = self._pinned_pages(nbytes) if self._pinned else fresh_pages(nbytes)
+            self._memory = self._pinned_pages(nbytes) if self._pinned else self._new_pages(nbytes)
         return self._memory[:nbytes].view(dtype)
 
     def _pinned_pages(self, nbytes: int) -> torch.Tensor:
@@ -92,6 +94,14 @@ def host_memory(
     return pages.view(dtype)
 
 
+def _unforked_pages(nbytes: int) -> torch.Tensor:
+    memory = _map_pages(nbytes)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_DONTFORK)
+    weakref.finalize(view := memoryview(memory), _keep_in_child, memory, os.getpid()).atexit = False
+    return torch.frombuffer(view, dtype=torch.uint8)
+
+
 def _map_pages(nbytes: int) -> mmap.mmap:
     """Huge ones if there are any: they fault in faster, and a disk takes them in fewer requests."""
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
@@ -104,7 +114,11 @@ def _unpin(accelerator: Accelerator, memory: mmap.mmap, address: int, owner: int
     """`memory` is kept mapped until this has run."""
     if os.getpid() == owner:
         accelerator.unregister_host_memory(address)
-    else:
+    _keep_in_child(memory, owner)
+
+
+def _keep_in_child(memory: mmap.mmap, owner: int) -> None:
+    if os.getpid() != owner:
         _parents_pages.append(memory)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -10,12 +10,13 @@ import torch
 from anyzero.config.zero_schema import Offload
 from anyzero.hal.accelerator import Accelerator, get_host_accelerator
 from anyzero.hal.accelerator.interface import builder_for
-from anyzero.hal.collectives import DONE
+from anyzero.hal.collectives import DONE, Handle
 from anyzero.hal.ops import NormBuilder, NormOp
-from anyzero.zero.offload.arrays import Array, SwapFile, write
+from anyzero.zero.offload.arrays import Array, FileArray, SwapFile, read_into, write
 from anyzero.zero.offload.copy_worker import CopyWorker
 from anyzero.zero.offload.places import Place
-from anyzero.zero.offload.staging import PerThread, host_memory
+from anyzero.zero.offload.read_ahead import ReadAhead, read_ahead_bytes
+from anyzero.zero.offload.staging import PerThread, Staging, host_memory
 
 
 class Tier:
@@ -24,6 +25,7 @@ class Tier:
     def __init__(self, section: Offload, accelerator: Accelerator, device: torch.device) -> None:
         self.accelerator, self.is_pinned = accelerator, section.pin_memory
         self.staging = PerThread(accelerator, self.is_pinned)
+        self._ring = Staging(accelerator, self.is_pinned, may_be_forked=False)
         self.folder, self._device = Path(section.nvme_path or ""), device
         self._swap: SwapFile | None = None
 
@@ -43,6 +45,11 @@ class Tier:
     def keep(self, place: Place, values: torch.Tensor, dtype: torch.dtype) -> Array:
         write(array := self.allocate(place, len(values), dtype), 0, values)
         return array
+
+    @cached_property
+    @torch.inference_mode(False)
+    def read_ahead(self) -> ReadAhead:
+        return ReadAhead(self._ring.take(read_ahead_bytes(self._open_swap().nbytes), torch.uint8))
 
     def let_go(self) -> None:
         self._swap = None
@@ -83,6 +90,12 @@ class Tiers:
     @cached_property
     def host_norm(self) -> NormOp:
         return builder_for(get_host_accelerator(), NormBuilder).load()
+
+    def start_fetch(self, values: torch.Tensor, partition: Array) -> Handle:
+        """Start copying offloaded weights into `values`, for the model's use."""
+        if isinstance(partition, FileArray):
+            return self.inbound.start(partial(self.weights.read_ahead.read_into, values, partition))
+        return self.inbound.start(partial(read_into, values, partition))
 
     def start_offload(self, copy: Callable[[], None], afterwards: Callable[[], None]) -> None:
         """Send something off the device. One goes at a time, which bounds what waits there."""

@@ -1,0 +1,100 @@
+"""Keep the disk busy with the weights that will be wanted next."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import torch
+
+from anyzero.hal.collectives import Handle
+from anyzero.zero.offload import staging
+from anyzero.zero.offload.arrays import FileArray, in_whole_pages
+
+SLOTS = 16
+_LARGEST_SHARE = 1 / 16
+
+_Recent = tuple[FileArray | None, FileArray | None]
+
+
+def read_ahead_bytes(bytes_in_files: int) -> int:
+    """The host memory for reading ahead in that many bytes of weights. It is at most 64 MiB."""
+    slot = min(staging.CHUNK * torch.float32.itemsize, bytes_in_files * _LARGEST_SHARE / SLOTS)
+    return SLOTS * in_whole_pages(max(1, int(slot)))
+
+
+class _Read(NamedTuple):
+    """A chunk of an array, on its way into a slot."""
+
+    array: FileArray
+    start: int
+    contents: object
+    values: torch.Tensor
+    handle: Handle
+
+
+class ReadAhead:
+    """A ring of host buffers that the disk fills in the order in which arrays were read last time.
+
+    It runs on past the end of an array, and so from one token's last weights into the next token's
+    first. A wrong guess costs only time. Only one thread may use it.
+    """
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._slots = cycle(memory.view(SLOTS, -1).unbind())
+        self._slot_bytes = memory.nbytes // SLOTS
+        self._reads = deque[_Read]()
+        self._expected: Iterator[tuple[FileArray, int]] = iter(())
+        # Two arrays of context tell forward from backward, and a tied weight's uses apart.
+        self._recent: _Recent = (None, None)
+        self._successors: dict[_Recent, FileArray] = {}
+
+    def read_into(self, values: torch.Tensor, array: FileArray) -> None:
+        """Copy all of the array into `values`, which may be on any device."""
+        self._successors[self._recent] = array
+        self._recent = (self._recent[1], array)
+        done = 0
+        try:
+            while done < len(array):
+                if not self._is_next(array, done):
+                    self._drop_reads()
+                    self._expected = _chunks(self._recent, done, self._successors, self._slot_bytes)
+                    self._fill_slots()
+                read = self._reads.popleft()
+                read.handle.wait()
+                values[done : done + len(read.values)].copy_(read.values)
+                done += len(read.values)
+                self._fill_slots()
+        except BaseException:
+            self._drop_reads()
+            raise
+
+    def _is_next(self, array: FileArray, start: int) -> bool:
+        if not self._reads:
+            return False
+        read = self._reads[0]
+        return read.array is array and read.start == start and read.contents is array.contents
+
+    def _fill_slots(self) -> None:
+        for array, start in islice(self._expected, SLOTS - len(self._reads)):
+            slot, contents = next(self._slots).view(array.dtype), array.contents
+            length = min(len(slot), len(array) - start)
+            padding = array.padding_after(slice(start, start + length))
+            handle = array.start_read(slot[: length + padding], start)
+            self._reads.append(_Read(array, start, contents, slot[:length], handle))
+
+    def _drop_reads(self) -> None:
+        while self._reads:
+            with suppress(OSError):  # a read that is needed will meet it again
+                self._reads.pop().handle.wait()
+
+
+def _chunks(
+    recent: _Recent, start: int, successors: Mapping[_Recent, FileArray], chunk_bytes: int
+) -> Iterator[tuple[FileArray, int]]:
+    """Where each chunk starts: in the rest of the latest array, and in those that followed it."""
+    while (array := recent[1]) is not None:
+        for position in range(start, len(array), chunk_bytes // array.dtype.itemsize):
+            yield array, position
+        recent, start = (array, successors.get(recent)), 0
