@@ -25,24 +25,32 @@ class Share:
     def numel(self) -> int:
         return self.ds_numel
 
+    @property
+    def shape(self) -> torch.Size:
+        """That of the values which the `safe_get_local` and `safe_set_local` calls give and take."""
+        return torch.Size([self.ds_numel])
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
-            f"ds_tensor has only a numel(), and no {name}. Read or write the parameter inside "
-            "zero.GatheredParameters, or with utils.safe_get_full_fp32_param."
+            f"ds_tensor has only a size, and no {name}. Read or write the parameter inside "
+            "zero.GatheredParameters, or with the safe_get and safe_set calls of anyzero.utils."
         )
 
 
-_MARKS = "ds_id ds_numel ds_shape ds_status ds_tensor ds_active_sub_modules partition_numel".split()
+_MARKS = (
+    "ds_id ds_numel ds_shape ds_status ds_persist ds_tensor ds_active_sub_modules partition_numel"
+).split()
 _ids = itertools.count()
 
 
-def mark(parameter: torch.Tensor, shape: torch.Size, ranks: int) -> None:
+def mark(parameter: torch.Tensor, shape: torch.Size, ranks: int, resident: bool = False) -> None:
     share = Share(-(-shape.numel() // ranks))
     vars(parameter).setdefault("ds_id", next(_ids))
     vars(parameter).update(
         ds_numel=shape.numel(),
         ds_shape=shape,
         ds_status=ZeroParamStatus.AVAILABLE,  # a placeholder's class overrides it
+        ds_persist=resident,
         ds_active_sub_modules=set(),
         ds_tensor=share,
         partition_numel=share.numel,
