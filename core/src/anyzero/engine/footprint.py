@@ -41,13 +41,14 @@ def measure(model: ShardedModel, optimizer_state: Iterable[Array]) -> Footprint:
     shards = _bytes_behind((gradient.shard for gradient in gradients), device)
     optimizer = _bytes_behind([*masters, *optimizer_state], device)
     places = weights + shards + optimizer
+    unreduced = sum(gradient.whole.nbytes for gradient in gradients if not gradient.keeps_whole)
+    coalesced = sum(total.nbytes for gradient in gradients for total in gradient.coalesced.values())
     return Footprint(
         weights=weights.total(),
         gradients=shards.total(),
         optimizer=optimizer.total(),
         gathered=sum(flat.whole.nbytes for flat in model.flats if not flat.resident),
-        scratch=model.pool.cached_bytes()
-        + sum(gradient.whole.nbytes for gradient in gradients if not gradient.keeps_whole),
+        scratch=model.pool.cached_bytes() + unreduced + coalesced,
         device=places[Place.DEVICE],
         host=places[Place.HOST],
         disk=places[Place.DISK],

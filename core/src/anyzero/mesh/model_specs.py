@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,11 +19,12 @@ from anyzero.mesh.param_spec import Box, Distribution, ParamSpec, Split
 class ModelSpecs:
     """The record of how each parameter and buffer is distributed. Until `add`, none is split."""
 
-    def __init__(self, mesh: MeshShape) -> None:
-        self.mesh = mesh
+    def __init__(self, mesh: MeshShape, sums_gradients: bool = False) -> None:
+        """If it `sums_gradients`, a spec that names no divisor has 1, and does not average."""
+        self.mesh, self._sums_gradients = mesh, sums_gradients
         self.splits: dict[torch.Tensor, Split] = {}
         """For the tensors that are split. It has every rank's box after `compare_boxes`."""
-        self._default = Distribution.of(ParamSpec(), mesh)
+        self._default = self._resolve(ParamSpec())
         self._distributions: dict[torch.Tensor, Distribution] = {}
         self.names: dict[torch.Tensor, str] = {}
         """Of the tensors that were given a spec."""
@@ -77,12 +79,16 @@ class ModelSpecs:
             return ""
         return f"split over {list(split_axes)}, summed over {list(sum_axes)}, divisor {divisor:g}"
 
+    def _resolve(self, spec: ParamSpec) -> Distribution:
+        is_sum = self._sums_gradients and spec.divisor is None
+        return Distribution.of(replace(spec, divisor=1) if is_sum else spec, self.mesh)
+
     def _add(self, tensor: torch.Tensor, spec: ParamSpec, sizes: tuple[int, ...]) -> None:
         if not isinstance(spec, ParamSpec):
             raise ConfigError(f"It is a {type(spec).__name__}, and must be a ParamSpec.")
         if isinstance(spec.split_over, str) or isinstance(spec.sum_over, str):
             raise ConfigError('split_over and sum_over take a list of axes, such as ["tp"].')
-        self._distributions[tensor] = distribution = Distribution.of(spec, self.mesh)
+        self._distributions[tensor] = distribution = self._resolve(spec)
         if spec.split_over and (spec.shape is None or spec.offsets is None):
             raise ConfigError("It is split, so it needs the unsplit shape, and the box's offsets.")
         shape = sizes if spec.shape is None else tuple(map(operator.index, spec.shape))

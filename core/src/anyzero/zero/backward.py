@@ -73,6 +73,11 @@ def scaled_for_plain_backward(loss: torch.Tensor, loss_scale: float) -> torch.Te
     return scaled
 
 
+def meet_after_backward(transport: Transport) -> None:
+    """Ranks that still have gradients need this one, which may next wait in a user's collective."""
+    transport.agree(RequestKind.END_OF_BACKWARD, "the end of backward")
+
+
 def _widened(loss: torch.Tensor) -> torch.Tensor:
     return loss.to(torch.promote_types(loss.dtype, torch.float32))
 
@@ -145,7 +150,8 @@ class Backward:
         trained = sorted(self._factors, key=lambda reducer: -reducer.serial_number)
         for reducer in trained:
             reducer.finish_backward()
-        # Ranks that still have gradients need this one, which may next wait in a user's collective.
         reducing = {r.transport.agreement: r.transport for r in trained if r.reduces_now}
         for transport in reducing.values():
-            transport.agree(RequestKind.END_OF_BACKWARD, "the end of backward")
+            meet_after_backward(transport)
+        for agreement in {r.transport.agreement for r in trained}.difference(reducing):
+            agreement.end_forward()  # this pass has only gathered, as a forward does

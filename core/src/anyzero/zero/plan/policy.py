@@ -32,6 +32,11 @@ class Policy:
         return int(min(zero.reduce_bucket_size, 1 << 62)) if is_given else self.default_bucket_size
 
     @property
+    def accumulates(self) -> bool:
+        """Whether a step is expected to follow more than one backward."""
+        return self.accumulation_steps > 1 or not self.config.managed_gradient_accumulation
+
+    @property
     def shards_optimizer(self) -> bool:
         return self.config.zero_optimization.stage >= 1
 
@@ -58,7 +63,7 @@ class Policy:
 
     def gradient_shard_dtype(self, dtype: torch.dtype) -> torch.dtype:
         sent = self.reduction_dtype(dtype)
-        return self.accumulation_dtype(sent) if self.accumulation_steps > 1 else sent
+        return self.accumulation_dtype(sent) if self.accumulates else sent
 
     def accumulation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What gradients of `dtype` are added up in."""
@@ -68,5 +73,5 @@ class Policy:
         """What gradients of `dtype` are sent in."""
         if name := self.config.communication_data_type:
             dtype = DTYPES[name]
-        accumulates_before_reducing = self.accumulation_steps > 1 and not self.shards_gradients
+        accumulates_before_reducing = self.accumulates and not self.shards_gradients
         return self.accumulation_dtype(dtype) if accumulates_before_reducing else dtype

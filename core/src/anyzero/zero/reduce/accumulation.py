@@ -10,12 +10,18 @@ class AccumulationState:
     """The count of micro-batches, from which follows whether the next step updates the weights."""
 
     accumulation_steps: int
+    is_managed: bool = True
+    """If it is not, nothing is counted, and every step updates the weights."""
     micro_steps: int = 0
     counted_from: int = 0
     """The micro-step at which an accumulation of this length began."""
     forced_boundary: bool | None = None
     """The caller's own answer to whether the next step updates the weights."""
     syncs: bool = True
+    coalesces: bool = False
+    """Whether even gradients that are to be sharded stay on this rank for now."""
+    backward_passes: int = 0
+    """How many the gradients so far have come from, without other engines'."""
     is_mid_accumulation: bool = False
     has_new_gradients: bool = False
     """Whether a backward has come since the last micro-step ended."""
@@ -24,7 +30,19 @@ class AccumulationState:
     def at_boundary(self) -> bool:
         if self.forced_boundary is not None:
             return self.forced_boundary
-        return (self.micro_steps + 1 - self.counted_from) % self.accumulation_steps == 0
+        done = self.micro_steps + 1 - self.counted_from
+        return not self.is_managed or done % self.accumulation_steps == 0
+
+    @property
+    def is_last_backward(self) -> bool:
+        """Whether an update is known to follow the next backward."""
+        is_known = self.is_managed or self.forced_boundary is not None
+        return is_known and self.syncs and self.at_boundary
+
+    @property
+    def micro_batches(self) -> int:
+        """How many the next update stands for."""
+        return self.accumulation_steps if self.is_managed else self.backward_passes
 
     def set_accumulation_steps(self, steps: int) -> None:
         if self.is_mid_accumulation:

@@ -22,6 +22,7 @@ class Snapshot(NamedTuple):
 
     values: torch.Tensor | None
     local: set[int]
+    coalesced: dict[int, torch.Tensor]
     used: set[int]
     history: list[tuple[int, ...]]
 
@@ -50,6 +51,8 @@ class FlatGradient:
         self.history: list[tuple[int, ...]] = []
         """What has changed the shard since it was cleared: a reduction, or positions discarded."""
         self._local = LocalGradient(flat.layout, self.whole)
+        self.coalesced: dict[int, torch.Tensor] = {}
+        """This rank's sums, by position, that become local gradients at the next reduction."""
         can_reduce_terms = transport.can_reduce_terms(flat.group)
         self._reduces_terms = can_reduce_terms and dtype in FLOATS and not flat.owns_all
         # The host has no launches to save, and copies a gradient best while it is in the cache.
@@ -70,12 +73,12 @@ class FlatGradient:
 
     @property
     def has_unreduced(self) -> bool:
-        return bool(self._local)
+        return bool(self._local or self.coalesced)
 
     @property
     def needs_buffer(self) -> bool:
         """Whether a reduction would allocate the whole buffer, beside the tensors that are held."""
-        return self._copies_together and not self.whole.is_allocated
+        return (self._copies_together or bool(self.coalesced)) and not self.whole.is_allocated
 
     def add(self, position: int, gradient: torch.Tensor, factor: float, reduces_now: bool) -> None:
         """The tensor may be held, and so must not change, until `copy_held` or a reduction."""
@@ -90,6 +93,16 @@ class FlatGradient:
         if not (may_hold and local.hold(position, gradient, factor)):
             self._open()
             local.add(position, gradient, factor)
+        self.used.add(position)
+
+    def coalesce(self, position: int, gradient: torch.Tensor, factor: float) -> None:
+        """Add it up on this rank, as exactly as the shard would, until the next reduction."""
+        factor /= self.flat.group.divisor
+        if position in self.coalesced:
+            self.coalesced[position].add_(gradient, alpha=factor)
+        else:
+            dtype = torch.promote_types(self._accumulation_dtype, gradient.dtype)
+            self.coalesced[position] = gradient.to(dtype, copy=True).mul_(factor)
         self.used.add(position)
 
     def copy_held(self) -> None:
@@ -163,6 +176,8 @@ class FlatGradient:
     def start_reducing(self) -> None:
         self.take_in()
         self._open()
+        while self.coalesced:
+            self._local.add(*self.coalesced.popitem(), 1.0)
         name, group, transport = self.flat.name, self.flat.group, self._transport
         self._totals = None
         if is_direct := self.keeps_whole or self._can_receive_reduction():
@@ -241,10 +256,16 @@ class FlatGradient:
     def snapshot(self) -> Snapshot:
         self.copy_held()
         self._finish_transfers()
-        values = None
-        if self.is_reduced or self.has_unreduced:
+        values, local = None, set(self._local.copied)
+        coalesced = {p: total.to("cpu", copy=True) for p, total in self.coalesced.items()}
+        if not self.keeps_whole:  # so the whole buffer, which has the local gradient, is not kept
+            while local:
+                view = self.whole.views[position := local.pop()]
+                own = view.to("cpu", self._accumulation_dtype)
+                coalesced[position] = own + coalesced.get(position, 0)
+        if self.is_reduced or local:
             values = self._accumulated[:].to("cpu", copy=True)
-        return Snapshot(values, set(self._local.copied), set(self.used), list(self.history))
+        return Snapshot(values, local, coalesced, set(self.used), list(self.history))
 
     def roll_back(self, snapshot: Snapshot) -> None:
         self._finish_transfers()
@@ -252,6 +273,8 @@ class FlatGradient:
         if snapshot.values is not None:
             write(self._accumulated, 0, snapshot.values)
         self._local.restore(snapshot.local)
+        device = self._transport.device
+        self.coalesced = {p: total.to(device) for p, total in snapshot.coalesced.items()}
         self.used, self.history, self._totals = set(snapshot.used), list(snapshot.history), None
 
     @property
@@ -274,6 +297,8 @@ class FlatGradient:
         self.copy_held()
         self.used -= positions
         self._local.zero(positions)
+        for position in positions:
+            self.coalesced.pop(position, None)
         if self.is_reduced:
             for local in map(self.gradient_of, positions):
                 local.write(local.span.start, torch.zeros_like(local.read()))
@@ -284,6 +309,7 @@ class FlatGradient:
         self._served_aside.clear()
         self.used.clear()
         self._local.clear()
+        self.coalesced.clear()
         self.history.clear()
         if not self.keeps_whole:
             self.whole.free()

@@ -3,7 +3,8 @@
 import itertools
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Protocol
 
@@ -12,7 +13,7 @@ from torch import nn
 
 from anyzero._torch_private import in_backward
 from anyzero.errors import AnyzeroError, warn
-from anyzero.zero.backward import Backward, BackwardGatherer, Scaling
+from anyzero.zero.backward import Backward, BackwardGatherer, Scaling, meet_after_backward
 from anyzero.zero.changes import ParameterChanges
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.placeholder import GRAD
@@ -97,9 +98,29 @@ class Reducer:
     @property
     def reduces_now(self) -> bool:
         """Whole gradients stay local until the backward that a step follows."""
-        return not self._keeps_whole or (
-            self._accumulation.syncs and self._accumulation.at_boundary
+        accumulation = self._accumulation
+        return not accumulation.coalesces and (
+            not self._keeps_whole or accumulation.is_last_backward
         )
+
+    @contextmanager
+    def coalescing(self) -> Iterator[None]:
+        """Reduce the gradients of all the body's backward passes once, at its end.
+
+        After an error the other ranks may not be coming, so that is left to the step.
+        """
+        accumulation = self._accumulation
+        was_coalescing, accumulation.coalesces = accumulation.coalesces, True
+        try:
+            yield
+        finally:
+            accumulation.coalesces = was_coalescing
+        if self.reduces_now:
+            agreement = self.transport.agreement
+            with agreement.reporting("the end of coalesce_grad_reduction()"):
+                agreement.begin_backward()
+                self.reduce_all()
+                meet_after_backward(self.transport)
 
     @property
     def loss_scale(self) -> float:
@@ -126,6 +147,7 @@ class Reducer:
             self._foreign.expect(self.gradients)
         else:
             self._foreign.keep()
+            self._accumulation.backward_passes += 1
         self._has_had_backward = self._accumulation.has_new_gradients = True
         self._is_averaged = False
         divisor = self._accumulation.accumulation_steps if applied.averages else 1
@@ -189,7 +211,7 @@ class Reducer:
         self._changes.forget_gradients()
         self._foreign.keep()
         self._has_had_backward = self._is_averaged = self._accumulation.has_new_gradients = False
-        self.script_max_norm = None
+        self.script_max_norm, self._accumulation.backward_passes = None, 0
         for gradient in self.gradients:
             gradient.clear()
             self._arrived[gradient].clear()
@@ -291,6 +313,9 @@ class Reducer:
         arrived, reduces_now = self._arrived[gradient], self.reduces_now
         if values.requires_grad or values.layout is not torch.strided:
             values = values.detach().to_dense()
+        if not (reduces_now or self._keeps_whole):
+            gradient.coalesce(position, values, factor)
+            return
         if len(self._in_flight) > 1 and not gradient.has_unreduced:
             self._finish_in_flight(leaving=1)
         if self._keeps_whole and gradient not in self._holding:
