@@ -108,6 +108,11 @@ def full_values_are_the_unsplit_models(folder):
         ours.data += dist.get_rank()
     values += torch.tensor([2] * 30 + [3] * 7)
     assert torch.equal(utils.safe_get_full_fp32_param(ours), values)
+    box = values.tensor_split([30], dim=1)[dist.get_rank() % 2]
+    part = utils.safe_get_local_fp32_param(ours)
+    assert torch.equal(part, box.reshape(2, -1)[engine.dp_rank])
+    utils.safe_set_local_fp32_param(ours, -part)
+    assert torch.equal(utils.safe_get_full_fp32_param(ours), -values)
 
     for call in (engine.save_checkpoint, engine.load_checkpoint):
         with pytest.raises(CheckpointError, match=r"layers\.0\.up\.weight.*save_16bit_model"):

@@ -12,8 +12,8 @@ from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
-    """A copy of state such as "exp_avg", or `None` if no engine holds the parameter. Collective."""
-    if (owner := sharded_param_of(param)) is None:
+    """A copy of state such as "exp_avg", or `None` if no engine trains it. Collective."""
+    if (owner := sharded_param_of(param)) is None or not owner.flat.trainable:
         return None
     with _state(owner, optim_state_key, "safe_get_full_optimizer_state") as local:
         optimizer = optimizer_of(owner.model)

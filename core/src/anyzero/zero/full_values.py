@@ -3,7 +3,7 @@
 The values are the unsplit model's, even where a `ParamSpec` gives each rank only a box.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -37,7 +37,7 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
-    """The gradient so far, in fp32, averaged over the ranks and unscaled. `None` if it has none."""
+    """The gradient so far, in fp32, reduced over the ranks and unscaled. `None` if it has none."""
     if (owner := sharded_param_of(param)) is None:
         return param.grad
     coordinator = owner.transport.coordinator
@@ -58,6 +58,16 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
             raise AnyzeroError(f"{owner.name} is not trained, so it cannot be given a gradient.")
         value = _from_rank_zero(value, owner) * owner.model.reducer.loss_scale
         gradient.overwrite(owner.position, value)
+
+
+def safe_update_full_grad_vectorized(
+    param_list: Iterable[torch.Tensor],
+    update_func: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+) -> None:
+    """Replace each gradient by `update_func(gradient, param)`. One at a time is whole."""
+    for param in param_list:
+        if (gradient := safe_get_full_grad(param)) is not None:
+            safe_set_full_grad(param, update_func(gradient, param))
 
 
 def _from_rank_zero(value: torch.Tensor, owner: ParamOwner) -> torch.Tensor:
