@@ -1,6 +1,7 @@
 """Bad input is refused on every rank, by name, and changes nothing."""
 
 import os
+import warnings
 from fractions import Fraction
 from pathlib import Path
 
@@ -165,7 +166,9 @@ def objects_in_the_client_state(folder):
 
 
 def ranks_that_disagree(folder):
-    engine = new_engine()
+    engine = new_engine(checkpoint={"tag_validation": "Fail"})
+    with pytest.raises(ValueError, match="save_dir is None"):
+        engine.save_checkpoint(None if dist.get_rank() else folder)
     with pytest.raises(CommunicationError, match=r"tag='t0'.*tag='t1'"):
         engine.save_checkpoint(folder, f"t{dist.get_rank()}")
     engine.backward(engine(batch(0)))
@@ -174,6 +177,22 @@ def ranks_that_disagree(folder):
     assert list(folder.iterdir()) == []
     message = refusal(engine.save_checkpoint, folder / f"host{dist.get_rank()}")
     assert "use_node_local_storage" in message
+
+
+def save_under_different_tags(folder):
+    engine, other = train(new_engine(), 1), new_engine(checkpoint={"tag_validation": "IGNORE"})
+    with warns_on_rank_zero("rank 1 gave 't1'"):
+        engine.save_checkpoint(folder, f"t{dist.get_rank()}")
+    other.load_checkpoint(folder)
+    assert_identical(state_of(other), state_of(engine))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        other.save_checkpoint(folder, f"u{dist.get_rank()}")
+
+
+def test_unless_told_to_fail_a_save_takes_rank_zeros_tag(tmp_path):
+    run_ranks(2, save_under_different_tags, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == ["t0", "u0"]
 
 
 def open_the_store_to_every_user():

@@ -1,6 +1,7 @@
 """The calls that save and load a sharded model's run, each from start to end."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +25,7 @@ from anyzero.checkpoint.save.capture import Capture
 from anyzero.checkpoint.save.writer import SaveFolder, Writer
 from anyzero.checkpoint.state import randomness
 from anyzero.checkpoint.state.components import Components
-from anyzero.errors import CheckpointError, DamagedStateError
+from anyzero.errors import CheckpointError, DamagedStateError, warn
 from anyzero.optim.optimizer import optimizer_of
 from anyzero.zero.model import ShardedModel
 
@@ -59,20 +60,24 @@ class Checkpointer:
     def save(
         self,
         components: Components,
-        root: Path,
+        save_dir: str | os.PathLike[str] | None,
         tag: str,
         client_state: Mapping[str, Any] | None,
         save_latest: bool,
         exclude_frozen: bool,
     ) -> None:
         settings, coordinator = self._config.checkpoint, self._coordinator
-        excluding = ", exclude_frozen_parameters=True" if exclude_frozen else ""
+        compared = [f"tag={tag!r}"] if settings.tag_validation == "fail" else []
+        compared += ["exclude_frozen_parameters=True"] if exclude_frozen else []
         self._refuse_nested("save_checkpoint", only_reads=True)
-        with self._call(f"save_checkpoint(tag={tag!r}{excluding})"):
+        with self._call(f"save_checkpoint({', '.join(compared)})"):
             self._refuse_split_model()
             self._refuse_damage_on_any_rank()
+            if any(coordinator.exchange(save_dir is None)) or save_dir is None:
+                raise ValueError("save_dir is None. Give every rank the folder to save in.")
+            tag = self._rank_zeros_tag(tag)
             with failing_together(coordinator):
-                root = checked_path(root).absolute()
+                root = checked_path(Path(save_dir)).absolute()
             if settings.use_node_local_storage:
                 folder = SaveFolder.on_each_host(root, coordinator)
             else:
@@ -136,6 +141,17 @@ class Checkpointer:
         """Wait for the save in the background, and free its copy of the state."""
         self.wait()
         self._background = BackgroundSaver()
+
+    def _rank_zeros_tag(self, tag: str) -> str:
+        """Tags that come from each rank's clock differ now and then, which should cost no save."""
+        tags: list[str] = self._coordinator.exchange(tag)
+        other = next((rank for rank, theirs in enumerate(tags) if theirs != tags[0]), None)
+        if other and self._config.checkpoint.tag_validation == "warn":
+            warn(
+                f"Rank 0 gave the tag {tags[0]!r}, and rank {other} gave {tags[other]!r}. "
+                "The whole checkpoint is saved under rank 0's."
+            )
+        return tags[0]
 
     def _refuse_split_model(self) -> None:
         """The format holds one range of a tensor for each rank, which a box is not."""
