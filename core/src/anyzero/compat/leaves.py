@@ -3,7 +3,7 @@
 Here they may do that anywhere, so the mark is kept for whoever asks, and has no effect.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
@@ -22,8 +22,36 @@ def unset_z3_leaf_modules(
     return _mark(model, leaf_module_classes, raise_if_not_found, is_leaf=False)
 
 
+def set_z3_leaf_modules_by_name(
+    model: nn.Module,
+    module_names: Sequence[str],
+    flag: bool = True,
+    raise_if_not_found: bool = True,
+) -> tuple[list[nn.Module], list[str]]:
+    """Return the modules that were found, and the names that were not."""
+    return _mark_named(model, module_names, str.__eq__, flag, raise_if_not_found)
+
+
+def set_z3_leaf_modules_by_suffix(
+    model: nn.Module,
+    module_name_suffixes: Sequence[str],
+    flag: bool = True,
+    raise_if_not_found: bool = True,
+) -> tuple[list[nn.Module], list[str]]:
+    """Return the modules that were found, and the suffixes that were not."""
+    return _mark_named(model, module_name_suffixes, str.endswith, flag, raise_if_not_found)
+
+
+def set_z3_leaf_module(model: nn.Module, flag: bool) -> None:
+    vars(model)["_z3_leaf"] = flag
+
+
+def z3_leaf_module(model: nn.Module) -> bool:
+    return bool(vars(model).get("_z3_leaf"))
+
+
 def get_z3_leaf_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if vars(module).get("_z3_leaf")]
+    return list(filter(z3_leaf_module, model.modules()))
 
 
 def _mark(model: nn.Module, kinds: _Kinds, required: bool, is_leaf: bool) -> list[nn.Module]:
@@ -31,8 +59,26 @@ def _mark(model: nn.Module, kinds: _Kinds, required: bool, is_leaf: bool) -> lis
     if required and not found:
         raise ValueError(f"{type(model).__name__} has no module of the classes {list(kinds)}.")
     for module in found:
-        vars(module)["_z3_leaf"] = is_leaf
+        set_z3_leaf_module(module, is_leaf)
     return found
+
+
+def _mark_named(
+    model: nn.Module,
+    patterns: Sequence[str],
+    matches: Callable[[str, str], bool],
+    is_leaf: bool,
+    required: bool,
+) -> tuple[list[nn.Module], list[str]]:
+    modules = dict(model.named_modules())
+    names = {pattern: [name for name in modules if matches(name, pattern)] for pattern in patterns}
+    missing = [pattern for pattern in patterns if not names[pattern]]
+    if required and missing:
+        raise ValueError(f"{type(model).__name__} has no module whose name matches {missing}.")
+    found = list(dict.fromkeys(modules[name] for each in names.values() for name in each))
+    for module in found:
+        set_z3_leaf_module(module, is_leaf)
+    return found, missing
 
 
 def _is(module: nn.Module, kind: type | str) -> bool:
