@@ -5,6 +5,7 @@ the groups of `new_optimizer`: the two rates, and the first group's betas.
 """
 
 import json
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 import anyzero
 from anyzero import lr_schedules
 from anyzero.config import parse_config
-from anyzero.errors import ConfigError
+from anyzero.errors import AnyzeroWarning, ConfigError
 from anyzero.optim.from_config.factory import build_scheduler
 from tests.support.ranks import run_ranks
 from tests.support.scenarios import run_scenarios
@@ -74,6 +75,30 @@ def test_a_schedule_resumes_from_its_state_or_from_an_iteration(case):
         for scheduler in loaded, placed:
             assert settings_of(scheduler.optimizer) == pytest.approx(expected, rel=1e-7)
         first.step()
+
+
+def test_the_cosines_ratio_is_its_rate_over_the_optimizers():
+    params = {"total_num_steps": 8, "warmup_num_steps": 3, "warmup_min_ratio": 0.2}
+    scheduler = from_config("WarmupCosineLR", params)
+    for _ in range(10):
+        assert scheduler.get_lr_ratio() == pytest.approx(scheduler.get_last_lr()[1] / 0.03)
+        scheduler.step()
+
+
+def initialize_with_schedulers():
+    model = torch.nn.Linear(2, 2)
+    initialize = partial(anyzero.initialize, model=model, config={"train_batch_size": 1})
+    scheduler = lr_schedules.WarmupLR(optimizer := new_optimizer(model))
+    with pytest.warns(AnyzeroWarning, match="made for another optimizer"):
+        initialize(optimizer=new_optimizer(model), lr_scheduler=scheduler)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", AnyzeroWarning)
+        # As Accelerate does under offload: another optimizer, with the same groups.
+        initialize(optimizer=torch.optim.Adam(optimizer.param_groups), lr_scheduler=scheduler)
+
+
+def test_a_scheduler_that_could_not_change_the_rates_draws_a_warning():
+    run_ranks(1, initialize_with_schedulers)
 
 
 def test_the_config_may_name_a_torch_scheduler():

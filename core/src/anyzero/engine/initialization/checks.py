@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from anyzero.config import BatchSizes, Config
-from anyzero.errors import AcceleratorError, ConfigError
+from anyzero.errors import AcceleratorError, ConfigError, warn
 from anyzero.hal.accelerator import Accelerator
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.optim.probe.needs import require_fit_for_boxes
@@ -20,7 +21,8 @@ from anyzero.zero.plan.precision import check_autocast
 
 _SHARED_SECTIONS = set(
     "zero_optimization bf16 fp16 torch_autocast data_types communication_data_type "
-    "gradient_clipping optimizer scheduler broadcast_buffers ranks_may_diverge".split()
+    "gradient_clipping optimizer scheduler broadcast_buffers ranks_may_diverge "
+    "gradient_allreduce_op managed_gradient_accumulation hybrid_engine".split()
 )
 
 
@@ -84,6 +86,18 @@ def check_optimizer(optimizer: Optimizer | None, specs: ModelSpecs, device: torc
         require_fit_for_boxes(optimizer, device)
 
 
+def check_scheduler(scheduler: Any, optimizer: Optimizer | None) -> None:
+    """A schedule writes to the groups of the optimizer that it was made for, and to no others."""
+    driven = getattr(scheduler, "optimizer", None)
+    if optimizer is None or not isinstance(scheduler, LRScheduler) or driven is None:
+        return
+    if not set(map(id, driven.param_groups)) & set(map(id, optimizer.param_groups)):
+        warn(
+            "lr_scheduler= was made for another optimizer, so it will not change this engine's "
+            "rates. Pass that optimizer too, or a function from the optimizer to a scheduler."
+        )
+
+
 def shared_facts(
     model: nn.Module,
     specs: ModelSpecs,
@@ -96,6 +110,7 @@ def shared_facts(
     yield f"the optimizer {type(optimizer).__name__}"
     yield f"gradient_accumulation_steps {batch_sizes.accumulation_steps}"
     yield from _settings(config.model_dump(include=_SHARED_SECTIONS))
+    yield f"checkpoint.tag_validation {config.checkpoint.tag_validation}"
     tensors = (*model.named_parameters(), *model.named_buffers())
     yield from parameter_facts(tensors, specs, optimizer, trainable)
 

@@ -86,6 +86,7 @@ class OneCycle(Schedule):
             else cycle_second_stair_count,
         )
         self.total_size = self._rise[0] + self._fall[0]
+        self.step_ratio = self._rise[0] / self.total_size
         self.decay_lr_rate, self.decay_mom_rate = decay_lr_rate, decay_mom_rate
         self.decay_step_size = decay_step_size
         self.cycle_momentum = cycle_momentum and "betas" in optimizer.defaults

@@ -116,6 +116,16 @@ class WarmupCosineLR(_Warming):
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
     def get_lr(self) -> list[Any]:
+        lowest, fraction = self._position()
+        return between([rate * lowest for rate in self.base_lrs], self.base_lrs, fraction)
+
+    def get_lr_ratio(self) -> float:
+        """The rate, as a share of the optimizer's own."""
+        lowest, fraction = self._position()
+        return lowest + (1 - lowest) * fraction
+
+    def _position(self) -> tuple[float, float]:
+        """The lowest ratio of this part of the schedule, and how far from that to 1 it now is."""
         past_warmup = self.last_epoch - self.warmup_num_steps
         if not self.last_epoch:  # as in DeepSpeed, the first step has a rate of 0
             lowest, fraction = 0.0, 0.0
@@ -124,4 +134,4 @@ class WarmupCosineLR(_Warming):
         else:
             progress = min(1, past_warmup / max(1, self.total_num_steps - self.warmup_num_steps))
             lowest, fraction = self.cos_min_ratio, (1 + math.cos(math.pi * progress)) / 2
-        return between([rate * lowest for rate in self.base_lrs], self.base_lrs, fraction)
+        return lowest, fraction
