@@ -31,6 +31,7 @@ SLOW = (
     "tests/vendors/",
     "tests/zero/test_arriving_weights.py",
     "tests/zero/test_changing_parameters.py",
+    "tests/zero/test_coalescing.py",
     "tests/zero/test_compile.py",
     "tests/zero/test_model_patterns.py",
     "tests/zero/test_random_models.py",

@@ -21,7 +21,7 @@ ONLY_THESE_MEMBERS = {
     "engine.optimizer": "add_param_group load_state_dict loss_scale optimizer overflow "
     "param_groups state state_dict step zero_grad",
     "anyzero.lr_schedules.*": "__init__ get_lr get_mom last_batch_iteration load_state_dict "
-    "state_dict step",
+    "state_dict step get_lr_ratio",
 }
 
 _MADE_ONLY_BY_ANYZERO = (

@@ -2,7 +2,14 @@
 
 _TENSOR_ACCESS = (
     "safe_get_full_fp32_param safe_get_full_grad safe_get_full_optimizer_state "
-    "safe_set_full_fp32_param safe_set_full_grad safe_set_full_optimizer_state"
+    "safe_set_full_fp32_param safe_set_full_grad safe_set_full_optimizer_state "
+    "safe_get_local_fp32_param safe_get_local_grad safe_get_local_optimizer_state "
+    "safe_set_local_fp32_param safe_set_local_grad safe_set_local_optimizer_state "
+    "safe_update_full_grad_vectorized"
+)
+_LEAVES = (
+    "get_z3_leaf_modules set_z3_leaf_module set_z3_leaf_modules set_z3_leaf_modules_by_name "
+    "set_z3_leaf_modules_by_suffix unset_z3_leaf_modules z3_leaf_module"
 )
 _BUILDERS = (
     "AsyncIOBuilder CPUAdagradBuilder CPUAdamBuilder CPULionBuilder FusedAdamBuilder "
@@ -65,7 +72,7 @@ EXPORTS: dict[str, dict[str, str]] = {
     "runtime.zero.stage3": {"plan": _estimators(3)},
     "runtime.zero.stage_1_and_2": {"plan": _estimators(2)},
     "utils": {
-        "compat.leaves": "get_z3_leaf_modules set_z3_leaf_modules unset_z3_leaf_modules",
+        "compat.leaves": _LEAVES,
         "compat.scripts": "RepeatingLoader log_dist",
         "engine.monitor.log": "logger",
         "utils": _TENSOR_ACCESS,
@@ -83,7 +90,6 @@ _SEQUENCE = "Sequence parallelism is not built."
 _GROUPS = "Model-parallel groups are not built. Every rank is in comm.get_world_group()."
 _KERNELS = "The fused transformer layer is not built. Use torch's layers."
 _ONE_BIT = "The 1-bit optimizers are not built. Use Adam or LAMB."
-_LOCAL = "Access to one rank's share is not built. Use the safe_get_full and safe_set_full calls."
 _PROFILER = 'The profiler has no Python interface. Switch on "flops_profiler" in the config.'
 _CONFIG = "Config objects are not built. Pass a dict or a path, and read engine.config."
 _LAYERS = "LayerSpec PipelineModule TiedLayerSpec"
@@ -120,7 +126,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     },
     "runtime.zero": {"Tiling is not built. Split the layer into smaller ones.": "TiledLinear"},
     "sequence.layer": {_SEQUENCE: "DistributedAttention"},
-    "utils": {_LOCAL: _TENSOR_ACCESS.replace("_full_", "_local_")},
     "utils.groups": {
         _GROUPS: "_get_data_parallel_group _get_model_parallel_group",
         _SEQUENCE: "_get_sequence_parallel_group _get_sequence_parallel_rank "

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -124,6 +124,10 @@ class Engine(nn.Module):
             yield
         finally:
             self._accumulation.syncs = synced
+
+    def coalesce_grad_reduction(self) -> AbstractContextManager[None]:
+        """At any stage, gradients add up on this rank, and are sent once, when the block ends."""
+        return self._sharded.reducer.coalescing()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         return self._accumulation.at_boundary
@@ -264,7 +268,7 @@ class Engine(nn.Module):
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         self._checkpointer.save(
             self._components(),
-            Path(save_dir),
+            save_dir,
             tag,
             client_state,
             save_latest,
@@ -408,13 +412,14 @@ class Engine(nn.Module):
         """
         sharded, accumulation = self._sharded, self._accumulation
         updates, micro_steps, is_counted = sharded.updates_begun, accumulation.micro_steps, False
+        samples = accumulation.micro_batches * self._batch_sizes.micro * self.dp_world_size
         try:
             accumulation.end_micro_step()
             with self._phase("step"):
                 optimizer.step()
             update = optimizer.last_step
             assert update is not None
-            update.then(partial(_count, self._train_state, self.train_batch_size()))
+            update.then(partial(_count, self._train_state, samples))
             is_counted, self._last_update = True, update
             if self.lr_scheduler is not None:
                 sharing = optimizer, optimizer.optimizer

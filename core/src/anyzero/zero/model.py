@@ -77,7 +77,8 @@ class ShardedModel:
         """Why the state cannot be trusted, until a checkpoint is loaded."""
         self.updates_begun = 0
         accelerator = transport.accelerator
-        self.accumulation = AccumulationState(self.policy.accumulation_steps)
+        is_managed = self.policy.config.managed_gradient_accumulation
+        self.accumulation = AccumulationState(self.policy.accumulation_steps, is_managed)
         self.pool, self.offloader = accelerator.create_storage_pool(), StateOffloader(accelerator)
         self.tiers = tiers
         self.reducer = Reducer(self.accumulation, transport)
@@ -314,11 +315,12 @@ class ShardedModel:
                 owners.register(
                     parameter, partial(_find, self._owner_type, weak_self, index, position)
                 )
-        ranks = {p: flat.group.ranks.size for flat in self.flats for p in flat.parameters}
+        flats = {parameter: flat for flat in self.flats for parameter in flat.parameters}
         for parameter in self.module.parameters():  # in this order, which numbers them
             marks.unmark(parameter)
-            if self.policy.shards_weights and parameter in ranks:
-                marks.mark(parameter, owners.shape_of(parameter), ranks[parameter])
+            if self.policy.shards_weights and (own := flats.get(parameter)):
+                shape = owners.shape_of(parameter)
+                marks.mark(parameter, shape, own.group.ranks.size, own.resident)
 
     def _let_go(self) -> None:
         for flat in self.flats:

@@ -19,6 +19,7 @@ from anyzero.engine.initialization.arguments import choose_optimizer, data_loade
 from anyzero.engine.initialization.checks import (
     check_model,
     check_optimizer,
+    check_scheduler,
     shared_facts,
     trainable_parameters,
 )
@@ -126,7 +127,7 @@ def initialize(
             default_bucket_size=accelerator.default_bucket_size(),
         )
         shape, policy = with_replicas(shape, suited_to(policy, optimizer), process_group)
-        specs = ModelSpecs(shape)
+        specs = ModelSpecs(shape, sums_gradients=settings.gradient_allreduce_op == "sum")
         if param_specs is not None:
             specs.add(model, param_specs, shape_of)
         may_diverge = settings.ranks_may_diverge and not runs_one_program(shape, specs)
@@ -134,6 +135,7 @@ def initialize(
         job_mesh = Mesh(shape, process_group, [] if may_diverge else groups_of(mesh))
         check_splits(model, specs, job_mesh)
         check_optimizer(optimizer, specs, device)
+        check_scheduler(lr_scheduler, optimizer)
         loader = data_loader(training_data, collate_fn, batch_sizes, settings, job_mesh)
         kernels = load_kernels(accelerator, optimizer)
         if lr_scheduler is None:
