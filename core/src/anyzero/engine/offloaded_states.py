@@ -7,6 +7,7 @@ import torch
 
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.model import ShardedModel
+from anyzero.zero.moving import reload_before_forward, weight_arrays
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.params.buffer import WholeBuffer
@@ -19,6 +20,7 @@ def offload_states(
     device: Any,
     pinned: bool,
 ) -> None:
+    model.follow_changes()
     states = sorted(State if include is None else {State(getattr(s, "name", s)) for s in include})
     if (place := getattr(device, "value", str(device))) not in ("cpu", "none"):
         raise ValueError(f"offload_states moves state to 'cpu', not to {place!r}.")
@@ -34,10 +36,14 @@ def offload_states(
                 tensors = (array for array in arrays if isinstance(array, torch.Tensor))
                 model.offloader.offload(state, tensors, pinned)
         if State.lp_params in states and any(flat.resident for flat in model.flats):
-            for module in model.module.modules():
-                model.offloader.reload_before(module, State.lp_params)
+            reload_before_forward(model)
         model.pool.clear()
         model.transport.accelerator.empty_cache()
+
+
+def reload_states(model: ShardedModel) -> None:
+    with model.transport.together("reload_states()"):
+        model.offloader.reload()
 
 
 def _arrays(
@@ -55,7 +61,7 @@ def _arrays(
             if optimizer:
                 yield from optimizer.views_of_master(flat)
         if state is State.lp_params:
-            yield from (flat.shard, flat.partition, *_tensors_of(flat.whole))
+            yield from weight_arrays(flat)
             if flat.resident:
                 yield from flat.parameters
 

@@ -35,6 +35,11 @@ _NOT_SAVED = (
     "This rank has only a part of the optimizer's state, so a pickle of the optimizer or of its "
     "state_dict leaves that state out. Use engine.save_checkpoint."
 )
+_NOT_MOVED = (
+    "optimizer.state gives copies, so moving them to host memory would free nothing. Call "
+    "engine.offload_states, or set zero_optimization.offload_optimizer in the config. In ms-swift, "
+    "use that setting in place of --offload_optimizer."
+)
 _NOT_LOADED = (
     "The optimizer's load_state_dict was given no state for some parameters, as when it was "
     "saved under an engine, so those keep the state that they had. To resume, use "
@@ -133,6 +138,8 @@ class _Entries:
     def set(self, param: ParamShard, key: str, value: Any) -> None:
         present = self._rule.entries(param)
         if key not in present and key not in self._rule.keys_of(param):
+            if str(key).endswith("_offload_buffer"):  # DeepSpeed's name, which ms-swift uses
+                raise AnyzeroError(_NOT_MOVED)
             self._notes.setdefault(param.parameter, {})[key] = value
             return
         is_shaped = isinstance(present.get(key), LocalSlice) or self._rule.keys_of(param).get(key)

@@ -16,6 +16,7 @@ from torch import nn
 
 from anyzero._torch_private import calling_frame, clipping_call, never_compiled
 from anyzero.errors import AnyzeroError
+from anyzero.zero.moving import follow_parameter
 from anyzero.zero.owners import owner_of
 from anyzero.zero.params.placeholder import DATA, GRAD, is_placeholder
 from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
@@ -39,9 +40,14 @@ def _get_data(parameter: nn.Parameter) -> torch.Tensor:
 
 
 def _set_data(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    if not ((param := sharded_param_of(parameter)) and param.flat.resident):
+        DATA.__set__(parameter, values)
+        return
+    was_on_host = parameter.is_cpu
     DATA.__set__(parameter, values)
-    if (param := sharded_param_of(parameter)) and param.flat.resident:
-        param.flat.note_shape(param.position)
+    param.flat.note_shape(param.position)
+    if parameter.is_cpu != was_on_host:
+        follow_parameter(*param)
 
 
 def _get_grad(parameter: nn.Parameter) -> torch.Tensor | None:

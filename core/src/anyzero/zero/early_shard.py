@@ -27,6 +27,7 @@ class EarlyShard:
     """
 
     is_sharded = True
+    _is_moved = False
 
     def __init__(
         self,
@@ -103,6 +104,19 @@ class EarlyShard:
         transport.gather(self.name, whole, own, copies).wait()
         # `Module.to` changes only the placeholder's dtype.
         return whole.view(-1)[: self._shape.numel()].view(self._shape).to(self.parameter.dtype)
+
+    def values_alone(self) -> None:
+        """The ranks do not agree on their gathers until `initialize`."""
+
+    @property
+    def shard_device(self) -> torch.device:
+        return getattr(self._shard, "device", torch.device("cpu"))
+
+    def move_shard(self, device: torch.device) -> None:
+        # One that the config has offloaded stays where it is.
+        if isinstance(self._shard, torch.Tensor) and (self._is_moved or not self._shard.is_cpu):
+            self._is_moved = device.type == "cpu"
+            self._shard = self._shard.to(device if self._is_moved else self.transport.device)
 
     @torch.inference_mode(False)
     def unshard(self) -> None:

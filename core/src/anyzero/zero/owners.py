@@ -56,6 +56,16 @@ class ParamOwner(Protocol):
     def exact_values(self) -> torch.Tensor:
         """A whole copy, of the master weights if there are any. Collective."""
 
+    def values_alone(self) -> torch.Tensor | None:
+        """A whole copy in host memory, if this rank can get one whatever the others are doing."""
+
+    @property
+    def shard_device(self) -> torch.device:
+        """Where this rank keeps its part of the weights. A file counts as the host."""
+
+    def move_shard(self, device: torch.device) -> None:
+        """Move that part to host memory, or back to where it was. Collective."""
+
 
 class _Entry(weakref.ref[torch.Tensor]):
     """A parameter's place in `_entries`, which it leaves as the parameter dies."""

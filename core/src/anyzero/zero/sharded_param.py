@@ -8,6 +8,7 @@ from torch import nn
 from anyzero.mesh.mesh import RankGroup
 from anyzero.zero import owners
 from anyzero.zero.model import ShardedModel
+from anyzero.zero.moving import move_partition
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.plan.layout import Segment
 from anyzero.zero.transport import Transport
@@ -79,6 +80,26 @@ class ShardedParam(NamedTuple):
     def exact_values(self) -> torch.Tensor:
         self.flat.commit_edits()
         return self.flat.exact_values(self.position)
+
+    def values_alone(self) -> torch.Tensor | None:
+        if not self.transport.agreement.waits_for_ranks and self.transport.mesh.size > 1:
+            return None
+        self.model.refuse_if_damaged()
+        gatherer = self.model.gatherer
+        depth = len(gatherer.calls)
+        try:
+            gatherer.enter_forward([])  # since one rank may run a forward alone
+            self.unshard_if_running()
+            return self.parameter.detach().to("cpu", copy=True)
+        finally:
+            gatherer.leave_forward(depth)
+
+    @property
+    def shard_device(self) -> torch.device:
+        return getattr(self.flat.partition, "device", torch.device("cpu"))
+
+    def move_shard(self, device: torch.device) -> None:
+        move_partition(self.model, self.flat, device)
 
     @property
     def unsplit_shape(self) -> tuple[int, ...]:
