@@ -88,7 +88,7 @@ def misuse_sharded_parameters():
         lambda: weight.detach().zero_(),
         lambda: nn.init.constant_(weight, 1),
         lambda: setattr(weight, "data", before + 1),
-        lambda: torch.save(engine.module.state_dict(), io.BytesIO()),
+        lambda: torch.save(engine.module.state_dict(keep_vars=True), io.BytesIO()),
         lambda: {name: value.cpu() for name, value in engine.module.blocks[0].state_dict().items()},
         lambda: copy.deepcopy(engine.module),
     ]

@@ -1,5 +1,6 @@
 """`GatheredParameters`: whole parameters, outside the model's forward."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import TracebackType
@@ -8,17 +9,20 @@ import torch
 from torch import nn
 
 from anyzero.errors import warn
+from anyzero.zero.model import PATIENCE_SECONDS
 from anyzero.zero.owners import ParamOwner, owner_of
+from anyzero.zero.params.flat import have_same_bytes
 from anyzero.zero.sharded_param import ShardedParam
-from anyzero.zero.transport import summary
+from anyzero.zero.transport import Transport, summary
 
 
 class GatheredParameters:
     """Make parameters whole inside a `with` block. Every rank must enter it, with the same ones.
 
     Afterwards every rank has the values that `modifier_rank` left in them. Without one, the block
-    is for reading, and changes to sharded parameters are dropped. Tensors taken from the parameters
-    stay valid after the block. Ordinary parameters are left alone.
+    is for reading, and changes to sharded parameters are dropped. But an engine with no optimizer,
+    such as a moving average's, keeps those that every rank has made alike. Tensors taken from the
+    parameters stay valid after the block. Ordinary parameters are left alone.
 
     A parameter that a `ParamSpec` splits is this rank's box. The ranks that have the other boxes
     of `modifier_rank`'s copy then count as modifiers too.
@@ -62,18 +66,18 @@ class GatheredParameters:
             if kind is None and self._modifier_rank is not None:
                 self._spread_changes(self._modifier_rank)
         finally:
-            has_dropped_changes = self._dismiss()
-        if kind is None and self._modifier_rank is None and has_dropped_changes:
+            changes = self._dismiss()
+        if kind is None and self._modifier_rank is None and not _keep_unanimous(changes):
             warn(
                 "Changes made inside GatheredParameters were dropped. "
                 "To keep them, pass modifier_rank."
             )
 
-    def _dismiss(self) -> bool:
-        """End the summons, and say whether any values that it dropped had been changed."""
+    def _dismiss(self) -> dict[ParamOwner, torch.Tensor]:
+        """End the summons, and return the values that it dropped although they had been changed."""
         summoned, self._summoned = self._summoned, []
-        dropped_changes = [owner.dismiss() for owner in summoned]
-        return any(dropped_changes)
+        values = {owner: self._parameters[owner].detach() for owner in summoned}
+        return {owner: values[owner] for owner in summoned if owner.dismiss()}
 
     @torch.no_grad()
     def _spread_changes(self, modifier_rank: int) -> None:
@@ -97,6 +101,38 @@ class GatheredParameters:
                 arguments = f"{names}, modifier_rank={self._modifier_rank}"
                 stack.enter_context(transport.together(f"{call}({arguments})"))
             yield
+
+
+def _keep_unanimous(changes: dict[ParamOwner, torch.Tensor]) -> bool:
+    """Keep what all ranks have written alike to untrained models. Say if that is every change."""
+    by_model = defaultdict[Transport, dict[ParamOwner, torch.Tensor]](dict)
+    for owner, values in changes.items():
+        is_untrained = isinstance(owner, ShardedParam) and not owner.model.reducer.gradients
+        if is_untrained and values.shape == owner.shape:
+            by_model[owner.transport][owner] = values.to(owner.transport.device).contiguous()
+    kept = [len(own) for transport, own in by_model.items() if _keep_if_alike(transport, own)]
+    return sum(kept) == len(changes)
+
+
+@torch.no_grad()
+def _keep_if_alike(transport: Transport, changes: dict[ParamOwner, torch.Tensor]) -> bool:
+    coordinator = transport.coordinator
+    # A rank that has written nothing does not come, so that a block for reading costs no more.
+    if not coordinator.muster("changes inside GatheredParameters", PATIENCE_SECONDS):
+        return False
+    written = [f"{owner.name} {values.dtype}" for owner, values in changes.items()]
+    if any(other != written for other in coordinator.exchange(written)):
+        return False
+    with transport.together("the end of GatheredParameters"):
+        is_alike = True
+        for owner, values in changes.items():
+            transport.broadcast(first := values.clone(), owner.copies)
+            is_alike &= have_same_bytes(first, values)
+        if not all(coordinator.exchange(is_alike)):
+            return False
+        for owner, values in changes.items():
+            owner.overwrite(values)
+    return True
 
 
 def _is_resized(owner: ParamOwner, parameter: torch.Tensor) -> bool:

@@ -92,9 +92,10 @@ def refuse_transformed(module: nn.Module) -> None:
 
 def guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     """A `state_dict` hook. Taking one is harmless, but its placeholders must not reach a file."""
-    for name, _parameter in module.named_parameters(recurse=False):
+    for name, parameter in module.named_parameters(recurse=False):
         if isinstance(state.get(prefix + name), _PlaceholderData):
             state[prefix + name].__class__ = _PlaceholderState
+            state[prefix + name].parameter = parameter
 
 
 def guard_load_state_dict(module: nn.Module) -> None:
@@ -167,7 +168,7 @@ class _Placeholder:
                 warn(_UNREAD)
             return result
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         _refuse_saving()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -180,7 +181,15 @@ class _PlaceholderData(_Placeholder, torch.Tensor):
 
 
 class _PlaceholderState(_PlaceholderData):
-    """A placeholder in a state dict."""
+    """A placeholder in a state dict. Pickling it gathers the weights, and any other use raises."""
+
+    parameter: nn.Parameter
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        owner = owner_of(self.parameter)
+        if owner is None or (values := owner.values_alone()) is None:
+            _refuse_saving()
+        return values.__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(
