@@ -11,6 +11,7 @@ RELEASED := core drop-in $(filter-out backends/sim,$(wildcard backends/*))
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 CLIENTS ?= tests/clients
+FRAMEWORKS := deepspeed-chat ms-swift llamafactory
 SYCL := $(CURDIR)/.sycl/env
 GPU_BACKEND ?= cuda
 GPU_PYTHON_VERSION ?= 3.12
@@ -58,6 +59,10 @@ test-clients: $(VENV)/.tools $(PEER_VENV)/.package ## Train through transformers
 test-long: $(VENV)/.tools $(PEER_VENV)/.package ## The four above, with transformers the only client
 	$(PYTEST) -m "slow or install or hub or clients" --durations 20 \
 	  --ignore tests/clients/test_accelerate.py --ignore tests/clients/test_lightning.py
+
+.PHONY: test-frameworks
+test-frameworks: $(FRAMEWORKS:%=.venv-%/.ready) ## Each of FRAMEWORKS, by its own command
+	$(BIN)/pytest -m frameworks -rs tests/clients/frameworks
 
 test-peer: $(VENV)/.tools $(PEER_VENV)/.ready ## Import checkpoints that DeepSpeed itself writes
 	$(BIN)/pytest -m peer tests/checkpoint
@@ -119,7 +124,7 @@ dist: $(VENV)/.tools ## Wheels and sdists, in dist/
 	done
 
 clean:
-	rm -rf $(VENV) $(PEER_VENV) $(GPU_WHEELS) .sycl build dist
+	rm -rf $(VENV) $(PEER_VENV) $(FRAMEWORKS:%=.venv-%) $(GPU_WHEELS) .sycl build dist
 
 # torch goes first and pinned, so that nothing else chooses its version.
 $(VENV)/.torch:
@@ -153,6 +158,9 @@ $(PEER_VENV)/.ready: $(PEER_VENV)/.package
 	$(PEER_VENV)/bin/pip install --quiet $(TORCH)
 	$(PEER_VENV)/bin/pip install --quiet $(DEEPSPEED) ninja rich
 	touch $@
+
+$(FRAMEWORKS:%=.venv-%/.ready): .venv-%/.ready: tests/clients/frameworks/%.txt | $(VENV)/.tools
+	$(BIN)/python -m tests.clients.frameworks.environments $*
 
 $(SYCL)/.ready:
 	micromamba create --yes --quiet --prefix "$(SYCL)" --channel conda-forge \

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-SUITES = {"install", "hub", "gpu", "sycl", "peer", "hosts", "clients", "sweep"}
+SUITES = {"install", "hub", "gpu", "sycl", "peer", "hosts", "clients", "frameworks", "sweep"}
 """The markers that put a test under a make target of its own."""
 
 SLOW = (

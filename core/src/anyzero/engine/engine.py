@@ -374,13 +374,11 @@ class Engine(nn.Module):
         non_blocking: bool = False,
     ) -> None:
         """Move state to host memory until it is next needed. Every rank must call it."""
-        self._sharded.follow_changes()
         offloaded_states.offload_states(self._sharded, self.optimizer, include, device, pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Bring it all back now. Every rank must call it."""
-        with self._sharded.transport.together("reload_states()"):
-            self._sharded.offloader.reload()
+        offloaded_states.reload_states(self._sharded)
 
     def destroy(self) -> None:
         """Free the gradients, master weights and optimizer state. The model keeps its weights."""
