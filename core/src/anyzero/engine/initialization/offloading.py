@@ -53,6 +53,7 @@ def claim_tiers(
     """
     config, device = blueprint.policy.config, torch.device(accelerator.current_device_name())
     tiers = Tiers(config.parameter_offload, config.optimizer_offload, accelerator, device)
+    tiers.reads_ahead = not any(flat.trainable for flat in blueprint.flats)
     state_tensors = len(kernels.step.state_names) if kernels.step else 0
     claims = [
         _claim_of("offload_param", tiers.weights, blueprint.weight_bytes),

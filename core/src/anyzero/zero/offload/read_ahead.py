@@ -46,7 +46,7 @@ class ReadAhead:
         self._slot_bytes = memory.nbytes // SLOTS
         self._reads = deque[_Read]()
         self._expected: Iterator[tuple[FileArray, int]] = iter(())
-        # Two arrays of context tell forward from backward, and a tied weight's uses apart.
+        # Two arrays of context tell a tied weight's uses apart.
         self._recent: _Recent = (None, None)
         self._successors: dict[_Recent, FileArray] = {}
 

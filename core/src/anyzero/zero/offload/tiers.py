@@ -74,6 +74,8 @@ class Tiers:
         self.weights = Tier(weights, accelerator, device)
         self.optimizer = Tier(optimizer, accelerator, device)
         self.has_files = Place.DISK.value in (weights.device, optimizer.device)
+        self.reads_ahead = False
+        """Whether weights in files pass through a `ReadAhead`. Training needs that memory more."""
         self.failure: str | None = None
         """The first error of a file that the other ranks have not heard of yet."""
         self._accelerator, self._device = accelerator, device
@@ -93,7 +95,7 @@ class Tiers:
 
     def start_fetch(self, values: torch.Tensor, partition: Array) -> Handle:
         """Start copying offloaded weights into `values`, for the model's use."""
-        if isinstance(partition, FileArray):
+        if self.reads_ahead and isinstance(partition, FileArray):
             return self.inbound.start(partial(self.weights.read_ahead.read_into, values, partition))
         return self.inbound.start(partial(read_into, values, partition))
 
