@@ -32,7 +32,7 @@ def find_base(name: object) -> Path | None:
 
 
 @dataclass(frozen=True)
-class _Stored(Lazy):
+class Stored(Lazy):
     """A tensor in a safetensors file. The library would map the file, and keep what it read."""
 
     path: Path
@@ -55,7 +55,7 @@ class BaseModel:
     def __init__(self, folder: Path, prefix: str) -> None:
         """A model that was saved without its head has no `prefix` in its names."""
         self.folder, self._prefix = folder, f"{prefix}."
-        self._tensors = {name: t for path in _files(folder) for name, t in _tensors_in(path)}
+        self._tensors = {name: t for path in _files(folder) for name, t in tensors_in(path)}
 
     def tensor(self, names: Sequence[str], shape: torch.Size | None = None) -> Lazy:
         """The one with the first of those names that is there."""
@@ -90,7 +90,7 @@ def _files(folder: Path) -> list[Path]:
     return [folder / Path(name).name for name in dict.fromkeys(map(str, places.values()))]
 
 
-def _tensors_in(path: Path) -> Iterator[tuple[str, _Stored]]:
+def tensors_in(path: Path) -> Iterator[tuple[str, Stored]]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         text = file.read(min(length, _LONGEST_HEADER))
@@ -98,6 +98,6 @@ def _tensors_in(path: Path) -> Iterator[tuple[str, _Stored]]:
         for name, entry in json.loads(text).items():
             if name != "__metadata__" and entry["dtype"] in _DTYPES:
                 offset, shape = 8 + length + entry["data_offsets"][0], torch.Size(entry["shape"])
-                yield name, _Stored(path, offset, shape, _DTYPES[entry["dtype"]])
+                yield name, Stored(path, offset, shape, _DTYPES[entry["dtype"]])
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         raise damaged(path, "it does not begin with a safetensors header") from None
