@@ -22,6 +22,8 @@ SLOW = (
     "tests/checkpoint/test_pretrained.py",
     "tests/cli/",
     "tests/conformance/",
+    "tests/inference/test_transformers.py",
+    "tests/inference/test_zero_inference.py",
     "tests/launch/",
     "tests/optim/test_any_optimizer.py",
     "tests/optim/test_libraries.py",

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from anyzero.compat.scripts import add_config_arguments
     from anyzero.engine import activations as checkpointing
     from anyzero.engine.engine import Engine
+    from anyzero.engine.inference import default_inference_config, init_inference
+    from anyzero.engine.inference.engine import InferenceEngine
     from anyzero.engine.initialization import initialize
     from anyzero.hal import accelerator, ops, plugins
     from anyzero.hal.accelerator import get_accelerator
@@ -20,14 +22,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Engine",
+    "InferenceEngine",
     "accelerator",
     "add_config_arguments",
     "checkpointing",
     "comm",
     "conformance",
+    "default_inference_config",
     "errors",
     "get_accelerator",
     "init_distributed",
+    "init_inference",
     "initialize",
     "lr_schedules",
     "ops",
@@ -40,10 +45,13 @@ __all__ = [
 
 _HOMES = {
     "Engine": "engine.engine",
+    "InferenceEngine": "engine.inference.engine",
     "__version__": "_version",
     "add_config_arguments": "compat.scripts",
+    "default_inference_config": "engine.inference",
     "get_accelerator": "hal.accelerator",
     "init_distributed": "comm",
+    "init_inference": "engine.inference",
     "initialize": "engine.initialization",
 }
 

@@ -31,6 +31,9 @@ EXPORTS: dict[str, dict[str, str]] = {
         "compat.scripts": "add_config_arguments log_dist",
         "engine.engine": "DeepSpeedEngine=Engine",
         "errors": "DeepSpeedConfigError=ConfigError",
+        "config.inference_schema": "DeepSpeedInferenceConfig=InferenceConfig",
+        "engine.inference": "default_inference_config init_inference",
+        "engine.inference.engine": "InferenceEngine",
         "engine.initialization": "initialize",
         "engine.monitor.log": "logger",
         "optim.optimizer": "DeepSpeedOptimizer=ShardedOptimizer",
@@ -44,6 +47,13 @@ EXPORTS: dict[str, dict[str, str]] = {
     "comm.comm": {"comm": "*"},
     "constants": {"comm.process_group": "TORCH_DISTRIBUTED_DEFAULT_PORT=DEFAULT_PORT"},
     "env_report": {"cli.report": "main"},
+    "inference": {"config.inference_schema": "DeepSpeedTPConfig=TensorParallel"},
+    "inference.config": {
+        "config.inference_schema": "DeepSpeedInferenceConfig=InferenceConfig "
+        "DeepSpeedMoEConfig=Experts DeepSpeedTPConfig=TensorParallel "
+        "InferenceCheckpointConfig=CheckpointPlaces QuantizationConfig=Quantisation"
+    },
+    "inference.engine": {"engine.inference.engine": "InferenceEngine"},
     "launcher.runner": {"cli.launch": "main", "tools.launch": "DEEPSPEED_ENVIRONMENT_NAME"},
     "ops.adagrad": {"compat.optimizers": "DeepSpeedCPUAdagrad"},
     "ops.adagrad.cpu_adagrad": {"compat.optimizers": "DeepSpeedCPUAdagrad"},
@@ -84,7 +94,7 @@ EXPORTS: dict[str, dict[str, str]] = {
 
 _PIPELINE = "Pipeline parallelism is not built. Shard the model with ZeRO stage 3 instead."
 _MOE = "Expert parallelism (moe) is not built. Experts that are ordinary modules do train."
-_INFERENCE = "The inference engine is not built. Call initialize with no optimizer to run forward."
+_INFERENCE = "Kernel injection is not built. init_inference compiles the model instead."
 _TENSOR = "Tensor parallelism is not built. Shard the model with ZeRO stage 3 instead."
 _SEQUENCE = "Sequence parallelism is not built."
 _GROUPS = "Model-parallel groups are not built. Every rank is in comm.get_world_group()."
@@ -98,7 +108,6 @@ _LAYERS = "LayerSpec PipelineModule TiedLayerSpec"
 NOT_BUILT: dict[str, dict[str, str]] = {
     "": {
         _CONFIG: "DeepSpeedConfig",
-        _INFERENCE: "DeepSpeedInferenceConfig InferenceEngine init_inference",
         _KERNELS: "DeepSpeedTransformerConfig DeepSpeedTransformerLayer",
         _PIPELINE: "PipelineEngine PipelineModule",
         _TENSOR: "tp_model_init",
@@ -107,8 +116,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     },
     "accelerator": {"It is not built. Choose a backend with DS_ACCELERATOR.": "set_accelerator"},
     "compression.compress": {"Compression is not built.": "init_compression redundancy_clean"},
-    "inference.config": {_INFERENCE: "DeepSpeedInferenceConfig"},
-    "inference.engine": {_INFERENCE: "InferenceEngine"},
     "module_inject": {_INFERENCE: "replace_transformer_layer"},
     "moe.layer": {_MOE: "MoE"},
     "moe.utils": {_MOE: "is_moe_param split_params_into_different_moe_groups_for_optimizer"},
