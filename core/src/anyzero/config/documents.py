@@ -40,12 +40,14 @@ def documents() -> dict[str, str]:
 
 def _reference() -> Iterator[str]:
     for prefix, section in sections(Config()):
-        rows, hints, missing = [], [], []
+        rows, hints, missing, missed = [], [], [], []
         for name, field in type(section).model_fields.items():
             first, *others = (f"`{key}`" for key in spellings(name, field))
             key = f"{first} (or {', '.join(others)})" if others else first
             if isinstance(mark := mark_of(field), NotBuiltMark):
                 missing.append(f"| {key} | {mark.feature} |")
+            elif mark and mark.missed:
+                missed.append(f"| {key} | {mark.missed} |")
             elif mark:
                 hints.append(key)
             elif not isinstance(getattr(section, name), Section):
@@ -58,6 +60,8 @@ def _reference() -> Iterator[str]:
             yield from ("| Key | Values | Default | Meaning |", "|---|---|---|---|", *rows, "")
         if missing:
             yield from ("| Not built | Refused if it asks for |", "|---|---|", *missing, "")
+        if missed:
+            yield from ("| No effect | Warned of if it asks for |", "|---|---|", *missed, "")
         if hints:
             yield f"Accepted, with no effect: {', '.join(hints)}.\n"
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -43,6 +44,16 @@ def switched_on(value: Any) -> bool:
     return bool(value) and str(value).strip().lower() not in ("false", "auto")
 
 
+def is_present(value: Any) -> bool:
+    """For a section that is on as soon as it is there, even if it is empty."""
+    return value == {} or switched_on(value)
+
+
+def has_any_on(*keys: str) -> Callable[[Any], bool]:
+    """For a section that has switches of its own."""
+    return lambda value: isinstance(value, Mapping) and any(switched_on(value.get(k)) for k in keys)
+
+
 def says_enabled(value: Any) -> bool:
     """For a section that is off unless it says `"enabled": true`."""
     return switched_on(value.get("enabled") if isinstance(value, Mapping) else value)
@@ -53,7 +64,10 @@ class HintMark:
     """The mark of a key that has no effect here, and that the result does not depend on."""
 
     missed: str = ""
-    """What a user who enables it would notice the lack of, and so is warned of."""
+    """The system that it switches on, if anyzero lacks that. The user is then warned."""
+    asks_for_it: Callable[[Any], bool] = says_enabled
+    instead: str = ""
+    """What to use in its place, as a sentence."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +142,9 @@ class Section(BaseModel):
         if not isinstance(given, Mapping):
             return given
         return {
-            key: value for key, value in given.items() if value is not None and not is_auto(value)
+            key: value.value if isinstance(value, Enum) else value  # such as OffloadDeviceEnum.cpu
+            for key, value in given.items()
+            if value is not None and not is_auto(value)
         }
 
 
