@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ class Profiler:
 
     @contextmanager
     def counting(self, phase: str) -> Iterator[None]:
-        with FlopCounterMode(display=False, custom_mapping=uncounted_attention()) as counter:
+        with new_counter() as counter:
             yield
         self._by_phase[phase] += counter.get_total_flops()
         if phase == "forward":
@@ -62,33 +62,18 @@ class Profiler:
 
     def _report(self, step: int) -> Iterator[str]:
         settings = self._settings
-        rows = self._rows(self._model, type(self._model).__name__, depth=0)
         yield f"Floating-point operations of step {step}, on rank 0"
-        yield f"  parameters  {rows[0].parameters:,}"
+        yield f"  parameters  {parameters_in(self._model):,}"
         for phase in ("forward", "backward"):
             yield f"  {phase:<10}  {self._by_phase[phase]:,} ({_with_unit(self._by_phase[phase])})"
-        rows = [row for row in rows if not 0 <= settings.module_depth < row.depth]
-        for depth in sorted({row.depth for row in rows} - {0}):
-            level = sorted((row for row in rows if row.depth == depth), key=lambda row: -row.flops)
-            top = (f"{row.name} ({_with_unit(row.flops)})" for row in level[: settings.top_modules])
-            if settings.top_modules:
-                yield f"  costliest at depth {depth}: {', '.join(top)}"
-        if settings.detailed:
-            width = max(len(row.name) for row in rows)
-            yield f"  {'module':<{width}}  {'parameters':>15}  {'forward':>23}   share"
-            for name, _, parameters, flops in rows:
-                share = flops / (self._by_phase["forward"] or 1)
-                yield f"  {name:<{width}}  {parameters:>15,}  {flops:>23,}  {share:>6.1%}"
-
-    def _rows(self, module: nn.Module, name: str, depth: int) -> list[_Row]:
-        """The module's row, then those of all inside it, under the names that torch gives them."""
-        inner = [
-            self._rows(child, f"{name}.{n}", depth + 1) for n, child in module.named_children()
-        ]
-        # A container such as a ModuleList is never called, so torch has no count for it.
-        flops = self._forward_by_module[name] or sum(rows[0].flops for rows in inner)
-        parameters = sum(shape_of(parameter).numel() for parameter in module.parameters())
-        return [_Row(name, depth, parameters, flops), *(row for rows in inner for row in rows)]
+        yield from describe_modules(
+            self._model,
+            self._forward_by_module,
+            self._by_phase["forward"],
+            settings.module_depth,
+            settings.top_modules,
+            settings.detailed,
+        )
 
     def _emit(self, text: str, mode: str) -> None:
         if path := self._settings.output_file:
@@ -99,6 +84,44 @@ class Profiler:
             except OSError as error:
                 logger.warning("flops_profiler.output_file cannot be written: %s", error)
         logger.info("%s", text)
+
+
+def new_counter() -> FlopCounterMode:
+    return FlopCounterMode(display=False, custom_mapping=uncounted_attention())
+
+
+def parameters_in(module: nn.Module) -> int:
+    return sum(shape_of(parameter).numel() for parameter in module.parameters())
+
+
+def describe_modules(
+    model: nn.Module,
+    flops: Mapping[str, int],
+    total: int,
+    max_depth: int,
+    top_modules: int,
+    detailed: bool,
+) -> Iterator[str]:
+    """The costliest modules, and a line for each. `flops` is by the names that torch gives them."""
+    rows = _rows(model, type(model).__name__, 0, flops)
+    rows = [row for row in rows if not 0 <= max_depth < row.depth]
+    for depth in sorted({row.depth for row in rows} - {0}):
+        level = sorted((row for row in rows if row.depth == depth), key=lambda row: -row.flops)
+        if top := [f"{row.name} ({_with_unit(row.flops)})" for row in level[:top_modules]]:
+            yield f"  costliest at depth {depth}: {', '.join(top)}"
+    if detailed:
+        width = max(len(row.name) for row in rows)
+        yield f"  {'module':<{width}}  {'parameters':>15}  {'forward':>23}   share"
+        for name, _, parameters, own in rows:
+            yield f"  {name:<{width}}  {parameters:>15,}  {own:>23,}  {own / (total or 1):>6.1%}"
+
+
+def _rows(module: nn.Module, name: str, depth: int, flops: Mapping[str, int]) -> list[_Row]:
+    """The module's row, then those of all inside it."""
+    inner = [_rows(child, f"{name}.{n}", depth + 1, flops) for n, child in module.named_children()]
+    # A container such as a ModuleList is never called, so torch has no count for it.
+    own = flops.get(name) or sum(rows[0].flops for rows in inner)
+    return [_Row(name, depth, parameters_in(module), own), *(row for rows in inner for row in rows)]
 
 
 def _with_unit(flops: float) -> str:

@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 from anyzero.errors import AcceleratorError
 from anyzero.hal.plugins.discovery import Plugin, find_plugin, installed_plugins
 from anyzero.hal.plugins.hints import KNOWN_BACKENDS, install_hint
-from anyzero.hal.plugins.interface import HOST_BACKEND, Backend
+from anyzero.hal.plugins.interface import HAL_VERSION, HOST_BACKEND, Backend
 
 VARIABLE = "DS_ACCELERATOR"
+
+_chosen: Backend | None = None  # by the script, which overrules everything else
 
 
 def requested_name() -> str:
@@ -19,6 +21,8 @@ def requested_name() -> str:
 
 
 def select_backend() -> Backend:
+    if _chosen:
+        return _chosen
     if name := requested_name():
         return named_backend(name, asker=f"{VARIABLE} asks for")
     ranked = [
@@ -42,6 +46,19 @@ def accelerator_of(backend: Backend) -> Any:
     return backend.create_accelerator()
 
 
+def choose_accelerator(accelerator: Any) -> None:
+    """Select an `Accelerator` that the script has made, which needs no plugin."""
+    global _chosen
+    _chosen = Backend(
+        name=accelerator.device_type,
+        hal_version=HAL_VERSION,
+        priority=None,
+        count_devices=accelerator.device_count,
+        create_accelerator=lambda: accelerator,
+    )
+    selected_backend.cache_clear()
+
+
 def named_backend(name: str, asker: str, *, needs_device: bool = True) -> Backend:
     plugin = find_plugin(name)
     if plugin and plugin.backend and (plugin.devices or not needs_device):
@@ -63,7 +80,7 @@ def named_backend(name: str, asker: str, *, needs_device: bool = True) -> Backen
 
 def refuse_accidental_host(selected: Backend) -> None:
     """Raise if training would run on the CPU although the machine seems to have better."""
-    if selected.name != HOST_BACKEND or requested_name():
+    if selected.name != HOST_BACKEND or requested_name() or _chosen:
         return
     plugins = installed_plugins()
     if failed := [plugin for plugin in plugins.values() if plugin.failure]:
