@@ -11,6 +11,10 @@ _LEAVES = (
     "get_z3_leaf_modules set_z3_leaf_module set_z3_leaf_modules set_z3_leaf_modules_by_name "
     "set_z3_leaf_modules_by_suffix unset_z3_leaf_modules z3_leaf_module"
 )
+_VERSION = "git_branch git_hash version"
+_BY_PATH = "recursive_getattr recursive_setattr"
+_TILED = "TiledLinear TiledLinearReturnBias"
+_OFFLOAD_CONFIGS = "DeepSpeedZeroOffloadOptimizerConfig DeepSpeedZeroOffloadParamConfig"
 _BUILDERS = (
     "AsyncIOBuilder CPUAdagradBuilder CPUAdamBuilder CPULionBuilder FusedAdamBuilder "
     "FusedLionBuilder"
@@ -28,7 +32,10 @@ EXPORTS: dict[str, dict[str, str]] = {
     "": {
         "accelerator": "get_accelerator",
         "comm": "init_distributed",
+        "compat.configs": "DeepSpeedConfig",
+        "compat.on_device": "OnDevice",
         "compat.scripts": "add_config_arguments log_dist",
+        "compat.version": _VERSION,
         "engine.engine": "DeepSpeedEngine=Engine",
         "errors": "DeepSpeedConfigError=ConfigError",
         "config.inference_schema": "DeepSpeedInferenceConfig=InferenceConfig",
@@ -38,15 +45,26 @@ EXPORTS: dict[str, dict[str, str]] = {
         "engine.monitor.log": "logger",
         "optim.optimizer": "DeepSpeedOptimizer=ShardedOptimizer",
     },
-    "accelerator": {"accelerator": "DeepSpeedAccelerator=Accelerator get_accelerator"},
+    "accelerator": {
+        "accelerator": "DeepSpeedAccelerator=Accelerator get_accelerator",
+        "compat.scripts": "set_accelerator",
+    },
     "accelerator.abstract_accelerator": {"accelerator": "DeepSpeedAccelerator=Accelerator"},
-    "accelerator.real_accelerator": {"accelerator": "get_accelerator"},
+    "accelerator.real_accelerator": {
+        "accelerator": "get_accelerator",
+        "compat.scripts": "set_accelerator",
+    },
     "checkpoint.utils": {"compat.scripts": "clone_tensors_for_torch_save"},
     "checkpointing": {"checkpointing": "*"},
     "comm": {"comm": "*"},
     "comm.comm": {"comm": "*"},
-    "constants": {"comm.process_group": "TORCH_DISTRIBUTED_DEFAULT_PORT=DEFAULT_PORT"},
+    "compression.helper": {"compat.scripts": _BY_PATH},
+    "constants": {
+        "comm.process_group": "TORCH_DISTRIBUTED_DEFAULT_PORT=DEFAULT_PORT",
+        "compat.constants": "CROSS_RANK CROSS_SIZE",
+    },
     "env_report": {"cli.report": "main"},
+    "git_version_info": {"compat.version": f"{_VERSION} torch_info"},
     "inference": {"config.inference_schema": "DeepSpeedTPConfig=TensorParallel"},
     "inference.config": {
         "config.inference_schema": "DeepSpeedInferenceConfig=InferenceConfig "
@@ -55,86 +73,186 @@ EXPORTS: dict[str, dict[str, str]] = {
     },
     "inference.engine": {"engine.inference.engine": "InferenceEngine"},
     "launcher.runner": {"cli.launch": "main", "tools.launch": "DEEPSPEED_ENVIRONMENT_NAME"},
+    "moe.utils": {
+        "compat.scripts": "is_moe_param split_params_into_different_moe_groups_for_optimizer"
+    },
+    "monitor.config": {
+        "compat.configs": "CSVConfig CometConfig DeepSpeedMonitorConfig TensorBoardConfig "
+        "WandbConfig"
+    },
+    "monitor.monitor": {"compat.monitors": "MonitorMaster"},
     "ops.adagrad": {"compat.optimizers": "DeepSpeedCPUAdagrad"},
     "ops.adagrad.cpu_adagrad": {"compat.optimizers": "DeepSpeedCPUAdagrad"},
     "ops.adam": {"compat.optimizers": "DeepSpeedCPUAdam FusedAdam"},
     "ops.adam.cpu_adam": {"compat.optimizers": "DeepSpeedCPUAdam"},
     "ops.adam.fused_adam": {"compat.optimizers": "FusedAdam"},
+    "ops.aio": {"compat.builders": "AsyncIOBuilder"},
     "ops.lamb": {"compat.optimizers": "FusedLamb"},
     "ops.lamb.fused_lamb": {"compat.optimizers": "FusedLamb"},
     "ops.lion": {"compat.optimizers": "DeepSpeedCPULion FusedLion"},
     "ops.lion.cpu_lion": {"compat.optimizers": "DeepSpeedCPULion"},
     "ops.lion.fused_lion": {"compat.optimizers": "FusedLion"},
     "ops.op_builder": {"compat.builders": _BUILDERS},
+    "profiling.flops_profiler": {"compat.profiling": "*"},
+    "profiling.flops_profiler.profiler": {"compat.profiling": "*"},
     "runtime.activation_checkpointing.checkpointing": {"checkpointing": "*"},
-    "runtime.base_optimizer": {"optim.optimizer": "DeepSpeedOptimizer=ShardedOptimizer"},
-    "runtime.config": {"errors": "DeepSpeedConfigError=ConfigError"},
+    "runtime.base_optimizer": {
+        "optim.optimizer": "DeepSpeedOptimizer=ShardedOptimizer ZeROOptimizer=ShardedOptimizer"
+    },
+    "runtime.config": {
+        "compat.configs": "DeepSpeedConfig get_gradient_clipping",
+        "compat.constants": "ADAGRAD_OPTIMIZER ADAMW_OPTIMIZER ADAM_OPTIMIZER LAMB_OPTIMIZER "
+        "LION_OPTIMIZER MUON_OPTIMIZER",
+        "errors": "DeepSpeedConfigError=ConfigError",
+    },
+    "runtime.constants": {"compat.constants": "GRADIENT_CLIPPING_DEFAULT"},
     "runtime.dataloader": {"compat.scripts": "RepeatingLoader"},
     "runtime.engine": {"engine.engine": "DeepSpeedEngine=Engine"},
-    "runtime.lr_schedules": {"lr_schedules": "*"},
-    "runtime.utils": {"compat.scripts": "move_to_device see_memory_usage set_random_seed"},
-    "runtime.zero": {"zero": "*"},
+    "runtime.lr_schedules": {"lr_schedules": "*", "compat.tuning": "*"},
+    "runtime.swap_tensor": {"compat.constants": "MIN_SWAPPABLE_BYTES"},
+    "runtime.utils": {
+        "compat.scripts": "call_to_str clip_grad_norm_ empty_cache get_global_norm "
+        "get_inactive_params move_to_device partition_uniform see_memory_usage set_random_seed"
+    },
+    "runtime.zero": {"zero": "*", "compat.tiling": _TILED, "zero.init.context": "MiCS_Init=Init"},
+    "runtime.zero.config": {"compat.configs": f"DeepSpeedZeroConfig {_OFFLOAD_CONFIGS}"},
+    "runtime.zero.offload_config": {
+        "compat.configs": _OFFLOAD_CONFIGS,
+        "compat.offloading": "OffloadDeviceEnum",
+        "zero.offload.state_offloader": "OffloadStateTypeEnum=State",
+    },
+    "runtime.zero.offload_states": {"compat.offloading": "get_state_devices"},
     "runtime.zero.partition_parameters": {
         "accelerator": "get_accelerator",
+        "compat.constants": "partitioned_param_data_shape",
         "compat.scripts": "_orig_torch_arange zero_wrapper_for_fp_tensor_constructor",
         "zero": "*",
     },
     "runtime.zero.stage3": {"plan": _estimators(3)},
     "runtime.zero.stage_1_and_2": {"plan": _estimators(2)},
+    "runtime.zero.tiling": {"compat.tiling": _TILED},
+    "runtime.zero.utils": {
+        "compat.scripts": "is_zero_param",
+        "errors": "ZeRORuntimeException=AnyzeroError",
+    },
     "utils": {
         "compat.leaves": _LEAVES,
-        "compat.scripts": "RepeatingLoader log_dist",
+        "compat.on_device": "OnDevice",
+        "compat.scripts": f"RepeatingLoader instrument_w_nvtx log_dist {_BY_PATH}",
         "engine.monitor.log": "logger",
         "utils": _TENSOR_ACCESS,
     },
+    "utils.init_on_device": {"compat.on_device": "OnDevice"},
     "utils.logging": {"compat.scripts": "log_dist", "engine.monitor.log": "logger"},
+    "utils.module_utils": {"compat.scripts": _BY_PATH},
+    "utils.nvtx": {"compat.scripts": "instrument_w_nvtx"},
     "utils.tensor_fragment": {"utils": _TENSOR_ACCESS},
+    "utils.torch": {"compat.scripts": "required_torch_version"},
     "utils.zero_to_fp32": {"utils.zero_to_fp32": "*"},
 }
 
 _PIPELINE = "Pipeline parallelism is not built. Shard the model with ZeRO stage 3 instead."
 _MOE = "Expert parallelism (moe) is not built. Experts that are ordinary modules do train."
-_INFERENCE = "Kernel injection is not built. init_inference compiles the model instead."
 _TENSOR = "Tensor parallelism is not built. Shard the model with ZeRO stage 3 instead."
 _SEQUENCE = "Sequence parallelism is not built."
 _GROUPS = "Model-parallel groups are not built. Every rank is in comm.get_world_group()."
 _KERNELS = "The fused transformer layer is not built. Use torch's layers."
 _ONE_BIT = "The 1-bit optimizers are not built. Use Adam or LAMB."
-_PROFILER = 'The profiler has no Python interface. Switch on "flops_profiler" in the config.'
-_CONFIG = "Config objects are not built. Pass a dict or a path, and read engine.config."
+_INJECTION = "Kernel injection is not built. init_inference compiles the model instead."
+_SERVING = "The serving engine is not built. Use vLLM, with anyzero.serving.named_weights."
+_DEEPCOMPILE = "DeepCompile is not built. engine.compile() runs torch.compile on each block."
+_DATA = "Data efficiency is not built. Order and batch the samples in a sampler."
+_WRAPPERS = "DeepSpeed's own optimizer wrappers are not built. Use what initialize returns."
+_CHECKPOINTING = {
+    "DeepSpeed's autograd function is not built. Call checkpoint.": "CheckpointFunction",
+    "Random states for tensor parallelism are not built. checkpoint replays the device's own.": (
+        "CudaRNGStatesTracker get_cuda_rng_tracker model_parallel_cuda_manual_seed"
+    ),
+}
 _LAYERS = "LayerSpec PipelineModule TiedLayerSpec"
 
 # Path: {why: names}. These import, so that a script which has them as options still runs.
 NOT_BUILT: dict[str, dict[str, str]] = {
     "": {
-        _CONFIG: "DeepSpeedConfig",
+        _INJECTION: "replace_transformer_layer",
         _KERNELS: "DeepSpeedTransformerConfig DeepSpeedTransformerLayer",
         _PIPELINE: "PipelineEngine PipelineModule",
         _TENSOR: "tp_model_init",
         "The hybrid engine is not built. Generate through engine.module.": "DeepSpeedHybridEngine",
-        "It is not built. Use `with torch.device(...)`, or zero.Init.": "OnDevice",
     },
-    "accelerator": {"It is not built. Choose a backend with DS_ACCELERATOR.": "set_accelerator"},
+    "autotuning.autotuner": {"Autotuning is not built. Try `anyzero plan`.": "Autotuner"},
+    "checkpointing": _CHECKPOINTING,
+    "comm": {"DeepSpeed's backend classes are not built. Call init_distributed.": "TorchBackend"},
+    "compile.passes.offload_adam_states": {
+        _DEEPCOMPILE: "move_opt_states move_opt_states_sync offload_adam_states_for_init"
+    },
+    "compile.passes.prefetch": {_DEEPCOMPILE: "schedule_prefetch"},
+    "compile.passes.selective_gather": {_DEEPCOMPILE: "selective_gather"},
+    "compile.passes.sp_compile": {_SEQUENCE: "prepare_autosp_inputs"},
+    "compile.passes.zero3_compile": {_DEEPCOMPILE: "add_z3_gather_release"},
     "compression.compress": {"Compression is not built.": "init_compression redundancy_clean"},
-    "module_inject": {_INFERENCE: "replace_transformer_layer"},
+    "elasticity": {"Elastic batch sizes are not built.": "compute_elastic_config"},
+    "inference": {_SERVING: "RaggedInferenceEngineConfig"},
+    "inference.v2.ragged": {_SERVING: "DSStateManagerConfig"},
+    "io": {
+        "DeepSpeed's file writers are not built. Set checkpoint.background in the config.": (
+            "FastFileWriter FastFileWriterConfig MockFileWriter PyFileWriter"
+        )
+    },
+    "launcher.multinode_runner": {
+        "Runners are not built. The launcher reaches other hosts by ssh.": "MultiNodeRunner"
+    },
+    "module_inject": {_INJECTION: "replace_transformer_layer"},
+    "module_inject.layers": {_TENSOR: "GatherReplacedLayerParams"},
     "moe.layer": {_MOE: "MoE"},
-    "moe.utils": {_MOE: "is_moe_param split_params_into_different_moe_groups_for_optimizer"},
+    "ops.deepspeed4science": {
+        "Evoformer attention is not built. Use torch's attention.": "DS4Sci_EvoformerAttention"
+    },
+    "ops.op_builder": {
+        "A LAMB kernel is not built. FusedLamb needs none.": "FusedLambBuilder",
+        "GPUDirect Storage is not built. Use AsyncIOBuilder.": "GDSBuilder",
+    },
+    "ops.op_builder.builder": {
+        "Compiling ops at first use is not built. Use torch.utils.cpp_extension.": "OpBuilder"
+    },
     "ops.sparse_attention": {"Sparse attention is not built.": "SparseSelfAttention"},
     "ops.transformer": {_KERNELS: "DeepSpeedTransformerConfig DeepSpeedTransformerLayer"},
     "pipe": {_PIPELINE: _LAYERS},
-    "profiling.flops_profiler": {_PROFILER: "FlopsProfiler get_model_profile"},
-    "runtime.config": {_CONFIG: "DeepSpeedConfig"},
+    "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+    "runtime.activation_checkpointing.offload_activations": {
+        "It is not built. Set activation_checkpointing.cpu_checkpointing in the config.": (
+            "get_checkpoint_hidden_states_offloading_ctx_manager"
+        )
+    },
+    "runtime.bf16_optimizer": {_WRAPPERS: "BF16_Optimizer"},
+    "runtime.data_pipeline.curriculum_scheduler": {_DATA: "CurriculumScheduler"},
+    "runtime.data_pipeline.data_routing.helper": {
+        "Dropping tokens in layers is not built.": "convert_to_random_ltd save_without_random_ltd"
+    },
+    "runtime.data_pipeline.data_sampling.variable_batch_size_and_lr": {
+        _DATA: "get_dataloader_and_lr_scheduler_for_variable_batch_size_deepspeed"
+    },
+    "runtime.domino.transformer": {_TENSOR: "DominoTransformer"},
+    "runtime.fp16.fused_optimizer": {_WRAPPERS: "FP16_Optimizer"},
     "runtime.fp16.onebit": {_ONE_BIT: "OnebitAdam OnebitLamb ZeroOneAdam"},
-    "runtime.pipe": {_PIPELINE: _LAYERS},
+    "runtime.fp16.unfused_optimizer": {_WRAPPERS: "FP16_UnfusedOptimizer"},
+    "runtime.pipe": {_PIPELINE: f"{_LAYERS} ProcessTopology"},
     "runtime.pipe.engine": {_PIPELINE: "PipelineEngine"},
     "runtime.pipe.module": {_PIPELINE: _LAYERS},
+    "runtime.pipe.schedule": {_PIPELINE: "InferenceSchedule PipeSchedule TrainSchedule"},
     "runtime.sequence_parallel.ulysses_sp": {
-        _SEQUENCE: "UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter"
+        _SEQUENCE: "TiledMLP UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter"
     },
-    "runtime.zero": {"Tiling is not built. Split the layer into smaller ones.": "TiledLinear"},
+    "runtime.torch_autocast": {
+        "A dtype for each module's gradients is not built. Set communication_data_type.": (
+            "get_default_autocast_lower_precision_modules init_autocast_params"
+        )
+    },
+    "runtime.zero.stage3": {_WRAPPERS: "DeepSpeedZeroOptimizer_Stage3"},
+    "runtime.zero.stage_1_and_2": {_WRAPPERS: "DeepSpeedZeroOptimizer"},
     "sequence.layer": {_SEQUENCE: "DistributedAttention"},
     "utils.groups": {
-        _GROUPS: "_get_data_parallel_group _get_model_parallel_group",
+        _GROUPS: "_get_data_parallel_group _get_model_parallel_group initialize",
         _SEQUENCE: "_get_sequence_parallel_group _get_sequence_parallel_rank "
         "_get_sequence_parallel_world_size",
     },

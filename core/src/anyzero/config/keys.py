@@ -1,5 +1,6 @@
 """Put each key of a config in its class."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -12,7 +13,15 @@ from pydantic.fields import FieldInfo
 
 from anyzero.config.reader import is_comment
 from anyzero.config.schema import Config
-from anyzero.config.section import HintMark, NotBuiltMark, Section, is_auto, says_enabled
+from anyzero.config.section import HintMark, NotBuiltMark, Section, is_auto
+
+# TRL, and the trainers that copy it, put these at the top of a reference model's config. DeepSpeed
+# ignores them, and a warning would be of no use to somebody who did not write them.
+_FROM_TRL = {
+    "zero_optimization.reduce_bucket_size",
+    "zero_optimization.stage3_param_persistence_threshold",
+    "zero_optimization.stage3_prefetch_bucket_size",
+}
 
 
 class KeyClass(Enum):
@@ -46,8 +55,10 @@ def classify(
     for key, value in given.items():
         path = prefix + key
         if (name := names.get(key)) is None:
-            if not is_comment(key):
-                advice = _advice(canonical_prefix, key)
+            if key in _FROM_TRL and not prefix:
+                yield Key(path, path, value, KeyClass.HINT)
+            elif not is_comment(key):
+                advice = _advice(canonical_prefix, key, section)
                 yield Key(path, path, value, KeyClass.UNKNOWN, f"is ignored. {advice}")
             continue
         choices, setting = spellings(name, fields[name]), getattr(section, name)
@@ -60,12 +71,19 @@ def classify(
         elif isinstance(mark := mark_of(fields[name]), NotBuiltMark):
             counts = _has_value(value) and getattr(section, "enabled", True)
             refusal = f"asks for {mark.feature}" if counts and mark.asks_for_it(setting) else ""
-            yield Key(path, canonical, value, KeyClass.NOT_BUILT, refusal=refusal)
-        elif mark and mark.missed and says_enabled(setting):
-            warning = f"has no effect: {mark.missed} is not built."
-            yield Key(path, canonical, value, KeyClass.HINT, warning)
+            warning = "" if refusal else _warning(fields[name], setting)
+            yield Key(path, canonical, value, KeyClass.NOT_BUILT, warning, refusal)
+        elif mark:
+            yield Key(path, canonical, value, KeyClass.HINT, _warning(fields[name], setting))
         else:
-            yield Key(path, canonical, value, KeyClass.HINT if mark else KeyClass.HONOURED)
+            yield Key(path, canonical, value, KeyClass.HONOURED)
+
+
+def _warning(field: FieldInfo, setting: Any) -> str:
+    for mark in field.metadata:
+        if isinstance(mark, HintMark) and mark.missed and mark.asks_for_it(setting):
+            return f"has no effect: {mark.missed} is not built. {mark.instead}".strip()
+    return ""
 
 
 def mark_of(field: FieldInfo) -> HintMark | NotBuiltMark | None:
@@ -104,10 +122,21 @@ def _homes(nearest_section: str) -> dict[str, str]:
     return homes
 
 
-def _advice(prefix: str, key: str) -> str:
+def _is_path(parts: list[str], section: Section) -> bool:
+    """Whether the parts lead from the section to a real key, or into one that holds any keys."""
+    for name, field in type(section).model_fields.items():
+        if parts[0] in spellings(name, field):
+            inner = getattr(section, name)
+            return not (parts[1:] and isinstance(inner, Section)) or _is_path(parts[1:], inner)
+    return False
+
+
+def _advice(prefix: str, key: str, section: Section) -> str:
+    if _is_path(parts := key.split("."), section):
+        nested = ": {".join(map(json.dumps, parts)) + ": ..." + "}" * (len(parts) - 1)
+        return f"As in DeepSpeed, a dot does not open a section. Write {nested}."
     homes = _homes(prefix)
-    # A key may be written as a path, as in "zero_optimization.stage".
-    if nearest := get_close_matches(key.rpartition(".")[2].strip().lower(), homes, n=1):
+    if nearest := get_close_matches(parts[-1].strip().lower(), homes, n=1):
         nested = ", with each section as an object of its own" if "." in key else ""
         return f"Did you mean {homes[nearest[0]] + nearest[0]!r}{nested}?"
     return "anyzero knows no key like it."

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, Field, model_validator
 from anyzero.config.section import (
     Amount,
     AmountHint,
+    HintMark,
     Index,
     NotBuiltMark,
     OptionalLocation,
@@ -14,12 +15,13 @@ from anyzero.config.section import (
     SectionHint,
     Stage,
     SwitchHint,
-    switched_on,
+    is_present,
 )
 
 _OffloadT = TypeVar("_OffloadT", bound="Offload")
 
 _Quantisation = Annotated[bool, NotBuiltMark("ZeRO++ quantisation")]
+_RUNS_ON = "From stage 2, an offloaded update runs on into the next forward."
 
 
 class Offload(Section):
@@ -60,7 +62,7 @@ class OptimizerOffload(Offload):
     fast_init: SwitchHint = None
     pipeline_read: SwitchHint = None
     pipeline_write: SwitchHint = None
-    super_offload: SwitchHint = None
+    super_offload: Annotated[bool | None, HintMark("SuperOffload", instead=_RUNS_ON)] = None
 
 
 class ParameterOffload(Offload):
@@ -121,7 +123,7 @@ class Zero(Section):
     cpu_offload_use_pin_memory: bool | None = None
     """The old way to set `pin_memory` in both offload sections."""
 
-    zenflow: Annotated[Any, NotBuiltMark("ZenFlow", lambda v: v == {} or switched_on(v))] = None
+    zenflow: Annotated[Any, NotBuiltMark("ZenFlow", is_present)] = None
     zero_quantized_weights: _Quantisation = False
     zero_quantized_nontrainable_weights: _Quantisation = False
     zero_quantized_gradients: _Quantisation = False
@@ -135,7 +137,7 @@ class Zero(Section):
     compute_grad_norm: SwitchHint = None
     contiguous_gradients: SwitchHint = None
     elastic_checkpoint: SwitchHint = None
-    enable_sanity_checks: SwitchHint = None
+    enable_sanity_checks: Annotated[bool | None, HintMark("comparing ranks' inputs")] = None
     ignore_unused_parameters: SwitchHint = None
     leaf_module: SectionHint = None
     legacy_stage1: SwitchHint = None
@@ -147,13 +149,13 @@ class Zero(Section):
     parameter_alignment: SwitchHint = None
     pipeline_loading_checkpoint: SwitchHint = None
     reduce_scatter: SwitchHint = None
-    reflow: SectionHint = None
+    reflow: Annotated[dict[str, Any] | None, HintMark("Reflow", is_present, _RUNS_ON)] = None
     retain_gpu_grad_partition_until_step: SwitchHint = None
     round_robin_gradients: SwitchHint = None
     save_muon_momentum_buffer_in_memory: SwitchHint = None
     sub_group_size: AmountHint = None
     use_multi_rank_bucket_allreduce: SwitchHint = None
-    zeropp_loco_param: SectionHint = None
+    zeropp_loco_param: Annotated[dict[str, Any] | None, HintMark("LoCo", is_present)] = None
 
     @property
     def group_size(self) -> int | None:
