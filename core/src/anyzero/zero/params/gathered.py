@@ -24,6 +24,8 @@ class GatheredFlat(Flat):
 
     _is_gathered = _is_written_unseen = False
     _comparisons_left = COMPARISONS
+    _checksum: torch.Tensor | None = None
+    """That of an offloaded partition as it was unsharded, while comparisons are left."""
     _read_ahead: tuple[Handle, torch.Tensor] | None = None
     """An offloaded partition that is on its way to the device."""
 
@@ -71,13 +73,18 @@ class GatheredFlat(Flat):
             self.whole.free()  # so that the next use reads again
             raise
 
+    def unshard(self) -> None:
+        was_unsharded = self._is_unsharded
+        super().unshard()
+        if self._comparisons_left and self.is_offloaded and not was_unsharded:
+            self._checksum = self._sum_own_bytes()
+
     def reshard(self) -> None:
         if self._is_unsharded and self._comparisons_left:
             self._comparisons_left -= 1
             self.adopt_edits()
             with self.tiers.putting_off_failure():
-                own = self.whole.tensor[self._partition_range]
-                self._is_written_unseen |= not have_same_bytes(own, self._partition_on_device())
+                self._is_written_unseen |= self._differs_from_partition()
         if self._is_written_unseen:
             self._aliased.update(range(len(self.parameters)))
         super().reshard()
@@ -140,7 +147,8 @@ class GatheredFlat(Flat):
             if values is not None:
                 self.whole.tensor[self._partition_range].copy_(values)
                 return True
-            self._gathering = self.tiers.inbound.start(self._load_partition)
+            own = self.whole.tensor[self._partition_range]
+            self._gathering = self.tiers.start_fetch(own, self.partition)
         if needed:
             self.wait_for_gather()
         return needed
@@ -155,7 +163,18 @@ class GatheredFlat(Flat):
     def _start_reading(self) -> tuple[Handle, torch.Tensor]:
         """By the worker, whose staging buffer is the only one that the memory plan counts."""
         values = self._empty.new_empty(len(self.partition))
-        return self.tiers.inbound.start(partial(arrays.read_into, values, self.partition)), values
+        return self.tiers.start_fetch(values, self.partition), values
+
+    def _differs_from_partition(self) -> bool:
+        """An unchanged checksum spares reading an offloaded partition a second time."""
+        checksum, self._checksum = self._checksum, None
+        if checksum is not None and torch.equal(checksum, self._sum_own_bytes()):
+            return False
+        own = self.whole.tensor[self._partition_range]
+        return not have_same_bytes(own, self._partition_on_device())
+
+    def _sum_own_bytes(self) -> torch.Tensor:
+        return as_bytes(self.whole.tensor[self._partition_range]).view(torch.int64).sum()
 
     def _partition_on_device(self) -> torch.Tensor:
         if not self.is_offloaded:
