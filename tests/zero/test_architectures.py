@@ -109,7 +109,7 @@ def generates_the_same_tokens():
     options |= {"attention_mask": torch.ones_like(prompt)}
     expected = recipe.new_model().model.generate(prompt, **options)
     assert torch.equal(engine.model.generate(prompt, **options), expected)
-    assert gauge.now == 0 < gauge.peak <= gauge.bound
+    assert (gauge.now, gauge.peak) == (0, gauge.total)
     return [train_gauged(engine, recipe)]
 
 

@@ -77,13 +77,17 @@ class CallWrapper:
             _restore(attributes, self._attribute, self._replaced)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_held = True
+        is_in_forward, is_held = True, bool(self._units)
         for unit in self._units:
-            is_held = is_held and unit.is_in_forward
-        if is_held and torch.compiler.is_dynamo_compiling():
+            is_in_forward = is_in_forward and unit.is_in_forward
+            is_held = is_held and unit.is_held
+        is_held = is_held and not torch.is_grad_enabled()  # or backward will have to be followed
+        if (is_held or is_in_forward) and torch.compiler.is_dynamo_compiling():
             return self._inner(*args, **kwargs)
         gatherer = self._gatherer
-        if gatherer is None or (is_held and gatherer.calls and not forward_hooks(self._module)):
+        if gatherer is None or (
+            gatherer.calls and (is_held or (is_in_forward and not forward_hooks(self._module)))
+        ):
             return self._inner(*args, **kwargs)
         if not gatherer.calls and self._is_replaced():
             return self._module(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Follow forward and backward through the model, and work out which units are in use."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from operator import attrgetter
@@ -28,7 +29,7 @@ from anyzero.zero.gather.calls import (
     tensors_in,
     ways_in,
 )
-from anyzero.zero.gather.prefetcher import Prefetcher
+from anyzero.zero.gather.prefetcher import Prefetcher, Residency
 from anyzero.zero.params.placeholder import guard_state_dict, is_placeholder
 from anyzero.zero.params.unit import Unit, gradient_nodes
 
@@ -55,6 +56,7 @@ class Gatherer:
         self._until_backward_ends: set[Unit] = set()
         self._until_step: set[Unit] = set()
         self._is_in_pass = self._builds_second_order = False
+        self._choose_residency: Callable[[set[Unit]], Residency] | None = None
         flats = [flat for unit in set(chain(*needs.values())) for flat in unit.flats]
         self._gradient_nodes = [gradient_nodes(flat) for flat in flats]
         self._hooks = [module.register_state_dict_post_hook(guard_state_dict) for module in needs]
@@ -67,6 +69,33 @@ class Gatherer:
     @property
     def awaits_backward(self) -> bool:
         return bool(self._pending or self._until_step)
+
+    @property
+    def is_generating(self) -> bool:
+        return self._choose_residency is not None
+
+    @contextmanager
+    def generating(self, choose_residency: Callable[[set[Unit]], Residency]) -> Iterator[None]:
+        """The body runs the model again and again, so units are held until it ends.
+
+        That starts at its first call without gradients: a body that trains has other uses for the
+        memory. The function is then given the units that stay gathered anyway.
+        """
+        try:
+            self._choose_residency = choose_residency
+            yield
+        finally:
+            self._choose_residency = None
+            self._let_go()
+
+    def hold(self) -> None:
+        """While `generating`, make whole the units that are to be held, unless they are."""
+        if self._choose_residency and not self._prefetcher.is_holding:
+            try:
+                self._prefetcher.hold(self._choose_residency(self._prefetcher.kept))
+            except BaseException:
+                self._let_go()
+                raise
 
     def keep(self, unit: Unit) -> None:
         """Make a unit whole for a use outside its modules, until this forward or backward ends."""
@@ -86,6 +115,8 @@ class Gatherer:
         """A module has been called. This is where a gather in forward starts."""
         if self._is_in_pass and not self.is_running:
             self.finish_backward()  # a plain `loss.backward()` raised
+        if self._choose_residency and not torch.is_grad_enabled():
+            self.hold()
         callers, kept = (self.calls[-1].held, self.calls[0].kept) if self.calls else (_NONE, set())
         units = needed if callers.isdisjoint(needed) else [u for u in needed if u not in callers]
         call = ModuleCall(units, callers.union(units), kept, next_node_number())
@@ -142,7 +173,10 @@ class Gatherer:
                 self._reshard_unused()
             if not self.is_running:
                 self._prefetcher.end_forward()
-                if not (call in self._pending and self._is_trained):
+                # The next token, or backward, goes on from here.
+                if not (
+                    self._prefetcher.is_holding or (call in self._pending and self._is_trained)
+                ):
                     self._prefetcher.end_pass()
 
     def expect_backward_from(self, root: Node) -> None:
@@ -164,6 +198,7 @@ class Gatherer:
         self._prefetcher.free_idle()
 
     def release_all(self) -> None:
+        self._let_go()
         for call in list(self._pending):
             self._forget(call)
         self._until_step.clear()
@@ -240,11 +275,18 @@ class Gatherer:
         self._reshard_unused()
         self._prefetcher.unshard(_in_order(call.held | call.kept))
 
+    def _let_go(self) -> None:
+        if self._prefetcher.is_holding:
+            self._prefetcher.let_go(self._in_use())
+
     def _reshard_unused(self) -> None:
+        self._prefetcher.reshard_all_but(self._in_use())
+
+    def _in_use(self) -> set[Unit]:
         in_use = self._in_backward | self._until_backward_ends | self._until_step
         if self.calls:
             in_use |= self.calls[-1].held | self.calls[0].kept
-        self._prefetcher.reshard_all_but(in_use)
+        return in_use
 
 
 def _in_order(units: Iterable[Unit]) -> list[Unit]:

@@ -1,6 +1,9 @@
 """Keep in memory the units in use, those expected next and those that the budget has room for."""
 
+import math
 from collections.abc import Collection, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +17,20 @@ from anyzero.zero.transport import Transport
 _Recent = tuple[Unit | None, Unit | None]
 
 
+class Residency(NamedTuple):
+    """Where the units are to be during one `generate`."""
+
+    held: Sequence[Unit]
+    """Those that stay whole throughout."""
+    streamed: Sequence[Unit]
+    """Those that are gathered for each use, in the model's order."""
+    room: float
+    """The bytes that the streamed ones may take at once. Units in use are whole regardless."""
+
+
+_NOT_GENERATING = Residency((), (), math.inf)
+
+
 class Prefetcher:
     """What moves units between their states, and guesses which will be needed next."""
 
@@ -25,7 +42,7 @@ class Prefetcher:
         default = transport.accelerator.default_prefetch_size()
         self._prefetch_size = prefetch_size(zero, default, sum(unit.numel for unit in units))
         plans = [[flat.plan for flat in unit.flats] for unit in units]
-        self._kept = {units[index] for index in units_kept(zero, plans)}
+        self.kept = {units[index] for index in units_kept(zero, plans)}
         """Those that stay gathered until the shards change."""
         self._live: set[Unit] = set()
         """Those that are in use or expected, and so may be holding memory."""
@@ -34,6 +51,12 @@ class Prefetcher:
         # Two units of context tell forward from backward, and a tied unit's uses apart.
         self._recent: _Recent = (None, None)
         self._successors: dict[_Recent, Unit] = {}
+        self._residency = _NOT_GENERATING
+        self._order_in_training = self._recent, self._successors
+
+    @property
+    def is_holding(self) -> bool:
+        return self._residency is not _NOT_GENERATING
 
     def unshard(self, units: Sequence[Unit]) -> None:
         """Make the units' parameters whole, and start on those that came next last time."""
@@ -85,6 +108,33 @@ class Prefetcher:
         idle, self._idle = self._idle - self._live, set()
         _free(idle)
 
+    def hold(self, residency: Residency) -> None:
+        """Make the held units whole. They are not live, so nothing reshards or frees them."""
+        held = residency.held
+        self._order_in_training, self._residency = (self._recent, self._successors), residency
+        self._recent, self._successors = (None, None), _round_and_round(residency.streamed)
+        self._live.difference_update(held)
+        self._idle.difference_update(held)
+        self._free_all_but(self._unsharded())
+        with outside_transforms():
+            for unit, following in zip_longest(held, held[1:]):
+                for flat in unit.flats:
+                    flat.start_gather(needed=True)
+                if following and not following.is_summoned:
+                    following.start_gather()
+                unit.hold()
+        self._end_forward()
+
+    def let_go(self, in_use: set[Unit]) -> None:
+        """Undo `hold`, even if that raised."""
+        held, self._residency = self._residency.held, _NOT_GENERATING
+        self._recent, self._successors = self._order_in_training
+        self._live.update(held)
+        for unit in held:
+            unit.let_go()
+        self.reshard_all_but(in_use)
+        self._free_all_but(self._unsharded())
+
     def _unsharded(self) -> set[Unit]:
         return {unit for unit in self._live if unit.state is UnitState.UNSHARDED}
 
@@ -95,12 +145,16 @@ class Prefetcher:
             return [], None
         ahead: list[Unit] = []
         room, size = self._max_live - sum(other.numel for other in in_use), 0
+        spare_bytes = self._residency.room - sum(other.nbytes for other in in_use)
         for _ in range(MOST_UNITS_AHEAD):
             if unit not in in_use and unit not in ahead:
                 size += unit.numel
+                if unit.nbytes > spare_bytes:
+                    return ahead, None
                 if size > room or (ahead and size > self._prefetch_size):
                     break
                 ahead.append(unit)
+                spare_bytes -= unit.nbytes
             elif not self._prefetch_size:
                 return [], None
             if not (unit := self._successors.get(recent := (recent[1], unit))):
@@ -117,8 +171,8 @@ class Prefetcher:
 
     def _free_all_but(self, wanted: set[Unit]) -> None:
         unwanted = self._live - wanted
-        if self._kept:
-            kept = {unit for unit in unwanted & self._kept if unit.state is UnitState.GATHERED}
+        if self.kept:
+            kept = {unit for unit in unwanted & self.kept if unit.state is UnitState.GATHERED}
             self._idle |= kept
             unwanted -= kept
             for flat in (flat for unit in kept for flat in unit.flats):
@@ -126,6 +180,12 @@ class Prefetcher:
                     flat.wait_for_gather()  # after a wrong guess
         _free(unwanted)
         self._live &= wanted
+
+
+def _round_and_round(units: Sequence[Unit]) -> dict[_Recent, Unit]:
+    """The successors if each token uses the units in that order."""
+    uses = [*units, *units[:2]]
+    return dict(zip(zip([None, None, *uses], [None, *uses], strict=False), uses, strict=False))
 
 
 def _free(units: Collection[Unit]) -> None:

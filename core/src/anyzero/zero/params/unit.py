@@ -7,8 +7,10 @@ from operator import attrgetter
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from anyzero._torch_private import COUNTS_STORAGE_USERS
 from anyzero.zero.params import placeholder
 from anyzero.zero.params.flat import Flat
+from anyzero.zero.plan.residency import nominal_bytes
 
 _is_summoned = attrgetter("is_summoned")
 
@@ -39,11 +41,15 @@ class Unit:
         self.flats = flats
         self.state = UnitState.SHARDED
         self.numel = sum(flat.plan.nominal_size for flat in flats)
+        self.nbytes = nominal_bytes(flat.plan for flat in flats)
         self.order = flats[0].order
         self.is_in_forward = False
+        self.is_held = False
+        """Whether its parameters stay whole until `generate` returns."""
         self.nested_with: set[Unit] = set()
         """The units whose modules have run inside or around this one's."""
         self._backwards_due: set[object] = set()
+        self._views_when_held = 0
 
     @property
     def is_summoned(self) -> bool:
@@ -74,6 +80,18 @@ class Unit:
             flat.free(backward_is_due=bool(self._backwards_due))
         self.state = UnitState.SHARDED
 
+    def hold(self) -> None:
+        """Make it whole until `let_go`. Meanwhile calls that make no graph are not followed."""
+        if not (self.is_summoned or self.state is UnitState.UNSHARDED):
+            self.unshard()
+        self.is_held, self._views_when_held = True, self._count_views()
+
+    def let_go(self) -> None:
+        has_new_views = self._count_views() > self._views_when_held or not COUNTS_STORAGE_USERS
+        if self.is_held and has_new_views and self._backwards_due:
+            self.protect_views()  # which `free` would take for autograd's
+        self.is_held = False
+
     def enter_forward(self, callers: Collection["Unit"]) -> None:
         """One of its modules has been called, from inside those of `callers`."""
         self.is_in_forward = True
@@ -99,6 +117,9 @@ class Unit:
         """Views of its weights may be read at any time, so they must outlast `free`."""
         for flat in self.flats:
             flat.whole.protect_views()
+
+    def _count_views(self) -> int:
+        return sum(flat.whole.outside_views for flat in self.flats)
 
 
 @torch.inference_mode(False)

@@ -1,9 +1,11 @@
 """How much is gathered before its use, and how much stays gathered after it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from anyzero.config.zero_schema import Zero
-from anyzero.zero.plan.blueprint import FlatPlan
+from anyzero.errors import ConfigError
+from anyzero.zero.plan.blueprint import Blueprint, FlatPlan
 
 MOST_UNITS_AHEAD = 8
 _LARGEST_SHARE_AHEAD = 1 / 4  # configs give sizes that would make a small model whole
@@ -19,7 +21,41 @@ def units_kept(zero: Zero, units: Sequence[Sequence[FlatPlan]]) -> list[int]:
     """The indices of those that fit in the budget, from the first on. All ranks find the same."""
     kept, room = [], zero.keep_gathered_bytes
     for index, flats in enumerate(units if room else ()):
-        if (nbytes := sum(flat.nominal_size * flat.dtype.itemsize for flat in flats)) <= room:
+        if (nbytes := nominal_bytes(flats)) <= room:
             kept.append(index)
             room -= nbytes
     return kept
+
+
+def units_held(sizes: Sequence[int], budget: float, in_flight: int) -> list[int]:
+    """The indices of the units that `generate` keeps whole, given each one's bytes.
+
+    They leave room in the budget to stream the rest, `in_flight` at a time. The largest are held
+    first, since the largest of the rest decides how much room that takes.
+    """
+    held = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    held_bytes, streaming_bytes = sum(sizes), 0
+    while held and held_bytes + streaming_bytes > budget:
+        nbytes = sizes[held.pop()]
+        held_bytes, streaming_bytes = held_bytes - nbytes, in_flight * nbytes
+    return sorted(held)
+
+
+def check_generation_budget(blueprint: Blueprint) -> None:
+    budget = blueprint.policy.config.zero_optimization.generation_gathered_bytes
+    units = defaultdict[int, list[FlatPlan]](list)
+    for flat in blueprint.flats:
+        if flat.unit is not None:
+            units[flat.unit].append(flat)
+    largest = max(units.values(), key=nominal_bytes, default=[])
+    if budget and budget < (needed := nominal_bytes(largest)):
+        raise ConfigError(
+            f"zero_optimization.generation_gathered_bytes is {budget:,.0f}, but the unit of "
+            f"{largest[0].layout} is gathered as one, and takes {needed:,} bytes. Give at least "
+            "that, or leave the key out to have it chosen from the free memory."
+        )
+
+
+def nominal_bytes(flats: Iterable[FlatPlan]) -> int:
+    """What they take when whole. It is the same on every rank, even if their boxes are not."""
+    return sum(flat.nominal_size * flat.dtype.itemsize for flat in flats)

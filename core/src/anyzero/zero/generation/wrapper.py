@@ -1,0 +1,110 @@
+"""Stand between a model's `generate` and its callers, so that the user need wrap nothing."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from torch import nn
+
+from anyzero.zero.gather.gatherer import Gatherer
+from anyzero.zero.generation.budget import Budget
+from anyzero.zero.generation.estimate import Call
+from anyzero.zero.params.flat import Flat, FlatContext
+from anyzero.zero.params.unit import Unit
+
+_CONTINUOUS_BATCHING = "generate_batch"
+_METHODS = ("generate", _CONTINUOUS_BATCHING)
+
+
+def wrap_generation(
+    model: nn.Module, units: Mapping[Flat, Unit], gatherer: Gatherer, context: FlatContext
+) -> list["GenerateWrapper"]:
+    """Wrap the generating methods of the model and its parts. Every rank must call it."""
+    if not units:
+        return []
+    budget, wrappers = Budget(context), []
+    for module in model.modules():
+        if names := [name for name in _METHODS if _has_method(module, name)]:
+            parameters = set(module.parameters())
+            own = (unit for flat, unit in units.items() if parameters.intersection(flat.parameters))
+            if own_units := list(dict.fromkeys(own)):
+                wrappers += [
+                    GenerateWrapper(module, name, own_units, gatherer, budget) for name in names
+                ]
+    return wrappers
+
+
+class GenerateWrapper:
+    """One module's `generate`, which holds that module's units for as long as it runs.
+
+    It answers as the method does, to whatever inspects it. A copy of the model has the method.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        name: str,
+        units: Sequence[Unit],
+        gatherer: Gatherer,
+        budget: Budget,
+    ) -> None:
+        self._module, self._name = module, name
+        self._replaced: Callable[..., Any] | None = vars(module).get(name)
+        self._parts: tuple[Sequence[Unit], Gatherer, Budget] | None = units, gatherer, budget
+        self.__doc__ = self._method.__doc__
+        vars(module)[name] = self
+
+    def stop(self) -> None:
+        self._parts, attributes = None, vars(self._module)
+        if attributes.get(self._name) is self:
+            del attributes[self._name]
+            if self._replaced:
+                attributes[self._name] = self._replaced
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._parts is None:
+            return self._method(*args, **kwargs)
+        units, gatherer, budget = self._parts
+        if gatherer.is_generating:  # as when peft's `generate` calls that of its base model
+            return self._run(gatherer, args, kwargs)
+        try:
+            with gatherer.generating(
+                partial(budget.divide, units, Call(self._module, args, kwargs))
+            ):
+                return self._run(gatherer, args, kwargs)
+        finally:
+            budget.give_back_memory()
+
+    def _run(self, gatherer: Gatherer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._name != _CONTINUOUS_BATCHING:
+            return self._method(*args, **kwargs)
+        gatherer.hold()  # now, because it sizes its cache by the memory that it finds free
+        try:
+            return self._method(*args, **kwargs)
+        finally:
+            # A kept manager's graphs would go on reading the memory where the weights were.
+            if destroy := getattr(self._module, "destroy_cached_continuous_batching_manager", None):
+                destroy()
+
+    @property
+    def _method(self) -> Callable[..., Any]:
+        """Looked up each time, since libraries patch the class."""
+        return self._replaced or getattr(type(self._module), self._name).__get__(self._module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._method)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._method, name)
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[list[Any]]]:
+        return itemgetter(0), ([self._method],)
+
+
+def _has_method(module: nn.Module, name: str) -> bool:
+    if name in vars(module):
+        return callable(vars(module)[name])
+    return inspect.isfunction(inspect.getattr_static(type(module), name, None))
