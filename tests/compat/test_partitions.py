@@ -1,5 +1,6 @@
 """The `safe_get_local` and `safe_set_local` calls, and the update of many gradients."""
 
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
-from anyzero import utils
+from anyzero import comm, utils
 from anyzero.errors import AnyzeroError, CommunicationError
 from tests.support.models import tokens_for
 from tests.support.parity import Recipe, adamw, weights_of
@@ -112,6 +113,26 @@ def bad_calls_raise_on_every_rank_and_change_nothing():
     with pytest.raises(CommunicationError, match=r"safe_get_local_grad\(embed\.weight\)"):
         engine.step() if dist.get_rank() else utils.safe_get_local_grad(weight)
     CLOSE(weights_of(engine), before, rtol=0, atol=0)
+
+
+def call_alone():
+    engine, rank = RECIPE.new_engine(3), dist.get_rank()
+    weight, bias = engine.embed.weight, engine.head.bias
+    with pytest.raises(CommunicationError, match=r"embed\.weight.*head\.bias.*Every rank must"):
+        utils.safe_get_local_fp32_param(bias if rank else weight)
+    time.sleep(1.5 * rank)  # a rank that is only late is waited for
+    part = utils.safe_get_local_fp32_param(weight)
+    for wait in (dist.barrier, comm.barrier):
+        if rank == 0:
+            with pytest.raises(CommunicationError, match=r"rank 1 waits in.*Every rank must"):
+                utils.safe_set_local_fp32_param(weight, part + 1)
+        wait()
+    assert torch.equal(utils.safe_get_local_fp32_param(weight), part)
+
+
+@pytest.mark.parametrize("setup", ["shm", "gloo"])
+def test_a_call_that_the_other_ranks_do_not_make_raises_soon(setup):
+    run_on(setup, 2, call_alone, timeout=25)
 
 
 @pytest.mark.parametrize(("setup", "ranks"), [("shm", 3), ("sim", 2)])

@@ -63,7 +63,7 @@ def _get(
     owner = _owner(call, param)
     if not owner.flat.trainable:
         return None
-    owner.transport.meet(f"{call}({owner.name})")  # so that a rank that is alone hears this name
+    _meet(call, owner)
     if (whole := get_full(param)) is None:
         return None
     length, rank = _length_of_part(owner), owner.flat.group.ranks.rank
@@ -75,10 +75,10 @@ def _joined(call: str, param: torch.Tensor, value: torch.Tensor) -> torch.Tensor
     """The whole tensor that the ranks' parts make. Collective."""
     owner = _owner(call, param)
     transport, ranks, length = owner.transport, owner.flat.group.ranks, _length_of_part(owner)
-    with transport.together(f"{call}({owner.name})"):
-        for rank, (given, wanted) in enumerate(
-            transport.coordinator.exchange([value.numel(), length])
-        ):
+    with transport.agreement.reporting(call):
+        _meet(call, owner)
+        lengths = transport.coordinator.exchange([value.numel(), length])
+        for rank, (given, wanted) in enumerate(lengths):
             if given != wanted:
                 raise ValueError(
                     f"Rank {rank}'s part of {owner.name} has {wanted} elements, but its value has "
@@ -95,6 +95,11 @@ def _owner(call: str, param: torch.Tensor) -> ShardedParam:
     if (owner := sharded_param_of(param)) is None:
         raise AnyzeroError(f"{call} needs a parameter that an engine has. Call initialize first.")
     return owner
+
+
+def _meet(call: str, owner: ShardedParam) -> None:
+    """DeepSpeed's calls need no other rank, so a script may make one on a single rank."""
+    owner.transport.meet(f"{call}({owner.name})", gives_up=True)
 
 
 def _length_of_part(owner: ShardedParam) -> int:

@@ -69,18 +69,18 @@ class Transport:
             if self.agreement.broken_by:
                 self.close()
 
-    def agree(self, kind: RequestKind, about: str) -> None:
+    def agree(self, kind: RequestKind, about: str, *, gives_up: bool = False) -> None:
         """As `Agreement.meet`."""
         try:
             with self._waiting(f"meet at {about}"):
-                self.agreement.meet(Request(kind, about))
+                self.agreement.meet(Request(kind, about, gives_up=gives_up))
         finally:
             if self.agreement.broken_by:
                 self.close()
 
-    def meet(self, call: str) -> None:
+    def meet(self, call: str, *, gives_up: bool = False) -> None:
         """Wait until every rank is in this call. Ranks in different ones all raise, naming both."""
-        self.agree(RequestKind.CALL, call)
+        self.agree(RequestKind.CALL, call, gives_up=gives_up)
         if self.agreement.waits_for_ranks or self.mesh.size == 1:
             return
         # A rank that is in a collective instead never comes to the coordinator. A library that

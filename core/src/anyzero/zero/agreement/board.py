@@ -106,6 +106,7 @@ class Board:
             self._next_roll_call = time.monotonic() + pause
             self._close_schedule(reports)
             self._release_those_awaited(reports)
+            self._refuse_those_awaited(reports)
             self._go_on()
 
     def fail(self, rank: int, error: str) -> None:
@@ -206,6 +207,17 @@ class Board:
                     self._released.add((rank, post.kind))
                     self._answer([rank], Reply.GO_ALONE)
 
+    def _refuse_those_awaited(self, reports: dict[int, Report]) -> None:
+        absent = self._missing()
+        for rank, post in self._waiting_at_roll_call.items() if absent else ():
+            is_waiting = post.gives_up and self._posts.get(rank) is post
+            if is_waiting and all(_is_stuck(reports[other], reports[rank]) for other in absent):
+                self._refuse(
+                    rank,
+                    f"rank {absent[0]} waits in a collective of the script's. Every rank must "
+                    "make this call, for the same parameters in the same order",
+                )
+
     def _refuse_those_waiting_in_vain(self) -> None:
         absent = sorted((self._raised.keys() | self._finished) - self._posts.keys())
         for rank, post in list(self._posts.items()) if absent else ():
@@ -246,6 +258,12 @@ def _waiting_for(awaited: Report, absent: dict[int, Report]) -> list[int]:
     # While any rank is merely late, those that sit in a call may be waiting for that one.
     is_none_late = all(rank in sure or each.is_in_call for rank, each in absent.items())
     return list(absent if is_none_late else sure)
+
+
+def _is_stuck(absent: Report, awaited: Report) -> bool:
+    """An error cannot be taken back, so it needs two of the signs that a rank is blocked."""
+    has_gone_on = is_ahead(absent.collectives, awaited.collectives)
+    return has_gone_on + absent.is_in_call + absent.is_stalled >= 2
 
 
 def _named(ranks: Iterable[int]) -> str:

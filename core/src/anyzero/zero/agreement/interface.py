@@ -30,6 +30,8 @@ class Request(NamedTuple):
     order: int = 0
     """Lower for a rank that is further behind, so that serving it lets it catch up."""
     may_go_alone: bool = False
+    gives_up: bool = False
+    """Whether a meeting is to fail once the absent ranks are seen waiting elsewhere."""
 
 
 class Subject(Protocol):

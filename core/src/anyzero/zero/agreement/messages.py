@@ -60,6 +60,7 @@ class Post(NamedTuple):
     """The digest of the schedule that the rank expects to follow from here, or 0."""
     was_alone: bool
     """The rank's last request went alone, so the others are probably still blocked."""
+    gives_up: bool = False
 
     @property
     def is_urgent(self) -> bool:
