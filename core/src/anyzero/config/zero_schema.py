@@ -92,6 +92,8 @@ class Zero(Section):
     """Elements gathered ahead: one unit to a quarter of the model. The backend has the default."""
     keep_gathered_bytes: Amount = 0
     """At stage 3, this much of the weights stays gathered until the step. It is anyzero's own."""
+    generation_gathered_bytes: Amount | None = None
+    """At stage 3, the most that `generate` has gathered at once. By default, what memory allows."""
     reduce_bucket_size: Amount = 5e8
     """The most elements in a bucket of resident gradients. Unless it is given, the backend's."""
     overlap_comm: bool | None = None

@@ -17,9 +17,10 @@ from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero import owners
 from anyzero.zero.agreement.interface import RequestKind
 from anyzero.zero.changes import ParameterChanges
-from anyzero.zero.gather.call_wrapper import wrap_calls
+from anyzero.zero.gather.call_wrapper import CallWrapper, wrap_calls
 from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.gather.prefetcher import Prefetcher
+from anyzero.zero.generation.wrapper import GenerateWrapper, wrap_generation
 from anyzero.zero.handover import hand_over, shard_alone
 from anyzero.zero.model_buffers import ModelBuffers
 from anyzero.zero.offload.state_offloader import State, StateOffloader
@@ -299,7 +300,10 @@ class ShardedModel:
         prefetcher = Prefetcher(list(dict.fromkeys(self._units.values())), self.policy, transport)
         self.gatherer = Gatherer(needs, prefetcher, is_trained=bool(gradients))
         # The model needs all of this to run, so it keeps it, even once the engine is gone.
-        self._wrappers = wrap_calls(needs, self.gatherer, self.before_forward)
+        self._wrappers: list[CallWrapper | GenerateWrapper] = [
+            *wrap_calls(needs, self.gatherer, self.before_forward),
+            *wrap_generation(model, self._units, self.gatherer, context),
+        ]
         untrained = [p for flat in self._units if not flat.trainable for p in flat.parameters]
         untrained = [parameter for parameter in untrained if parameter.requires_grad]
         optimizer = self._optimizer() if self._optimizer else None

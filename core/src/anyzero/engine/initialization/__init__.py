@@ -55,6 +55,7 @@ from anyzero.zero.model import ShardedModel
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint
 from anyzero.zero.plan.policy import Policy
+from anyzero.zero.plan.residency import check_generation_budget
 from anyzero.zero.redirects import redirect_modules, separate_state_for_writers
 from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 from anyzero.zero.transport import Transport
@@ -151,6 +152,7 @@ def initialize(
     with coordinator.failing_together():
         move_own_state(model, device)
     blueprint = Blueprint(model, trainable, policy, specs)
+    check_generation_budget(blueprint)
     tiers = claim_tiers(blueprint, kernels, coordinator, accelerator)
 
     activations._apply_config(settings.activation_checkpointing)
