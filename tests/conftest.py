@@ -21,6 +21,7 @@ SLOW = (
     "tests/checkpoint/test_neighbours.py",
     "tests/checkpoint/test_pretrained.py",
     "tests/cli/",
+    "tests/compat/test_partitions.py",
     "tests/conformance/",
     "tests/inference/test_transformers.py",
     "tests/inference/test_zero_inference.py",
