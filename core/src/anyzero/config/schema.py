@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, ValidationInfo, field_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+)
 
 from anyzero.config.section import (
     Amount,
@@ -21,6 +28,8 @@ from anyzero.config.section import (
     SectionHint,
     SwitchHint,
     check_path,
+    has_any_on,
+    is_present,
     says_enabled,
     switched_on,
 )
@@ -40,6 +49,23 @@ def _anything_enabled(section: Any) -> bool:
     return isinstance(section, Mapping) and (
         says_enabled(section) or any(map(_anything_enabled, section.values()))
     )
+
+
+_IN_ANY_CASE = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
+
+
+def _has_stages(pipeline: Any) -> bool:
+    stages = (pipeline or {}).get("stages")
+    return isinstance(stages, int) and stages > 1
+
+
+_Keys = dict[str, Any] | None
+_BACKGROUND = "Set checkpoint.background to save while training goes on."
+_DEEPCOMPILE = HintMark(
+    "DeepCompile",
+    has_any_on("deepcompile", "passes", "autoep_non_moe"),
+    "engine.compile() runs torch.compile on each block.",
+)
 
 
 class Bf16(Section):
@@ -112,7 +138,7 @@ class ActivationCheckpointing(Section):
     contiguous_memory_optimization: SwitchHint = None
     number_checkpoints: AmountHint = None
     partition_activations: SwitchHint = None
-    profile: SwitchHint = None
+    profile: Annotated[bool | None, HintMark("timing each checkpoint")] = None
     synchronize_checkpoint_boundary: SwitchHint = None
 
 
@@ -125,12 +151,29 @@ class CheckpointSettings(Section):
     """After a save, remove this model's checkpoints in that folder but for the newest so many."""
     background: bool = False
     """Copy the state to host memory, and write it while training goes on."""
+    tag_validation: Annotated[Literal["warn", "ignore", "fail"], _IN_ANY_CASE] = "warn"
+    """If the ranks give a save different tags: take rank 0's and say so, just take it, or raise."""
 
     checkpoint_serialization: SwitchHint = None
     load_universal: SwitchHint = None
     parallel_write: SectionHint = None
-    tag_validation: AnyHint = None
-    writer: SectionHint = None
+    writer: Annotated[_Keys, HintMark("the FastPersist writer", is_present, _BACKGROUND)] = None
+
+
+class HybridEngine(Section):
+    """The `hybrid_engine` section. At stage 3, `generate` gathers once even without it."""
+
+    enabled: bool = False
+    """Make the keys below take effect."""
+    pin_parameters: bool = True
+    """`false` gathers for every token, unless `generation_gathered_bytes` is given."""
+    release_inference_cache: bool = False
+    """Give the allocator's unused memory back to the device after each `generate` at stage 3."""
+    enable_cuda_graph: AnyHint = None
+    enable_graph_capture: AnyHint = None
+    inference_tp_size: AnyHint = None
+    max_out_tokens: AnyHint = None
+    tp_gather_partition_size: AnyHint = None
 
 
 class FileMonitor(Section):
@@ -168,6 +211,29 @@ class Wandb(Section):
     """The run's group."""
     team: str | None = None
     """The run's entity."""
+
+
+class Comet(Section):
+    """The `comet` section. What it leaves out, Comet takes from its own settings."""
+
+    enabled: bool = False
+    """Send the steps' figures to Comet."""
+    samples_log_interval: Index = 100
+    """How many samples pass before a figure is sent again."""
+    api_key: SecretStr | None = None
+    """The account's key."""
+    workspace: str | None = None
+    """The experiment's workspace."""
+    project: str | None = None
+    """The experiment's project."""
+    experiment_name: str | None = None
+    """The experiment's name."""
+    experiment_key: str | None = None
+    """The key of an experiment to go on with, or for the new one."""
+    mode: str | None = None
+    """`get`, `create` or `get_or_create`."""
+    online: bool | None = None
+    """`false` keeps the figures in a local file."""
 
 
 class FlopsProfiler(Section):
@@ -222,6 +288,10 @@ class Config(Section):
     """The samples in one forward pass on one rank."""
     gradient_accumulation_steps: Count | None = None
     """The micro-batches in one step."""
+    managed_gradient_accumulation: bool = True
+    """Switch it off to have every `step` update the weights, after any number of `backward`."""
+    gradient_allreduce_op: Annotated[Literal["mean", "sum"], _IN_ANY_CASE] = "mean"
+    """Whether the ranks' gradients are averaged or added up."""
     gradient_clipping: Amount = 1.0
     """The largest norm of the whole gradient. 0 turns clipping off."""
     optimizer: Named = Named()
@@ -237,6 +307,7 @@ class Config(Section):
     scheduler: Named = Named()
     activation_checkpointing: ActivationCheckpointing = ActivationCheckpointing()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    hybrid_engine: HybridEngine = HybridEngine()
     broadcast_buffers: bool = False
     """Give every rank rank 0's buffers, such as a batch norm's statistics, after each step."""
     ranks_may_diverge: bool = True
@@ -249,6 +320,7 @@ class Config(Section):
     tensorboard: FileMonitor = FileMonitor()
     csv_monitor: FileMonitor = FileMonitor()
     wandb: Wandb = Wandb()
+    comet: Comet = Comet()
     flops_profiler: FlopsProfiler = FlopsProfiler()
     comms_logger: CommsLogging = CommsLogging()
 
@@ -256,12 +328,6 @@ class Config(Section):
         bool,
         NotBuiltMark("deterministic kernels (call torch.use_deterministic_algorithms instead)"),
     ] = False
-    gradient_allreduce_op: Annotated[
-        Literal["mean", "sum"], NotBuiltMark("summing gradients over ranks", lambda op: op == "sum")
-    ] = "mean"
-    managed_gradient_accumulation: Annotated[
-        bool, NotBuiltMark("accumulation that the caller manages", lambda managed: not managed)
-    ] = True
     sequence_parallel_size: Annotated[
         int, NotBuiltMark("sequence parallelism", lambda n: n > 1)
     ] = 1
@@ -269,7 +335,12 @@ class Config(Section):
     expert_parallel: Annotated[Any, _missing("expert parallelism")] = None
     amp: Annotated[Any, _missing("apex amp")] = None
     curriculum_learning: Annotated[Any, _missing("curriculum learning")] = None
-    data_efficiency: Annotated[Any, _missing("data efficiency")] = None
+    data_efficiency: Annotated[
+        Any,
+        _missing("data efficiency"),
+        # DeepSpeed runs a part that is switched on, even if the section is not.
+        HintMark("data efficiency", _anything_enabled),
+    ] = None
     elasticity: Annotated[Any, _missing("elastic batch sizes")] = None
     progressive_layer_drop: Annotated[Any, _missing("progressive layer drop")] = None
     quantization: Annotated[Any, NotBuiltMark("quantised matrix products", _anything_enabled)] = (
@@ -280,27 +351,26 @@ class Config(Section):
     sparse_attention: Annotated[Any, NotBuiltMark("sparse attention")] = None
     weight_quantization: Annotated[Any, NotBuiltMark("weight quantisation")] = None
 
-    aio: SectionHint = None
+    aio: Annotated[_Keys, HintMark("GPUDirect Storage", has_any_on("use_gds"))] = None
     allgather_size: AmountHint = None
-    autotuning: SectionHint = None
-    comet: Annotated[Any, HintMark("the Comet monitor")] = None
-    compile: SectionHint = None
+    autotuning: Annotated[_Keys, HintMark("autotuning", instead="Try `anyzero plan`.")] = None
+    compile: Annotated[_Keys, _DEEPCOMPILE] = None
     data_parallel_size: AmountHint = None
-    datastates: Annotated[Any, HintMark("the DataStates checkpoint engine")] = None
+    datastates: Annotated[Any, HintMark("DataStates", instead=_BACKGROUND)] = None
+    datastates_ckpt: Annotated[Any, HintMark("DataStates", is_present, _BACKGROUND)] = None
     disable_allgather: SwitchHint = None
-    disable_python_gc: SwitchHint = None
-    dump_state: SwitchHint = None
-    eigenvalue: SectionHint = None
+    disable_python_gc: Annotated[bool | None, HintMark("managing garbage collection")] = None
+    dump_state: Annotated[bool | None, HintMark("printing the engine's state")] = None
+    eigenvalue: Annotated[_Keys, HintMark("measuring eigenvalues")] = None
     gradient_predivide_factor: AmountHint = None
-    graph_harvesting: SwitchHint = None
-    hybrid_engine: SectionHint = None
+    graph_harvesting: Annotated[bool | None, HintMark("graph harvesting")] = None
     log_level: AnyHint = None
-    memory_breakdown: SwitchHint = None
-    nebula: Annotated[Any, HintMark("the Nebula checkpoint service")] = None
-    pipeline: SectionHint = None
+    memory_breakdown: Annotated[bool | None, HintMark("logging each phase's memory")] = None
+    nebula: Annotated[Any, HintMark("Nebula", instead=_BACKGROUND)] = None
+    pipeline: Annotated[_Keys, HintMark("pipeline parallelism", _has_stages)] = None
     prescale_gradients: SwitchHint = None
     seq_parallel_communication_data_type: AnyHint = None
-    sparse_gradients: SwitchHint = None
+    sparse_gradients: Annotated[bool | None, HintMark("sending gradients sparsely")] = None
     timers: SectionHint = None
     use_data_before_expert_parallelism: SwitchHint = None
     vocabulary_size: AmountHint = None
