@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import anyzero
 from anyzero.errors import AnyzeroError
+from tests.cli.commands import invoke
 from tests.sim.support import on_sim_ranks, synchronisations_in
 from tests.support.models import tokens_for
 from tests.support.parity import Recipe, run_steps
@@ -121,6 +122,37 @@ def test_time_lost_to_a_late_rank_counts_as_waiting(run):
     }
     assert spent["forward"] > 0
     assert 1000 * DELAY / 4 < spent.pop("collectives") < sum(spent.values())
+
+
+def train_with_comet():
+    sys.modules["comet_ml"] = comet = mock.Mock()
+    section = {"enabled": True, "project": "p", "api_key": "secret", "experiment_name": "first"}
+    engine = engine_with(comet=section | {"samples_log_interval": 24, "online": False})
+    run_steps(engine, range(4))
+    experiment = comet.start.return_value
+    sent = {call.kwargs["step"]: call.args[0] for call in experiment.log_metrics.call_args_list}
+    named = [call.args for call in experiment.set_name.call_args_list]
+
+    sys.modules["comet_ml"] = None
+    with mock.patch.object(logging.getLogger("anyzero"), "warning") as warning:
+        run_steps(engine_with(comet=section), [0])
+    return [call.kwargs for call in comet.start.call_args_list], named, sent, str(warning.call_args)
+
+
+def test_comet_gets_rank_0s_figures_once_an_interval_and_training_goes_on_without_it():
+    (started, named, sent, warning), second = run_ranks(2, train_with_comet)
+    unset = dict.fromkeys(["workspace", "experiment_key", "mode"])
+    assert started == [{"api_key": "secret", "project": "p", "online": False, **unset}]
+    assert named == [("first",)]
+    assert {step: events["Train/Samples/lr"] for step, events in sent.items()} == {12: 0.1, 36: 0.1}
+    assert "pip install comet_ml" in warning
+    assert second == ([], [], {}, "None")
+
+
+def test_comets_key_is_not_shown(tmp_path):
+    (tmp_path / "config.json").write_text('{"comet": {"enabled": true, "api_key": "secret"}}')
+    output = invoke("config", "check", tmp_path / "config.json").output
+    assert "comet.api_key" in output and "secret" not in output
 
 
 def refusals(folder):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from anyzero.config import Config
-from anyzero.config.schema import Wandb
+from anyzero.config.schema import Comet, Wandb
 from anyzero.engine.monitor.log import logger
 
 
@@ -24,7 +24,7 @@ class _Writer(Protocol):
 class _CsvWriter:
     """A writer of one CSV file for each event.
 
-    No cell holds a user's text, so none can become a formula.
+    No cell holds text from the config, so none can become a formula.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -74,11 +74,49 @@ class _WandbWriter:
     def close(self) -> None: ...
 
 
+class _CometWriter:
+    """A writer to Comet, which sends an event again only after enough samples.
+
+    As with Weights & Biases, it does not end the experiment.
+    """
+
+    def __init__(self, section: Comet) -> None:
+        try:
+            comet = import_module("comet_ml")
+        except ImportError as error:
+            raise ImportError(f"{error}. Run `pip install comet_ml`.") from error
+        self._experiment = comet.start(
+            api_key=section.api_key.get_secret_value() if section.api_key else None,
+            workspace=section.workspace,
+            project=section.project,
+            experiment_key=section.experiment_key,
+            mode=section.mode,
+            online=section.online,
+        )
+        if section.experiment_name:
+            self._experiment.set_name(section.experiment_name)
+        self._interval = section.samples_log_interval
+        self._last_sent: dict[str, int] = {}
+
+    def write(self, events: Mapping[str, float], samples: int) -> None:
+        if due := {name: value for name, value in events.items() if self._is_due(name, samples)}:
+            self._experiment.log_metrics(due, step=samples)
+            self._last_sent |= dict.fromkeys(due, samples)
+
+    def close(self) -> None: ...
+
+    def _is_due(self, name: str, samples: int) -> bool:
+        # The count goes back when a checkpoint is loaded.
+        last = self._last_sent.get(name)
+        return last is None or not 0 <= samples - last < self._interval
+
+
 class Writers:
     """The monitors that are switched on. One that fails is dropped, and training goes on."""
 
     def __init__(self, config: Config) -> None:
         openers: dict[str, Callable[[], _Writer]] = {
+            "comet": partial(_CometWriter, config.comet),
             "csv_monitor": lambda: _CsvWriter(config.csv_monitor.folder),
             "tensorboard": lambda: _TensorBoardWriter(config.tensorboard.folder),
             "wandb": partial(_WandbWriter, config.wandb),
