@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from anyzero.compat import importer, paths
+from anyzero.compat import importer, members, paths
 from anyzero.compat.strategies import OnAnyBackend
 from anyzero.engine.footprint import Footprint
 from anyzero.optim.optimizer import ShardedOptimizer
@@ -30,6 +30,9 @@ def under_anyzero():
             if name.endswith("Strategy"):
                 yield f"{module}.{name}.__init__", signature(OnAnyBackend.__init__)
     yield from _members("engine.optimizer", ShardedOptimizer)
+    yield from _adapted("engine", members.EngineMembers)
+    yield from ((f"engine.{name}", "def(self)") for name in [*members.GETTERS, *members.NEVER_ON])
+    yield from _adapted("engine.optimizer", members.OptimizerMembers)
     yield from _members("engine.footprint()", Footprint)
     mark(parameter := torch.empty(0), parameter.shape, ranks=1)
     yield from ((f"parameter.{name}", "attribute") for name in vars(parameter))
@@ -39,15 +42,20 @@ def under_deepspeed():
     first_names = {id(ShardedOptimizer): "the class of engine.optimizer"}
     for path in sorted(paths.EXPORTS, key=lambda path: (path.count("."), path)):
         module, homes = _deepspeed(path), paths.EXPORTS[path]
-        if list(homes.values()) == ["*"]:
-            yield f"{module}.*", f"anyzero.{next(iter(homes))}.*"
-            continue
-        for short in importer.look_up(module, "__all__"):
+        shorts = importer.look_up(module, "__all__")
+        home, listed = next(iter(homes.items()))
+        if listed == "*" and f"anyzero.{home}" in MODULES:
+            yield f"{module}.*", f"anyzero.{home}.*"
+            shorts = [short for short in shorts if f"anyzero.{home}.{short}" not in _exported()]
+        for short in shorts:
             name = f"{module}.{short}"
             if short.endswith("Builder"):  # looking one up would select an accelerator
                 yield name, "the accelerator's builder"
                 continue
             value = importer.look_up(module, short)
+            if is_plain(value):  # two constants that are equal are not one
+                yield name, "text" if short == "version" else spelled(value)
+                continue
             first = first_names.setdefault(id(value), _home_of(value) or name)
             yield from _described(name, value) if first == name else [(name, first)]
     for path, other in paths.SAME_AS.items():
@@ -55,6 +63,10 @@ def under_deepspeed():
     for path, reasons in paths.NOT_BUILT.items():
         for short in " ".join(reasons.values()).split():
             yield f"{_deepspeed(path)}.{short}", "not built"
+
+
+def _adapted(name, adapter):
+    return [(n, what) for n, what in _members(name, adapter) if not n.endswith(".__init__")]
 
 
 def _deepspeed(path):

@@ -6,6 +6,9 @@ A path in them becomes one of three things:
 - a module that has a file of its own, and gains the table's names;
 - an empty module that looks each name up when it is asked for, so importing it loads nothing.
 
+In the same way, the engine's and the optimizer's classes gain DeepSpeed's other members as they are
+imported. So neither has to know of this package.
+
 Every import under `anyzero` passes through here, so this imports nothing at the top but the tables.
 """
 
@@ -19,8 +22,15 @@ from typing import Any, NoReturn
 
 from anyzero.compat.moved import MOVED
 from anyzero.compat.paths import EXPORTS, NOT_BUILT, SAME_AS
+from anyzero.compat.version import git_branch, git_hash, version
 
-VERSION = "0.20.3+anyzero"
+VERSION = version
+
+# Module: its class, and the function of `members` that answers for the names that the class lacks.
+_ADAPTED = {
+    "anyzero.engine.engine": ("Engine", "of_engine"),
+    "anyzero.optim.optimizer": ("ShardedOptimizer", "of_optimizer"),
+}
 
 
 def find_under_anyzero(name: str, search_path: Any) -> ModuleSpec | None:
@@ -29,7 +39,7 @@ def find_under_anyzero(name: str, search_path: Any) -> ModuleSpec | None:
         is_package = target.submodule_search_locations is not None
         loader: Any = _AliasLoader(target)
         return ModuleSpec(name, loader, origin=target.origin, is_package=is_package)
-    if not _has_table_names(name):
+    if name not in _ADAPTED and not _has_table_names(name):
         return None
     spec = PathFinder.find_spec(name, search_path)
     if spec is None or spec.origin is None:  # a folder with no __init__.py is only a leftover
@@ -43,7 +53,7 @@ def become_deepspeed(package: ModuleType) -> None:
     sys.meta_path.insert(0, _DeepSpeedFinder(package.__name__))
     _TableLoader().exec_module(package)
     major, minor, patch = map(int, VERSION.partition("+")[0].split("."))
-    vars(package).update(__version__=VERSION, version=VERSION)
+    vars(package).update(__version__=VERSION, __git_hash__=git_hash, __git_branch__=git_branch)
     vars(package).update(__version_major__=major, __version_minor__=minor, __version_patch__=patch)
 
 
@@ -105,6 +115,8 @@ class _ExtendingLoader:
         module.__loader__ = self._spec.loader = self._file_loader
         self._file_loader.exec_module(module)
         _add_table_names(module, module.__name__)
+        if adapted := _ADAPTED.get(module.__name__):
+            _add_members(getattr(module, adapted[0]), adapted[1])
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file_loader, name)
@@ -136,6 +148,21 @@ def _add_table_names(module: ModuleType, name: str) -> None:
         vars(module).setdefault("__getattr__", partial(look_up_missing, name))
 
 
+def _add_members(kind: Any, adapter: str) -> None:
+    """The class's own `__getattr__` goes first, so a model's attribute is never hidden."""
+    own = getattr(kind, "__getattr__", object.__getattribute__)
+
+    def __getattr__(self: object, name: str) -> Any:
+        try:
+            return own(self, name)
+        except AttributeError:
+            if name.startswith("__"):
+                raise
+            return getattr(import_module("anyzero.compat.members"), adapter)(self, name)
+
+    kind.__getattr__ = __getattr__
+
+
 def look_up_missing(module: str, name: str) -> Any:
     """The `__getattr__` of a module that has a file, and so has its own `__all__` or none."""
     if name.startswith("__"):
@@ -162,7 +189,7 @@ def look_up(module: str, name: str) -> Any:
 
 def names_in(module: str) -> list[str]:
     path = _path_of(module)
-    return sorted({*_old_names(module), *_exported(path), *_children(path)})
+    return sorted({*_old_names(module), *_exported(path), *_not_built(path), *_children(path)})
 
 
 def _path_of(module: str) -> str:

@@ -30,6 +30,21 @@ class StepReport:
     loss_scale: float
 
 
+class Pace:
+    """How fast the steps come, by the host's clock. The first two only warm up."""
+
+    def __init__(self) -> None:
+        self._steps, self._start, self._end = -2, 0.0, 0.0
+
+    def note_step(self) -> None:
+        self._steps, self._end = self._steps + 1, perf_counter()
+        if not self._steps:
+            self._start = self._end
+
+    def steps_per_second(self) -> float | None:
+        return self._steps / (self._end - self._start) if self._steps > 0 else None
+
+
 class Monitor:
     """What prints an engine's progress, times it and writes it out, as the config asks."""
 
@@ -44,7 +59,8 @@ class Monitor:
         self._breakdown = reports and config.wall_clock_breakdown
         self._scales_loss = config.fp16.enabled
         self._accelerator, self._timer = transport.accelerator, PhaseTimer(transport)
-        self._writers = Writers(config) if reports else None
+        self.writers = Writers(config) if reports else None
+        self.pace = Pace()
         self._profiler = None
         if reports and config.flops_profiler.enabled:
             from anyzero.engine.monitor.flops import Profiler
@@ -65,23 +81,25 @@ class Monitor:
 
     def note_loss(self, loss: torch.Tensor, is_divided: bool = False) -> None:
         """One micro-batch's loss, unscaled. The caller may have divided it among micro-batches."""
-        if self._interval or self._writers:
+        if self._interval or self.writers:
             self._losses.append(loss.detach().float().mean())
             self._whole_losses += not is_divided
 
     def reports(self, steps: int) -> bool:
         """Whether `note_step` reads the figures of the update that brings the count to `steps`."""
         prints = self._interval and steps % self._interval == 0
-        return bool(prints or self._writers or self._breakdown or self._profiler)
+        return bool(prints or self.writers or self._breakdown or self._profiler)
 
     def pass_over_step(self) -> None:
         """In place of `note_step`, after an update that is not reported."""
+        self.pace.note_step()
         self._losses, self._whole_losses = [], 0
 
     def note_step(self, report: StepReport) -> None:
         """After each update, applied or skipped."""
+        self.pace.note_step()
         prints = self._interval and report.steps % self._interval == 0
-        figures = self._figures(report) if prints or self._writers else {}
+        figures = self._figures(report) if prints or self.writers else {}
         self._losses, self._whole_losses = [], 0
         if prints:
             self._print(report, figures)
@@ -94,14 +112,14 @@ class Monitor:
                     logger.info(message, report.steps, times.describe())
             if self._profiler:
                 self._profiler.note_step(report.steps, sum(times.spent.values()))
-        if self._writers:
+        if self.writers:
             events = {f"Train/Samples/{name}": value for name, value in figures.items()}
-            self._writers.write(events, report.samples)
+            self.writers.write(events, report.samples)
 
     def close(self) -> None:
         """The engine is being destroyed."""
-        if self._writers:
-            self._writers.close()
+        if self.writers:
+            self.writers.close()
 
     @contextmanager
     def _measuring(self, name: str) -> Iterator[None]:

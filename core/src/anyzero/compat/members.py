@@ -1,0 +1,249 @@
+"""The members that DeepSpeed's engine and optimizer have, and ours have no need of.
+
+`importer` sends here each name that an engine, its model or its optimizer does not have.
+"""
+
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from anyzero.compat.configs import DeepSpeedConfig
+from anyzero.compat.monitors import MonitorMaster, ThroughputTimer
+from anyzero.engine.engine import Engine
+from anyzero.optim.optimizer import ShardedOptimizer
+from anyzero.zero.plan.precision import low_precision
+
+
+def _getters(names: str, prefix: str = "", section: str = "") -> dict[str, str]:
+    return {prefix + name: section + name for name in names.split()}
+
+
+# Each of the engine's methods that only reads the config, and where DeepSpeedConfig has its value.
+GETTERS = {
+    **_getters(
+        "dataloader_drop_last dump_state gradient_predivide_factor load_universal_checkpoint "
+        "log_level managed_gradient_accumulation memory_breakdown optimizer_params scheduler_name "
+        "scheduler_params steps_per_print torch_autocast_dtype torch_autocast_enabled "
+        "use_node_local_storage wall_clock_breakdown zero_allow_untested_optimizer "
+        "zero_force_ds_cpu_optimizer"
+    ),
+    **_getters(
+        "allgather_bucket_size allgather_partitions contiguous_gradients elastic_checkpoint "
+        "ignore_unused_parameters legacy_stage1 load_from_fp32_weights max_live_parameters "
+        "max_reuse_distance model_persistence_threshold module_granularity_threshold "
+        "offload_optimizer offload_param overlap_comm param_persistence_threshold "
+        "prefetch_bucket_size reduce_bucket_size reduce_scatter round_robin_gradients "
+        "sub_group_size",
+        prefix="zero_",
+        section="zero_config.",
+    ),
+    **_getters(
+        "zero_hpz_partition_size zero_quantized_gradients zero_quantized_nontrainable_weights "
+        "zero_quantized_weights",
+        section="zero_config.",
+    ),
+    **_getters(
+        "detailed enabled module_depth output_file profile_step top_modules",
+        prefix="flops_profiler_",
+        section="flops_profiler_config.",
+    ),
+    "fp16_auto_cast": "float16_config.auto_cast",
+    "loss_scale": "float16_config.loss_scale",
+}
+
+# The methods that ask whether a system is running which anyzero does not have.
+NEVER_ON = (
+    "amp_enabled autotuning_enabled curriculum_learning_enabled data_efficiency_enabled "
+    "data_sampling_enabled elasticity_enabled is_deepcompile_active is_deepcompile_enabled "
+    "pld_enabled random_ltd_enabled"
+).split()
+
+# Members that are not built, under what to do instead. Any other name gets a general message.
+_ENGINE_LACKS = {
+    "DeepCompile is not built. engine.compile() runs torch.compile on each block.": (
+        "get_compile_time register_compile_pass"
+    ),
+    "Curriculum learning is not built. Change each batch in a collate_fn.": (
+        "set_custom_curriculum_learning_schedule set_data_post_process_func"
+    ),
+    "Keep the loader that initialize returns, or make a DataLoader.": (
+        "deepspeed_io training_dataloader"
+    ),
+    "Pipeline parallelism is not built. Call forward, backward and step.": "eval_batch train_batch",
+    'Switch on "wall_clock_breakdown" in the config.': "get_wall_clock_timers timers",
+}
+_OPTIMIZER_LACKS = {
+    "Read and write state with the safe_get and safe_set calls of anyzero.utils.": (
+        "averaged_gradients bit16_groups fp16_groups fp32_partitioned_groups_flat "
+        "single_partition_of_fp32_groups"
+    ),
+    "DeepSpeed's own quantisation is not built. Use bitsandbytes.": "quantize_nontrainable_params",
+    "Call engine.backward.": "backward",
+}
+
+
+class EngineMembers:
+    """DeepSpeed's other members of an engine. One is made for each look-up."""
+
+    has_moe_layers = pipeline_parallelism = False
+    mpu = None
+    sparse_tensor_module_names = frozenset[str]()
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._policy = engine, engine._sharded.policy
+
+    @property
+    def _config(self) -> DeepSpeedConfig:
+        engine = self._engine
+        return DeepSpeedConfig._of(engine.config, engine._settings, engine._batch_sizes)
+
+    # ---- Watching a run --------------------------------------------------------------------------
+
+    @property
+    def monitor(self) -> MonitorMaster:
+        enabled = self._config.monitor_config.enabled
+        return MonitorMaster._sharing(self._engine._monitor.writers, enabled)
+
+    @property
+    def tput_timer(self) -> ThroughputTimer:
+        engine = self._engine
+        timer = ThroughputTimer(engine._monitor.pace, engine.train_batch_size())
+        vars(engine)["tput_timer"] = timer  # it counts epochs, so there must be only one
+        return timer
+
+    # ---- Ranks -----------------------------------------------------------------------------------
+
+    @property
+    def data_parallel_group(self) -> Any:
+        if self.mp_world_size > 1:  # ours are private, and to make one would need every rank
+            raise AttributeError(
+                "An engine on a mesh has no data_parallel_group. Use your DeviceMesh's get_group."
+            )
+        return self._engine._sharded.transport.mesh.everyone.process_group or dist.group.WORLD
+
+    @property
+    def mp_world_size(self) -> int:
+        return self._engine.world_size // self._engine.dp_world_size
+
+    def get_data_parallel_rank(self) -> int:
+        return self._engine.dp_rank
+
+    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
+        """There is nothing left to do: gradients are reduced before anything can use them."""
+
+    # ---- The optimizer ---------------------------------------------------------------------------
+
+    @property
+    def basic_optimizer(self) -> torch.optim.Optimizer | None:
+        return self._engine.optimizer.optimizer if self._engine.optimizer else None
+
+    def optimizer_name(self) -> str | None:
+        """The config's name for it in lower case, or the class's if the script passed another."""
+        if self.basic_optimizer is None:
+            return None
+        configured, own = self._config.optimizer_name, type(self.basic_optimizer).__name__
+        return configured if configured and configured in own.lower() else own
+
+    def get_mom(self) -> list[Any]:
+        groups = self._engine.optimizer.param_groups if self._engine.optimizer else []
+        return [group.get("betas", group.get("momentum", 0.0)) for group in groups]
+
+    # ---- Settings that take more than reading a key ----------------------------------------------
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self._policy.shards_gradients
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self._policy.shards_weights
+
+    def zero_cpu_offload(self) -> bool:
+        return self._policy.config.optimizer_offload.device == "cpu"
+
+    def zero_use_cpu_optimizer(self) -> bool:
+        return self._policy.config.optimizer_offload.enabled
+
+    def zero_nvme_offload_optimizer(self) -> bool:
+        return self._policy.config.optimizer_offload.device == "nvme"
+
+    def zero_partial_offload(self) -> float:
+        return self._policy.config.optimizer_offload.ratio
+
+    def dynamic_loss_scale(self) -> bool:
+        return not self._policy.config.fp16.loss_scale
+
+    def initial_dynamic_scale(self) -> float:
+        return 2.0**self._policy.config.fp16.initial_scale_power
+
+    def postscale_gradients(self) -> bool:
+        return not self._config.prescale_gradients
+
+    def autotp_size(self) -> int:
+        """DeepSpeed's value for a model that it has not split."""
+        return 0
+
+    def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
+        """The weights' dtype, and the one that gradients are added up in."""
+        weights = low_precision(self._policy.config) or torch.float32
+        return weights, self._policy.accumulation_dtype(weights)
+
+    @property
+    def communication_data_type(self) -> torch.dtype:
+        return self._policy.reduction_dtype(self.get_data_types()[0])
+
+
+class LossScale(NamedTuple):
+    """An optimizer's `loss_scaler`, as it is at this moment."""
+
+    cur_scale: float
+    loss_scale: float
+    dynamic: bool
+
+
+class OptimizerMembers:
+    """DeepSpeed's other members of an engine's optimizer. One is made for each look-up."""
+
+    def __init__(self, optimizer: ShardedOptimizer) -> None:
+        self._optimizer = optimizer
+
+    @property
+    def cur_scale(self) -> float:
+        return self._optimizer.loss_scale
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self._optimizer._scaler.is_dynamic
+
+    @property
+    def loss_scaler(self) -> LossScale:
+        return LossScale(self.cur_scale, self.cur_scale, self.dynamic_loss_scale)
+
+
+def of_engine(engine: Engine, name: str) -> Any:
+    if name in vars(EngineMembers):
+        return getattr(EngineMembers(engine), name)
+    if name in GETTERS:
+        return partial(_read, engine, GETTERS[name])
+    if name in NEVER_ON:
+        return lambda: False
+    general = "Nor has the model. If DeepSpeed's engine has it, it is not built."
+    raise _lacks("engine", name, _ENGINE_LACKS, general)
+
+
+def of_optimizer(optimizer: ShardedOptimizer, name: str) -> Any:
+    if name in vars(OptimizerMembers):
+        return getattr(OptimizerMembers(optimizer), name)
+    raise _lacks("optimizer", name, _OPTIMIZER_LACKS, "If DeepSpeed's has it, it is not built.")
+
+
+def _read(engine: Engine, path: str) -> Any:
+    return attrgetter(path)(EngineMembers(engine)._config)
+
+
+def _lacks(owner: str, name: str, known: dict[str, str], general: str) -> AttributeError:
+    for advice, names in known.items():
+        if name in names.split():
+            return AttributeError(f"anyzero has not built DeepSpeed's {owner}.{name}. {advice}")
+    return AttributeError(f"anyzero's {owner} has no attribute {name!r}. {general}")
