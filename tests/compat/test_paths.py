@@ -14,6 +14,8 @@ import anyzero
 from anyzero.compat.paths import EXPORTS, NOT_BUILT
 from anyzero.compat.standing_in import environment_for_commands, stand_in_here
 from anyzero.errors import AnyzeroError
+from tests.support.parity import Recipe
+from tests.support.ranks import run_alone
 
 # What transformers, accelerate, Lightning and peft reach for, and then what scripts do.
 NAMES = """
@@ -81,6 +83,7 @@ def test_the_engine_and_the_accelerator_are_anyzeros_own(deepspeed):
     assert deepspeed.DeepSpeedEngine is anyzero.Engine
     assert deepspeed.accelerator.get_accelerator is anyzero.get_accelerator
     assert deepspeed.runtime.zero.partition_parameters._orig_torch_arange is torch.arange
+    assert deepspeed.version == deepspeed.git_version_info.version == deepspeed.__version__
     assert {"initialize", "ops", "zero"} <= set(dir(deepspeed))
 
 
@@ -115,6 +118,33 @@ def test_what_is_not_built_imports_and_names_itself_when_used(deepspeed, path):
                 used(torch.nn.Linear(1, 1), dtype=torch.half)
 
 
+def test_every_name_that_docs_and_other_projects_use_is_there_or_says_why_not(deepspeed, shared):
+    rows = (shared / "reference" / "deepspeed-names.tsv").read_text().splitlines()[1:]
+    names = [row.split("\t")[0].partition(".") for row in rows]
+    absent = []
+    for name in [name for top, _, name in names if top == "deepspeed"]:
+        try:
+            by_attributes(deepspeed, name)
+        except AttributeError:
+            absent.append(name)
+        else:
+            assert by_attributes(anyzero, name) is not None
+    assert not absent
+    members = [name for top, _, name in names if top == "engine"]
+    for name, refusal in run_alone(refusals_of_an_engine, members).items():
+        assert f"has not built DeepSpeed's engine.{name}. " in refusal
+
+
+def refusals_of_an_engine(names):
+    engine, refusals = Recipe().new_engine(3), {}
+    for name in names:
+        try:
+            getattr(engine, name)
+        except AttributeError as error:
+            refusals[name] = str(error)
+    return refusals
+
+
 def test_the_refusals_name_the_feature(deepspeed):
     with pytest.raises(AnyzeroError, match="Pipeline parallelism"):
         deepspeed.PipelineModule(layers=[])
@@ -127,7 +157,7 @@ def test_the_refusals_name_the_feature(deepspeed):
 
 def test_an_unknown_name_is_missing_in_the_usual_ways(deepspeed):
     for top in (anyzero, deepspeed):
-        assert find_spec(f"{top.__name__}.autotuning") is None
+        assert find_spec(f"{top.__name__}.nebula") is None
         with pytest.raises(AttributeError, match=r"ZenFlowCPUAdam.*not built"):
             _ = top.ops.adam.ZenFlowCPUAdam
         with pytest.raises(ImportError, match="nothing"):

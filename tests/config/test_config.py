@@ -130,10 +130,11 @@ def test_hints_old_names_and_features_that_are_off_pass_in_silence():
         ({"gradient_cliping": 1}, "'gradient_cliping'.*Did you mean 'gradient_clipping'"),
         ({"offload_optimizer": {}}, "Did you mean 'zero_optimization.offload_optimizer'"),
         ({"zero_optimization": {"stag": 1}}, "Did you mean 'zero_optimization.stage'"),
-        ({"zero_optimization.stage": 1}, "'zero_optimization.stage', with each section as an"),
+        ({"zero_optimization.stage": 1}, 'Write "zero_optimization": {"stage": ...}.$'),
+        ({"optimizer": {"params.lr": 1}}, 'Write "params": {"lr": ...}.$'),
+        ({"zero_optimization.stag": 1}, "'zero_optimization.stage', with each section as an"),
         ({"bf16": {}, "bfloat16": {"enabled": True}}, "'bfloat16' is ignored.*given as 'bf16'"),
         ({"qqqq": 1}, "'qqqq' is ignored"),
-        ({"comet": {"enabled": True}}, "the Comet monitor is not built"),
     ],
 )
 def test_a_key_with_no_effect_draws_a_warning(document, expected):
@@ -152,11 +153,58 @@ def test_a_key_with_no_effect_draws_a_warning(document, expected):
         {"zero_optimization": {"zenflow": False, "zero_quantized_gradients": False}},
         {"comet": {"enabled": False}, "csv_monitor": {"job_name": "/unused"}},
         {"zero_optimization": {"zero_hpz_partition_size": 8, "mics_shard_size": 4}},
-        {"autotuning": {"enabled": True}, "aio": {"use_gds": True, "block_size": 0}},
+        {"autotuning": {"enabled": False}, "aio": {"use_gds": False, "block_size": 0}},
+        {"compile": {"deepcompile": False, "double_buffer": True}, "pipeline": {"stages": "auto"}},
+        {"checkpoint": {"writer": None, "load_universal": True}, "sparse_gradients": False},
+        {"data_efficiency": {"enabled": False, "data_routing": {"enabled": False}}},
     ],
 )
 def test_a_hint_or_a_feature_that_is_switched_off_is_never_refused(document):
     parse_config(document)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "system"),
+    [
+        ("activation_checkpointing.profile", True, "timing each checkpoint"),
+        ("aio", {"use_gds": True}, "GPUDirect Storage"),
+        ("autotuning", {"enabled": True}, "autotuning"),
+        ("checkpoint.writer", {"type": "fast"}, "the FastPersist writer"),
+        ("compile", {"deepcompile": True}, "DeepCompile"),
+        ("compile", {"passes": ["z3"]}, "DeepCompile"),
+        ("data_efficiency", {"data_routing": {"random_ltd": {"enabled": True}}}, "data efficiency"),
+        ("datastates_ckpt", {}, "DataStates"),
+        ("disable_python_gc", True, "managing garbage collection"),
+        ("dump_state", True, "printing the engine's state"),
+        ("eigenvalue", {"enabled": True}, "measuring eigenvalues"),
+        ("graph_harvesting", True, "graph harvesting"),
+        ("memory_breakdown", True, "logging each phase's memory"),
+        ("nebula", {"enabled": True}, "Nebula"),
+        ("pipeline", {"stages": 2}, "pipeline parallelism"),
+        ("sparse_gradients", True, "sending gradients sparsely"),
+        ("zero_optimization.enable_sanity_checks", True, "comparing ranks' inputs"),
+        ("zero_optimization.offload_optimizer.super_offload", True, "SuperOffload"),
+        ("zero_optimization.reflow", {}, "Reflow"),
+        ("zero_optimization.zeropp_loco_param", {"err_beta": 0.8}, "LoCo"),
+    ],
+)
+def test_a_missing_system_that_leaves_the_result_alone_draws_one_warning(path, value, system):
+    for key in reversed(path.split(".")):
+        value = {key: value}
+    with pytest.warns(AnyzeroWarning, match=f"'{path}' has no effect: {system} is not") as caught:
+        parse_config(value)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_trls_dotted_keys_are_ignored_in_silence_as_deepspeed_ignores_them():
+    nested = {"zero_optimization": {"stage": 3, "reduce_bucket_size": 7}}
+    dotted = {
+        "zero_optimization.reduce_bucket_size": 1024,
+        "zero_optimization.stage3_param_persistence_threshold": 320,
+        "zero_optimization.stage3_prefetch_bucket_size": 921.6,
+    }
+    assert parse_config(nested | dotted).zero_optimization == parse_config(nested).zero_optimization
 
 
 def batch_sizes(total, micro, steps, ranks):
