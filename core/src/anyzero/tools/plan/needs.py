@@ -15,7 +15,9 @@ from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.tools.plan.activations import Activations
 from anyzero.zero.offload import staging
+from anyzero.zero.offload.arrays import in_whole_pages
 from anyzero.zero.offload.places import Place
+from anyzero.zero.offload.read_ahead import read_ahead_bytes
 from anyzero.zero.offload.ring import SLOTS
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint, FlatPlan
@@ -254,6 +256,9 @@ def _staging_bytes(blueprint: Blueprint) -> int:
             largest |= Counter(sum=chunk * policy.gradient_shard_dtype(flat.dtype).itemsize)
         if policy.shards_gradients and policy.accumulation_steps > 1 and not policy.device_is_host:
             largest |= Counter(addend=chunk * policy.reduction_dtype(flat.dtype).itemsize)
+    in_files = blueprint.weight_bytes(padded=in_whole_pages)[Place.DISK]
+    if in_files and not any(flat.trainable for flat in blueprint.flats):
+        largest["fetched_weights"] = read_ahead_bytes(in_files)
     return largest.total()
 
 
