@@ -30,10 +30,12 @@ __all__ = [
     "compile_callees_only",
     "copy_each",
     "forward_hooks",
+    "has_own_dispatch",
     "in_backward",
     "in_reverse_transform",
     "in_transform",
     "is_called_from",
+    "is_foreign_operator",
     "is_viewed",
     "keeps_graph",
     "map_tensors",
@@ -79,6 +81,19 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 def applies_to_own_state(module: nn.Module) -> bool:
     """Whether `Module.to` would change more of it than its parameters and buffers."""
     return type(module)._apply is not nn.Module._apply
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether its class runs torch's operators itself, as a wrapper of other tensors does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_foreign_operator(function: object) -> bool:
+    """Whether it is one that a library has added to `torch.ops`, whose kernel may check nothing."""
+    if isinstance(function, torch._ops.OpOverload):
+        function = function.overloadpacket
+    is_operator = isinstance(function, torch._ops.OpOverloadPacket)
+    return is_operator and not str(function).startswith(("aten.", "prim"))
 
 
 def apply_to_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -42,6 +42,8 @@ class EarlyShard:
         self.name, self.transport, self.copies = name, transport, copies
         self.key = (-1, f"{next(_serial_numbers):012}")
         self._on_use = on_use
+        self.on_read: Callable[[], None] | None = None
+        """If the script takes the parameter for an ordinary one: what makes it so, when read."""
         self.summons = 0
         self._writes: WriteTracker | None = None
         self._parameter = weakref.ref(parameter)
@@ -131,6 +133,17 @@ class EarlyShard:
         self.reshard(self.parameter.device)
         if is_large and arrays.in_host_memory(self._shard):
             get_host_accelerator().empty_cache()  # the hole among the shards would stay resident
+
+    def give_back(self) -> None:
+        """Make it an ordinary parameter again. Collective."""
+        self.unshard()
+        owners.unregister(self.parameter)
+        marks.unmark(self.parameter)
+        self.on_read = None
+
+    def shard_beside(self, other: nn.Parameter, name: str) -> None:
+        """Shard another parameter over the same ranks, and in the same place. Collective."""
+        EarlyShard(other, name, self.transport, self.copies, self._allocate).shard()
 
     def _rank_zeros_values(self) -> torch.Tensor:
         values = self.parameter.detach().to(self.transport.device).contiguous()

@@ -12,6 +12,7 @@ from anyzero.errors import warn
 from anyzero.zero.model import PATIENCE_SECONDS
 from anyzero.zero.owners import ParamOwner, owner_of
 from anyzero.zero.params.flat import have_same_bytes
+from anyzero.zero.params.packed import with_scales
 from anyzero.zero.sharded_param import ShardedParam
 from anyzero.zero.transport import Transport, summary
 
@@ -37,7 +38,7 @@ class GatheredParameters:
     ) -> None:
         if params is None or not enabled:
             params = []
-        given = [params] if isinstance(params, torch.Tensor) else params
+        given = with_scales([params] if isinstance(params, torch.Tensor) else params)
         owned = {owner: p for p in given if p is not None and (owner := owner_of(p))}
         # Callers pass sets, whose order differs between ranks.
         self._parameters = dict(sorted(owned.items(), key=lambda item: item[0].key))

@@ -5,10 +5,11 @@ from torch import nn
 
 from anyzero._torch_private import applies_to_own_state, apply_to_tensors
 from anyzero.zero.owners import owner_of
+from anyzero.zero.params.packed import Packed
 
 
 def move_own_state(model: nn.Module, device: torch.device) -> None:
-    """As `model.to(device)`, for a metric's sums or a quantised weight's scales.
+    """As `model.to(device)`, for a metric's sums or the state of a parameter's subclass.
 
     Ordinary parameters and buffers stay where they are. The engine moves those itself, one flat at
     a time, so that the whole model need not fit on the device.
@@ -27,4 +28,5 @@ def _moves_own_state(module: nn.Module) -> bool:
 
 
 def _moves_itself(parameter: nn.Parameter) -> bool:
-    return type(parameter).to is not torch.Tensor.to and not owner_of(parameter)
+    has_own_way = type(parameter).to is not torch.Tensor.to and not isinstance(parameter, Packed)
+    return has_own_way and not owner_of(parameter)

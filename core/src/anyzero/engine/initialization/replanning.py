@@ -24,6 +24,7 @@ from anyzero.zero.model import ShardedModel
 from anyzero.zero.owners import shape_of
 from anyzero.zero.params.placeholder import GRAD
 from anyzero.zero.plan.blueprint import Blueprint
+from anyzero.zero.quantised.model import prepare_quantised
 from anyzero.zero.redirects import redirect_modules
 from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 
@@ -65,6 +66,7 @@ def _plan(sharded: ShardedModel, optimizer: Optimizer | None) -> tuple[Blueprint
     model, transport, specs = sharded.module, sharded.transport, sharded.specs
     with transport.coordinator.failing_together():
         _check_owners(sharded)
+        prepare_quantised(model, sharded.policy.config, transport.device)
         check_model(model, sharded.policy.config, transport.accelerator)
         trainable = trainable_parameters(model, optimizer)
         if optimizer:

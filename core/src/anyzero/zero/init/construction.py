@@ -5,7 +5,7 @@ turns to another. So the constructor draws the same random numbers as it would w
 """
 
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,17 +15,19 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.utils.parametrize import ParametrizationList
 
-from anyzero._torch_private import is_viewed
+from anyzero._torch_private import has_own_dispatch, is_viewed
 from anyzero.config.zero_schema import Offload
 from anyzero.zero.early_shard import EarlyShard, early_shard_of
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.offload.folders import refusing_folder
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.tiers import Tier
-from anyzero.zero.owners import owner_of, unregister
-from anyzero.zero.params import marks, placeholder
+from anyzero.zero.owners import owner_of
+from anyzero.zero.params import placeholder
+from anyzero.zero.params.packed import Scales, with_scales
 from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.plan.external import external_parameters
+from anyzero.zero.quantised import bitsandbytes
 from anyzero.zero.transport import Transport, summary
 
 
@@ -41,6 +43,8 @@ class Construction:
         self._modules: list[weakref.ref[nn.Module]] = []
         self._shards = weakref.WeakKeyDictionary[EarlyShard, None]()
         self._open: dict[EarlyShard, nn.Parameter] = {}
+        self._layers = weakref.WeakKeyDictionary[EarlyShard, weakref.ref[nn.Module]]()
+        """For each weight that bitsandbytes has quantised, or may do at any time."""
         self._patches = ExitStack()
 
     def begin(self) -> None:
@@ -70,8 +74,20 @@ class Construction:
         self._complete(modules, shards)
         self._let_go(shards)
 
+    def note(self, modules: Iterable[nn.Module]) -> None:
+        """Count modules that were made elsewhere among those of the block."""
+        self._modules += map(weakref.ref, modules)
+
+    def shard_now(self, module: nn.Module, name: str, parameter: nn.Parameter, path: str) -> None:
+        """Shard one that has its final values, and call it `path` from now on. Collective."""
+        self._adopt(module, name, parameter)
+        shards = [s for p in with_scales([parameter]) if (s := early_shard_of(p)) in self._open]
+        for shard, shard_name in zip(shards, (path, f"{path}'s scales"), strict=False):
+            shard.name = shard_name
+        self._close(dict.fromkeys(shards, True))
+
     def adopt_all(self, module: nn.Module) -> None:
-        for name, parameter in module.named_parameters(recurse=False):
+        for name, parameter in list(module.named_parameters(recurse=False)):
             self._adopt(module, name, parameter)
 
     def open(self, shard: EarlyShard) -> None:
@@ -84,7 +100,9 @@ class Construction:
     def _complete(self, modules: list[nn.Module], shards: Container[EarlyShard]) -> None:
         for module in modules:
             guard_load_state_dict(module)
-        self._close({shard: True for shard in self._open if shard in shards})
+        # A loader may have opened them in an order that is not the same on every rank.
+        in_order = [early_shard_of(p) for m in modules for p in m.parameters(recurse=False)]
+        self._close({s: True for s in (*in_order, *self._open) if s in self._open and s in shards})
         for parameter in _computed_from_outside(modules):
             self._give_back(parameter)
 
@@ -109,15 +127,26 @@ class Construction:
             return
         transport = self._transport
         transport.accelerator.prepare_parameter(module, name, parameter)
-        if owner_of(parameter) or not _has_dense_values(parameter):
-            return
-        name = f"{type(module).__name__}.{name}"
-        shard = EarlyShard(
-            parameter, name, transport, transport.mesh.everyone, self._allocate, self.open
-        )
-        self._shards[shard], self._open[shard] = None, parameter
+        if not owner_of(parameter) and _has_dense_values(parameter):
+            title, everyone = f"{type(module).__name__}.{name}", transport.mesh.everyone
+            shard = EarlyShard(parameter, title, transport, everyone, self._allocate, self.open)
+            self._shards[shard], self._open[shard] = None, parameter
+        if name == "weight" and bitsandbytes.is_quantised(parameter):
+            self._adopt_scales(module, parameter)
+
+    def _adopt_scales(self, layer: nn.Module, weight: nn.Parameter) -> None:
+        if (shard := early_shard_of(weight)) and shard in self._shards:
+            self._layers[shard] = weakref.ref(layer)
+            bitsandbytes.take_over(layer, weight, shards_scales=True)
+            for name, other in list(layer.named_parameters(recurse=False)):
+                if isinstance(other, Scales):
+                    self._adopt(layer, name, other)
 
     def _close_idle(self) -> None:
+        for shard in [shard for shard in self._open if shard in self._layers]:
+            layer = self._layers[shard]()
+            if layer is not None and bitsandbytes.quantised_weight(layer) is shard.parameter:
+                self._adopt_scales(layer, shard.parameter)
         self._close({shard: self._is_idle(shard) for shard in self._open})
 
     def _is_idle(self, shard: EarlyShard) -> bool:
@@ -140,8 +169,7 @@ class Construction:
         if (shard := early_shard_of(parameter)) and shard in self._shards:
             self.open(shard)
             del self._open[shard], self._shards[shard]
-            unregister(parameter)
-            marks.unmark(parameter)
+            shard.give_back()
             parameter.data = parameter.data.to(self._transport.device, self._dtype)
 
 
@@ -165,4 +193,4 @@ def _computed_from_outside(modules: list[nn.Module]) -> list[nn.Parameter]:
 
 def _has_dense_values(parameter: nn.Parameter) -> bool:
     is_made = not nn.parameter.is_lazy(parameter) and not parameter.is_meta
-    return is_made and parameter.layout == torch.strided
+    return is_made and parameter.layout == torch.strided and not has_own_dispatch(parameter)

@@ -17,8 +17,11 @@ from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import Mesh
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.attributes import intercept_attributes
+from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.init.construction import Construction
+from anyzero.zero.init.quantised_load import QuantisedLoad
 from anyzero.zero.offload.folders import check_folder
+from anyzero.zero.quantised import bitsandbytes, transformers
 from anyzero.zero.transport import Transport
 
 
@@ -64,6 +67,12 @@ class Init(ContextDecorator):
             construction.end(failed=kind is not None)
 
     def _begin(self) -> Construction:
+        shard_quantised_loads()
+        construction = self._new_construction()
+        construction.begin()
+        return construction
+
+    def _new_construction(self) -> Construction:
         init_distributed()
         meet_earlier_engines(self._group, "zero.Init()")
         coordinator = Coordinator.of(self._group)
@@ -73,10 +82,8 @@ class Init(ContextDecorator):
         mesh = Mesh(MeshShape.data_parallel(coordinator.size), self._group)
         agreement = agreement_of(self._group, config.ranks_may_diverge)
         transport = Transport(get_accelerator(), mesh, agreement)
-        construction = Construction(transport, offload, self._dtype)
         intercept_attributes()
-        construction.begin()
-        return construction
+        return Construction(transport, offload, self._dtype)
 
     def _offload(self, config: Config) -> Offload:
         offload = config.parameter_offload
@@ -99,3 +106,33 @@ def finish_construction(model: nn.Module) -> None:
             prepare(module, name, parameter)
     for construction in filter(None, Init._active):
         construction.finish(model)
+    for module in model.modules():
+        _quantise_if_sharded(module)
+
+
+def shard_quantised_loads() -> None:
+    """From now on, shard transformers' quantised models as they load, where any other would be."""
+    transformers.follow_loads(_begin_load)
+
+
+def _begin_load(model: nn.Module, name: str, config: ConfigSource | None) -> QuantisedLoad | None:
+    if construction := next(filter(None, Init._active), None):
+        return QuantisedLoad(model, name, construction)
+    if config is None or Init._active:  # then every block that it is in is disabled
+        return None
+    return QuantisedLoad(model, name, Init(config=config)._new_construction)
+
+
+def _quantise_if_sharded(layer: nn.Module) -> None:
+    """bitsandbytes quantises a weight as it is first moved, which a sharded one has put off."""
+    weight = bitsandbytes.quantised_weight(layer)
+    if weight is None or not (shard := early_shard_of(weight)) or shard.summons:
+        return
+    bitsandbytes.take_over(layer, weight, shards_scales=True)
+    if not weight.is_packed:
+        shard.transport.meet(f"the quantising of {shard.name}")
+        shard.unshard()
+        weight.quantise(shard.transport.device)
+        bitsandbytes.take_over(layer, weight, shards_scales=True)
+        shard.shard()
+        shard.shard_beside(weight.scales()[0], f"{shard.name}'s scales")

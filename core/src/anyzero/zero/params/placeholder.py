@@ -8,7 +8,12 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from anyzero._torch_private import never_compiled, unwrapped, without_subclass_dispatch
+from anyzero._torch_private import (
+    is_foreign_operator,
+    never_compiled,
+    unwrapped,
+    without_subclass_dispatch,
+)
 from anyzero.errors import AnyzeroError, warn
 from anyzero.zero.owners import owner_of
 from anyzero.zero.params.marks import ZeroParamStatus
@@ -28,6 +33,9 @@ _WANT_NO_VALUES = frozenset(
     "stride is_contiguous is_inference is_set_to is_conj is_neg is_mkldnn is_cuda is_xpu is_mps "
     "is_xla is_sparse_csr retains_grad nbytes itemsize names output_nr empty_like zeros_like "
     "ones_like full_like _has_compatible_shallow_copy_type __repr__ __format__ __dir__".split()
+)
+_CONVERSIONS = frozenset(
+    "data detach to cpu cuda float half bfloat16 double type type_as contiguous".split()
 )
 _WRITING_OPERATORS = frozenset(
     f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow".split()
@@ -144,19 +152,23 @@ class _Placeholder:
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         if name in _ABOUT_SHAPE and args:
-            owner = owner_of(args[0])
-            # Scripts choose what to decay by `ndim`, and take a `numel` of 0 to mean sharded.
-            if owner and (owner.is_running or name in ("ndim", "dim")):
-                args = (torch.empty(owner.shape, device="meta"), *args[1:])
+            if (shape := _shape_to_show(args[0], name)) is not None:
+                args = (torch.empty(shape, device="meta"), *args[1:])
         elif name not in _INDIFFERENT:
             _unshard_if_running([*args, *kwargs.values()])
+            if _needs_values(name, args):
+                _read([*args, *kwargs.values()])
             _refuse(_written_by(name, args, kwargs), f"a write would be lost. Write {_CURE}")
+            if is_foreign_operator(func):
+                _refuse([*args, *kwargs.values()], _EMPTY)
         with without_subclass_dispatch():
             try:
                 result = func(*args, **kwargs)
             except RuntimeError:
                 _refuse(args, _EMPTY)
                 raise
+            if name in _CONVERSIONS and (source := _source_of(args[0])) is not None:
+                return _put_off(result, source, partial(func, *args, **kwargs))
             if name in ("data", "detach") and isinstance(args[0], _Placeholder):
                 return result.as_subclass(_PlaceholderData)
             if isinstance(result, torch.Tensor) and result.grad_fn is not None:
@@ -173,6 +185,7 @@ class _Placeholder:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         _unshard_if_running([self])
+        _read([self])
         return _refuse_saving() if isinstance(self, _Placeholder) else copy.deepcopy(self, memo)
 
 
@@ -230,6 +243,58 @@ def _unshard_if_running(values: list[Any]) -> None:
                 owner.unshard_if_running()
     finally:
         del _arguments[outer:]
+
+
+def _shape_to_show(tensor: torch.Tensor, name: str) -> torch.Size | None:
+    """Scripts choose what to decay by `ndim`, and take a `numel` of 0 to mean sharded."""
+    source = _source_of(tensor)
+    if not (owner := owner_of(tensor if source is None else source)):
+        return None
+    shown = ("ndim", "dim") if source is None else ("ndim", "dim", "shape", "size")
+    return owner.shape if owner.is_running or name in shown else None
+
+
+# ---- Parameters that the script takes for ordinary ones ------------------------------------------
+# Their owner has an `on_read`, which makes them so. A cast or a move only puts that off, since
+# libraries apply those to every parameter, and assign the result to its `.data`.
+
+
+def _source_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """If it is such a placeholder, or a conversion of one, that parameter."""
+    if not is_placeholder(tensor):
+        return None
+    source: torch.Tensor = vars(tensor).get("source", tensor)
+    return source if getattr(owner_of(source), "on_read", None) else None
+
+
+def _put_off(result: Any, source: torch.Tensor, convert: "partial[torch.Tensor]") -> Any:
+    if not isinstance(result, torch.Tensor) or result is convert.args[0]:
+        return result
+    if result.grad_fn is not None:
+        _read(convert.args)
+        return convert()
+    result = result.as_subclass(_PlaceholderData)
+    vars(result).update(source=source, convert=convert)
+    return result
+
+
+def _needs_values(name: str, args: Any) -> bool:
+    if name == "data=":
+        return _source_of(args[1]) is not args[0] and bool(
+            is_placeholder(args[1]) or args[1].numel()
+        )
+    return name not in _WANT_NO_VALUES
+
+
+def _read(values: Iterable[Any]) -> None:
+    for tensor in filter(is_placeholder, _tensors_among(values)):
+        if convert := vars(tensor).get("convert"):
+            _read(convert.args)
+            if not is_placeholder(converted := convert()):
+                vars(tensor).clear()
+                set_values(tensor, converted)  # type: ignore[arg-type]
+        elif on_read := getattr(owner_of(tensor), "on_read", None):
+            on_read()
 
 
 def _tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:

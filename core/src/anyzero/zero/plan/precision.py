@@ -1,6 +1,6 @@
 """Which dtype each of a model's tensors computes in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
@@ -57,12 +57,29 @@ def compute_dtypes(model: nn.Module, config: Config) -> dict[torch.Tensor, torch
             # torch's kernels want a norm's weights in the dtype of its statistics.
             if isinstance(module, NormWithRunningStatistics) and module.running_mean is not None:
                 dtypes |= dict.fromkeys(module.parameters(), dtypes[module.running_mean])
+    dtypes |= {tensor: tensor.dtype for tensor in _of_quantised_layers(model)}
     return dtypes
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    quantised = not tensor.is_floating_point() or tensor.element_size() == 1
-    return tensor.dtype if dtype is None or quantised else dtype
+    return tensor.dtype if dtype is None or _is_quantised(tensor) else dtype
+
+
+def _is_quantised(tensor: torch.Tensor) -> bool:
+    return not tensor.is_floating_point() or tensor.element_size() == 1
+
+
+def _of_quantised_layers(model: nn.Module) -> Iterator[torch.Tensor]:
+    """In a model that transformers has quantised. Rounding a scale would change the weights."""
+    for quantised in (m for m in model.modules() if vars(m).get("is_quantized") is True):
+        for layer in quantised.modules():
+            own = dict(
+                (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+            )
+            # Any model may have integer buffers, such as its positions.
+            weights = (t for n, t in own.items() if isinstance(t, nn.Parameter) or "weight" in n)
+            if any(map(_is_quantised, weights)):
+                yield from (tensor for name, tensor in own.items() if not name.endswith("bias"))
 
 
 def _kept_in_fp32(model: nn.Module, config: Config) -> list[torch.Tensor]:

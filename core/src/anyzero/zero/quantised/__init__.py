@@ -1,0 +1,1 @@
+"""All that ZeRO knows of the libraries that quantise a frozen model."""
