@@ -9,6 +9,7 @@ from torch import nn
 from anyzero.checkpoint.export.hub_names import conversions_of
 from anyzero.checkpoint.format.description import Description, LoraLayer
 from anyzero.checkpoint.state.model import plain_name
+from anyzero.zero.params.packed import Packed
 
 _MERGEABLE = {
     f"peft.tuners.lora.layer.{name}"
@@ -94,6 +95,8 @@ def _add_layers(description: Description, module: nn.Module) -> None:
 
 
 def _obstacle(layer: Any, enabled: list[str]) -> str | None:
+    if isinstance(getattr(layer.get_base_layer(), "weight", None), Packed):
+        return "has a quantised base"
     if (kind := f"{type(layer).__module__}.{type(layer).__name__}") not in _MERGEABLE:
         return f"is a {kind}"
     if getattr(layer.get_base_layer(), "groups", 1) != 1:

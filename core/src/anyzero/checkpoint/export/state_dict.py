@@ -57,7 +57,8 @@ class SavedModel:
             else:
                 lazy = LazyTensor.of(reader, parameter.weights)
                 self.tensors |= dict.fromkeys(parameter.names, lazy)
-        self.parameters = set(self.origins)
+        self.parameters = set(self.origins) - _quantised(reader)
+        """Those that an export's dtype applies to."""
         self.trained = {n for p in reader.manifest.parameters if not p.frozen for n in p.names}
         for name, value in _other_state(reader, extras=False).items():
             is_lazy = isinstance(value, Lazy)
@@ -72,6 +73,14 @@ def cast_of(saved: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
     return wanted if wanted and saved.is_floating_point and saved.itemsize > 1 else saved
 
 
+def _quantised(reader: Reader) -> set[str]:
+    """The names of 4-bit weights, whose codes may lie in a float's bytes, and of their scales."""
+    names = {name for parameter in reader.manifest.parameters for name in parameter.names}
+    every_name = {*names, *Decoder(reader).entries(reader.manifest.ranks[0].module)}
+    scales = {name for name in every_name if name.endswith(("weight.absmax", ".SCB"))}
+    return scales | {name.removesuffix(".absmax") for name in scales}
+
+
 def lazy_state_dict(
     reader: Reader,
     dtype: torch.dtype | None = None,
@@ -84,14 +93,15 @@ def lazy_state_dict(
     Floating-point parameters are cast to `dtype`. Without `extras`, all but tensors are left out.
     """
     state: dict[str, Any] = {}
-    absent = []
+    absent, quantised = [], _quantised(reader)
     for parameter in reader.manifest.parameters:
         if parameter.frozen and exclude_frozen:
             continue
         if parameter.weights is None:
             absent += parameter.names
             continue
-        state |= dict.fromkeys(parameter.names, LazyTensor.of(reader, parameter.weights, dtype))
+        cast = None if parameter.names[0] in quantised else dtype
+        state |= dict.fromkeys(parameter.names, LazyTensor.of(reader, parameter.weights, cast))
     if absent:
         warn(f"{reader.folder} was saved without its frozen parameters, such as {absent[0]}.")
     return state | _other_state(reader, extras, decoder)

@@ -30,7 +30,7 @@ def consolidate(
             if keep:
                 state |= dict.fromkeys(names, values.to(flat.dtype).cpu())
     split = {b: sharded.boxes[name] for name, b in module.named_buffers() if name in sharded.boxes}
-    for name, value in model.others.items():
+    for name, value in model.others_to_save(exclude_frozen).items():
         if isinstance(value, torch.Tensor):
             value = split[value].join(value) if value in split else value
             value = value.detach().to("cpu", copy=True)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from anyzero.checkpoint.format.manifest import Manifest, Parameter
-from anyzero.checkpoint.state.model import ModelState, is_frozen
+from anyzero.checkpoint.format.reader import Reader
+from anyzero.checkpoint.state.model import ModelState, is_frozen, weight_decoded_by
 from anyzero.errors import CheckpointError
 from anyzero.zero.sharded_param import ShardedParam
 
@@ -42,6 +43,9 @@ def require_fit(
             ours |= {name: list(param.segment.shape) for name in names}
         if len(sources) > 1:
             untied.append(" and ".join(names))
+    for name in scales_left_out(model, manifest):
+        ours.pop(name, None)
+        theirs.pop(name, None)
     problems = {
         "Of another shape": [
             f"{name} is {theirs[name]} there and {shape} here"
@@ -58,6 +62,33 @@ def require_fit(
         if not problems["Of another shape"]:
             lines.append("To load the rest, pass load_module_strict=False.")
         raise CheckpointError("\n".join(["The checkpoint does not fit this model.", *lines]))
+
+
+def scales_left_out(model: ModelState, manifest: Manifest) -> set[str]:
+    """The names that go with a quantised weight which the checkpoint lacks."""
+    shapes = manifest.shapes() if model.scales else {}
+    return {name for name, weight in model.scales.items() if weight not in shapes}
+
+
+def require_same_quantisation(model: ModelState, reader: Reader, others: Mapping[str, Any]) -> None:
+    """Codes that were saved mean nothing with another kind of scales, or cast to another dtype."""
+    if not model.quantised:
+        return
+    saved = {n: p.weights for p in reader.manifest.parameters for n in p.names if p.weights}
+    loaded, theirs = model.quantised & saved.keys(), {*saved, *others}
+    differing = [
+        name
+        for param, names in model.parameters.items()
+        for name in loaded.intersection(names)
+        if reader.dtype(saved[name]) != param.flat.dtype
+    ]
+    differing += [w for name, w in model.scales.items() if w in loaded and name not in theirs]
+    differing += [w for n in theirs - model.scales.keys() if (w := weight_decoded_by(n)) in loaded]
+    if differing:
+        raise CheckpointError(
+            f"The checkpoint has {_listed(sorted(set(differing)))} quantised in another way. "
+            "Load the model with the quantization_config that it was trained with."
+        )
 
 
 def _shape(name: str, value: Any) -> list[int] | None:

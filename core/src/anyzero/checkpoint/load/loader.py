@@ -120,7 +120,9 @@ class Loader:
 
         others = {n: decoder.decode(v) for n, v in decoder.entries(documents.module).items()}
         if options.custom_load_fn is None:
+            fitting.require_same_quantisation(self._model, self._reader, others)
             fitting.require_fit(self._model, manifest, others, options.strict)
+            others = self._as_the_model_has_them(others)
         state = ValidatedState(others, decoder.value(documents.client), bool(self._sharded.damage))
 
         if options.optimizer and optimizer:
@@ -157,6 +159,14 @@ class Loader:
         self._apply_train_state()
         for generator, saved in state.random:
             generator.set(saved)
+
+    def _as_the_model_has_them(self, others: dict[str, Any]) -> dict[str, Any]:
+        """A saved parameter may be a buffer here, as a weight's scales are below stage 3."""
+        reader, model = self._reader, self._model
+        saved = ((n, p.weights) for p in reader.manifest.parameters for n in p.names if p.weights)
+        others = others | {n: reader.whole(tensor) for n, tensor in saved if n in model.others}
+        left_out = fitting.scales_left_out(model, reader.manifest)
+        return {name: value for name, value in others.items() if name not in left_out}
 
     def _decode_or_warn(self, document: str | None, component: str) -> Any:
         if document is None:
@@ -267,6 +277,9 @@ class Loader:
         self, param: ShardedParam, state: ValidatedState, progress: Progress
     ) -> None:
         if param not in self._pairs or not (tensor := self._pairs[param].weights):
+            values = state.others.get(self._model.parameters[param][0])  # it was saved as a buffer
+            if isinstance(values, torch.Tensor) and self._options.custom_load_fn is None:
+                param.flat.weights_of(param.position).write_share_of(values)
             return
         local = param.flat.weights_of(param.position)
         if self._options.custom_load_fn is None:

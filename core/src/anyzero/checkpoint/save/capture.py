@@ -97,7 +97,7 @@ class Capture:
             state = self._add_optimizer_state(param, names[0])
             if self._reports_state_of(param):
                 states[names[0]] = state
-        documents = self._documents(model, client_state)
+        documents = self._documents(model.others_to_save(exclude_frozen), client_state)
         described, transformers_config = list(self._shards), None
         if self._coordinator.rank == 0:  # what all ranks have alike needs only one report
             described += self._replicas
@@ -160,11 +160,11 @@ class Capture:
         elif held.byte_count or not shape.numel():  # the manifest lists an empty tensor too
             self._shards.append(held)
 
-    def _documents(self, model: ModelState, client_state: Any) -> manifest.Rank:
+    def _documents(self, others: dict[str, Any], client_state: Any) -> manifest.Rank:
         encoder = self._encoder
         optimizer, scheduler = self._components.optimizer, self._components.lr_scheduler
         documents = manifest.Rank(
-            module=encoder.entries(model.others), client=encoder.value(client_state, "client_state")
+            module=encoder.entries(others), client=encoder.value(client_state, "client_state")
         )
         if optimizer:
             documents.optimizer = encoder.value(optimizer.settings(), "optimizer")

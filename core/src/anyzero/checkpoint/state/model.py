@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from anyzero.checkpoint._torch_private import has_own_loading
+from anyzero.zero.params.packed import Packed, Scales
 from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 
 
@@ -32,13 +33,26 @@ class ModelState:
             if isinstance(value, torch.Tensor) and (param := sharded_param_of(value)):
                 self.parameters.setdefault(param, []).append(plain_name(name))
             else:
-                self.others[plain_name(name)] = value
+                self.others[plain_name(name)] = (
+                    value.detach() if isinstance(value, Scales) else value
+                )
         # A hook may leave a parameter out of the state dict. If it is trained, it is saved anyway.
         for name, parameter in named.items():
             if name in self._state:
                 continue
             if (param := sharded_param_of(parameter)) and param.flat.trainable:
                 self.parameters.setdefault(param, [plain_name(name)])
+        self.quantised = {plain_name(n) for n, p in named.items() if _is_quantised_weight(p)}
+        self.scales = {
+            plain_name(name): weight
+            for name, value in (self._state.items() if self.quantised else ())
+            if (weight := weight_decoded_by(plain_name(name), value)) in self.quantised
+        }
+        """The names that go with a quantised weight, each with that of its weight."""
+
+    def others_to_save(self, exclude_frozen: bool) -> dict[str, Any]:
+        """A quantised weight is always frozen, and its scales mean nothing without it."""
+        return {n: v for n, v in self.others.items() if not (exclude_frozen and n in self.scales)}
 
     def as_state_dict(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The values under the module's own names, with the versions that loading looks for."""
@@ -69,6 +83,16 @@ class ModelState:
         self.make_buffers_writable()
         known = {name: value for name, value in values.items() if name in self.others}
         self._module.load_state_dict(self.as_state_dict(known), strict=False)
+
+
+def weight_decoded_by(name: str, value: object = None) -> str:
+    """The name of the weight that this entry of a state dict may be a part of the scales of."""
+    layer, found, _ = f".{name}".rpartition("." if isinstance(value, Scales) else ".weight.")
+    return f"{layer.removesuffix('.weight')}.weight"[1:] if found else ""
+
+
+def _is_quantised_weight(parameter: torch.Tensor) -> bool:
+    return isinstance(parameter, Packed) and not isinstance(parameter, Scales)
 
 
 def is_frozen(param: ShardedParam) -> bool:
