@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from anyzero.errors import ConfigError
+from anyzero.zero.params.packed import Scales
 
 _BLOCK = 64  # bitsandbytes keeps an fp32 scale for this many weights
 
@@ -53,11 +54,13 @@ def with_adapters(model: Any, lora: Lora) -> nn.Module:
 
 
 def _quantize(layer: Any) -> None:
-    """Its weight gets the bytes that bitsandbytes would keep, scales included."""
+    """It gets the codes and the scales that bitsandbytes would keep."""
     numel = layer.weight.numel()
     outputs = layer.out_features if isinstance(layer, nn.Linear) else layer.nf
-    packed = torch.empty(numel // 2 + 4 * -(-numel // _BLOCK), dtype=torch.uint8, device="meta")
-    layer.weight = nn.Parameter(packed, requires_grad=False)
+    codes = torch.empty(-(-numel // 2), dtype=torch.uint8, device="meta")
+    scales = torch.empty(-(-numel // _BLOCK), dtype=torch.float32, device="meta")
+    layer.weight = nn.Parameter(codes, requires_grad=False)
+    layer.weight_absmax = Scales(scales, requires_grad=False)
     layer.forward = lambda inputs: _Dequantizing.apply(inputs, outputs)  # type: ignore[no-untyped-call]
 
 

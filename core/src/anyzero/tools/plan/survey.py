@@ -35,8 +35,6 @@ class Survey:
         self._parameters, setups = count_parameters(model), fastest_first(machine.device_is_host)
         if training.lora:
             model = with_adapters(model, training.lora)
-            if training.lora.has_4bit_base:  # which every rank loads whole
-                setups = [setup for setup in setups if setup.stage < 3]
         self._model, self._training, self._machine = model, training, machine
         self._activations = None
         if training.batch:
