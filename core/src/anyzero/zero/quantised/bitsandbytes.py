@@ -17,7 +17,7 @@ from torch import nn
 from anyzero.errors import AnyzeroError
 from anyzero.zero.owners import owner_of
 from anyzero.zero.params.packed import Packed, Scales
-from anyzero.zero.params.placeholder import is_placeholder
+from anyzero.zero.params.placeholder import guard_state_dict, is_placeholder
 
 _ABSMAX, _OFFSET, _SETTINGS = "weight.absmax", "weight.nested_offset", "weight.quant_state."
 
@@ -226,8 +226,12 @@ def _forward(layer: Any, forward: Callable[..., Any], x: torch.Tensor) -> Any:
 
 
 def _hide_scales(layer: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    """The state dict has them already, under the name that bitsandbytes gives them."""
-    state.pop(prefix + _attribute(_ABSMAX), None)
+    """A state dict has them only under the name that bitsandbytes gives them."""
+    guard_state_dict(layer, state, prefix, None)  # which goes by the parameter's own name
+    scales = state.pop(prefix + _attribute(_ABSMAX), None)
+    # After peft has merged an adapter, the weight has other scales.
+    if scales is not None and layer.weight.quant_state.absmax is layer.weight_absmax:
+        state[prefix + _ABSMAX] = scales
 
 
 @torch.no_grad()
