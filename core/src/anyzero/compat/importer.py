@@ -50,11 +50,19 @@ def find_under_anyzero(name: str, search_path: Any) -> ModuleSpec | None:
 
 def become_deepspeed(package: ModuleType) -> None:
     """All that the `deepspeed` package does."""
+    from anyzero._imports import when_imported
+
     sys.meta_path.insert(0, _DeepSpeedFinder(package.__name__))
     _TableLoader().exec_module(package)
     major, minor, patch = map(int, VERSION.partition("+")[0].split("."))
     vars(package).update(__version__=VERSION, __git_hash__=git_hash, __git_branch__=git_branch)
     vars(package).update(__version_major__=major, __version_minor__=minor, __version_patch__=patch)
+    when_imported("transformers.integrations.bitsandbytes", _shard_quantised_loads)
+
+
+def _shard_quantised_loads() -> None:
+    """transformers calls nothing of DeepSpeed's while it loads a quantised model."""
+    import_module("anyzero.zero.init.context").shard_quantised_loads()
 
 
 class _DeepSpeedFinder:
