@@ -29,6 +29,7 @@ SLOW = (
     "tests/optim/test_any_optimizer.py",
     "tests/optim/test_libraries.py",
     "tests/plan/",
+    "tests/quantised/",
     "tests/release/",
     "tests/test_examples.py",
     "tests/vendors/",

@@ -56,6 +56,7 @@ from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.residency import check_generation_budget
+from anyzero.zero.quantised.model import prepare_quantised
 from anyzero.zero.redirects import redirect_modules, separate_state_for_writers
 from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 from anyzero.zero.transport import Transport
@@ -118,6 +119,7 @@ def initialize(
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
         batch_sizes = BatchSizes.resolve(settings, shape.size_of(DATA_AXES))
         monitor.check(settings, coordinator.rank)
+        prepare_quantised(model, settings, device)
         optimizer = choose_optimizer(optimizer, model, model_parameters, settings)
         trainable = trainable_parameters(model, optimizer)
         check_model(model, settings, accelerator)
