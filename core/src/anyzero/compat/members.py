@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from anyzero.compat import generation
 from anyzero.compat.configs import DeepSpeedConfig
 from anyzero.compat.monitors import MonitorMaster, ThroughputTimer
 from anyzero.engine.engine import Engine
@@ -113,6 +114,11 @@ class EngineMembers:
         timer = ThroughputTimer(engine._monitor.pace, engine.train_batch_size())
         vars(engine)["tput_timer"] = timer  # it counts epochs, so there must be only one
         return timer
+
+    # ---- Memory ----------------------------------------------------------------------------------
+
+    def empty_partition_cache(self) -> None:
+        generation.empty_partition_cache(self._engine._sharded)
 
     # ---- Ranks -----------------------------------------------------------------------------------
 
@@ -220,10 +226,19 @@ class OptimizerMembers:
     def loss_scaler(self) -> LossScale:
         return LossScale(self.cur_scale, self.cur_scale, self.dynamic_loss_scale)
 
+    @property
+    def parameter_offload(self) -> generation.ParameterOffload:
+        return generation.ParameterOffload(self._optimizer._model)
+
+    def empty_partition_cache(self) -> None:
+        generation.empty_partition_cache(self._optimizer._model)
+
 
 def of_engine(engine: Engine, name: str) -> Any:
     if name in vars(EngineMembers):
         return getattr(EngineMembers(engine), name)
+    if name in vars(generation.HybridMembers) and engine._settings.hybrid_engine.enabled:
+        return getattr(generation.HybridMembers(), name)
     if name in GETTERS:
         return partial(_read, engine, GETTERS[name])
     if name in NEVER_ON:
