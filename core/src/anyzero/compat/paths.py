@@ -15,6 +15,7 @@ _VERSION = "git_branch git_hash version"
 _BY_PATH = "recursive_getattr recursive_setattr"
 _TILED = "TiledLinear TiledLinearReturnBias"
 _OFFLOAD_CONFIGS = "DeepSpeedZeroOffloadOptimizerConfig DeepSpeedZeroOffloadParamConfig"
+_UNWRAP = "unwrap_model_for_generation"
 _BUILDERS = (
     "AsyncIOBuilder CPUAdagradBuilder CPUAdamBuilder CPULionBuilder FusedAdamBuilder "
     "FusedLionBuilder"
@@ -32,6 +33,7 @@ EXPORTS: dict[str, dict[str, str]] = {
     "": {
         "accelerator": "get_accelerator",
         "comm": "init_distributed",
+        "compat.generation": "DeepSpeedHybridEngine",
         "compat.configs": "DeepSpeedConfig",
         "compat.on_device": "OnDevice",
         "compat.scripts": "add_config_arguments log_dist",
@@ -108,13 +110,19 @@ EXPORTS: dict[str, dict[str, str]] = {
     "runtime.constants": {"compat.constants": "GRADIENT_CLIPPING_DEFAULT"},
     "runtime.dataloader": {"compat.scripts": "RepeatingLoader"},
     "runtime.engine": {"engine.engine": "DeepSpeedEngine=Engine"},
+    "runtime.hybrid_engine": {"compat.generation": "DeepSpeedHybridEngine"},
     "runtime.lr_schedules": {"lr_schedules": "*", "compat.tuning": "*"},
     "runtime.swap_tensor": {"compat.constants": "MIN_SWAPPABLE_BYTES"},
     "runtime.utils": {
         "compat.scripts": "call_to_str clip_grad_norm_ empty_cache get_global_norm "
         "get_inactive_params move_to_device partition_uniform see_memory_usage set_random_seed"
     },
-    "runtime.zero": {"zero": "*", "compat.tiling": _TILED, "zero.init.context": "MiCS_Init=Init"},
+    "runtime.zero": {
+        "zero": "*",
+        "compat.tiling": _TILED,
+        "compat.generation": _UNWRAP,
+        "zero.init.context": "MiCS_Init=Init",
+    },
     "runtime.zero.config": {"compat.configs": f"DeepSpeedZeroConfig {_OFFLOAD_CONFIGS}"},
     "runtime.zero.offload_config": {
         "compat.configs": _OFFLOAD_CONFIGS,
@@ -128,7 +136,7 @@ EXPORTS: dict[str, dict[str, str]] = {
         "compat.scripts": "_orig_torch_arange zero_wrapper_for_fp_tensor_constructor",
         "zero": "*",
     },
-    "runtime.zero.stage3": {"plan": _estimators(3)},
+    "runtime.zero.stage3": {"plan": _estimators(3), "compat.generation": _UNWRAP},
     "runtime.zero.stage_1_and_2": {"plan": _estimators(2)},
     "runtime.zero.tiling": {"compat.tiling": _TILED},
     "runtime.zero.utils": {
@@ -178,7 +186,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
         _KERNELS: "DeepSpeedTransformerConfig DeepSpeedTransformerLayer",
         _PIPELINE: "PipelineEngine PipelineModule",
         _TENSOR: "tp_model_init",
-        "The hybrid engine is not built. Generate through engine.module.": "DeepSpeedHybridEngine",
     },
     "autotuning.autotuner": {"Autotuning is not built. Try `anyzero plan`.": "Autotuner"},
     "checkpointing": _CHECKPOINTING,
