@@ -12,15 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anyzero
-from training import console_of, memory_table, train, zero_config
+from training import console_of, memory_table, positive, train, zero_config
 
 SAMPLE_TOKENS = 40
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def main() -> None:

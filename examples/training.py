@@ -1,5 +1,6 @@
-"""The training loop that the examples share."""
+"""What the examples share: a config, a training loop and its reports."""
 
+import argparse
 import time
 from collections.abc import Callable
 from statistics import fmean
@@ -13,6 +14,12 @@ from rich.table import Table
 import anyzero
 
 LossFunction = Callable[[torch.Tensor], torch.Tensor]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
 def zero_config(stage: int, batch: int, lr: float) -> dict[str, Any]:

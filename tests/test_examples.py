@@ -89,6 +89,56 @@ def test_the_benchmarks_engines_reach_the_same_loss(tmp_path):
     assert categories >= {"compute", "gather", "reduce", "optimizer", "python"}
 
 
+def save_a_tiny_writer_and_judge(folder):
+    """The writer picks words at random, and the judge has learnt to like the word "good"."""
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import (
+        GPT2Config,
+        GPT2ForSequenceClassification,
+        GPT2LMHeadModel,
+        PreTrainedTokenizerFast,
+    )
+
+    vocabulary = {word: i for i, word in enumerate("<end> <other> good bad dull long".split())}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="<other>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="<end>", pad_token="<end>"
+    )
+    special = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
+    config = GPT2Config(vocab_size=6, n_embd=32, n_layer=1, n_head=2, **special)
+    torch.manual_seed(0)
+    writer, judge = GPT2LMHeadModel(config), GPT2ForSequenceClassification(config)
+    optimizer = torch.optim.Adam(judge.parameters(), lr=0.01)
+    for _ in range(30):
+        texts = torch.randint(1, 6, (32, 12))
+        judge(texts, labels=(texts[:, -1] == vocabulary["good"]).long()).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for name, model in {"writer": writer, "judge": judge}.items():
+        model.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+
+
+def test_grpo_raises_the_reward_and_saves_the_model_whole(tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    save_a_tiny_writer_and_judge(tmp_path)
+    folders = [
+        f"--model={tmp_path}/writer",
+        f"--judge={tmp_path}/judge",
+        f"--output={tmp_path}/out",
+    ]
+    sizes = "--lr=3e-3 --length=3 --group=16 --steps=40".split()
+    output = run(*launch_arguments(2), "examples/grpo.py", *folders, *sizes)
+    first, last = map(float, re.search(r"Reward: ([\d.]+).*?([\d.]+) over", output, re.S).groups())
+    assert last > max(first + 0.3, 0.8)
+    tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert tuned(torch.ones(1, 6, dtype=torch.long)).logits[0, -1].argmax() == 2  # "good"
+
+
 @pytest.mark.hub
 def test_fine_tuning_distilgpt2_lowers_its_loss_and_saves_it_whole(tmp_path):
     from transformers import AutoModelForCausalLM
