@@ -1,0 +1,48 @@
+"""The state dict of a model that `zero.Init` has sharded, until `initialize` takes the model.
+
+Its entries are empty. But libraries copy them to the host on every rank, as TRL does to hash a
+model, and would then take all models of one architecture for the same. So `.cpu()` gathers.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyzero.errors import warn
+from anyzero.zero.early_shard import EarlyShard, early_shard_of
+from anyzero.zero.params.placeholder import is_placeholder
+
+PATIENCE_SECONDS = 60.0
+"""How long a rank waits for the others, which may be preparing data, or may never come."""
+
+_CALL = ".cpu() of a state dict's entry"
+
+
+def gather_when_copied(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """A `state_dict` hook."""
+    for name, parameter in module.named_parameters(recurse=False):
+        entry, shard = state.get(prefix + name), early_shard_of(parameter)
+        if entry is not None and entry is not parameter and shard and is_placeholder(entry):
+            vars(entry)["cpu"] = partial(_whole_on_host, parameter)
+
+
+def _whole_on_host(parameter: nn.Parameter, **options: Any) -> torch.Tensor:
+    if (shard := early_shard_of(parameter)) and _all_come(shard):
+        with shard.transport.together(f"{_CALL}, {shard.name}"):
+            return shard.exact_values().cpu(**options)
+    if is_placeholder(parameter):
+        warn(
+            "A sharded parameter was copied to the host from a state dict, and the copy is empty. "
+            "Make that copy on every rank and before initialize, or take the state dict inside "
+            "`with anyzero.zero.GatheredParameters(model.parameters()):`."
+        )
+    return parameter.detach().cpu(**options)
+
+
+def _all_come(shard: EarlyShard) -> bool:
+    coordinator = shard.transport.coordinator
+    if have_come := coordinator.muster(_CALL, PATIENCE_SECONDS):
+        coordinator.exchange(None)  # or the answer would stand for a later call by one rank alone
+    return have_come
