@@ -55,6 +55,10 @@ test-hub: $(VENV)/.tools ## Fine-tune a pretrained model, which it downloads
 test-clients: $(VENV)/.tools $(PEER_VENV)/.package ## Train through transformers, accelerate and Lightning
 	$(BIN)/pytest -m clients $(CLIENTS)
 
+.PHONY: test-trl
+test-trl: $(VENV)/.tools ## Every comparison of TRL's trainers with DDP, which test-clients samples
+	$(BIN)/pytest -m "clients or sweep" tests/clients/test_trl.py
+
 # In one run, so that no core waits for the last test of each.
 test-long: $(VENV)/.tools $(PEER_VENV)/.package ## The four above, with transformers the only client
 	$(PYTEST) -m "slow or install or hub or clients" --durations 20 \

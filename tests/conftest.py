@@ -46,6 +46,7 @@ LONGEST_FIRST = (
     "tests/packaging/test_install.py",
     "tests/cli/test_new_backend.py",
     "tests/clients/test_transformers.py",
+    "tests/clients/test_trl.py",
     "tests/zero/test_model_patterns.py",
     "tests/launch/test_one_host.py",
     "tests/checkpoint/test_crashes.py",
