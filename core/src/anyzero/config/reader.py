@@ -56,6 +56,8 @@ def _read_text(path: Path) -> str:
         raise ValueError("is larger than 1 MB. Check that the path names the right file")
     if not text.strip():
         raise ValueError("is empty")
+    if text.lstrip().startswith("```"):
+        raise ValueError("is inside a Markdown fence. Remove the lines that start with ```")
     return text
 
 
