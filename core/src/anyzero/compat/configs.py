@@ -26,6 +26,7 @@ from anyzero.zero.plan.policy import DTYPES
 
 _ViewT = TypeVar("_ViewT", bound="_View")
 _MONITORS = ("comet", "csv_monitor", "tensorboard", "wandb")
+_DEEPSPEEDS_OPTIMIZERS = "adagrad adam adamw lamb lion muadam muadamw muon musgd".split()
 
 
 class _ReadOnly:
@@ -232,15 +233,15 @@ class DeepSpeedConfig(_ReadOnly):
     @property
     def optimizer_name(self) -> str | None:
         name = self._settings.optimizer.type
-        return name and name.lower()
+        return name.lower() if name and name.lower() in _DEEPSPEEDS_OPTIMIZERS else name
 
     @property
     def optimizer_params(self) -> dict[str, Any] | None:
-        return self._settings.optimizer.params or None
+        return _params_of(self._settings.optimizer)
 
     @property
     def scheduler_params(self) -> dict[str, Any] | None:
-        return self._settings.scheduler.params or None
+        return _params_of(self._settings.scheduler)
 
     @property
     def steps_per_print(self) -> float | None:
@@ -268,6 +269,10 @@ class DeepSpeedConfig(_ReadOnly):
             )
         value = attrgetter(_RENAMED.get(name, name))(self._settings)
         return _DEFAULTS.get(name) if value is None else value
+
+
+def _params_of(section: schema.Named) -> dict[str, Any] | None:
+    return section.params if "params" in section.model_fields_set else None
 
 
 def get_gradient_clipping(param_dict: Mapping[str, Any]) -> float:

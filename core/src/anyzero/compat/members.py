@@ -147,11 +147,11 @@ class EngineMembers:
         return self._engine.optimizer.optimizer if self._engine.optimizer else None
 
     def optimizer_name(self) -> str | None:
-        """The config's name for it in lower case, or the class's if the script passed another."""
+        """The config's name for it, or the class's if the script passed another."""
         if self.basic_optimizer is None:
             return None
         configured, own = self._config.optimizer_name, type(self.basic_optimizer).__name__
-        return configured if configured and configured in own.lower() else own
+        return configured if configured and configured.lower() in own.lower() else own
 
     def get_mom(self) -> list[Any]:
         groups = self._engine.optimizer.param_groups if self._engine.optimizer else []
