@@ -54,9 +54,12 @@ def _anything_enabled(section: Any) -> bool:
 _IN_ANY_CASE = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 
 
+def _is_several(count: Any) -> bool:
+    return isinstance(count, int) and count > 1
+
+
 def _has_stages(pipeline: Any) -> bool:
-    stages = (pipeline or {}).get("stages")
-    return isinstance(stages, int) and stages > 1
+    return _is_several((pipeline or {}).get("stages"))
 
 
 _Keys = dict[str, Any] | None
@@ -169,9 +172,9 @@ class HybridEngine(Section):
     """`false` gathers for every token, unless `generation_gathered_bytes` is given."""
     release_inference_cache: bool = False
     """Give the allocator's unused memory back to the device after each `generate` at stage 3."""
-    enable_cuda_graph: AnyHint = None
-    enable_graph_capture: AnyHint = None
-    inference_tp_size: AnyHint = None
+    enable_cuda_graph: Annotated[Any, HintMark("graph capture")] = None
+    enable_graph_capture: Annotated[Any, HintMark("graph capture")] = None
+    inference_tp_size: Annotated[Any, HintMark("tensor parallelism", _is_several)] = None
     max_out_tokens: AnyHint = None
     tp_gather_partition_size: AnyHint = None
 
