@@ -3,6 +3,7 @@
 `importer` sends here each name that an engine, its model or its optimizer does not have.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ import torch.distributed as dist
 from anyzero.compat import generation
 from anyzero.compat.configs import DeepSpeedConfig
 from anyzero.compat.monitors import MonitorMaster, ThroughputTimer
+from anyzero.engine import offloaded_states
 from anyzero.engine.engine import Engine
 from anyzero.optim.optimizer import ShardedOptimizer
+from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.plan.precision import low_precision
 
 
@@ -232,6 +235,20 @@ class OptimizerMembers:
 
     def empty_partition_cache(self) -> None:
         generation.empty_partition_cache(self._optimizer._model)
+
+    def offload_states(
+        self,
+        include: Iterable[State | str] | None = None,
+        device: Any = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """The same as the engine's. OpenRLHF calls this one."""
+        optimizer = self._optimizer
+        offloaded_states.offload_states(optimizer._model, optimizer, include, device, pin_memory)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        offloaded_states.reload_states(self._optimizer._model)
 
 
 def of_engine(engine: Engine, name: str) -> Any:
