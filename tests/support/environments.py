@@ -49,22 +49,26 @@ def new_environment(folder, object_cache, is_bare=False):
     """
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    names = {"pip", "torch", *_requirements_of("torch" if is_bare else "anyzero")}
-    for installed in map(distribution, names):
-        for top in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
-            if not (packages / top).exists():  # distributions may share a namespace package
-                (packages / top).symlink_to(installed.locate_file(top))
+    link_packages({"pip", "torch", *requirements_of("torch" if is_bare else "anyzero")}, packages)
     launcher = [sys.executable, "-IS", Path(__file__).with_name("compile_once.py"), object_cache]
     variables = {"CMAKE_CXX_COMPILER_LAUNCHER": ";".join(map(str, launcher)), "PIP_COMPILE": "0"}
     return Environment(Path(folder), LOOPBACK | variables)
 
 
-def _requirements_of(name):
+def link_packages(names, folder):
+    """Link those distributions of the tests' own environment into the folder."""
+    for installed in map(distribution, names):
+        for top in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
+            if not (folder / top).exists():  # distributions may share a namespace package
+                (folder / top).symlink_to(installed.locate_file(top))
+
+
+def requirements_of(name):
     """The names of the distributions that it needs, directly or not, without its extras."""
     for requirement in map(Requirement, distribution(name).requires or []):
         if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
             yield requirement.name
-            yield from _requirements_of(requirement.name)
+            yield from requirements_of(requirement.name)
 
 
 def launch_arguments(ranks):
