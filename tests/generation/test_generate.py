@@ -309,6 +309,13 @@ def a_view_that_a_hook_keeps_outlives_generation():
     engine.backward(loss)
 
 
+def a_held_model_compiles_as_one_graph():
+    engine = recipe_with().new_engine(3)
+    model, plain = engine.module, plain_copy(engine)
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=True, dynamic=True)
+    assert_generates_as(plain, engine, 2)
+
+
 def the_method_looks_and_copies_as_it_did():
     engine = recipe_with().new_engine(3)
     model, plain = engine.module, plain_copy(engine)
@@ -352,6 +359,7 @@ def test_its_costs_and_its_corners(setup, subtests):
         generation_with_gradients_trains_and_holds_nothing,
         weights_may_change_in_mid_generation,
         a_view_that_a_hook_keeps_outlives_generation,
+        a_held_model_compiles_as_one_graph,
         the_method_looks_and_copies_as_it_did,
         it_outlives_the_engine_and_follows_a_new_one,
     ]

@@ -3,12 +3,14 @@
 import copy
 import warnings
 from functools import partial
+from unittest.mock import Mock, patch
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
+from transformers.integrations import deepspeed as integration
 
 import anyzero
 from tests.generation.support import counting_gathers, recipe_with, times
@@ -58,6 +60,23 @@ def each_unit_is_gathered_once(build, **options):
         assert engine.footprint().gathered == 0
 
 
+def ranks_keep_step_only_while_all_stream():
+    """Under a Trainer's stage-3 config, transformers' own default is always to keep step."""
+    plain, engines = with_lora(), {budget: start(with_lora(), budget) for budget in (None, 0)}
+    options = GREEDY | {"input_ids": prompts(), "max_new_tokens": 2 + dist.get_rank()}
+    expected = plain.generate(**options)
+    stage_3 = Mock(is_zero3=lambda: True)  # the real one wants a package called deepspeed
+    integration.set_hf_deepspeed_config(stage_3)
+    for budget, engine in engines.items():
+        with patch.object(dist, "all_reduce", side_effect=dist.all_reduce) as all_reduce:
+            assert torch.equal(engine.generate(**options), expected)
+        assert all_reduce.called == (budget == 0)
+        if dist.get_rank() == 1:
+            assert torch.equal(engine.generate(**options), expected)
+        dist.barrier()
+    integration.unset_hf_deepspeed_config()
+
+
 def continuous_batching():
     plain, engine, inputs = llama(), start(llama()), prompts()
     expected = plain.generate(inputs, max_new_tokens=4, **GREEDY)[:, -4:].tolist()
@@ -82,6 +101,7 @@ def test_they_give_the_plain_models_tokens(subtests):
         "static cache": partial(once, llama, cache_implementation="static"),
         "lora": partial(once, with_lora),
         "t5": partial(once, t5),
+        "by default": ranks_keep_step_only_while_all_stream,
         "generate_batch": continuous_batching,
     }
     run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios)

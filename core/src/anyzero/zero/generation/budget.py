@@ -25,7 +25,8 @@ _SAFETY_FACTOR = 2
 _SHARE, _SHARE_IF_UNSURE = 3 / 4, 1 / 2
 """How much of the remaining free memory the weights may take."""
 
-_NO_LIMIT = (1 << 63) - 1
+_ABSENT = (1 << 63) - 1
+"""The budget of a rank that is not generating, which limits nobody."""
 _AFTER_ALL_GATHERS = 1 << 50
 
 
@@ -43,17 +44,22 @@ class Budget:
         if self._given is None and (is_unpinned or is_kept_out):
             self._given = 0
         self._poll = _Poll(self._transport)
-        self._has_spent = self._has_warned = False
+        self._has_spent = self._has_warned = self._all_stream = False
+
+    @property
+    def ranks_keep_step(self) -> bool:
+        """Whether, since `divide`, they should generate in step. Every rank that does agrees."""
+        return self._all_stream or not self._transport.agreement.waits_for_ranks
 
     def divide(self, units: Sequence[Unit], call: Call, kept: Collection[Unit]) -> Residency:
         """Choose the units to hold. Those that need no memory of this budget's always are."""
         costly = [u for u in units if not (u.is_summoned or u in kept or _is_mapped(u))]
+        self._all_stream = False
         if not costly:
             return Residency(units, (), math.inf)
-        budget = self._given
-        if budget is None:
-            kept_bytes = sum(unit.nbytes for unit in kept)
-            budget = self._poll.least(max(0, self._affordable(call) - kept_bytes))
+        own = self._affordable(call, kept) if self._given is None else self._given
+        budgets = self._poll.figures(int(min(own, _ABSENT - 1)))
+        budget = min(budgets)
         is_offloaded = any(flat.is_offloaded for unit in costly for flat in unit.flats)
         # One in use and one being gathered. The partition of a third may be being read.
         in_flight = 3 if is_offloaded and self._transport.mesh.size > 1 else 2
@@ -61,7 +67,7 @@ class Budget:
         streamed = [unit for unit in costly if unit not in held]
         if streamed and self._given is None and not is_offloaded:
             self._warn_of_streaming(streamed, budget)
-        self._has_spent = bool(held)
+        self._has_spent, self._all_stream = bool(held), bool(streamed) and _ABSENT not in budgets
         # With nothing held, and no limit given, a token takes the memory that any forward does.
         room = budget - sum(unit.nbytes for unit in held) if held or self._given else math.inf
         return Residency([unit for unit in units if unit not in streamed], streamed, room)
@@ -73,10 +79,11 @@ class Budget:
         if self._releases_cache:
             self._transport.accelerator.empty_cache()
 
-    def _affordable(self, call: Call) -> int:
+    def _affordable(self, call: Call, kept: Collection[Unit]) -> float:
         needs = estimate(call)
         spare = _free_bytes(self._transport.accelerator) - _SAFETY_FACTOR * needs.nbytes
-        return int(spare * (_SHARE if needs.is_complete else _SHARE_IF_UNSURE))
+        spare -= sum(unit.nbytes for unit in kept)
+        return max(0, spare) * (_SHARE if needs.is_complete else _SHARE_IF_UNSURE)
 
     def _warn_of_streaming(self, streamed: Sequence[Unit], budget: float) -> None:
         if not self._has_warned:
@@ -90,7 +97,7 @@ class Budget:
 
 
 class _Poll:
-    """The least of the ranks' figures. It is asked for as a gather is, so it cannot hang."""
+    """A figure from each rank. It is asked for as a gather is, so it cannot hang."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport, self._ranks = transport, transport.mesh.everyone
@@ -100,18 +107,18 @@ class _Poll:
             RequestKind.GATHER, "the start of generate", number, _AFTER_ALL_GATHERS, True
         )
 
-    def least(self, own: int) -> int:
-        """Over the ranks that are asking too. If some are blocked elsewhere, it is `own`."""
+    def figures(self, own: int) -> list[int]:
+        """`_ABSENT` stands for those that are not asking, and for all others if one is blocked."""
         if self._ranks.size == 1:
-            return own
+            return [own]
         figures, handles = self._filled_with(own), list[Handle]()
         if not self._transport.ask(self._request, lambda: handles.append(self._gather(figures))):
-            return own
+            return [own, _ABSENT]
         handles[0].wait()
-        return int(min(figures.tolist()))
+        return figures.tolist()
 
     def serve(self) -> None:
-        figures = self._filled_with(_NO_LIMIT)
+        figures = self._filled_with(_ABSENT)
         self._gather(figures).wait()
 
     def serve_aside(self) -> None:

@@ -1,6 +1,7 @@
 """Stand between a model's `generate` and its callers, so that the user need wrap nothing."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
@@ -68,18 +69,29 @@ class GenerateWrapper:
             return self._method(*args, **kwargs)
         units, gatherer, budget = self._parts
         if gatherer.is_generating:  # as when peft's `generate` calls that of its base model
-            return self._run(gatherer, args, kwargs)
+            return self._run(gatherer, budget, args, kwargs)
         try:
             with gatherer.generating(
                 partial(budget.divide, units, Call(self._module, args, kwargs))
             ):
-                return self._run(gatherer, args, kwargs)
+                return self._run(gatherer, budget, args, kwargs)
         finally:
             budget.give_back_memory()
 
-    def _run(self, gatherer: Gatherer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._name != _CONTINUOUS_BATCHING:
-            return self._method(*args, **kwargs)
+    def _run(
+        self, gatherer: Gatherer, budget: Budget, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._name == _CONTINUOUS_BATCHING:
+            return self._run_continuous_batching(gatherer, args, kwargs)
+        if _syncs_by_default(self._method, args, kwargs):
+            gatherer.hold()
+            if not budget.ranks_keep_step:
+                kwargs = kwargs | {"synced_gpus": False}
+        return self._method(*args, **kwargs)
+
+    def _run_continuous_batching(
+        self, gatherer: Gatherer, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         gatherer.hold()  # now, because it sizes its cache by the memory that it finds free
         try:
             return self._method(*args, **kwargs)
@@ -102,6 +114,21 @@ class GenerateWrapper:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[list[Any]]]:
         return itemgetter(0), ([self._method],)
+
+
+def _syncs_by_default(
+    method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> bool:
+    """Whether transformers would make an all-reduce for each token, only because of stage 3.
+
+    That is a waste if all units are held, and a hang if some rank is not generating.
+    """
+    integration = sys.modules.get("transformers.integrations.deepspeed")
+    if not (integration and integration.is_deepspeed_zero3_enabled()):
+        return False
+    by_keyword = list(inspect.signature(method).parameters.values())[len(args) :]
+    has_default = any(each.name == "synced_gpus" and each.default is None for each in by_keyword)
+    return has_default and kwargs.get("synced_gpus") is None
 
 
 def _has_method(module: nn.Module, name: str) -> bool:
