@@ -25,6 +25,7 @@ SLOW = (
     "tests/conformance/",
     "tests/inference/test_transformers.py",
     "tests/inference/test_zero_inference.py",
+    "tests/generation/test_transformers.py",
     "tests/launch/",
     "tests/optim/test_any_optimizer.py",
     "tests/optim/test_libraries.py",
