@@ -15,7 +15,7 @@ from anyzero.compat.paths import EXPORTS, NOT_BUILT
 from anyzero.compat.standing_in import environment_for_commands, stand_in_here
 from anyzero.errors import AnyzeroError
 from tests.support.parity import Recipe
-from tests.support.ranks import run_alone
+from tests.support.ranks import run_ranks
 
 # What transformers, accelerate, Lightning and peft reach for, and then what scripts do.
 NAMES = """
@@ -120,6 +120,8 @@ def test_what_is_not_built_imports_and_names_itself_when_used(deepspeed, path):
 
 def test_every_name_that_docs_and_other_projects_use_is_there_or_says_why_not(deepspeed, shared):
     rows = (shared / "reference" / "deepspeed-names.tsv").read_text().splitlines()[1:]
+    # The docs list an engine's methods under its class, and scripts call them on an engine.
+    rows = [row.replace("deepspeed.DeepSpeedEngine.", "engine.") for row in rows]
     names = [row.split("\t")[0].partition(".") for row in rows]
     absent = []
     for name in [name for top, _, name in names if top == "deepspeed"]:
@@ -131,7 +133,7 @@ def test_every_name_that_docs_and_other_projects_use_is_there_or_says_why_not(de
             assert by_attributes(anyzero, name) is not None
     assert not absent
     members = [name for top, _, name in names if top == "engine"]
-    for name, refusal in run_alone(refusals_of_an_engine, members).items():
+    for name, refusal in run_ranks(1, refusals_of_an_engine, members)[0].items():
         assert f"has not built DeepSpeed's engine.{name}. " in refusal
 
 
