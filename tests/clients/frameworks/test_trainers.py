@@ -28,6 +28,16 @@ TRAINING = {
     "report_to": "none",
     "output_dir": "out",
 }
+REWARD = """
+from swift.rewards import ORM, orms
+
+class Letters(ORM):
+    def __call__(self, completions, **others):
+        return [float(sum(map(str.isalpha, text))) for text in completions]
+
+orms["letters"] = Letters
+"""
+JOBS = [("sft", 3), ("sft", 2), ("lora", 3), ("dpo", 3)]
 
 pytestmark = pytest.mark.frameworks
 
@@ -50,7 +60,11 @@ def swift(folder, model, job, stage):
         "lora_dropout": 0,
         **({"deepspeed": f"zero{stage}"} if stage else {}),
     }
-    command = ["rlhf", "--rlhf_type", "dpo"] if job == "dpo" else ["sft"]
+    if job == "grpo":
+        (folder / "reward.py").write_text(REWARD)
+        options |= {"external_plugins": "reward.py", "reward_funcs": "letters", "use_vllm": False}
+        options |= {"num_generations": 2, "max_completion_length": 6}
+    command = ["rlhf", "--rlhf_type", job] if job in ("dpo", "grpo") else ["sft"]
     return ["swift", *command, *flags(**TRAINING, **options)]
 
 
@@ -93,14 +107,13 @@ def model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("qwen"), "qwen2", "Qwen2Tokenizer", **sizes)
 
 
-@pytest.fixture(scope="module", params=COMMANDS)
-def train(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def train(model, tmp_path_factory):
     """Run a job, once, and give its last checkpoint. With no stage, DeepSpeed is left out."""
-    environments.require(name := request.param)
-    model = request.getfixturevalue("model")
 
     @cache
-    def train(job, stage):
+    def train(name, job, stage):
+        environments.require(name)
         folder = tmp_path_factory.mktemp(f"{name}-{job}-{stage}-")
         command = COMMANDS[name](folder, model, job, stage)
         prefix = ["anyzero", "as-deepspeed"] if stage else []
@@ -126,9 +139,12 @@ def logged(key, folder):
     return [entry[key] for entry in history if key in entry]
 
 
-@pytest.mark.parametrize(("job", "stage"), [("sft", 3), ("sft", 2), ("lora", 3), ("dpo", 3)])
-def test_it_trains_as_it_does_without_deepspeed(train, model, job, stage):
-    found, expected = train(job, stage), train(job, None)
+@pytest.mark.parametrize(
+    ("name", "job", "stage"),
+    [*((name, *job) for name in COMMANDS for job in JOBS), ("ms-swift", "grpo", 3)],
+)
+def test_it_trains_as_it_does_without_deepspeed(train, model, name, job, stage):
+    found, expected = train(name, job, stage), train(name, job, None)
     manifest = json.loads((found / f"global_step{STEPS}/anyzero-manifest.json").read_text())
     assert (manifest["stage"], len(manifest["ranks"])) == (stage, 2)
     assert manifest["counters"]["global_steps"] == STEPS
