@@ -34,6 +34,13 @@ VERSIONS = sorted({"0.1.0", *(archive.stem for archive in ARCHIVES.glob("*.zip")
 
 OVERRIDDEN_BY_BACKENDS = re.compile(r"anyzero\.(accelerator|comm|hal\.\w+|ops)\.[A-Z]\w+\.(?!__)")
 
+# A snapshot gives no default for a key that is refused or has no effect. These are now built.
+BUILT_KEYS = {
+    "config checkpoint.tag_validation": 'key, by default "warn"',
+    "config gradient_allreduce_op": 'key, by default "mean"',
+    "config managed_gradient_accumulation": "key, by default true",
+}
+
 
 @pytest.fixture(scope="module", params=VERSIONS)
 def release(request, tmp_path_factory):
@@ -68,7 +75,7 @@ def parameters_of(description):
 
 def only_extends(name, old, new):
     """Whether the change builds what was not built, or adds optional arguments at the end."""
-    if old == "not built":
+    if old == "not built" or (old, new) == ("key", BUILT_KEYS.get(name)):
         return True
     if not (old.startswith("def(") and new.startswith("def(")):
         return False

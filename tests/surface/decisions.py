@@ -30,6 +30,7 @@ _MADE_ONLY_BY_ANYZERO = (
 ).split()
 _WITHHELD = [
     *(f"{kind}.__init__" for kind in _MADE_ONLY_BY_ANYZERO),
+    "*.model_config",  # pydantic's
     "anyzero.ops.IORequest.owners",
     "anyzero.ops.OpenFile.descriptors",
     "ANYZERO_LAUNCHER_PORT",  # these two pass between anyzero's own processes
