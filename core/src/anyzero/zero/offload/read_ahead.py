@@ -1,5 +1,7 @@
 """Keep the disk busy with the weights that will be wanted next."""
 
+import ctypes
+import mmap
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,6 +15,7 @@ from anyzero.zero.offload import staging
 from anyzero.zero.offload.arrays import FileArray, in_whole_pages
 
 SLOTS = 16
+_SLOTS_IF_DIRECT = 4  # they then only bridge the gap between two arrays
 _LARGEST_SHARE = 1 / 16
 
 _Recent = tuple[FileArray | None, FileArray | None]
@@ -33,6 +36,9 @@ class _Read(NamedTuple):
     values: torch.Tensor
     handle: Handle
 
+    def has(self, array: FileArray, start: int) -> bool:
+        return self.array is array and self.start == start and self.contents is array.contents
+
 
 class ReadAhead:
     """A ring of host buffers that the disk fills in the order in which arrays were read last time.
@@ -44,40 +50,65 @@ class ReadAhead:
     def __init__(self, memory: torch.Tensor) -> None:
         self._slots = cycle(memory.view(SLOTS, -1).unbind())
         self._slot_bytes = memory.nbytes // SLOTS
-        self._reads = deque[_Read]()
+        self._reads, self._depth = deque[_Read](), SLOTS
         self._expected: Iterator[tuple[FileArray, int]] = iter(())
         # Two arrays of context tell a tied weight's uses apart.
         self._recent: _Recent = (None, None)
         self._successors: dict[_Recent, FileArray] = {}
 
     def read_into(self, values: torch.Tensor, array: FileArray) -> None:
-        """Copy all of the array into `values`, which may be on any device."""
+        """Copy all of the array into `values`, which are like it but may be on any device."""
         self._successors[self._recent] = array
         self._recent = (self._recent[1], array)
-        done = 0
+        is_direct = values.is_cpu and not values.data_ptr() % mmap.PAGESIZE
+        self._depth = _SLOTS_IF_DIRECT if is_direct else SLOTS
         try:
-            while done < len(array):
-                if not self._is_next(array, done):
-                    self._drop_reads()
-                    self._expected = _chunks(self._recent, done, self._successors, self._slot_bytes)
-                    self._fill_slots()
-                read = self._reads.popleft()
-                read.handle.wait()
-                values[done : done + len(read.values)].copy_(read.values)
-                done += len(read.values)
-                self._fill_slots()
+            if is_direct and (in_ring := self._length_in_ring(array)) < len(array):
+                self._read_around_ring(values, array, in_ring)
+            else:
+                self._read_through_ring(values, array)
         except BaseException:
             self._drop_reads()
             raise
 
-    def _is_next(self, array: FileArray, start: int) -> bool:
-        if not self._reads:
-            return False
-        read = self._reads[0]
-        return read.array is array and read.start == start and read.contents is array.contents
+    def _read_around_ring(self, values: torch.Tensor, array: FileArray, in_ring: int) -> None:
+        """What the ring does not have yet goes straight to its place, which saves a copy."""
+        if not in_ring:
+            self._drop_reads()
+        rest = array.start_read(values[in_ring:], in_ring)
+        try:
+            self._expect_from(len(array))
+            self._read_through_ring(values[:in_ring], array)
+        finally:
+            rest.wait()
+
+    def _read_through_ring(self, values: torch.Tensor, array: FileArray) -> None:
+        done = 0
+        while done < len(values):
+            if not (self._reads and self._reads[0].has(array, done)):
+                self._drop_reads()
+                self._expect_from(done)
+            read = self._reads.popleft()
+            read.handle.wait()
+            _copy(values[done : done + len(read.values)], read.values)
+            done += len(read.values)
+            self._fill_slots()
+
+    def _length_in_ring(self, array: FileArray) -> int:
+        length = 0
+        for read in self._reads:
+            if not read.has(array, length):
+                break
+            length += len(read.values)
+        return length
+
+    def _expect_from(self, start: int) -> None:
+        """Read on from that place in the latest array."""
+        self._expected = _chunks(self._recent, start, self._successors, self._slot_bytes)
+        self._fill_slots()
 
     def _fill_slots(self) -> None:
-        for array, start in islice(self._expected, SLOTS - len(self._reads)):
+        for array, start in islice(self._expected, max(0, self._depth - len(self._reads))):
             slot, contents = next(self._slots).view(array.dtype), array.contents
             length = min(len(slot), len(array) - start)
             padding = array.padding_after(slice(start, start + length))
@@ -88,6 +119,13 @@ class ReadAhead:
         while self._reads:
             with suppress(OSError):  # a read that is needed will meet it again
                 self._reads.pop().handle.wait()
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    if target.is_cpu:  # torch would start a second team of threads, on the cores that compute
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+    else:
+        target.copy_(source)
 
 
 def _chunks(

@@ -1,5 +1,7 @@
 """A flat buffer that holds memory only while it is needed."""
 
+import mmap
+
 import torch
 
 from anyzero._torch_private import storage_users
@@ -16,16 +18,23 @@ class WholeBuffer:
     """
 
     def __init__(
-        self, layout: Layout, dtype: torch.dtype, device: torch.device, pool: StoragePool
+        self,
+        layout: Layout,
+        dtype: torch.dtype,
+        device: torch.device,
+        pool: StoragePool,
+        starts_page: int | None = None,
     ) -> None:
-        self.dtype = dtype
+        """The element `starts_page` is put at the start of a page, if the allocator allows."""
+        self.dtype, self._starts_page = dtype, starts_page
+        self._slack = 0 if starts_page is None else mmap.PAGESIZE
         self.is_allocated = False
         self._layout, self._device, self._pool = layout, device, pool
         self._start_afresh()
 
     def allocate(self) -> None:
         if not self.is_allocated:
-            self._pool.allocate(self.storage, self.tensor.nbytes)
+            self._pool.allocate(self.storage, self.tensor.nbytes + self._slack)
             self.is_allocated = True
 
     @property
@@ -52,7 +61,12 @@ class WholeBuffer:
     @torch.inference_mode(False)
     def _start_afresh(self) -> None:
         """Take a new storage. The old one lives on, unchanged, for as long as anything views it."""
-        self._view(torch.empty(self._layout.size, dtype=self.dtype, device=self._device))
+        size, itemsize = self._layout.size, self.dtype.itemsize
+        tensor = torch.empty(size + self._slack // itemsize, dtype=self.dtype, device=self._device)
+        if self._starts_page is not None:  # large allocations all start equally far into a page
+            skipped = -tensor[self._starts_page :].data_ptr() % mmap.PAGESIZE // itemsize
+            tensor = tensor[skipped : skipped + size]
+        self._view(tensor)
         self._pool.discard(self.storage)
         self.is_allocated = False
         self._protects_views = False

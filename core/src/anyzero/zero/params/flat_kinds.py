@@ -9,6 +9,8 @@ from anyzero.zero.params.mapped import MappedFlat
 from anyzero.zero.params.resident import ResidentFlat
 from anyzero.zero.plan.blueprint import FlatPlan
 
+_WORTH_A_PAGE = 1 << 20  # elements
+
 
 def make_flat(plan: FlatPlan, group: ShardGroup, context: FlatContext) -> Flat:
     """Take over the plan's parameters, in the kind of flat that suits them. Collective."""
@@ -17,5 +19,9 @@ def make_flat(plan: FlatPlan, group: ShardGroup, context: FlatContext) -> Flat:
         partition_bytes = plan.layout.size // group.within.size * plan.dtype.itemsize
         if shared := transport.allocate_shared(partition_bytes, group.within):
             return MappedFlat(plan, group, context, shared)
-    whole = WholeBuffer(plan.layout, plan.dtype, transport.device, context.pool)
+    starts_page = None
+    is_read_ahead = context.tiers.reads_ahead and plan.places.weights is Place.DISK
+    if is_read_ahead and context.policy.device_is_host and plan.layout.size >= _WORTH_A_PAGE:
+        starts_page = group.partition_of(plan.layout.size).start  # so the disk can fill it directly
+    whole = WholeBuffer(plan.layout, plan.dtype, transport.device, context.pool, starts_page)
     return (ResidentFlat if is_resident else GatheredFlat)(plan, group, context, whole)
