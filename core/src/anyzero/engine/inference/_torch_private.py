@@ -14,6 +14,6 @@ GRAPH_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_skip_dynamic_graph
 
 def running_eagerly_on_errors() -> AbstractContextManager[Any]:
     """A function that fails to compile is logged, and runs as it is. None of it runs twice."""
-    patch: AbstractContextManager[Any]
-    patch = import_module("torch._dynamo.config").patch(suppress_errors=True)
+    config = import_module("torch._dynamo.config")
+    patch: AbstractContextManager[Any] = config.patch(suppress_errors=True)
     return patch

@@ -70,7 +70,7 @@ class CompiledForward:
         with self._on_errors():
             if self._replayed is None or not _can_replay(args, kwargs):
                 return self._compiled(*args, **kwargs)
-            torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+            torch.compiler.cudagraph_mark_step_begin()
             return copy.deepcopy(self._replayed(*args, **kwargs))  # the next replay overwrites it
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[nn.Module, str]]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from anyzero._torch_private import apply_to_tensors
 from anyzero.checkpoint.export.lazy import Lazy
+from anyzero.checkpoint.export.state_dict import byte_count
 from anyzero.checkpoint.failures import failing_together
 from anyzero.checkpoint.weights.matching import Match, match_weights
 from anyzero.checkpoint.weights.sources import open_weights
@@ -21,7 +22,7 @@ from anyzero.engine.inference import meta
 from anyzero.engine.inference.dtypes import casts_for
 from anyzero.engine.initialization import initialize
 from anyzero.errors import ConfigError
-from anyzero.hal.accelerator import get_accelerator
+from anyzero.hal.accelerator import get_accelerator, get_host_accelerator
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.zero import owners
 from anyzero.zero.agreement.joining import meet_earlier_engines
@@ -29,6 +30,8 @@ from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.init.context import finish_construction
 from anyzero.zero.params.placeholder import make_placeholder
 from anyzero.zero.sharded_param import sharded_param_of
+
+_WORTH_RETURNING = 1 << 22  # bytes
 
 
 @torch.no_grad()
@@ -100,16 +103,24 @@ def _load(model: nn.Module, match: Match, device: str, but_not: Container[torch.
         if tensor in but_not:
             continue
         if owner := owners.owner_of(tensor):
-            owner.overwrite(saved.contiguous().to(tensor.dtype))
+            owner.overwrite(_read(saved).to(tensor.dtype))
         elif tensor.is_meta:
-            values = torch.empty_like(tensor, device=device).copy_(saved.contiguous())
+            values = torch.empty_like(tensor, device=device).copy_(_read(saved))
             made[tensor] = meta.in_place_of(tensor, values)
         else:
-            tensor.copy_(saved.contiguous())
+            tensor.copy_(_read(saved))
     meta.replace_tensors(model, made)
     if match.others:
         others = {n: v.contiguous() if isinstance(v, Lazy) else v for n, v in match.others.items()}
         model.load_state_dict(others, strict=False)
+
+
+def _read(saved: Lazy) -> torch.Tensor:
+    if (
+        byte_count(saved) >= _WORTH_RETURNING
+    ):  # the heap would keep the holes that earlier ones left
+        get_host_accelerator().empty_cache()
+    return saved.contiguous()
 
 
 @dataclass(frozen=True)
@@ -137,7 +148,7 @@ class _InFile:
         """Only rank 0 reads them, since every flat starts from that rank's values. Collective."""
         with failing_together(self.coordinator):
             if self.coordinator.rank == 0:
-                return self.saved.contiguous()
+                return _read(self.saved)
         return torch.zeros((), device=get_accelerator().current_device_name()).expand(self.shape)
 
 
