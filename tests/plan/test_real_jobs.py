@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import anyzero
 from anyzero.tools.plan.activations import Batch
@@ -50,7 +51,8 @@ def real_model(folder, training):
     config = transformers.AutoConfig.from_pretrained(folder, use_cache=False)
     model = (kind := getattr(transformers, config.architectures[0]))(config)
     if (lora := training.lora) and lora.has_4bit_base:
-        model.save_pretrained(saved := folder / "saved")
+        model.save_pretrained(saved := folder / "saved")  # which only rank 0 writes
+        dist.barrier()
         four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         model = kind.from_pretrained(saved, quantization_config=four_bits, device_map="cpu")
     if lora:
@@ -130,6 +132,8 @@ def test_three_architectures_on_the_simulated_device(tmp_path):
     ]
     folders = [write_config(tmp_path, kind, attn_implementation="eager") for kind in ARCHITECTURES]
     cases = [(folder, *job) for folder in folders for job in jobs]
+    qlora = Training("fp32", batch=Batch(1, 32, recomputes=True), lora=Lora(8, has_4bit_base=True))
+    cases.append((folders[0], qlora, Setup(3)))
     pairs, _ = run_on("sim", RANKS, on_the_simulated_device, cases, timeout=600)
     assert_within_15_percent(cases, pairs)
 
@@ -159,7 +163,7 @@ def test_the_batch_and_the_adapters_decide_what_fits(tmp_path):
     assert done.exit_code == 1 and "and so does --recompute" in done.output
     done = plan("--micro-batch=12", "--recompute", "--qlora=4", "--lora-targets=q_proj,v_proj")
     assert done.exit_code == 0 and "(activations)" in done.output, done.output
-    assert not [row for row in done.output.splitlines() if row.split()[:1] == ["3"]]
+    assert [row for row in done.output.splitlines() if row.split()[:1] == ["3"]]
     assert json.loads(out.read_text())["train_micro_batch_size_per_gpu"] == 12
     assert plan("--trainer").exit_code == 0
     assert json.loads(out.read_text())["train_micro_batch_size_per_gpu"] == "auto"
