@@ -84,6 +84,7 @@ def peak_of_the_allocator(folder, training, setup):
 
 
 def on_the_simulated_device(cases):
+    torch._dynamo.config.disable = True  # bitsandbytes would try to compile for it, at every call
     plan = partial(planned, ranks=RANKS, device_memory=1 << 40)
     return [(plan(*case), peak_of_the_allocator(*case)) for case in cases]
 

@@ -102,6 +102,7 @@ def assert_same_bytes(found, expected):
 
 
 def every_stage_starts_from_rank_zeros_base(kind, stages=STAGES):
+    torch._dynamo.config.disable = True  # bitsandbytes would try to compile for the simulator
     _, expected = train(quantised(kind), PLAIN)
     for stage in stages:
         model = quantised(kind, seed=dist.get_rank(), recomputes=stage % 2)
@@ -251,6 +252,17 @@ def wrapped_tensors_are_refused():
             engine_of(model, stage)
 
 
+def a_large_parameter_leaves_init_in_pieces():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(1201, 1003), nn.Linear(1, 1))
+
+    with anyzero.zero.Init():
+        model = build()
+    start(model.bfloat16(), 3)
+    assert_same(weights(model), weights(build().bfloat16()))
+
+
 def other_libraries_keep_their_scales():
     """As transformers leaves a layer in fp8, and one of GPTQ."""
     model = nn.Sequential(nn.Linear(4, 4), fp8 := nn.Linear(4, 4), gptq := nn.Module())
@@ -290,4 +302,5 @@ def test_layers_on_gloo(subtests, tmp_path):
 def test_layers_on_other_setups(setup, ranks, subtests):
     kinds = ["fp4, twice quantised"]
     scenarios = for_each(kinds, every_stage_starts_from_rank_zeros_base, [2, 3])
+    scenarios["in pieces"] = a_large_parameter_leaves_init_in_pieces
     run_scenarios(subtests, partial(run_on, setup, ranks), scenarios)

@@ -17,6 +17,7 @@ from anyzero.zero.params.write_tracker import WriteTracker
 from anyzero.zero.transport import Transport
 
 _WORTH_RETURNING = 1 << 18  # bytes
+_SMALLEST_PIECE, _MOST_PIECES = 1 << 20, 16  # elements that are gathered at once, and gathers
 _serial_numbers = itertools.count()
 
 
@@ -106,6 +107,27 @@ class EarlyShard:
         transport.gather(self.name, whole, own, copies).wait()
         # `Module.to` changes only the placeholder's dtype.
         return whole.view(-1)[: self._shape.numel()].view(self._shape).to(self.parameter.dtype)
+
+    def move_into(self, whole: torch.Tensor) -> None:
+        """Give up the shard, as its values are gathered a piece at a time. Collective."""
+        if not placeholder.is_placeholder(self.parameter):
+            whole.copy_(self.parameter)
+            return
+        ranks, length, flat = self.copies.size, len(self._shard), whole.view(-1)
+        step = max(-(-_SMALLEST_PIECE // ranks), -(-length // _MOST_PIECES))
+        full = len(flat) // max(length, 1)  # the ranks whose shards have no padding
+        rows, last = flat[: full * length].view(full, length), flat[full * length :]
+        for start in range(0, length, step):
+            span = slice(start, min(start + step, length))
+            piece = whole.new_empty(ranks, span.stop - start, dtype=self._shard.dtype)
+            own = arrays.read_into(piece[self.copies.rank], self._shard, start)
+            self.transport.gather(self.name, piece, own, self.copies).wait()
+            piece = piece.to(self.parameter.dtype)
+            rows[:, span] = piece[:full]
+            last[span] = piece[min(full, ranks - 1), : len(last[span])]
+        in_host_memory, self._shard = arrays.in_host_memory(self._shard), torch.empty(0)
+        if in_host_memory and whole.nbytes >= _WORTH_RETURNING:
+            get_host_accelerator().empty_cache()
 
     def values_alone(self) -> None:
         """The ranks do not agree on their gathers until `initialize`."""

@@ -345,7 +345,10 @@ class Flat(ABC):
                 continue
             if earlier_owner := owners.owner_of(parameter):  # zero.Init
                 owners.unregister(parameter)
-                segment.view(values).copy_(earlier_owner.exact_values())
+                if move_into := getattr(earlier_owner, "move_into", None):  # it needs less memory
+                    move_into(segment.view(values))
+                else:
+                    segment.view(values).copy_(earlier_owner.exact_values())
             elif copies.rank == 0:
                 segment.view(values).copy_(parameter)
             placeholder.GRAD.__set__(parameter, None)
