@@ -16,6 +16,7 @@ import anyzero
 from anyzero.errors import AnyzeroError, AnyzeroWarning, CheckpointError, ConfigError
 from anyzero.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from anyzero.zero import GatheredParameters
+from anyzero.zero.params.placeholder import is_placeholder
 from tests.support.scenarios import for_each, run_scenarios
 from tests.support.scripts import PLAIN, start, weights
 from tests.support.setups import STAGES, run_on
@@ -258,7 +259,9 @@ def a_large_parameter_leaves_init_in_pieces():
         return nn.Sequential(nn.Linear(1201, 1003), nn.Linear(1, 1))
 
     with anyzero.zero.Init():
-        model = build()
+        with anyzero.zero.Init():
+            model = build()
+        assert all(map(is_placeholder, model.parameters()))
     start(model.bfloat16(), 3)
     assert_same(weights(model), weights(build().bfloat16()))
 

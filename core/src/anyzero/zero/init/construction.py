@@ -92,10 +92,18 @@ class Construction:
 
     def open(self, shard: EarlyShard) -> None:
         if placeholder.is_placeholder(shard.parameter):
-            self._close_idle()
+            self.close_idle()
             self._transport.meet(f"zero.Init, which needs all of {shard.name}")
             shard.unshard()
             self._open[shard] = shard.parameter
+
+    def close_idle(self) -> None:
+        """Shard the open parameters that nothing is using. Collective."""
+        for shard in [shard for shard in self._open if shard in self._layers]:
+            layer = self._layers[shard]()
+            if layer is not None and bitsandbytes.quantised_weight(layer) is shard.parameter:
+                self._adopt_scales(layer, shard.parameter)
+        self._close({shard: self._is_idle(shard) for shard in self._open})
 
     def _complete(self, modules: list[nn.Module], shards: Container[EarlyShard]) -> None:
         for module in modules:
@@ -115,7 +123,7 @@ class Construction:
 
     def _noting_module(self, start: Callable[..., None]) -> Callable[..., None]:
         def start_and_note(module: nn.Module, *args: Any, **kwargs: Any) -> None:
-            self._close_idle()
+            self.close_idle()
             start(module, *args, **kwargs)
             self._modules.append(weakref.ref(module))
             self.adopt_all(module)
@@ -141,13 +149,6 @@ class Construction:
             for name, other in list(layer.named_parameters(recurse=False)):
                 if isinstance(other, Scales):
                     self._adopt(layer, name, other)
-
-    def _close_idle(self) -> None:
-        for shard in [shard for shard in self._open if shard in self._layers]:
-            layer = self._layers[shard]()
-            if layer is not None and bitsandbytes.quantised_weight(layer) is shard.parameter:
-                self._adopt_scales(layer, shard.parameter)
-        self._close({shard: self._is_idle(shard) for shard in self._open})
 
     def _is_idle(self, shard: EarlyShard) -> bool:
         parameter = shard.parameter

@@ -65,6 +65,8 @@ class Init(ContextDecorator):
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if construction := self._active.pop():
             construction.end(failed=kind is not None)
+        elif self._enabled and kind is None:  # an inner block leaves its last module sharded too
+            next(filter(None, self._active)).close_idle()
 
     def _begin(self) -> Construction:
         shard_quantised_loads()
