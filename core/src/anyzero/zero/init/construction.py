@@ -18,6 +18,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from anyzero._torch_private import has_own_dispatch, is_viewed
 from anyzero.config.zero_schema import Offload
 from anyzero.zero.early_shard import EarlyShard, early_shard_of
+from anyzero.zero.init.state_dict import gather_when_copied
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.offload.folders import refusing_folder
 from anyzero.zero.offload.places import Place
@@ -108,6 +109,7 @@ class Construction:
     def _complete(self, modules: list[nn.Module], shards: Container[EarlyShard]) -> None:
         for module in modules:
             guard_load_state_dict(module)
+            module.register_state_dict_post_hook(gather_when_copied)
         # A loader may have opened them in an order that is not the same on every rank.
         in_order = [early_shard_of(p) for m in modules for p in m.parameters(recurse=False)]
         self._close({s: True for s in (*in_order, *self._open) if s in self._open and s in shards})
