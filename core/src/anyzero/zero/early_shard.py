@@ -169,6 +169,8 @@ class EarlyShard:
 
     def _rank_zeros_values(self) -> torch.Tensor:
         values = self.parameter.detach().to(self.transport.device).contiguous()
+        if self.copies.rank and not values.untyped_storage().resizable():
+            values = torch.empty_like(values)  # a write to a mapped file would keep its pages
         self.transport.broadcast(values, self.copies)
         return values
 
