@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -89,7 +90,8 @@ def _all_come(occasion: str) -> bool:
     """As `Coordinator.muster`, which a rank cannot call alone until all have met once."""
     _occasions[occasion] += 1
     key = f"anyzero/muster/{zlib.crc32(occasion.encode())}/{_occasions[occasion]}"
-    store, verdict, waited = store_of(dist.group.WORLD), f"{key}/verdict", Stopwatch()
+    world: Any = dist.group.WORLD
+    store, verdict, waited = store_of(world), f"{key}/verdict", Stopwatch()
     is_last = store.add(key, 1) == dist.get_world_size()
     while not (is_last or store.check([verdict]) or waited.seconds() > PATIENCE_SECONDS):
         time.sleep(0.002 + waited.seconds() / 100)

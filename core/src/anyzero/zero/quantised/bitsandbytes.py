@@ -52,7 +52,7 @@ def take_over(layer: Any, weight: Any, *, shards_scales: bool) -> None:
     """
     if not isinstance(weight, _Weight):
         mixin = _Weight4bit if hasattr(weight, "quant_state") else _Weight8bit
-        weight.__class__ = _with_mixin(mixin, type(weight))
+        weight.__class__ = _with_mixin(mixin, weight.__class__)
     weight.requires_grad_(False)  # bitsandbytes gives it no gradient
     if not getattr(layer, "_is_taken_over", False):
         _adapt(layer)
@@ -225,7 +225,7 @@ def _forward(layer: Any, forward: Callable[..., Any], x: torch.Tensor) -> Any:
         del vars(layer)["bias"]
 
 
-def _hide_scales(layer: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+def _hide_scales(layer: Any, state: dict[str, Any], prefix: str, _: object) -> None:
     """A state dict has them only under the name that bitsandbytes gives them."""
     guard_state_dict(layer, state, prefix, None)  # which goes by the parameter's own name
     scales = state.pop(prefix + _attribute(_ABSMAX), None)
