@@ -52,7 +52,7 @@ class Prefetcher:
         self._recent: _Recent = (None, None)
         self._successors: dict[_Recent, Unit] = {}
         self._residency = _NOT_GENERATING
-        self._order_in_training = self._recent, self._successors
+        self._order_in_training: tuple[_Recent, dict[_Recent, Unit]] = (None, None), {}
 
     @property
     def is_holding(self) -> bool:
