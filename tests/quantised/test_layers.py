@@ -109,7 +109,7 @@ def every_stage_starts_from_rank_zeros_base(kind, stages=STAGES):
         model = quantised(kind, seed=dist.get_rank(), recomputes=stage % 2)
         assert_same(train(model, stage)[1], expected)
         if stage == 3:
-            assert not any(parameter.numel() for parameter in model.parameters())
+            assert not any(p.numel() for block in model for p in block.parameters())
             assert sum(buffer.numel() for buffer in model[0].buffers()) < 300  # only tables
 
 
@@ -172,6 +172,22 @@ def gathering_a_weight_gathers_its_scales():
     assert_same(values(twin), expected)
     assert twin.weight.quant_state.absmax is twin.weight_absmax
     assert_same_bytes(pickle.loads(pickle.dumps(model.state_dict())), whole_state(model))
+
+
+def a_server_is_sent_no_scales():
+    """As TRL sends every parameter to vLLM, which raises at a name that it lacks."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    def sent(model):
+        with GatheredParameters(list(model.parameters())):
+            return {
+                name: dequantize_4bit(p.data, p.quant_state) if "base.weight" in name else p.data
+                for name, p in model.named_parameters()
+            }
+
+    engine = engine_of(model := quantised("nf4"), 3)
+    assert model[0].base.weight_absmax.numel() == 0
+    assert_same(sent(engine.module), sent(quantised("nf4")))
 
 
 def backward_keeps_no_unit_whole():
@@ -293,6 +309,7 @@ def test_layers_on_gloo(subtests, tmp_path):
         no_precision_casts_the_codes_or_the_scales,
         evaluating_does_not_repack_the_weights,
         gathering_a_weight_gathers_its_scales,
+        a_server_is_sent_no_scales,
         backward_keeps_no_unit_whole,
         wrapped_tensors_are_refused,
         other_libraries_keep_their_scales,

@@ -276,13 +276,43 @@ def it_can_be_used_before_initialize(folder):
     whole = load(folder, Job())
     with as_under_a_trainer():
         model = load(folder, Job())
-        with pytest.raises(AnyzeroError, match="would have no weights"):
-            torch.save(model.state_dict(), folder / f"never{dist.get_rank()}")
         assert edited(model) == edited(whole) and is_sharded(model)
         with warns_on_rank_zero("used before initialize"), warnings.catch_warnings(record=False):
             warnings.simplefilter("always")
             assert greedy(model) == greedy(whole)
         assert greedy(engine_of(model, 3).module) == greedy(whole) and is_sharded(model)
+
+
+def its_state_dict_can_be_used_before_initialize(folder):
+    job, file = Job(quantisation=TWICE), folder / f"state{dist.get_rank()}"
+    expected, head = load(folder, job).state_dict(), torch.ones(WORDS, WIDTH)
+    assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
+    with as_under_a_trainer():
+        model = load(folder, job)
+        assert_same({n: v.cpu() for n, v in model.state_dict().items()}, expected)  # TRL's hash
+        assert_same(model.state_dict()["model.norm.weight"] + 0, expected["model.norm.weight"])
+        model.load_state_dict({"lm_head.weight": head}, strict=False)
+        assert is_sharded(model)
+        with warns_on_rank_zero("used before initialize"), warnings.catch_warnings():
+            warnings.simplefilter("always")
+            torch.save(model.state_dict(), file)
+    assert_same(torch.load(file, weights_only=True), expected | {"lm_head.weight": head})
+
+
+def a_scripts_casts_leave_the_scales_alone(folder):
+    def cast(model, is_chosen, dtype):
+        for parameter in filter(is_chosen, model.parameters()):
+            parameter.data = parameter.data.to(dtype)
+        return model
+
+    for job, *how in (
+        (Job(quantisation=TWICE), lambda p: p.ndim == 1, torch.float32),
+        (Job(), lambda p: p.dtype == torch.float32, torch.bfloat16),
+    ):
+        expected = cast(load(folder, job), *how)(input_ids=tokens(0, 0)).logits
+        with as_under_a_trainer():
+            assert is_sharded(model := cast(load(folder, job), *how))
+            assert torch.equal(engine_of(model, 3)(input_ids=tokens(0, 0)).logits, expected)
 
 
 def one_rank_may_load_alone(folder):
@@ -364,6 +394,8 @@ def test_qlora(subtests, tmp_path):
         a_new_head_is_rank_zeros,
         nothing_is_read_or_allocated_ahead,
         it_can_be_used_before_initialize,
+        its_state_dict_can_be_used_before_initialize,
+        a_scripts_casts_leave_the_scales_alone,
         merging_and_unmerging,
         a_model_without_adapters_is_handed_out_quantised,
         saving,

@@ -13,6 +13,7 @@ from torch import nn
 from anyzero.errors import warn
 from anyzero.zero.early_shard import EarlyShard, early_shard_of
 from anyzero.zero.params.placeholder import is_placeholder
+from anyzero.zero.quantised.bitsandbytes import state_dict_key
 
 PATIENCE_SECONDS = 60.0
 """How long a rank waits for the others, which may be preparing data, or may never come."""
@@ -23,7 +24,7 @@ _CALL = ".cpu() of a state dict's entry"
 def gather_when_copied(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     """A `state_dict` hook."""
     for name, parameter in module.named_parameters(recurse=False):
-        entry, shard = state.get(prefix + name), early_shard_of(parameter)
+        entry, shard = state.get(prefix + state_dict_key(name)), early_shard_of(parameter)
         if entry is not None and entry is not parameter and shard and is_placeholder(entry):
             vars(entry)["cpu"] = partial(_whole_on_host, parameter)
 

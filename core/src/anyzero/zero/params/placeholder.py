@@ -118,7 +118,7 @@ def _load_state_dict(
     module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     for name, parameter in module.named_parameters(remove_duplicate=False):
-        if name in state_dict and is_placeholder(parameter):
+        if name in state_dict and is_placeholder(parameter) and _source_of(parameter) is None:
             raise AnyzeroError(
                 f"{name} is sharded, so nothing was loaded. Call load_state_dict inside "
                 "`with anyzero.zero.GatheredParameters(model.parameters(), modifier_rank=0):`, "
@@ -193,12 +193,18 @@ class _PlaceholderData(_Placeholder, torch.Tensor):
     """A placeholder's `.data`, which is as little use for writing or saving."""
 
 
-class _PlaceholderState(_PlaceholderData):
-    """A placeholder in a state dict. Pickling it gathers the weights, and any other use raises."""
+class _PlaceholderState(_PlaceholderData, torch.Tensor):  # `set_values` leaves it the second
+    """A placeholder in a state dict. Pickling it gathers the weights, and any other use raises.
+
+    But any use reads that of a parameter which the script takes for an ordinary one.
+    """
 
     parameter: nn.Parameter
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        _read([self])
+        if not is_placeholder(self):
+            return self.__reduce_ex__(protocol)
         owner = owner_of(self.parameter)
         if owner is None or (values := owner.values_alone()) is None:
             _refuse_saving()
@@ -209,7 +215,11 @@ class _PlaceholderState(_PlaceholderData):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if name_of(func) not in (*_INDIFFERENT, *_ABOUT_SHAPE):
-            _refuse_saving()
+            tensors = list(_tensors_among([*args, *(kwargs or {}).values()]))
+            entries = [tensor for tensor in tensors if isinstance(tensor, _PlaceholderState)]
+            _read(entries)
+            if not entries or any(map(is_placeholder, entries)):
+                _refuse_saving()
         return super().__torch_function__(func, types, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]

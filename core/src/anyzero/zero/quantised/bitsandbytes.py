@@ -76,7 +76,7 @@ def register_the_rest(layer: Any, weight: Any) -> None:
 
 def _register(layer: Any, weight: Any, key: str, *, as_parameter: bool) -> None:
     name, (home, attribute) = _attribute(key), weight.homes()[key]
-    scales = getattr(home, attribute)
+    scales = getattr(home, attribute).requires_grad_(False)  # a script may have unfrozen all floats
     if dict(layer.named_parameters(recurse=False)).get(name) is scales:
         return
     if not isinstance(scales, Scales):  # the copy lets go of a checkpoint's mapped file
@@ -89,6 +89,11 @@ def _register(layer: Any, weight: Any, key: str, *, as_parameter: bool) -> None:
         layer.register_parameter(name, scales)
     else:
         layer.register_buffer(name, scales, persistent=False)  # bitsandbytes saves it by itself
+
+
+def state_dict_key(name: str) -> str:
+    """That of a layer's parameter, which for the scales is not its name."""
+    return _ABSMAX if name == _attribute(_ABSMAX) else name
 
 
 def _attribute(key: str) -> str:
@@ -122,9 +127,8 @@ class _Weight(Packed):
     def quantise(self: Any, device: torch.device) -> None:
         self._quantize(device)  # what `to` does, but that leaves an 8-bit one that is there already
 
-    def scales(self) -> list[Scales]:
-        tensors = (getattr(*home) for home in self.homes().values()) if self.is_packed else ()
-        return [tensor for tensor in tensors if isinstance(tensor, Scales)]
+    def scales(self) -> list[Any]:
+        return [getattr(*home) for home in self.homes().values()] if self.is_packed else []
 
     def is_floating_point(self: Any) -> bool:
         return not self.is_packed and torch.is_floating_point(self)
@@ -136,7 +140,7 @@ class _Weight(Packed):
             return super().to(*args, **kwargs)  # type: ignore[misc]
         moved = torch.Tensor.to(self, *args, **kwargs)
         if self.is_packed and moved.device != self.device:
-            for scales in (getattr(*home) for home in self.homes().values()):
+            for scales in self.scales():
                 if not owner_of(scales):
                     scales.data = scales.data.to(moved.device)
         return moved

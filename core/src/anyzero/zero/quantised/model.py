@@ -1,11 +1,16 @@
 """Get a model's quantised layers ready for an engine, or refuse them."""
 
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
 import torch
 from torch import nn
 
-from anyzero._torch_private import has_own_dispatch
+from anyzero._torch_private import calling_frame, has_own_dispatch
 from anyzero.config import Config
 from anyzero.errors import ConfigError, warn
+from anyzero.zero.params.packed import Scales
 from anyzero.zero.quantised import bitsandbytes
 
 
@@ -22,6 +27,21 @@ def prepare_quantised(model: nn.Module, config: Config, device: torch.device) ->
             bitsandbytes.register_the_rest(layer, weight)
     if shards_weights:
         _warn_of_buffers(model)
+        if any(isinstance(parameter, Scales) for parameter in model.parameters()):
+            vars(model)["named_parameters"] = partial(_named_parameters, model)
+
+
+def _named_parameters(
+    model: nn.Module, *args: Any, **kwargs: Any
+) -> Iterator[tuple[str, nn.Parameter]]:
+    """Only anyzero is shown the scales. Trainers send each name to a server, which has none."""
+    named = type(model).named_parameters(model, *args, **kwargs)
+    caller = calling_frame(outside=__name__)
+    if caller.f_code is nn.Module.parameters.__code__ and caller.f_back:
+        caller = caller.f_back
+    if caller.f_globals.get("__name__", "").startswith("anyzero."):
+        return named
+    return ((name, parameter) for name, parameter in named if not isinstance(parameter, Scales))
 
 
 def _refuse_unshardable(model: nn.Module) -> None:
