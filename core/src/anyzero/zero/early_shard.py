@@ -85,7 +85,7 @@ class EarlyShard:
         if self.summons or not self._writes:
             return False
         was_written, self._writes = self._writes.was_written, None
-        self.reshard(self.parameter.device)
+        self._reshard_and_free()
         return was_written
 
     def note_alias(self, alias: torch.Tensor) -> None:
@@ -117,9 +117,10 @@ class EarlyShard:
         step = max(-(-_SMALLEST_PIECE // ranks), -(-length // _MOST_PIECES))
         full = len(flat) // max(length, 1)  # the ranks whose shards have no padding
         rows, last = flat[: full * length].view(full, length), flat[full * length :]
+        buffer = whole.new_empty(ranks * min(step, length), dtype=self._shard.dtype)
         for start in range(0, length, step):
             span = slice(start, min(start + step, length))
-            piece = whole.new_empty(ranks, span.stop - start, dtype=self._shard.dtype)
+            piece = buffer[: ranks * (span.stop - start)].view(ranks, -1)
             own = arrays.read_into(piece[self.copies.rank], self._shard, start)
             self.transport.gather(self.name, piece, own, self.copies).wait()
             piece = piece.to(self.parameter.dtype)
@@ -150,10 +151,13 @@ class EarlyShard:
 
     def shard(self) -> None:
         """Keep a part of the values that the whole parameter has on rank 0. Collective."""
-        is_large = self.parameter.nbytes >= _WORTH_RETURNING
         self._keep_part_of(self._rank_zeros_values())
+        self._reshard_and_free()
+
+    def _reshard_and_free(self) -> None:
+        is_large = self.parameter.nbytes >= _WORTH_RETURNING
         self.reshard(self.parameter.device)
-        if is_large and arrays.in_host_memory(self._shard):
+        if is_large and (self.parameter.is_cpu or arrays.in_host_memory(self._shard)):
             get_host_accelerator().empty_cache()  # the hole among the shards would stay resident
 
     def give_back(self) -> None:
