@@ -56,7 +56,11 @@ class Run:
     def weights(self, name="trained"):
         """As `save_model` wrote them: the whole model's, or the adapter's."""
         (file,) = (self.folder / name).glob("*.safetensors")
-        return load_file(file)
+        weights, config = load_file(file), file.with_name("config.json")
+        is_tied = config.exists() and json.loads(config.read_text())["tie_word_embeddings"]
+        if is_tied and "lm_head.weight" in weights:  # below stage 3, as with DeepSpeed
+            assert torch.equal(weights.pop("lm_head.weight"), weights["model.embed_tokens.weight"])
+        return weights
 
     def metrics(self):
         return {
