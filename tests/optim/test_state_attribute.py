@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
@@ -59,6 +60,15 @@ def edit_rows(optimizer, model):
     state["exp_avg_sq"] = state["exp_avg_sq"] * mask + torch.ones_like(state["exp_avg"])
 
 
+def assign_data(optimizer, model):
+    for state in optimizer.state.values():
+        state["exp_avg"].data = state["exp_avg"].data * -2
+    variance = optimizer.state[model[2].weight]["exp_avg_sq"]
+    parked, variance.data = variance.data * 3, torch.empty(0, device=variance.device)
+    optimizer.state[model[0].weight]["exp_avg"].mul_(0.5)
+    variance.data = parked
+
+
 def take_out_and_put_back(optimizer, model):
     state = optimizer.state[model[2].weight]
     del optimizer.state[model[2].weight]
@@ -83,6 +93,7 @@ EDITS = [
     delete,
     zero,
     edit_rows,
+    assign_data,
     take_out_and_put_back,
     keep_notes,
     count_on_one_rank,
@@ -153,7 +164,7 @@ def edits_take_effect(folder):
 def what_needs_other_ranks_says_so():
     model = mlp()
     optimizer = ADAMW(model.parameters())
-    train(start(model, 3, optimizer), [0])
+    train(engine := start(model, 3, optimizer), [0])
     if dist.get_rank() != 0:
         return
     state = optimizer.state[model[2].weight]
@@ -167,6 +178,13 @@ def what_needs_other_ranks_says_so():
         state["exp_avg"] = state["exp_avg"].flip(0)
     with pytest.raises(AnyzeroError, match=r"has the shape \(11, 13\)"):
         state["exp_avg"] = torch.zeros_like(model[2].weight)
+    state["exp_avg"].data = torch.zeros(3, device=engine.device)
+    with pytest.raises(AnyzeroError, match=r"cannot be of shape \(3,\)"):
+        engine.optimizer.state_dict()
+    assert state["exp_avg"].shape == (11, 13)
+    dropped = weakref.ref(state["exp_avg"])
+    assert state["exp_avg_sq"].shape == (11, 13)
+    assert dropped() is None  # or reading all of the state would keep all of it whole
 
 
 @pytest.mark.parametrize("setup", ["shm", "sim"])

@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 
@@ -93,6 +93,31 @@ class _Copy:
 
     whole: torch.Tensor
     settled: torch.Tensor
+    given: torch.Tensor | None = None
+    """The script's alias of `whole`. It is kept, or an assignment to its `.data` would be lost."""
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def take_assignment(self) -> torch.Size | None:
+        """Take in the values that `given` has been assigned. If they do not fit, give the shape."""
+        given, whole = self.given, self.whole
+        with without_subclass_dispatch():
+            if given is None or _place_of(given) == _place_of(whole):
+                return None
+            if given.shape != whole.shape:
+                return given.shape
+            whole.copy_(given.clone())  # which may be another view of it
+            given.data = whole
+        return None
+
+    def is_in_use(self) -> bool:
+        """Whether the script still has it, or has left it with a shape that it may yet mend."""
+        if self.take_assignment() is not None:
+            return True
+        if self.given is not None:
+            weak, self.given = ref(self.given), None
+            self.given = weak()
+        return is_viewed(self.whole)
 
 
 class _Entries:
@@ -123,7 +148,7 @@ class _Entries:
             is_elsewhere = span.start == span.stop and key != "step"
             is_blank = is_elsewhere and isinstance(value, torch.Tensor) and not is_whole
             return value.as_subclass(PartialTensor) if is_blank else value
-        for place in [place for place, each in self._copies.items() if not is_viewed(each.whole)]:
+        for place in [place for place, each in self._copies.items() if not each.is_in_use()]:
             self._take_back(place)
         if (param.index, key) not in self._copies:
             own, filler = value.read(), torch.nan if value.dtype.is_floating_point else 0
@@ -131,8 +156,10 @@ class _Entries:
             whole.view(-1)[value.span].copy_(own)
             self._copies[param.index, key] = _Copy(whole, own.clone())
             self._params[param.index] = param
-        whole = self._copies[param.index, key].whole
-        return whole.detach() if is_whole else whole.as_subclass(PartialTensor)
+        held = self._copies[param.index, key]
+        if held.given is None:
+            held.given = held.whole.detach() if is_whole else held.whole.as_subclass(PartialTensor)
+        return held.given
 
     @torch.inference_mode(False)
     def set(self, param: ParamShard, key: str, value: Any) -> None:
@@ -144,11 +171,7 @@ class _Entries:
             return
         is_shaped = isinstance(present.get(key), LocalSlice) or self._rule.keys_of(param).get(key)
         if is_shaped and isinstance(value, torch.Tensor) and value.shape != param.segment.shape:
-            raise AnyzeroError(
-                f"{param.segment.name} has the shape {tuple(param.segment.shape)}, so its {key} "
-                f"cannot be of shape {tuple(value.shape)}. At stage 3, take the shape from "
-                "ds_shape, or from the state that it replaces."
-            )
+            raise _wrong_shape(param, key, value.shape)
         if isinstance(value, PartialTensor) and is_shaped:
             own = _plain(value).reshape(-1)[self._rule.span_of(param)]
             if own.isnan().any():
@@ -180,8 +203,11 @@ class _Entries:
         held, local = self._copies.pop(place), self._rule.entries(self._params[index]).get(key)
         if not isinstance(local, LocalSlice):
             return
+        misfit = held.take_assignment()
         _reconcile(held, local)
-        if is_viewed(held.whole):
+        if misfit is not None:
+            raise _wrong_shape(self._params[index], key, misfit)
+        if held.is_in_use():
             self._copies[place] = held
 
 
@@ -350,6 +376,18 @@ def _reconcile(held: _Copy, local: LocalSlice) -> None:
     else:
         local.write(local.span.start, own)
     held.settled.copy_(own)
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _wrong_shape(param: ParamShard, key: str, shape: torch.Size) -> AnyzeroError:
+    return AnyzeroError(
+        f"{param.segment.name} has the shape {tuple(param.segment.shape)}, so its {key} cannot be "
+        f"of shape {tuple(shape)}. At stage 3, take the shape from ds_shape, or from the state "
+        "that it replaces."
+    )
 
 
 def _plain(value: Any) -> Any:
