@@ -1,6 +1,7 @@
 """What a parameter is while its weights are not gathered: an empty tensor that notices its use."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -103,7 +104,7 @@ def guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: o
     for name, parameter in module.named_parameters(recurse=False):
         if isinstance(state.get(prefix + name), _PlaceholderData):
             state[prefix + name].__class__ = _PlaceholderState
-            state[prefix + name].parameter = parameter
+            vars(state[prefix + name]).update(parameter=parameter, thread=threading.get_ident())
 
 
 def guard_load_state_dict(module: nn.Module) -> None:
@@ -200,12 +201,14 @@ class _PlaceholderState(_PlaceholderData, torch.Tensor):  # `set_values` leaves 
     """
 
     parameter: nn.Parameter
+    thread: int
+    """The one that took the state dict. Another's gathers would race with this one's training."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         _read([self])
         if not is_placeholder(self):
             return self.__reduce_ex__(protocol)
-        owner = owner_of(self.parameter)
+        owner = owner_of(self.parameter) if self.thread == threading.get_ident() else None
         if owner is None or (values := owner.values_alone()) is None:
             _refuse_saving()
         return values.__reduce_ex__(protocol)
