@@ -136,6 +136,17 @@ class Coordinator:
         """
         return self._channel.muster(occasion, seconds)
 
+    def vote_for(self, seconds: float) -> bool:
+        """Whether every rank votes for the next ballot, before any has waited its seconds.
+
+        In each ballot every rank calls either this or `abstain`. All voters get the same answer.
+        """
+        return self._channel.vote_for(seconds)
+
+    def abstain(self) -> None:
+        """Make the next ballot fail at once. It waits for no other rank."""
+        self._channel.abstain()
+
     def for_thread(self) -> "Coordinator":
         """One between the same ranks that another thread may use, beside this one."""
         return Coordinator(self._channel.branch())

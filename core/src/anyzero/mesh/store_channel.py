@@ -71,6 +71,9 @@ class StoreChannel:
         self._processes: list[_Process] = []
         self._heartbeat_prefix, self._has_heartbeats = prefix, False
         self._broken_by: str | None = None
+        self._ballots = 0
+        self._muster_keys: set[str] = set()
+        """What musters have left in the store. Others may read it until the next exchange."""
 
     def introduce(self) -> None:
         """Move to keys that no earlier job on this store used, and learn each rank's process."""
@@ -94,6 +97,7 @@ class StoreChannel:
         branch = copy.copy(self)
         branch._prefix, branch._round = f"{self._prefix}/{self._round}", 0
         branch.alarm, branch._has_heartbeats = _no_alarm, False
+        branch._ballots, branch._muster_keys = 0, set()
         return branch
 
     def close(self) -> None:
@@ -139,15 +143,37 @@ class StoreChannel:
 
     def muster(self, occasion: str, seconds: float) -> bool:
         """Each rank signs in. The first to see them all, or to give up, decides for every rank."""
+        prefix = f"{self._prefix}/{self._round}/{zlib.crc32(occasion.encode())}"
+        return self._muster(prefix, seconds, is_in_vain=lambda: False)
+
+    def vote_for(self, seconds: float) -> bool:
+        """A muster of its own for the next ballot, which ends as soon as a rank abstains."""
+        self._ballots += 1
+        last = self._key_of_abstention()
+        return self._muster(
+            f"{self._prefix}/ballots/{self._ballots}",
+            seconds,
+            is_in_vain=lambda: self._has(last) and int(self._read(last)) >= self._ballots,
+        )
+
+    def abstain(self) -> None:
+        """Pass over the next ballot. If the others cannot be told, they wait out their seconds."""
+        self._ballots += 1
+        if self.size > 1 and not self._broken_by:
+            with suppress(dist.DistError):
+                key = self._key_of_abstention()
+                self._call("set", key, str(self._ballots), seconds=_ANSWER_SECONDS)
+
+    def _muster(self, prefix: str, seconds: float, is_in_vain: Callable[[], bool]) -> bool:
         if self.size == 1:
             return seconds > 0
-        prefix = f"{self._prefix}/{self._round}/{zlib.crc32(occasion.encode())}"
         everyone, verdict = [f"{prefix}/{rank}" for rank in range(self.size)], f"{prefix}/verdict"
+        self._muster_keys |= {everyone[self.rank], verdict}
         waited = Stopwatch()
 
         def is_over() -> bool:
             is_decided = waited.seconds() >= seconds or self._has(verdict)
-            return is_decided or bool(self._call("check", everyone))
+            return is_decided or bool(self._call("check", everyone)) or is_in_vain()
 
         with self._breaking_on_error():
             if seconds:
@@ -199,7 +225,7 @@ class StoreChannel:
         written = self._put(self._key("all"), everything)
         with suppress(CommunicationError):  # the next exchange will miss that rank
             self._await_readers()
-            self._delete(written)
+            self._clean_up(written)
         return everything
 
     def _submit(self, own: bytes) -> bytes:
@@ -208,7 +234,7 @@ class StoreChannel:
         self._await([0], [self._key("all")])
         (everything,) = self._get([self._key("all")])
         with suppress(dist.DistError):  # rank 0 may exit, with the store, as soon as this arrives
-            self._delete(written)
+            self._clean_up(written)
         return everything
 
     def _await(self, ranks: Sequence[int], keys: list[str]) -> None:
@@ -334,6 +360,10 @@ class StoreChannel:
     def _key_of_failure(self) -> str:
         return f"{self._prefix}/failure"
 
+    def _key_of_abstention(self) -> str:
+        """It has the number of the last ballot that a rank has passed over."""
+        return f"{self._prefix}/abstention"
+
     def _heartbeat_key(self, rank: int) -> str:
         """All branches share it, so that they leave no keys behind."""
         return f"{self._heartbeat_prefix}/{rank}"
@@ -384,7 +414,9 @@ class StoreChannel:
             messages.append(zlib.decompress(b"".join([head[4:], *rest])))
         return messages
 
-    def _delete(self, keys: list[str]) -> None:
+    def _clean_up(self, written: list[str]) -> None:
+        """At the end of an exchange, when no rank is still in an earlier muster."""
+        keys, self._muster_keys = [*self._muster_keys, *written], set()
         for key in keys:
             self._call("delete_key", key)
 

@@ -1,6 +1,5 @@
 """`GatheredParameters`: whole parameters, outside the model's forward."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import TracebackType
@@ -9,12 +8,17 @@ import torch
 from torch import nn
 
 from anyzero.errors import warn
-from anyzero.zero.model import PATIENCE_SECONDS
+from anyzero.mesh.coordinator import Coordinator
 from anyzero.zero.owners import ParamOwner, owner_of
 from anyzero.zero.params.flat import have_same_bytes
 from anyzero.zero.params.packed import with_scales
 from anyzero.zero.sharded_param import ShardedParam
-from anyzero.zero.transport import Transport, summary
+from anyzero.zero.transport import summary
+
+PATIENCE_SECONDS = 60.0
+"""How long a rank that has written to an untrained model waits for others to leave the block."""
+
+_Changes = dict[ParamOwner, torch.Tensor]
 
 
 class GatheredParameters:
@@ -62,19 +66,20 @@ class GatheredParameters:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
+        summoned = self._summoned
         try:
             # After an error the other ranks may not be coming.
             if kind is None and self._modifier_rank is not None:
                 self._spread_changes(self._modifier_rank)
         finally:
             changes = self._dismiss()
-        if kind is None and self._modifier_rank is None and not _keep_unanimous(changes):
+        if self._modifier_rank is None and not _keep_unanimous(summoned, {} if kind else changes):
             warn(
                 "Changes made inside GatheredParameters were dropped. "
                 "To keep them, pass modifier_rank."
             )
 
-    def _dismiss(self) -> dict[ParamOwner, torch.Tensor]:
+    def _dismiss(self) -> _Changes:
         """End the summons, and return the values that it dropped although they had been changed."""
         summoned, self._summoned = self._summoned, []
         values = {owner: self._parameters[owner].detach() for owner in summoned}
@@ -104,30 +109,37 @@ class GatheredParameters:
             yield
 
 
-def _keep_unanimous(changes: dict[ParamOwner, torch.Tensor]) -> bool:
+def _is_untrained(owner: ParamOwner) -> bool:
+    return isinstance(owner, ShardedParam) and not owner.model.reducer.gradients
+
+
+def _keep_unanimous(summoned: list[ParamOwner], changes: _Changes) -> bool:
     """Keep what all ranks have written alike to untrained models. Say if that is every change."""
-    by_model = defaultdict[Transport, dict[ParamOwner, torch.Tensor]](dict)
-    for owner, values in changes.items():
-        is_untrained = isinstance(owner, ShardedParam) and not owner.model.reducer.gradients
-        if is_untrained and values.shape == owner.shape:
-            by_model[owner.transport][owner] = values.to(owner.transport.device).contiguous()
-    kept = [len(own) for transport, own in by_model.items() if _keep_if_alike(transport, own)]
+    by_job: dict[Coordinator, _Changes] = {}
+    for owner in filter(_is_untrained, summoned):
+        own = by_job.setdefault(owner.transport.coordinator, {})
+        if owner in changes and changes[owner].shape == owner.shape:
+            own[owner] = changes[owner].to(owner.transport.device).contiguous()
+    kept = [len(own) for coordinator, own in by_job.items() if _keep_if_alike(coordinator, own)]
     return sum(kept) == len(changes)
 
 
 @torch.no_grad()
-def _keep_if_alike(transport: Transport, changes: dict[ParamOwner, torch.Tensor]) -> bool:
-    coordinator = transport.coordinator
-    # A rank that has written nothing does not come, so that a block for reading costs no more.
-    if not coordinator.muster("changes inside GatheredParameters", PATIENCE_SECONDS):
+def _keep_if_alike(coordinator: Coordinator, changes: _Changes) -> bool:
+    if not changes:  # a rank that has only read waits for no other
+        coordinator.abstain()
+        return False
+    if not coordinator.vote_for(PATIENCE_SECONDS):
         return False
     written = [f"{owner.name} {values.dtype}" for owner, values in changes.items()]
     if any(other != written for other in coordinator.exchange(written)):
         return False
-    with transport.together("the end of GatheredParameters"):
+    with ExitStack() as stack:
+        for transport in dict.fromkeys(owner.transport for owner in changes):
+            stack.enter_context(transport.together("the end of GatheredParameters"))
         is_alike = True
         for owner, values in changes.items():
-            transport.broadcast(first := values.clone(), owner.copies)
+            owner.transport.broadcast(first := values.clone(), owner.copies)
             is_alike &= have_same_bytes(first, values)
         if not all(coordinator.exchange(is_alike)):
             return False
