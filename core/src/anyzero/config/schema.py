@@ -52,6 +52,7 @@ def _anything_enabled(section: Any) -> bool:
 
 
 _IN_ANY_CASE = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
+_OR_A_SWITCH = BeforeValidator(lambda given: {"enabled": given} if type(given) is bool else given)
 
 
 def _is_several(count: Any) -> bool:
@@ -323,7 +324,7 @@ class Config(Section):
     tensorboard: FileMonitor = FileMonitor()
     csv_monitor: FileMonitor = FileMonitor()
     wandb: Wandb = Wandb()
-    comet: Comet = Comet()
+    comet: Annotated[Comet, _OR_A_SWITCH] = Comet()
     flops_profiler: FlopsProfiler = FlopsProfiler()
     comms_logger: CommsLogging = CommsLogging()
 
