@@ -35,8 +35,9 @@ EXPORTS: dict[str, dict[str, str]] = {
         "comm": "init_distributed",
         "compat.generation": "DeepSpeedHybridEngine",
         "compat.configs": "DeepSpeedConfig",
+        "compat.logs": "log_dist",
         "compat.on_device": "OnDevice",
-        "compat.scripts": "add_config_arguments log_dist",
+        "compat.scripts": "add_config_arguments",
         "compat.version": _VERSION,
         "engine.engine": "DeepSpeedEngine=Engine",
         "errors": "DeepSpeedConfigError=ConfigError",
@@ -76,7 +77,7 @@ EXPORTS: dict[str, dict[str, str]] = {
     "inference.engine": {"engine.inference.engine": "InferenceEngine"},
     "launcher.runner": {"cli.launch": "main", "tools.launch": "DEEPSPEED_ENVIRONMENT_NAME"},
     "moe.utils": {
-        "compat.scripts": "is_moe_param split_params_into_different_moe_groups_for_optimizer"
+        "compat.parameters": "is_moe_param split_params_into_different_moe_groups_for_optimizer"
     },
     "monitor.config": {
         "compat.configs": "CSVConfig CometConfig DeepSpeedMonitorConfig TensorBoardConfig "
@@ -114,8 +115,10 @@ EXPORTS: dict[str, dict[str, str]] = {
     "runtime.lr_schedules": {"lr_schedules": "*", "compat.tuning": "*"},
     "runtime.swap_tensor": {"compat.constants": "MIN_SWAPPABLE_BYTES"},
     "runtime.utils": {
-        "compat.scripts": "call_to_str clip_grad_norm_ empty_cache get_global_norm "
-        "get_inactive_params move_to_device partition_uniform see_memory_usage set_random_seed"
+        "compat.clipping": "clip_grad_norm_ get_global_norm",
+        "compat.logs": "call_to_str see_memory_usage",
+        "compat.parameters": "get_inactive_params",
+        "compat.scripts": "empty_cache move_to_device partition_uniform set_random_seed",
     },
     "runtime.zero": {
         "zero": "*",
@@ -140,20 +143,21 @@ EXPORTS: dict[str, dict[str, str]] = {
     "runtime.zero.stage_1_and_2": {"plan": _estimators(2)},
     "runtime.zero.tiling": {"compat.tiling": _TILED},
     "runtime.zero.utils": {
-        "compat.scripts": "is_zero_param",
+        "compat.parameters": "is_zero_param",
         "errors": "ZeRORuntimeException=AnyzeroError",
     },
     "utils": {
         "compat.leaves": _LEAVES,
+        "compat.logs": "instrument_w_nvtx log_dist",
         "compat.on_device": "OnDevice",
-        "compat.scripts": f"RepeatingLoader instrument_w_nvtx log_dist {_BY_PATH}",
+        "compat.scripts": f"RepeatingLoader {_BY_PATH}",
         "engine.monitor.log": "logger",
         "utils": _TENSOR_ACCESS,
     },
     "utils.init_on_device": {"compat.on_device": "OnDevice"},
-    "utils.logging": {"compat.scripts": "log_dist", "engine.monitor.log": "logger"},
+    "utils.logging": {"compat.logs": "log_dist", "engine.monitor.log": "logger"},
     "utils.module_utils": {"compat.scripts": _BY_PATH},
-    "utils.nvtx": {"compat.scripts": "instrument_w_nvtx"},
+    "utils.nvtx": {"compat.logs": "instrument_w_nvtx"},
     "utils.tensor_fragment": {"utils": _TENSOR_ACCESS},
     "utils.torch": {"compat.scripts": "required_torch_version"},
     "utils.zero_to_fp32": {"utils.zero_to_fp32": "*"},
