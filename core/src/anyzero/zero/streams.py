@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -40,6 +40,8 @@ class CommStream:
         """Each start and each wait happens within `around`, which is given its name."""
         self._accelerator, self._around = accelerator, around
         self._has_streams = accelerator.has_streams()
+        # A new thread starts on the first device, whichever one it then computes on.
+        self._compute = partial(accelerator.current_stream, device.index)
         self._stream = side_stream(accelerator, device, role)
         # A wait on the stream itself would also wait for every call that was started later.
         self._endings = side_stream(accelerator, device, f"the ends of {role}")
@@ -66,11 +68,11 @@ class CommStream:
 
     def follow_compute(self) -> None:
         """Compute wrote the call's input, and may still be reading the memory of its output."""
-        self._stream.wait_event(self._accelerator.current_stream().record_event())
+        self._stream.wait_event(self._compute().record_event())
 
     def lead_compute(self) -> None:
         """Compute is about to read the call's output, or to reuse its buffers."""
-        self._accelerator.current_stream().wait_event(self._endings.record_event())
+        self._compute().wait_event(self._endings.record_event())
 
 
 class _StreamHandle:

@@ -17,7 +17,7 @@ class CopyWorker:
     """
 
     def __init__(self, accelerator: Accelerator, device: torch.device) -> None:
-        self._accelerator = accelerator
+        self._accelerator, self._index = accelerator, device.index
         self._thread: ThreadPoolExecutor | None = None
         if accelerator.is_thread_safe():
             self._stream = accelerator.Stream()
@@ -29,7 +29,7 @@ class CopyWorker:
         """It follows the work that compute has so far. Waiting for it blocks the host."""
         if self._thread is None:
             return _CopyHandle(self._run_here(copy))
-        ready = self._accelerator.current_stream().record_event()
+        ready = self._accelerator.current_stream(self._index).record_event()
         return _CopyHandle(self._thread.submit(self._run, copy, ready))
 
     def _run(self, copy: Callable[[], object], ready: object) -> None:
@@ -45,7 +45,7 @@ class CopyWorker:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 copy()
-            self._accelerator.current_stream().synchronize()
+            self._accelerator.current_stream(self._index).synchronize()
         except Exception as error:  # it is raised by `wait`, as a thread's would be
             outcome.set_exception(error)
         else:
