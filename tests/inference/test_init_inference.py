@@ -1,7 +1,9 @@
 """`init_inference` on a model that stays whole: its keys, dtypes and checkpoints."""
 
 import argparse
+import copy
 import json
+import pickle
 import warnings
 from functools import partial
 
@@ -55,6 +57,34 @@ def keeps_a_buffer_that_was_wider_than_the_weights():
     model.positions = new_model().positions
     assert init(model, dtype="fp16").positions.dtype == torch.float32
     assert model.head.weight is model.embed.weight and model.head.weight.dtype == torch.float16
+
+
+def keeps_the_scales_of_an_fp8_weight():
+    layer, scales = nn.Linear(2, 2), torch.tensor([1.2345e-6])
+    layer.weight = nn.Parameter(layer.weight.to(torch.float8_e4m3fn), requires_grad=False)
+    layer.weight_scale_inv = nn.Parameter(scales.clone())
+    init(layer, dtype="fp16", keep_module_on_host=True)
+    assert (layer.weight.dtype, layer.bias.dtype) == (torch.float8_e4m3fn, torch.float16)
+    assert torch.equal(layer.weight_scale_inv, scales)
+
+
+def doubled(layer, inputs):
+    return 2 * nn.Linear.forward(layer, inputs)
+
+
+def copy_a_compiled_model():
+    patched, inputs = nn.Linear(2, 2), torch.ones(2)
+    patched.forward = partial(doubled, patched)  # as accelerate's hooks do
+    for layer in (patched, nn.Linear(2, 2)):
+        expected = layer(inputs)
+        init(layer).compile("eager")
+        copies = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+        nn.init.zeros_(layer.weight)
+        assert all(torch.equal(other(inputs), expected) for other in copies)
+
+
+def test_a_copy_of_a_compiled_model_has_the_forward_that_was_compiled():
+    run_alone(copy_a_compiled_model)
 
 
 def takes_deepspeeds_keys(folder):
@@ -226,6 +256,7 @@ def test_a_whole_model(subtests, tmp_path):
     plain = [
         casts_as_module_to_does,
         keeps_a_buffer_that_was_wider_than_the_weights,
+        keeps_the_scales_of_an_fp8_weight,
         times_each_call,
         refuses_bad_settings_and_changes_nothing,
     ]

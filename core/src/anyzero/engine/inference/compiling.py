@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import update_wrapper
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -49,10 +50,10 @@ class CompiledForward:
         replays: bool = False,
     ) -> None:
         """If it `is_optional`, what fails to compile runs eagerly. `replays` captures graphs."""
-        forward = module.forward
-        self._eager: Callable[..., Any] = (
-            forward._eager if isinstance(forward, CompiledForward) else forward
-        )
+        self._eager: Callable[..., Any] = module.forward
+        self._is_patched: bool = "forward" in vars(module)
+        if isinstance(earlier := self._eager, CompiledForward):
+            self._eager, self._is_patched = earlier._eager, earlier._is_patched
         update_wrapper(self, self._eager, updated=())  # `generate` reads its signature
         self._module = module
         self._compiled = torch.compile(self._eager, **options)
@@ -73,8 +74,10 @@ class CompiledForward:
             torch.compiler.cudagraph_mark_step_begin()
             return copy.deepcopy(self._replayed(*args, **kwargs))  # the next replay overwrites it
 
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[nn.Module, str]]:
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """A copy of the model has its own, uncompiled forward."""
+        if self._is_patched:
+            return itemgetter(0), ([self._eager],)
         return getattr, (self._module, "forward")
 
 

@@ -45,7 +45,7 @@ def _is_castable(tensor: torch.Tensor) -> bool:
 def _kept_in_fp32(
     model: nn.Module, present: torch.dtype, dtype: torch.dtype
 ) -> Iterator[torch.Tensor]:
-    """What `from_pretrained` would keep, and buffers that the model's author has kept."""
+    """What `from_pretrained` would keep, quantisers' scales, and buffers that were kept wider."""
     lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
     for module in model.modules():
         if parts := [part for kind in lists for part in getattr(module, kind, None) or ()]:
@@ -54,6 +54,11 @@ def _kept_in_fp32(
         if transformers_model_in(module) is module:  # rounded frequencies shift far positions
             frequencies = (buffer for name, buffer in module.named_buffers() if "inv_freq" in name)
             yield from (buffer for buffer in frequencies if buffer.dtype == torch.float32)
+        own = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
+        if "weight" in own and not _is_castable(own["weight"]):
+            yield from (
+                t for name, t in own.items() if "scale" in name and t.dtype == torch.float32
+            )
         for buffer in module.buffers(recurse=False):
             if buffer.dtype == torch.float32 and present.itemsize < buffer.dtype.itemsize:
                 yield buffer
