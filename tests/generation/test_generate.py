@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import partial
 from unittest.mock import patch
@@ -10,6 +11,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import anyzero
 from anyzero.errors import AnyzeroWarning, ConfigError
@@ -169,6 +171,35 @@ def test_ranks_may_generate_differently(setup, names, subtests):
     assert_each_trains_alike(subtests, partial(run_on, setup, 2), scenarios, recipe_with())
 
 
+# ---- Threads -------------------------------------------------------------------------------------
+
+
+def generate_in_a_new_thread(recipe):
+    """As transformers' streamers have it. That thread's device is the first, on every rank."""
+    engine, accelerator, devices = recipe.new_engine(3), anyzero.get_accelerator(), set()
+    plain, available_memory = plain_copy(engine), accelerator.available_memory
+
+    def note_device(index=None):
+        devices.add(accelerator.current_device() if index is None else index)
+        return available_memory(index)
+
+    with (
+        ThreadPoolExecutor(1) as thread,
+        patch.object(accelerator, "available_memory", note_device),
+    ):
+        thread.submit(assert_generates_as, plain, engine).result()
+    assert devices <= {engine.device.index}
+
+
+def test_a_new_thread_generates_on_the_engines_device(subtests):
+    recipes = {
+        "held": recipe_with(),
+        "offloaded": recipe_with(PART_OF_THE_MODEL, offload_param={"device": "cpu"}),
+    }
+    scenarios = {name: partial(generate_in_a_new_thread, each) for name, each in recipes.items()}
+    run_scenarios(subtests, partial(run_on, "sim", 2), scenarios)
+
+
 # ---- What it costs -------------------------------------------------------------------------------
 
 
@@ -272,17 +303,40 @@ class Differentiable(Writer):
         return self(tokens)
 
 
+class Checkpointed(Differentiable):
+    def body(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)  # which calls it without gradients
+        return x
+
+
 def generation_with_gradients_trains_and_holds_nothing():
     recipe = recipe_with()
     engine = recipe.new_engine(3)
     norms = run_steps(engine, range(recipe.steps))
-    torch.manual_seed(0)
-    model = Differentiable()
-    other = anyzero.initialize(model=model, optimizer=recipe.optimizer(model), config=engine.config)
-    other, gauge = other[0], Gauge(other[0])
-    other.forward = other.generate
-    assert run_steps(other, range(recipe.steps)) == norms
-    assert gauge.peak <= gauge.bound < gauge.total
+    for build in (Differentiable, Checkpointed):
+        torch.manual_seed(0)
+        optimizer = recipe.optimizer(model := build())
+        other = anyzero.initialize(model=model, optimizer=optimizer, config=engine.config)[0]
+        other.forward, gauge = other.generate, Gauge(other)
+        assert run_steps(other, range(recipe.steps)) == norms
+        assert gauge.peak <= gauge.bound < gauge.total
+
+
+class Summoning(Writer):
+    @torch.no_grad()
+    def generate(self, tokens, count):
+        with GatheredParameters(self.parameters()):
+            longer, _ = super().generate(tokens, 1)
+        return super().generate(longer.to(tokens.device), count)
+
+
+def units_are_held_once_gathered_parameters_has_ended():
+    engine = anyzero.initialize(model=Summoning(), config=recipe_with().config(3))[0]
+    with counting_gathers() as gathers:
+        found = engine.generate(prompt_on(engine.device), 3)
+    assert times(gathers) == [1] * UNITS
+    assert torch.equal(found[0], plain_copy(engine).generate(prompt_on("cpu"), 4)[0])
 
 
 def weights_may_change_in_mid_generation():
@@ -314,6 +368,17 @@ def a_held_model_compiles_as_one_graph():
     model, plain = engine.module, plain_copy(engine)
     model.forward = torch.compile(model.forward, backend="eager", fullgraph=True, dynamic=True)
     assert_generates_as(plain, engine, 2)
+
+
+class Decorated(Writer):
+    generate = lambda self, *args: Writer.generate(self, *args)  # noqa: E731
+
+
+def a_method_of_another_name_pickles():
+    engine = anyzero.initialize(model=Decorated(), config=recipe_with().config(3))[0]
+    with GatheredParameters(engine.parameters()):
+        other = pickle.loads(pickle.dumps(engine.module))
+    assert other.generate.__self__ is other
 
 
 def the_method_looks_and_copies_as_it_did():
@@ -357,9 +422,11 @@ def test_its_costs_and_its_corners(setup, subtests):
         memory_goes_back,
         a_budget_below_one_unit_is_refused,
         generation_with_gradients_trains_and_holds_nothing,
+        units_are_held_once_gathered_parameters_has_ended,
         weights_may_change_in_mid_generation,
         a_view_that_a_hook_keeps_outlives_generation,
         a_held_model_compiles_as_one_graph,
+        a_method_of_another_name_pickles,
         the_method_looks_and_copies_as_it_did,
         it_outlives_the_engine_and_follows_a_new_one,
     ]

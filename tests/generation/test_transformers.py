@@ -3,6 +3,7 @@
 import copy
 import warnings
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 import peft
@@ -13,6 +14,8 @@ import transformers as hf
 from transformers.integrations import deepspeed as integration
 
 import anyzero
+from anyzero.mesh import ParamSpec
+from anyzero.zero.generation.estimate import Call, estimate
 from tests.generation.support import counting_gathers, recipe_with, times
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import run_on
@@ -38,6 +41,18 @@ def t5():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
     config = hf.T5Config(vocab_size=64, decoder_start_token_id=0, **sizes)
     return hf.T5ForConditionalGeneration(config).eval()
+
+
+def gemma4():
+    """Its layers differ, so its config refuses to say how wide a head is."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "head_dim": 8, "global_head_dim": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    per_layer = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 4}
+    config = hf.Gemma4TextConfig(
+        vocab_size=64, num_hidden_layers=2, eos_token_id=None, **sizes, **heads, **per_layer
+    )
+    return hf.Gemma4ForCausalLM(config).eval()
 
 
 def start(model, budget=None):
@@ -77,6 +92,22 @@ def ranks_keep_step_only_while_all_stream():
     integration.unset_hf_deepspeed_config()
 
 
+def ranks_with_their_own_experts_keep_step():
+    """Such a model makes collectives in forward, so each rank must run as many as the others."""
+    model, forwards, rank = llama(), [], dist.get_rank()
+    experts = model.model.layers[0].mlp.up_proj
+    rows, columns = experts.weight.shape
+    spec = ParamSpec(split_over=["dp"], shape=[2 * rows, columns], offsets=[rank * rows, 0])
+    config = recipe_with().config(3)
+    engine = anyzero.initialize(model=model, config=config, param_specs={experts.weight: spec})[0]
+    experts.register_forward_hook(lambda *_: forwards.append(None))
+    stage_3 = Mock(is_zero3=lambda: True)
+    integration.set_hf_deepspeed_config(stage_3)
+    engine.generate(prompts(), max_new_tokens=2 + rank, **GREEDY)
+    integration.unset_hf_deepspeed_config()
+    assert len(forwards) == 3
+
+
 def continuous_batching():
     plain, engine, inputs = llama(), start(llama()), prompts()
     expected = plain.generate(inputs, max_new_tokens=4, **GREEDY)[:, -4:].tolist()
@@ -101,10 +132,22 @@ def test_they_give_the_plain_models_tokens(subtests):
         "static cache": partial(once, llama, cache_implementation="static"),
         "lora": partial(once, with_lora),
         "t5": partial(once, t5),
+        "gemma 4": partial(once, gemma4),
+        "experts": ranks_with_their_own_experts_keep_step,
         "by default": ranks_keep_step_only_while_all_stream,
         "generate_batch": continuous_batching,
     }
     run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios)
+
+
+def test_layers_that_differ_are_estimated_by_the_largest():
+    def needs(**sizes):
+        model = SimpleNamespace(config=hf.LlamaConfig(num_hidden_layers=2, **sizes))
+        return estimate(Call(model, [torch.zeros(1, 100)], {}))
+
+    found = needs(head_dim=8, per_layer_config={1: {"head_dim": 16}})
+    assert found.is_complete
+    assert found == needs(head_dim=16) > needs(head_dim=8)
 
 
 def generate_on_a_small_device():

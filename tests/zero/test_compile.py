@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 
 import anyzero
 from anyzero.errors import AnyzeroWarning
+from tests.generation.support import counting_gathers, plain_copy, prompt_on, recipe_with, times
 from tests.support import awkward
 from tests.support.gathered import assert_right, train_gauged
 from tests.support.models import LanguageModel, tokens_for
@@ -154,3 +155,18 @@ def train_with_the_default_backend():
 
 def test_inductor():
     assert_right("inductor", RECIPE, run_on("shm", 2, train_with_the_default_backend, timeout=900))
+
+
+def compile_generate_and_its_caller():
+    engine = recipe_with().new_engine(3)
+    model, plain = engine.module, plain_copy(engine)
+    for function in (model.generate, lambda tokens, count: model.generate(tokens + 0, count)):
+        with counting_gathers() as gathers:
+            found = torch.compile(function, backend="eager")(prompt_on(engine.device), 2)
+        torch.testing.assert_close(found, plain.generate(prompt_on("cpu"), 2))
+        assert set(times(gathers)) == {1}
+        assert engine.footprint().gathered == 0
+
+
+def test_generate_and_its_callers_compile():
+    run_on("gloo", 2, compile_generate_and_its_caller)

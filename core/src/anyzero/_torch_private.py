@@ -32,6 +32,7 @@ __all__ = [
     "forward_hooks",
     "has_own_dispatch",
     "in_backward",
+    "in_custom_function",
     "in_reverse_transform",
     "in_transform",
     "is_called_from",
@@ -154,6 +155,11 @@ def compile_callees_only(function: Callable[..., Any]) -> None:
 def keeps_graph() -> bool:
     """Whether the backward that is running has `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def in_custom_function() -> bool:
+    """Whether an autograd function's forward is running, as that of a reentrant checkpoint."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def in_backward() -> bool:

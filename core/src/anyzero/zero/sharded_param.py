@@ -69,7 +69,9 @@ class ShardedParam(NamedTuple):
         self.flat.summon(self.position)
 
     def dismiss(self) -> bool:
-        return self.flat.dismiss(self.position)
+        was_written = self.flat.dismiss(self.position)
+        self.model.gatherer.note_dismissal()
+        return was_written
 
     def note_alias(self, alias: torch.Tensor) -> None:
         self.flat.note_alias(self.position, alias)

@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 
 from anyzero._torch_private import (
     in_backward,
+    in_custom_function,
     in_reverse_transform,
     keeps_graph,
     next_node_number,
@@ -97,6 +98,11 @@ class Gatherer:
                 self._let_go()
                 raise
 
+    def note_dismissal(self) -> None:
+        """A summons has ended. If a held unit was whole only by that, the next call holds anew."""
+        if not self._prefetcher.held_are_whole:
+            self._let_go()
+
     def keep(self, unit: Unit) -> None:
         """Make a unit whole for a use outside its modules, until this forward or backward ends."""
         if unit.is_summoned:
@@ -115,7 +121,7 @@ class Gatherer:
         """A module has been called. This is where a gather in forward starts."""
         if self._is_in_pass and not self.is_running:
             self.finish_backward()  # a plain `loss.backward()` raised
-        if self._choose_residency and not torch.is_grad_enabled():
+        if self._choose_residency and not (torch.is_grad_enabled() or in_custom_function()):
             self.hold()
         callers, kept = (self.calls[-1].held, self.calls[0].kept) if self.calls else (_NONE, set())
         units = needed if callers.isdisjoint(needed) else [u for u in needed if u not in callers]

@@ -58,6 +58,10 @@ class Prefetcher:
     def is_holding(self) -> bool:
         return self._residency is not _NOT_GENERATING
 
+    @property
+    def held_are_whole(self) -> bool:
+        return all(u.state is UnitState.UNSHARDED or u.is_summoned for u in self._residency.held)
+
     def unshard(self, units: Sequence[Unit]) -> None:
         """Make the units' parameters whole, and start on those that came next last time."""
         units = [u for u in units if u.state is not UnitState.UNSHARDED and not u.is_summoned]

@@ -70,7 +70,8 @@ class Budget:
         self._has_spent, self._all_stream = bool(held), bool(streamed) and _ABSENT not in budgets
         # With nothing held, and no limit given, a token takes the memory that any forward does.
         room = budget - sum(unit.nbytes for unit in held) if held or self._given else math.inf
-        return Residency([unit for unit in units if unit not in streamed], streamed, room)
+        whole = set(units).difference(streamed)
+        return Residency([unit for unit in units if unit in whole], streamed, room)
 
     def give_back_memory(self) -> None:
         has_spent, self._has_spent = self._has_spent, False
@@ -81,8 +82,8 @@ class Budget:
 
     def _affordable(self, call: Call, kept: Collection[Unit]) -> float:
         needs = estimate(call)
-        spare = _free_bytes(self._transport.accelerator) - _SAFETY_FACTOR * needs.nbytes
-        spare -= sum(unit.nbytes for unit in kept)
+        free = _free_bytes(self._transport.accelerator, self._transport.device.index)
+        spare = free - _SAFETY_FACTOR * needs.nbytes - sum(unit.nbytes for unit in kept)
         return max(0, spare) * (_SHARE if needs.is_complete else _SHARE_IF_UNSURE)
 
     def _warn_of_streaming(self, streamed: Sequence[Unit], budget: float) -> None:
@@ -144,14 +145,15 @@ def _is_mapped(unit: Unit) -> bool:
     return all(isinstance(flat, MappedFlat) for flat in unit.flats)
 
 
-def _free_bytes(accelerator: Accelerator) -> int:
-    """What this rank could still allocate. It is 0 if the backend cannot tell."""
+def _free_bytes(accelerator: Accelerator, index: int | None) -> int:
+    """What this rank could still allocate on that device. It is 0 if the backend cannot tell."""
     try:
-        allocated = accelerator.memory_allocated()
-        cached = max(0, accelerator.memory_reserved() - allocated)
-        free = accelerator.available_memory() // _ranks_on_device(accelerator) + cached
+        allocated = accelerator.memory_allocated(index)
+        cached = max(0, accelerator.memory_reserved(index) - allocated)
+        free = accelerator.available_memory(index) // _ranks_on_device(accelerator) + cached
         if fraction_allowed := getattr(accelerator.module, "get_per_process_memory_fraction", None):
-            return min(free, int(fraction_allowed() * accelerator.total_memory()) - allocated)
+            allowed = int(fraction_allowed(index) * accelerator.total_memory(index))
+            return min(free, allowed - allocated)
     except (AttributeError, RuntimeError):
         return 0
     return free

@@ -44,19 +44,21 @@ def estimate(call: Call) -> Needs:
     try:
         config: Any = call.module.config
         decoder = config.get_text_config(decoder=True)
-        nbytes = _bytes_for_each_sequence(call, decoder, prompt.shape[1])
+        # If the layers differ, as Gemma 4's do, all are taken to be like the largest.
+        layers = decoder.per_layer_config if getattr(decoder, "is_heterogeneous", 0) else [decoder]
+        nbytes = max(_bytes_for_each_sequence(call, layer, prompt.shape[1]) for layer in layers)
         copies = max(call.option("num_beams", 1), call.option("num_return_sequences", 1))
         is_decoder_only = decoder is config and not config.is_encoder_decoder
         return Needs(int(len(prompt) * copies * nbytes), is_decoder_only)
-    except (AttributeError, LookupError, TypeError, ValueError):  # not such a model, or such a call
+    except Exception:  # not such a model, or such a call. A config may raise errors of its own.
         return Needs(0, is_complete=False)
 
 
 def _bytes_for_each_sequence(call: Call, config: Any, prompt: int) -> float:
     layers, width, heads = config.num_hidden_layers, config.hidden_size, config.num_attention_heads
-    cached_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_width = getattr(config, "head_dim", None) or width // heads
-    inner_width = getattr(config, "intermediate_size", None) or 4 * width
+    cached_heads = int(getattr(config, "num_key_value_heads", None) or heads)
+    head_width = int(getattr(config, "head_dim", None) or width // heads)
+    inner_width = int(getattr(config, "intermediate_size", None) or 4 * width)
     inner_width *= getattr(config, "num_experts_per_tok", None) or 1
     itemsize = max(2, getattr(call.module, "dtype", torch.float32).itemsize)
 

@@ -3,12 +3,14 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 from torch import nn
 
+from anyzero._torch_private import compile_callees_only, never_compiled
 from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.generation.budget import Budget
 from anyzero.zero.generation.estimate import Call
@@ -25,6 +27,7 @@ def wrap_generation(
     """Wrap the generating methods of the model and its parts. Every rank must call it."""
     if not units:
         return []
+    compile_callees_only(GenerateWrapper.__call__)
     budget, wrappers = Budget(context), []
     for module in model.modules():
         if names := [name for name in _METHODS if _has_method(module, name)]:
@@ -65,40 +68,37 @@ class GenerateWrapper:
                 attributes[self._name] = self._replaced
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Under torch.compile, only the method itself is traced."""
+        afterwards = ExitStack()
+        try:
+            method, kwargs = self._prepare(args, kwargs, afterwards)
+            return method(*args, **kwargs)
+        finally:
+            _close(afterwards)
+
+    @never_compiled
+    def _prepare(
+        self, args: Sequence[Any], kwargs: dict[str, Any], afterwards: ExitStack
+    ) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """Start generating, and return the method with the keyword arguments to give it."""
+        method = self._method
         if self._parts is None:
-            return self._method(*args, **kwargs)
+            return method, kwargs
         units, gatherer, budget = self._parts
-        if gatherer.is_generating:  # as when peft's `generate` calls that of its base model
-            return self._run(gatherer, budget, args, kwargs)
-        try:
-            with gatherer.generating(
-                partial(budget.divide, units, Call(self._module, args, kwargs))
-            ):
-                return self._run(gatherer, budget, args, kwargs)
-        finally:
-            budget.give_back_memory()
-
-    def _run(
-        self, gatherer: Gatherer, budget: Budget, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
+        if not gatherer.is_generating:  # it is when peft's `generate` calls that of its base model
+            afterwards.callback(budget.give_back_memory)
+            divide = partial(budget.divide, units, Call(self._module, args, kwargs))
+            afterwards.enter_context(gatherer.generating(divide))
         if self._name == _CONTINUOUS_BATCHING:
-            return self._run_continuous_batching(gatherer, args, kwargs)
-        if _syncs_by_default(self._method, args, kwargs):
-            gatherer.hold()
-            if not budget.ranks_keep_step:
-                kwargs = kwargs | {"synced_gpus": False}
-        return self._method(*args, **kwargs)
-
-    def _run_continuous_batching(
-        self, gatherer: Gatherer, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
-        gatherer.hold()  # now, because it sizes its cache by the memory that it finds free
-        try:
-            return self._method(*args, **kwargs)
-        finally:
+            gatherer.hold()  # now, because it sizes its cache by the memory that it finds free
             # A kept manager's graphs would go on reading the memory where the weights were.
             if destroy := getattr(self._module, "destroy_cached_continuous_batching_manager", None):
-                destroy()
+                afterwards.callback(destroy)
+        elif _syncs_by_default(method, args, kwargs):
+            gatherer.hold()
+            if not budget.ranks_keep_step:
+                return method, kwargs | {"synced_gpus": False}
+        return method, kwargs
 
     @property
     def _method(self) -> Callable[..., Any]:
@@ -112,8 +112,15 @@ class GenerateWrapper:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._method, name)
 
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[list[Any]]]:
-        return itemgetter(0), ([self._method],)
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        if self._replaced:
+            return itemgetter(0), ([self._replaced],)
+        return getattr, (self._module, self._name)  # the copy has no attributes yet
+
+
+@never_compiled
+def _close(stack: ExitStack) -> None:
+    stack.close()
 
 
 def _syncs_by_default(
