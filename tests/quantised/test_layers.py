@@ -174,6 +174,17 @@ def gathering_a_weight_gathers_its_scales():
     assert_same_bytes(pickle.loads(pickle.dumps(model.state_dict())), whole_state(model))
 
 
+def a_modifier_spreads_the_scales_with_the_codes():
+    kind = "fp4, twice quantised"
+    source = quantised(kind, seed=1)
+    for stage in (2, 3):
+        engine = engine_of(model := quantised(kind), stage)
+        with GatheredParameters(model.parameters(), modifier_rank=1):
+            if dist.get_rank() == 1:
+                model.load_state_dict(source.state_dict())
+        assert_same(engine(inputs(0, 0)), source(inputs(0, 0)))
+
+
 def a_server_is_sent_no_scales():
     """As TRL sends every parameter to vLLM, which raises at a name that it lacks."""
     from bitsandbytes.functional import dequantize_4bit
@@ -309,6 +320,7 @@ def test_layers_on_gloo(subtests, tmp_path):
         no_precision_casts_the_codes_or_the_scales,
         evaluating_does_not_repack_the_weights,
         gathering_a_weight_gathers_its_scales,
+        a_modifier_spreads_the_scales_with_the_codes,
         a_server_is_sent_no_scales,
         backward_keeps_no_unit_whole,
         wrapped_tensors_are_refused,

@@ -11,7 +11,7 @@ from anyzero.errors import warn
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.zero.owners import ParamOwner, owner_of
 from anyzero.zero.params.flat import have_same_bytes
-from anyzero.zero.params.packed import with_scales
+from anyzero.zero.params.packed import Packed, with_scales
 from anyzero.zero.sharded_param import ShardedParam
 from anyzero.zero.transport import summary
 
@@ -53,6 +53,13 @@ class GatheredParameters:
 
     def __enter__(self) -> None:
         self._summoned: list[ParamOwner] = []  # not in __init__: a release's pickles lack it
+        self._scales = [
+            (owner, scales)
+            for owner, parameter in self._parameters.items()
+            for scales in (parameter.scales() if isinstance(parameter, Packed) else ())
+            if not owner_of(scales)
+        ]
+        """Those that are whole on every rank. Now, since peft may take them from their weight."""
         sharded = [o for o in self._parameters if o.is_sharded and not o.unshard_if_running()]
         try:
             with self._together(sharded, "GatheredParameters"):
@@ -94,10 +101,9 @@ class GatheredParameters:
             call = f"a resizing of {summary(shapes)} at {call}"
         with self._together(list(self._parameters), call):
             for owner, parameter in self._parameters.items():
-                values = parameter.detach().to(owner.transport.device).contiguous()
-                source = owner.transport.mesh.counterpart(modifier_rank, owner.copies)
-                owner.transport.broadcast(values, owner.copies, source)
-                owner.overwrite(values)
+                owner.overwrite(_as_on(modifier_rank, owner, parameter))
+            for owner, scales in self._scales:
+                scales.copy_(_as_on(modifier_rank, owner, scales))
 
     @contextmanager
     def _together(self, owners: list[ParamOwner], call: str) -> Iterator[None]:
@@ -107,6 +113,13 @@ class GatheredParameters:
                 arguments = f"{names}, modifier_rank={self._modifier_rank}"
                 stack.enter_context(transport.together(f"{call}({arguments})"))
             yield
+
+
+def _as_on(rank: int, owner: ParamOwner, tensor: torch.Tensor) -> torch.Tensor:
+    """The values that a tensor has on that rank. Collective."""
+    transport, values = owner.transport, tensor.detach().to(owner.transport.device).contiguous()
+    transport.broadcast(values, owner.copies, transport.mesh.counterpart(rank, owner.copies))
+    return values
 
 
 def _is_untrained(owner: ParamOwner) -> bool:
