@@ -236,8 +236,10 @@ def the_state_dict_of_a_sharded_model(folder):
     engine, path = new_engine(), folder / str(dist.get_rank())
     whole, before = new_model(seed=1).state_dict(), weights_of(engine)
     for take in (engine.state_dict, engine.module.state_dict, engine.module_state_dict):
-        with pytest.raises(AnyzeroError, match="GatheredParameters"):
-            torch.save(take(), path)
+        torch.save(take(), path)  # which gathers
+        saved = {name.removeprefix("module."): value for name, value in torch.load(path).items()}
+        assert saved.keys() == whole.keys()
+        assert_identical({name: saved[name] for name in before}, before)
     with pytest.raises(AnyzeroError, match="GatheredParameters"):
         save_file({"weight": engine.module.state_dict()["embed.weight"]}, path)
     client = {"model": engine.module.state_dict()}
