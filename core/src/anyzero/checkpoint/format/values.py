@@ -18,6 +18,7 @@ from anyzero.checkpoint.format.reader import Reader
 from anyzero.checkpoint.format.tensor_file import dtype_name, memory_of
 from anyzero.errors import CheckpointError
 from anyzero.hal.host import env_flag
+from anyzero.zero.params.placeholder import is_placeholder
 
 VARIABLE = "ANYZERO_ALLOW_PICKLE"
 OPT_IN = f"pass allow_pickle=True to load_checkpoint, or set {VARIABLE}=1"
@@ -88,6 +89,11 @@ class Encoder:
             return {"device": str(value)}
         if cls is torch.dtype and dtype_name(value) in ITEM_SIZES:
             return {"dtype": dtype_name(value)}
+        if is_placeholder(value):
+            raise CheckpointError(
+                f"{path} is a sharded parameter, which is empty here. The checkpoint has the "
+                "model's weights already. To save a copy too, take it inside GatheredParameters."
+            )
         if _is_plain_tensor(value):
             if value.dim():
                 return {"tensor": self._store(value)}
