@@ -330,6 +330,10 @@ def one_rank_may_load_alone(folder):
                 with pytest.raises(AnyzeroError, match="not every rank has read it"):
                     greedy(sharded)
         dist.barrier()
+        with patch.object(quantised_load, "warn"):
+            # Or rank 0's first of these would be sharded together with the others' second.
+            models = [load(folder, Job()) for _ in range(2)]
+        assert not any(map(is_sharded, models))
 
 
 def saving(folder):

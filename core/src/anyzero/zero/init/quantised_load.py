@@ -29,6 +29,8 @@ PATIENCE_SECONDS = 60.0
 
 _WHOLE = "`with anyzero.zero.Init(enabled=False):`"
 _occasions = Counter[str]()
+_loaded_apart: set[str] = set()
+"""Models that not every rank came to load. The ranks' later loads could pair up wrongly."""
 
 
 class QuantisedLoad:
@@ -60,8 +62,9 @@ class QuantisedLoad:
         if isinstance(self._shard_by, Construction):
             return self._shard_by
         init_distributed()
-        if _all_come(f"load {self._name}"):
+        if self._name not in _loaded_apart and _all_come(f"load {self._name}"):
             return self._shard_by()
+        _loaded_apart.add(self._name)
         warn(
             f"Not every rank began to load {self._name} within {PATIENCE_SECONDS:.0f} s, so it is "
             "loaded whole. To shard it as it loads, call torch.distributed.barrier() first. To "
