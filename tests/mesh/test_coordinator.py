@@ -350,12 +350,15 @@ def test_a_thread_outlives_the_group_and_rank_zero_outlasts_its_readers(tmp_path
     assert [path.read_text() for path in tmp_path.iterdir()] == ["[0, 1, 2]"] * RANKS
 
 
-def start_without_rank_one():
+def start_without_rank_one(connected):
     if dist.get_rank() == 1:
+        while not connected.exists():  # or rank 0 might fail sooner, in init_process_group
+            time.sleep(0.01)
         os._exit(3)
+    connected.touch()
     with pytest.raises(CommunicationError, match="one of them died"):
         Coordinator.of()
 
 
-def test_a_rank_that_dies_before_the_first_call_is_not_waited_for():
-    run_ranks(2, start_without_rank_one, may_die=[1])
+def test_a_rank_that_dies_before_the_first_call_is_not_waited_for(tmp_path):
+    run_ranks(2, start_without_rank_one, tmp_path / "connected", may_die=[1])
