@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from anyzero._torch_private import map_tensors
+from anyzero.compat.logs import log_dist, see_memory_usage  # noqa: F401  Old pickles look here.
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import Accelerator, get_accelerator
 from anyzero.hal.plugins.selection import choose_accelerator
