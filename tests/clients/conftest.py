@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sysconfig
@@ -15,6 +14,7 @@ import pytest
 
 from tests.clients.support import is_recorded
 from tests.support.environments import REPOSITORY
+from tests.support.jobs import wait_for_job
 from tests.support.ranks import LOOPBACK
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
@@ -85,12 +85,7 @@ def run_job(deepspeed_path, tmp_path_factory):
                 stderr=output,
                 start_new_session=True,
             )
-        try:
-            process.wait(900)
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGTERM)
-                process.wait()
+        wait_for_job(process)
         return process.returncode
 
     return run

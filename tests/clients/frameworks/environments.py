@@ -4,7 +4,6 @@
 """
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support.environments import REPOSITORY, link_packages, requirements_of
+from tests.support.jobs import wait_for_job
 from tests.support.ranks import LOOPBACK
 
 # No job here has images, sound or a web page. The first two load only beside their own torch.
@@ -75,12 +75,7 @@ def run(name, command, folder, **variables):
         process = subprocess.Popen(
             words, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
         )
-    try:
-        process.wait(900)
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGTERM)
-            process.wait()
+    wait_for_job(process)
     assert process.returncode == 0, log.read_text()[-8000:]
     return log.read_text()
 
