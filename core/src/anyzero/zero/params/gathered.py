@@ -17,6 +17,7 @@ from anyzero.zero.plan.blueprint import FlatPlan
 from anyzero.zero.transport import as_bytes
 
 _AFTER_FORWARD = 1 << 40
+_WORDS_AT_ONCE = 1 << 17
 
 
 class GatheredFlat(Flat):
@@ -174,7 +175,10 @@ class GatheredFlat(Flat):
         return not have_same_bytes(own, self._partition_on_device())
 
     def _sum_own_bytes(self) -> torch.Tensor:
-        return as_bytes(self.whole.tensor[self._partition_range]).view(torch.int64).sum()
+        """Sums by place too, since a write that only reorders values leaves the plain sum."""
+        words = as_bytes(self.whole.tensor[self._partition_range]).view(torch.int64)
+        by_place = (chunk.cumsum(0).sum() for chunk in words.split(_WORDS_AT_ONCE))
+        return torch.stack([words.sum(), *by_place])
 
     def _partition_on_device(self) -> torch.Tensor:
         if not self.is_offloaded:
