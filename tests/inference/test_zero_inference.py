@@ -105,6 +105,8 @@ def reads_once_and_ahead_and_writes_nothing(folder):
     with (
         patch.object(FileArray, "start_read", noting),
         patch.object(FileArray, "start_write", side_effect=AssertionError),
+        # A buffer that happens to start a page is read around the ring, in other pieces.
+        patch("anyzero.zero.offload.read_ahead.mmap", PAGESIZE=1 << 62),
         torch.no_grad(),
     ):
         engine(tokens)
