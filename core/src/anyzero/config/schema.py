@@ -13,6 +13,8 @@ from pydantic import (
     field_validator,
 )
 
+from anyzero.config.expert_schema import ExpertParallel
+from anyzero.config.pipeline_schema import Pipeline
 from anyzero.config.section import (
     Amount,
     AmountHint,
@@ -31,18 +33,13 @@ from anyzero.config.section import (
     has_any_on,
     is_present,
     says_enabled,
-    switched_on,
 )
+from anyzero.config.tensor_schema import TensorParallel
 from anyzero.config.zero_schema import OptimizerOffload, ParameterOffload, Zero
 
 
 def _missing(feature: str) -> NotBuiltMark:
     return NotBuiltMark(feature, says_enabled)
-
-
-def _splits_tensors(section: Any) -> bool:
-    size = section.get("autotp_size") if isinstance(section, Mapping) else None
-    return switched_on(size) and size != 1
 
 
 def _anything_enabled(section: Any) -> bool:
@@ -57,10 +54,6 @@ _OR_A_SWITCH = BeforeValidator(lambda given: {"enabled": given} if type(given) i
 
 def _is_several(count: Any) -> bool:
     return isinstance(count, int) and count > 1
-
-
-def _has_stages(pipeline: Any) -> bool:
-    return _is_several((pipeline or {}).get("stages"))
 
 
 _Keys = dict[str, Any] | None
@@ -317,6 +310,12 @@ class Config(Section):
     ranks_may_diverge: bool = True
     """Switch it off if every rank always runs the same modules, to save agreeing on each one."""
 
+    tensor_parallel: TensorParallel = TensorParallel()
+    sequence_parallel_size: Index = 1
+    """How many ranks share each sequence."""
+    expert_parallel: Annotated[ExpertParallel, _OR_A_SWITCH] = ExpertParallel()
+    pipeline: Pipeline = Pipeline()
+
     steps_per_print: Amount | None = None
     """Log a line of progress after every so many steps."""
     wall_clock_breakdown: bool = False
@@ -332,11 +331,6 @@ class Config(Section):
         bool,
         NotBuiltMark("deterministic kernels (call torch.use_deterministic_algorithms instead)"),
     ] = False
-    sequence_parallel_size: Annotated[
-        int, NotBuiltMark("sequence parallelism", lambda n: n > 1)
-    ] = 1
-    tensor_parallel: Annotated[Any, NotBuiltMark("tensor parallelism", _splits_tensors)] = None
-    expert_parallel: Annotated[Any, _missing("expert parallelism")] = None
     amp: Annotated[Any, _missing("apex amp")] = None
     curriculum_learning: Annotated[Any, _missing("curriculum learning")] = None
     data_efficiency: Annotated[
@@ -371,7 +365,6 @@ class Config(Section):
     log_level: AnyHint = None
     memory_breakdown: Annotated[bool | None, HintMark("logging each phase's memory")] = None
     nebula: Annotated[Any, HintMark("Nebula", instead=_BACKGROUND)] = None
-    pipeline: Annotated[_Keys, HintMark("pipeline parallelism", _has_stages)] = None
     prescale_gradients: SwitchHint = None
     seq_parallel_communication_data_type: AnyHint = None
     sparse_gradients: Annotated[bool | None, HintMark("sending gradients sparsely")] = None
@@ -380,6 +373,17 @@ class Config(Section):
     vocabulary_size: AmountHint = None
     zero_allow_untested_optimizer: SwitchHint = None
     zero_force_ds_cpu_optimizer: SwitchHint = None
+
+    @property
+    def parallel_sizes(self) -> dict[str, int]:
+        """The size of each axis of the mesh along which the config splits the model."""
+        sizes = {
+            "pp": self.pipeline.size,
+            "sp": self.sequence_parallel_size,
+            "tp": self.tensor_parallel.size,
+            "ep": self.expert_parallel.size,
+        }
+        return {axis: size for axis, size in sizes.items() if size > 1}
 
     @property
     def optimizer_offload(self) -> OptimizerOffload:

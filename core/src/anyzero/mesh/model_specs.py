@@ -66,11 +66,21 @@ class ModelSpecs:
         """Learn and check the other ranks' boxes. All must split the same tensors. Collective."""
         if not self.splits:
             return
-        everyone = coordinator.exchange([split.boxes[0] for split in self.splits.values()])
-        for (tensor, split), *boxes in zip(list(self.splits.items()), *everyone, strict=True):
-            self.splits[tensor] = Split(split.shape, [Box(*box) for box in boxes])
-            with self._naming(tensor):
-                self.splits[tensor].check(self.distribution_of(tensor), self.mesh)
+        # Layers repeat, so a large model has few different boxes to send and to check.
+        own = [split.boxes[0] for split in self.splits.values()]
+        numbers = {box: number for number, box in enumerate(dict.fromkeys(own))}
+        everyone = coordinator.exchange([[b.to_json() for b in numbers], [numbers[b] for b in own]])
+        tables = [list(map(Box.from_json, table)) for table, _ in everyone]
+        choices = zip(*(chosen for _, chosen in everyone), strict=True)
+        checked: dict[object, Split] = {}
+        for (tensor, split), chosen in zip(list(self.splits.items()), choices, strict=True):
+            distribution = self.distribution_of(tensor)
+            if (key := (split.shape, distribution, chosen)) not in checked:
+                boxes = [table[number] for table, number in zip(tables, chosen, strict=True)]
+                checked[key] = Split(split.shape, boxes)
+                with self._naming(tensor):
+                    checked[key].check(distribution, self.mesh)
+            self.splits[tensor] = checked[key]
 
     def describe(self, tensor: torch.Tensor) -> str:
         """What every rank's spec for it must have in common. It is empty for the default."""
@@ -89,15 +99,11 @@ class ModelSpecs:
         if isinstance(spec.split_over, str) or isinstance(spec.sum_over, str):
             raise ConfigError('split_over and sum_over take a list of axes, such as ["tp"].')
         self._distributions[tensor] = distribution = self._resolve(spec)
-        if spec.split_over and (spec.shape is None or spec.offsets is None):
+        if spec.split_over and (spec.shape is None or (spec.offsets, spec.ranges) == (None, None)):
             raise ConfigError("It is split, so it needs the unsplit shape, and the box's offsets.")
         shape = sizes if spec.shape is None else tuple(map(operator.index, spec.shape))
-        offsets = [0] * len(sizes) if spec.offsets is None else spec.offsets
-        box = Box(tuple(map(operator.index, offsets)), sizes)
-        if not len(shape) == len(offsets) == len(sizes):
-            raise ConfigError(f"Its shape and offsets must have {len(sizes)} dimensions.")
-        if any(s.start < 0 or s.stop > size for s, size in zip(box.slices, shape, strict=True)):
-            raise ConfigError(f"Its box {box} does not lie within the shape {shape}.")
+        box = _box_of(spec, shape, sizes)
+        box.check(shape)
         if distribution.split_axes:
             self.splits[tensor] = Split(shape, [box])
         elif sizes != shape:
@@ -112,3 +118,16 @@ class ModelSpecs:
             yield
         except (ConfigError, TypeError) as error:
             raise ConfigError(f"The ParamSpec of {self.names[tensor]} is wrong. {error}") from None
+
+
+def _box_of(spec: ParamSpec, shape: tuple[int, ...], sizes: tuple[int, ...]) -> Box:
+    if spec.ranges is None:
+        offsets = [0] * len(sizes) if spec.offsets is None else spec.offsets
+        if not len(shape) == len(offsets) == len(sizes):
+            raise ConfigError(f"Its shape and offsets must have {len(sizes)} dimensions.")
+        return Box.at(offsets, sizes)
+    if spec.offsets is not None:
+        raise ConfigError("It has both offsets and ranges. Give one of them.")
+    if (box := Box.of(spec.ranges)).sizes != sizes:
+        raise ConfigError(f"Its ranges make the shape {box.sizes}, but the tensor's is {sizes}.")
+    return box

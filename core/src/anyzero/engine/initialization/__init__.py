@@ -35,6 +35,7 @@ from anyzero.engine.initialization.meshes import (
 from anyzero.engine.initialization.offloading import claim_tiers, suited_to
 from anyzero.engine.initialization.placement import move_own_state
 from anyzero.engine.initialization.replanning import replan
+from anyzero.engine.initialization.splitting import SplitPlan
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
@@ -52,7 +53,6 @@ from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.attributes import intercept_attributes
 from anyzero.zero.init.context import finish_construction
 from anyzero.zero.model import ShardedModel
-from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.residency import check_generation_budget
@@ -102,7 +102,10 @@ def initialize(
     meet_earlier_engines(process_group, "initialize()")
     coordinator = Coordinator.of(process_group)
     require_one_backend(coordinator)
-    shape = shape_of_mesh(mesh, process_group, coordinator)
+    with coordinator.failing_together():
+        document = read_config(one_config(args, config, config_params))
+        settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
+    shape = shape_of_mesh(mesh, settings, process_group, coordinator)
     if isinstance(model, nn.Module):
         finish_construction(model)
 
@@ -115,8 +118,6 @@ def initialize(
                 "mpu= and mesh_param= ask for model parallelism, which is not built. "
                 "To train a model that you have split yourself, pass mesh= and param_specs=."
             )
-        document = read_config(one_config(args, config, config_params))
-        settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
         batch_sizes = BatchSizes.resolve(settings, shape.size_of(DATA_AXES))
         monitor.check(settings, coordinator.rank)
         prepare_quantised(model, settings, device)
@@ -131,8 +132,8 @@ def initialize(
         )
         shape, policy = with_replicas(shape, suited_to(policy, optimizer), process_group)
         specs = ModelSpecs(shape, sums_gradients=settings.gradient_allreduce_op == "sum")
-        if param_specs is not None:
-            specs.add(model, param_specs, shape_of)
+        splits = SplitPlan(model, settings, shape, coordinator.rank)
+        splits.describe(specs, param_specs)
         may_diverge = settings.ranks_may_diverge and not runs_one_program(shape, specs)
         # The board could not tell the caller's collectives on these groups from its own.
         job_mesh = Mesh(shape, process_group, [] if may_diverge else groups_of(mesh))
@@ -148,9 +149,11 @@ def initialize(
     facts = shared_facts(model, specs, optimizer, trainable, settings, batch_sizes)
     coordinator.require_same(list(facts), "Give every rank the same model and config.")
     specs.compare_boxes(coordinator)
-    warn_of_forgotten_specs(model, specs, job_mesh)
+    if not splits.specs:
+        warn_of_forgotten_specs(model, specs, job_mesh)
     groups = {d: ShardGroup(job_mesh, d, policy.replicates_weights) for d in specs.distributions}
     _take_from_other_engines(model)
+    splits.carry_out(job_mesh, optimizer)
     with coordinator.failing_together():
         move_own_state(model, device)
     blueprint = Blueprint(model, trainable, policy, specs)

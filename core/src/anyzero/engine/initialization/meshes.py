@@ -1,5 +1,6 @@
 """The mesh that a job runs on, from `initialize`'s arguments and the config."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeAlias
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyzero.config import Config
 from anyzero.errors import ConfigError, warn
 from anyzero.hal.collectives import Group
 from anyzero.mesh.axes import DATA_AXES, SHARD_AXES, MeshShape, describe
@@ -24,8 +26,13 @@ GivenMesh: TypeAlias = DeviceMesh | Mapping[str, int] | None
 _KEYS = "zero_hpz_partition_size or mics_shard_size"
 
 
-def shape_of_mesh(given: GivenMesh, process_group: Group, coordinator: Coordinator) -> MeshShape:
-    """The shape of the caller's mesh. All raise unless all give the same, and it fits the job."""
+def shape_of_mesh(
+    given: GivenMesh, config: Config, process_group: Group, coordinator: Coordinator
+) -> MeshShape:
+    """The shape of the caller's mesh, or the config's. All raise unless it is alike, and fits."""
+    asked = config.parallel_sizes
+    if given is None and asked:
+        given = _with_data_axis(asked, coordinator.size)
     descriptions = coordinator.run(lambda: _describe(given))
     for rank, other in enumerate(descriptions):
         if other != descriptions[0]:
@@ -35,10 +42,13 @@ def shape_of_mesh(given: GivenMesh, process_group: Group, coordinator: Coordinat
             )
     if given is None:
         return MeshShape.data_parallel(coordinator.size)
-    shape = MeshShape.from_sizes(_sizes_of(given), coordinator.size)
-    if shape.size_of(["pp"]) > 1:
-        raise ConfigError(f"The mesh is {shape}, but pipeline parallelism is not built.")
     with coordinator.failing_together():
+        sizes = _sizes_of(given)
+        if "ep" in asked:
+            sizes.setdefault("ep", asked["ep"])
+        shape = MeshShape.from_sizes(sizes, coordinator.size)
+        if any(shape.size_of([axis]) != size for axis, size in asked.items()):
+            raise ConfigError(f"The mesh is {shape}, but the config asks for {describe(asked)}.")
         ranks = global_ranks_of(process_group)
         if isinstance(given, DeviceMesh) and given.mesh.flatten().tolist() != ranks:
             raise ConfigError(
@@ -120,6 +130,18 @@ def warn_of_forgotten_specs(model: nn.Module, specs: ModelSpecs, mesh: Mesh) -> 
 def runs_one_program(shape: MeshShape, specs: ModelSpecs) -> bool:
     """Whether the model makes collectives of its own, which no board could order against ZeRO's."""
     return shape.size_of(DATA_AXES) < shape.size or bool(specs.splits)
+
+
+def _with_data_axis(asked: dict[str, int], ranks: int) -> dict[str, int]:
+    sizes = {axis: size for axis, size in asked.items() if axis != "ep"}
+    replicas, rest = divmod(ranks, math.prod(sizes.values()))
+    if rest:
+        raise ConfigError(
+            f"The config splits the model as {describe(sizes)}, which does not divide the job's "
+            f"{ranks} ranks. Change the sizes or the number of ranks."
+        )
+    sizes = asked | {"dp": replicas}
+    return {axis: sizes[axis] for axis in ("pp", "dp", "sp", "tp", "ep") if axis in sizes}
 
 
 def _checksum(tensor: torch.Tensor) -> str:

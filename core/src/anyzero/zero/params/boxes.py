@@ -19,7 +19,7 @@ class Boxes:
 
     def own(self, unsplit: torch.Tensor) -> torch.Tensor:
         """This rank's box of it."""
-        return unsplit[self.split.boxes[self.transport.mesh.rank].slices]
+        return self.split.boxes[self.transport.mesh.rank].take(unsplit)
 
     @torch.no_grad()
     def join(self, own: torch.Tensor) -> torch.Tensor:
@@ -30,5 +30,5 @@ class Boxes:
             box = self.split.boxes[member]
             values = own.contiguous() if source == self.among.rank else own.new_empty(box.sizes)
             self.transport.broadcast(values, self.among, source)
-            unsplit[box.slices] = values
+            box.put(unsplit, values)
         return unsplit

@@ -1,0 +1,73 @@
+"""Split a model in all the ways that its config asks for."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from anyzero.config import Config
+from anyzero.engine.initialization.cutting import cut_values
+from anyzero.errors import ConfigError
+from anyzero.mesh.axes import MeshShape
+from anyzero.mesh.mesh import Mesh
+from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.mesh.param_spec import Box, ParamSpec
+from anyzero.parallel.splitting import Splitting, intersect
+from anyzero.zero.owners import shape_of
+
+
+class SplitPlan:
+    """Every kind's plan for one model. Nothing is changed until it is carried out."""
+
+    def __init__(self, model: nn.Module, config: Config, shape: MeshShape, rank: int) -> None:
+        self._model = model
+        self.kinds = list(_plan_each_kind(model, config, shape, rank))
+        self.specs: dict[torch.Tensor, ParamSpec] = {}
+        for kind in self.kinds:
+            for tensor, spec in kind.specs.items():
+                earlier = self.specs.get(tensor)
+                self.specs[tensor] = spec if earlier is None else intersect(earlier, spec)
+        self._boxes = {t: Box.of(s.ranges) for t, s in self.specs.items() if s.ranges is not None}
+
+    def describe(self, specs: ModelSpecs, given: Mapping[torch.Tensor, ParamSpec] | None) -> None:
+        """Record the model as it will be. `given` has what the caller has split already."""
+        if given is None and not self.specs:
+            return
+        if given is not None and self.specs:
+            if not isinstance(given, Mapping) or any(tensor in self.specs for tensor in given):
+                raise ConfigError(
+                    "param_specs= must be a dict of tensors that the config does not split too."
+                )
+            given = {**given, **self.specs}
+        specs.add(self._model, self.specs if given is None else given, self._shape_once_cut)
+
+    def carry_out(self, mesh: Mesh, optimizer: Optimizer | None) -> None:
+        """Cut the values, and make the modules compute on what is left. Collective."""
+        if self._boxes:
+            cut_values(self._model, self._boxes, mesh, optimizer)
+        for kind in self.kinds:
+            kind.apply(mesh)
+
+    def _shape_once_cut(self, tensor: torch.Tensor) -> torch.Size:
+        return torch.Size(self._boxes[tensor].sizes) if tensor in self._boxes else shape_of(tensor)
+
+
+def _plan_each_kind(
+    model: nn.Module, config: Config, shape: MeshShape, rank: int
+) -> Iterator[Splitting]:
+    """From the innermost outwards. Each is imported only if it is used."""
+    asked = config.parallel_sizes
+    if "tp" in asked:
+        raise ConfigError("Tensor parallelism is not built.")
+
+    if "ep" in asked:
+        raise ConfigError("Expert parallelism is not built.")
+
+    if "sp" in asked:
+        raise ConfigError("Sequence parallelism is not built.")
+
+    if shape.size_of(["pp"]) > 1:
+        raise ConfigError(f"The mesh is {shape}, but pipeline parallelism is not built.")
+
+    yield from ()

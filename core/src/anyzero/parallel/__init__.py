@@ -1,0 +1,1 @@
+"""Splitting one model over several ranks: by tensors, sequences, experts and stages."""
