@@ -5,11 +5,13 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import Enum
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -79,6 +81,18 @@ class _Done:
 DONE: Handle = _Done()
 """The handle of a call that finished before it returned."""
 
+
+@dataclass
+class Handles:
+    """The handle of several calls."""
+
+    handles: Sequence[Handle]
+
+    def wait(self) -> None:
+        for handle in self.handles:
+            handle.wait()
+
+
 _NO_TENSOR = torch.empty(0, device="cpu")
 
 
@@ -98,12 +112,36 @@ class Call:
 class Collectives(ABC):
     """Collectives over contiguous tensors. A group of `None` means all ranks.
 
-    Every call is checked and then passes through `start`, which is all that a backend overrides.
+    Every call is checked and then passes through `start`, which is all that a backend needs to
+    override. `start_uneven` and `start_batch` are shortcuts, whose defaults call `start`.
     """
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """An inherited shortcut would go round a `start` or `launch` that a subclass has mended."""
+        super().__init_subclass__(**options)
+        for name in ("start_uneven", "start_batch"):
+            nearest = next(c for c in cls.__mro__ if vars(c).keys() & {name, "start", "launch"})
+            if name not in vars(nearest):
+                setattr(cls, name, getattr(Collectives, name))
 
     @abstractmethod
     def start(self, call: Call) -> Handle:
         """Start a call whose arguments have been checked."""
+
+    def start_uneven(
+        self, call: Call, output_sizes: Sequence[int], input_sizes: Sequence[int]
+    ) -> Handle:
+        """Start an all-to-all of flat tensors, whose parts have those numbers of elements."""
+        sends = zip(call.input.split(list(input_sizes)), itertools.count())
+        receives = zip(call.output.split(list(output_sizes)), itertools.count())
+        return self._start_messages(_messages(sends, receives, call.group), call.group)
+
+    def start_batch(self, calls: Sequence[Call]) -> Handle:
+        """Start sends and receives with other ranks of one group. None is empty.
+
+        They come in an order that cannot deadlock, even if each holds up the ones after it.
+        """
+        return Handles([self.start(call) for call in calls])
 
     def overlaps(self, group: Group = None) -> bool:
         """Whether calls make progress while the caller computes, so that starting early pays."""
@@ -147,6 +185,30 @@ class Collectives(ABC):
             raise ValueError(f"{input.numel()} elements do not split evenly among the ranks.")
         return self._submit(Call(Kind.ALL_TO_ALL, group, output, input))
 
+    def all_to_all_uneven(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_sizes: Sequence[int],
+        input_sizes: Sequence[int],
+        group: Group = None,
+    ) -> Handle:
+        """Send rank i the next `input_sizes[i]` rows, and receive `output_sizes[i]` rows from it.
+
+        No send or receive may be in flight in the group, since the call may be made of them.
+        """
+        _check_call(Call(Kind.ALL_TO_ALL, group, output, input))
+        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+        received = _elements_of_parts("output", output, output_sizes, ranks)
+        sent = _elements_of_parts("input", input, input_sizes, ranks)
+        if received[rank] != sent[rank]:
+            raise ValueError(
+                f"This rank sends itself {sent[rank]} elements, and expects {received[rank]}."
+            )
+        call = Call(Kind.ALL_TO_ALL, group, output.detach().view(-1), input.detach().view(-1))
+        start = partial(self.start_uneven, call, received, sent)
+        return _start_logged(_LOG_NAMES[call.kind], max(input.nbytes, output.nbytes), start)
+
     def barrier(self, group: Group = None) -> Handle:
         return self._submit(Call(Kind.BARRIER, group))
 
@@ -156,23 +218,75 @@ class Collectives(ABC):
     def receive(self, tensor: torch.Tensor, source: int, group: Group = None) -> Handle:
         return self._submit(Call(Kind.RECEIVE, group, tensor, tensor, peer=source))
 
+    def send_and_receive(
+        self,
+        sends: Sequence[tuple[torch.Tensor, int]],
+        receives: Sequence[tuple[torch.Tensor, int]],
+        group: Group = None,
+    ) -> Handle:
+        """Start a batch of messages, each a tensor and the group's rank at its other end.
+
+        Messages from one rank to another pair in order, and only with those of a batch. As with
+        NCCL, a batch may hold up the later ones until its peers have started theirs, so two ranks
+        that send to each other at once must each put both messages in one batch. The group's
+        first call must be made by all of its ranks.
+        """
+        calls = _messages(sends, receives, group)
+        for call in calls:
+            _check_call(call)
+        start = partial(self._start_messages, calls, group)
+        return _start_logged("batch_isend_irecv", sum(call.input.nbytes for call in calls), start)
+
+    def _start_messages(self, calls: Sequence[Call], group: Group) -> Handle:
+        rank = dist.get_rank(group)
+
+        def turn(call: Call) -> tuple[int, bool]:
+            """All ranks take the pairs in one order, and the lower rank of a pair sends first."""
+            return call.peer, (call.kind is Kind.SEND) == (call.peer < rank)
+
+        _deliver_to_self([call for call in calls if call.peer == rank])
+        others = sorted((call for call in calls if call.peer != rank), key=turn)
+        return self.start_batch(others) if others else DONE
+
     def _submit(self, call: Call) -> Handle:
-        if not 0 <= call.peer < dist.get_world_size(call.group):
-            raise ValueError(f"The group has no rank {call.peer}, or this rank is not in it.")
-        device, dtypes = call.input.device, [call.input.dtype]
-        check_tensor("input", call.input, device=device, dtypes=dtypes)
-        if call.output is not call.input:
-            check_tensor("output", call.output, device=device, dtypes=dtypes)
-        if comms_logger.enabled:
-            return _start_logged(self, call)
-        return self.start(call)
+        _check_call(call)
+        if not comms_logger.enabled:
+            return self.start(call)
+        name = _LOG_NAMES.get(call.kind, call.kind.name.lower())
+        nbytes = max(call.input.nbytes, call.output.nbytes)
+        return _start_logged(name, nbytes, partial(self.start, call))
 
 
-def _start_logged(collectives: Collectives, call: Call) -> Handle:
-    name = _LOG_NAMES.get(call.kind, call.kind.name.lower())
-    stop_clock = comms_logger.begin(name, max(call.input.nbytes, call.output.nbytes))
+def _messages(
+    sends: Iterable[tuple[torch.Tensor, int]],
+    receives: Iterable[tuple[torch.Tensor, int]],
+    group: Group,
+) -> list[Call]:
+    """Both ends leave out an empty message, which not every library takes."""
+    detached = (
+        (kind, tensor.detach(), peer)
+        for kind, messages in ((Kind.SEND, sends), (Kind.RECEIVE, receives))
+        for tensor, peer in messages
+        if tensor.numel()
+    )
+    return [Call(kind, group, tensor, tensor, peer=peer) for kind, tensor, peer in detached]
+
+
+def _deliver_to_self(calls: Sequence[Call]) -> None:
+    sent = [call.input.view(-1) for call in calls if call.kind is Kind.SEND]
+    received = [call.output.view(-1) for call in calls if call.kind is Kind.RECEIVE]
+    if [(len(each), each.dtype) for each in sent] != [(len(each), each.dtype) for each in received]:
+        raise ValueError("What a rank sends to itself, it must receive in the same batch.")
+    for source, destination in zip(sent, received, strict=True):
+        destination.copy_(source)
+
+
+def _start_logged(name: str, nbytes: int, start: Callable[[], Handle]) -> Handle:
+    if not comms_logger.enabled:
+        return start()
+    stop_clock = comms_logger.begin(name, nbytes)
     with unlogged():
-        handle = collectives.start(call)
+        handle = start()
     if stop_clock is None:
         return handle
     if handle is DONE:
@@ -193,6 +307,27 @@ class _Timed:
         stop_clock, self.stop_clock = self.stop_clock, None
         if stop_clock:
             stop_clock()
+
+
+def _check_call(call: Call) -> None:
+    if not 0 <= call.peer < dist.get_world_size(call.group):
+        raise ValueError(f"The group has no rank {call.peer}, or this rank is not in it.")
+    device, dtypes = call.input.device, [call.input.dtype]
+    check_tensor("input", call.input, device=device, dtypes=dtypes)
+    if call.output is not call.input:
+        check_tensor("output", call.output, device=device, dtypes=dtypes)
+
+
+def _elements_of_parts(
+    name: str, tensor: torch.Tensor, rows: Sequence[int], ranks: int
+) -> list[int]:
+    if len(rows) != ranks or min(rows) < 0 or (sum(rows),) != tensor.shape[:1]:
+        raise ValueError(
+            f"{name}_sizes must divide the rows of {name} among {ranks} ranks. They are "
+            f"{list(rows)}, and its shape is {list(tensor.shape)}."
+        )
+    row = tensor.shape[1:].numel()
+    return [int(count) * row for count in rows]
 
 
 def _check_split(whole: torch.Tensor, part: torch.Tensor, parts: int) -> None:

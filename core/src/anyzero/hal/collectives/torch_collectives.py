@@ -1,12 +1,13 @@
 """The default collectives: `torch.distributed`, on whichever library the group uses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from anyzero.errors import CommunicationError
-from anyzero.hal.collectives.interface import Call, Collectives, Handle, Kind, Reduction
+from anyzero.hal.collectives.interface import Call, Collectives, Handle, Handles, Kind, Reduction
 
 # torch 2.13 deprecates the names that older releases have.
 all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -34,6 +35,30 @@ class TorchCollectives(Collectives):
             return _Work(call.kind, self.launch(call))
         except RuntimeError as error:
             raise _failure(call.kind, error) from error
+
+    def start_uneven(
+        self, call: Call, output_sizes: Sequence[int], input_sizes: Sequence[int]
+    ) -> Handle:
+        is_async = not self._is_stream_ordered or _is_gloo(call)
+        sizes = list(output_sizes), list(input_sizes)
+        try:
+            work = dist.all_to_all_single(call.output, call.input, *sizes, call.group, is_async)
+        except RuntimeError as error:
+            raise _failure(call.kind, error) from error
+        return _Work(call.kind, work) if is_async else _Enqueued(call)
+
+    def start_batch(self, calls: Sequence[Call]) -> Handle:
+        operations = {Kind.SEND: dist.isend, Kind.RECEIVE: dist.irecv}
+        batch = [
+            dist.P2POp(operations[call.kind], call.input, _global_peer(call), call.group)
+            for call in calls
+        ]
+        try:
+            works = dist.batch_isend_irecv(batch)
+        except RuntimeError as error:
+            raise _failure(calls[0].kind, error) from error
+        # A library that fuses the batch has one work for it all.
+        return Handles([_Work(call.kind, work) for call, work in zip(calls, works, strict=False)])
 
     def launch(self, call: Call) -> Handle | None:
         """The library's work, or `None` if it is done. A subclass may make a call another way."""
@@ -72,7 +97,7 @@ class _Work:
 def _launch(call: Call, is_async: bool) -> Any:
     group, output, input = call.group, call.output.view(-1), call.input.view(-1)
     reduction = getattr(dist.ReduceOp, call.reduction.name)
-    peer = call.peer if group is None else dist.get_global_rank(group, call.peer)
+    peer = _global_peer(call)
     match call.kind:
         case Kind.ALL_GATHER:
             return all_gather_flat(output, input, group, async_op=is_async)
@@ -97,6 +122,10 @@ def _launch(call: Call, is_async: bool) -> Any:
             return dist.isend(input, peer, group)
         case Kind.RECEIVE:
             return dist.irecv(output, peer, group)
+
+
+def _global_peer(call: Call) -> int:
+    return call.peer if call.group is None else dist.get_global_rank(call.group, call.peer)
 
 
 def _is_gloo(call: Call) -> bool:
