@@ -90,6 +90,15 @@ def refusal(model, config=CONFIG, **arguments):
     return str(caught.value)
 
 
+class Coupled(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        stepping = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        norm = sum(p.grad.norm() for p in stepping)
+        for parameter in stepping:
+            parameter -= parameter.grad / norm
+
+
 def refuse_each():
     torch.manual_seed(dist.get_rank())
     errors = {name: refusal(Model(), mesh=make()) for name, (make, _) in BAD_MESHES.items()}
@@ -98,9 +107,10 @@ def refuse_each():
     for name, (change, _) in BAD_SPECS.items():
         errors[name] = refusal(model, mesh=mesh, param_specs=specs | {bias: change(specs[bias])})
     errors["names as keys"] = refusal(model, mesh=mesh, param_specs={"head.bias": ParamSpec()})
-    for name, optimizer in ("lamb", {"type": "Lamb"}), ("muon", {"type": "Muon"}):
-        config = CONFIG | {"optimizer": optimizer, "zero_optimization": {"stage": 0}}
-        errors[name] = refusal(model, config, mesh=mesh, param_specs=specs)
+    used = torch.optim.Adafactor(model.parameters())
+    used.state[bias]["variance"] = torch.ones_like(bias)
+    for name, optimizer in ("couples", Coupled(model.parameters(), {})), ("has state", used):
+        errors[name] = refusal(model, optimizer=optimizer, mesh=mesh, param_specs=specs)
     errors["groups twice"] = refusal(
         Model(), with_groups_of(4), mesh={"dp_replicate": 2, "dp_shard": 2}
     )
@@ -119,8 +129,8 @@ def refuse_each():
 
 EXPECTED = {name: pattern for name, (_, pattern) in (BAD_MESHES | BAD_SPECS).items()} | {
     "names as keys": "keys are the model's own parameters",
-    "lamb": "cannot step on a model that param_specs= splits",
-    "muon": "cannot step on a model that param_specs= splits",
+    "couples": "Coupled cannot step a model that is split.*combines several parameters",
+    "has state": "Adafactor has state already",
     "groups twice": "is 4, but the mesh is dp_replicate 2 x dp_shard 2",
     "zero.Init over all ranks": "head.bias is split, but zero.Init.*data_parallel_group",
 }

@@ -198,6 +198,11 @@ class ShardedOptimizer(Optimizer):
         """Whether every rank keeps all of the state."""
         return self._rule is not None and self._rule.is_replicated
 
+    @property
+    def keeps_unsplit_state(self) -> bool:
+        """Whether one rank of the job keeps each parameter's state, in the unsplit shape."""
+        return self._rule is not None and self._rule.keeps_unsplit_state
+
     def check_state(self, parameter: torch.Tensor, keys: Collection[str]) -> None:
         """Raise if state with these keys is another optimizer's."""
         if not keys or not self._rule or not (param := self._params.get(parameter)):

@@ -78,12 +78,25 @@ def require_steppable(optimizer: Optimizer, device: torch.device) -> None:
 
 
 def require_fit_for_boxes(optimizer: Optimizer, device: torch.device) -> None:
-    """Raise unless it can step on one box of a split parameter, as it must at every stage."""
-    if (verdict := judge(optimizer, device)).need is not Need.ELEMENTS:
+    """Raise unless it can step a split model, where no rank has all the tensors."""
+    if is_known(optimizer):
+        return
+    name, verdict = type(optimizer).__name__, judge(optimizer, device)
+    if verdict.need is Need.EVERYTHING:
         raise ConfigError(
-            f"{type(optimizer).__name__} cannot step on a model that param_specs= splits: "
-            f"{verdict.reason}. Use an element-wise optimizer, such as AdamW or SGD."
+            f"{name} cannot step a model that is split over ranks: {verdict.reason}. Use an "
+            "optimizer that treats each tensor by itself, such as AdamW, Adafactor or Muon."
         )
+    if verdict.need is Need.TENSORS and any(map(_is_tensors_state, optimizer.state.items())):
+        raise ConfigError(
+            f"{name} has state already, which cannot be carried into a split model. Pass a new "
+            "optimizer, and bring the state in with engine.load_checkpoint."
+        )
+
+
+def _is_tensors_state(entry: tuple[Any, Any]) -> bool:
+    key, state = entry
+    return isinstance(key, torch.Tensor) and bool(state) and not is_made_for_placeholder(state)
 
 
 def _numbers_in(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, float]]:

@@ -28,6 +28,8 @@ class Rule(ABC):
         """If the optimizer's own step is run, the tensor that it is given for each parameter."""
         self.is_replicated = are_whole(shards)
         """Whether every rank keeps all of the state."""
+        self.keeps_unsplit_state = False
+        """Whether one rank of the job keeps a split parameter's state, for all of its boxes."""
         self.needs_outcome = True
         """Whether the host must know the outcome to make the step. It is alike on every rank."""
 
@@ -61,8 +63,12 @@ class Rule(ABC):
     @abstractmethod
     def drop_entry(self, param: ParamShard, key: str) -> None: ...
 
+    def shape_of_state(self, param: ParamShard) -> torch.Size:
+        """That of the tensor that the state belongs to: the rank's box, or the unsplit one."""
+        return param.segment.shape
+
     def span_of(self, param: ParamShard) -> slice:
-        """The positions in the flattened parameter for which this rank keeps state."""
+        """The positions in that tensor, flattened, for which this rank keeps state."""
         return param.in_parameter
 
     def assemble(self, param: ParamShard, local: LocalSlice) -> torch.Tensor:
@@ -85,7 +91,7 @@ class Rule(ABC):
         state = {key: value for key, value in state.items() if value is not None}
         if not state or is_made_for_placeholder(state):
             return
-        shape = param.segment.shape
+        shape = self.shape_of_state(param)
         shaped = {k: v for k, v in state.items() if self.is_shaped(param, k, v, shape)}
         plain = {key: value for key, value in state.items() if key not in shaped}
         dtypes = {key: value.dtype for key, value in shaped.items()}

@@ -52,10 +52,14 @@ class TorchRule(Rule):
         if not stats.outcome.applied:
             return
         self._counts, used = None, []
-        reduced = [shard for shard in self._shards if shard.gradient.is_reduced]
-        for shard in reduced:
-            gradient = shard.gradient.shard[:].to(shard.gradient.flat.master[:])
-            gradient.mul_(stats.scale.to(gradient.device))
+        for shard in self._shards:
+            if shard.gradient.is_reduced:
+                gradient = shard.gradient.shard[:].to(shard.gradient.flat.master[:])
+                gradient.mul_(stats.scale.to(gradient.device))
+            elif any(stats.outcome.used[shard.indices]):  # only where other boxes of it are
+                gradient = torch.zeros_like(shard.gradient.flat.master[:])
+            else:
+                continue
             for param in shard.params:
                 if stats.outcome.used[param.index]:
                     master = self._masters[param.index]
@@ -181,7 +185,7 @@ class TorchRule(Rule):
 
     def set_entry(self, param: ParamShard, key: str, value: Any) -> None:
         state, span = self.live_state(param), self.span_of(param)
-        if self.is_shaped(param, key, value, param.segment.shape):
+        if self.is_shaped(param, key, value, self.shape_of_state(param)):
             master = self._masters[param.index]
             dtype = master.dtype if value.is_floating_point() else value.dtype
             own = value.detach().reshape(-1)[span].to(master.device, dtype, copy=True)
