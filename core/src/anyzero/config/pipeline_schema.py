@@ -1,18 +1,79 @@
 """The `pipeline` section."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from anyzero.config.section import Index, Section
+from pydantic import BeforeValidator, model_validator
+
+from anyzero.config.section import AnyHint, Count, Index, Section
+
+
+def _way_to_split(given: Any) -> Any:
+    if isinstance(given, bool):
+        return "auto" if given else None
+    are_names = isinstance(given, list | tuple) and all(isinstance(name, str) for name in given)
+    if given not in (None, "blocks", "pp_plan") and not (given and are_names):
+        raise ValueError('Input should be true, "blocks", "pp_plan" or a list of modules\' names')
+    return given
 
 
 class Pipeline(Section):
     """The `pipeline` section."""
 
-    split: Any = None
-    """Where an unmodified model is cut into stages."""
-    stages: Index = 1
-    """How many ranks the model is cut over."""
+    split: Annotated[
+        Literal["auto", "blocks", "pp_plan"] | tuple[str, ...] | None,
+        BeforeValidator(_way_to_split),
+    ] = None
+    """Cut an unmodified model into stages: at its repeated `"blocks"`, at those that transformers'
+    `"pp_plan"` names, or before each module in a list of names. `true` takes the plan if there is
+    one, and the blocks if not."""
+    stages: Index = 0
+    """How many ranks `split` cuts the model over. A list of names, or `mesh=`, says it too."""
+    schedule: Literal["auto", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v"] = "auto"
+    """The order in which each rank runs its forwards and backwards."""
+    stages_per_rank: Count | None = None
+    """How many stages each rank runs: 2 with `interleaved` and `zero_bubble_v`, and otherwise 1."""
+    shared: tuple[str, ...] = ()
+    """The modules and parameters that every stage may use."""
+    send_unused: bool = False
+    """Keep sending the tensors that no later stage has read so far, in case one will."""
+    activation_checkpoint_interval: Index = 0
+    """A `PipelineModule` checkpoints its layers in runs of that many."""
+
+    grad_partitioned: AnyHint = None
+    partition: AnyHint = None
+    pipe_partitioned: AnyHint = None
+    seed_layers: AnyHint = None
+    use_reentrant: AnyHint = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, given: Any) -> Any:
+        # Elsewhere "auto" leaves the default, which here would be to split nothing.
+        if isinstance(given, dict) and given.get("split") == "auto":
+            given = given | {"split": True}
+        return Section._drop_unset(given)  # type: ignore[operator]
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> "Pipeline":
+        needed = {"1f1b": 1, "zero_bubble_v": 2}.get(self.schedule, self.rounds)
+        if self.rounds != needed:
+            raise ValueError(f"the schedule {self.schedule} needs a stages_per_rank of {needed}")
+        if isinstance(self.split, tuple) and len(self.split) + 1 != self.size * self.rounds:
+            raise ValueError(
+                f"split makes {len(self.split) + 1} stages, but {self.size} ranks with "
+                f"{self.rounds} each need {self.size * self.rounds}. Name the first module of "
+                "each stage but the first"
+            )
+        return self
+
+    @property
+    def rounds(self) -> int:
+        """`stages_per_rank`, or the schedule's default."""
+        has_two = self.schedule in ("interleaved", "zero_bubble_v")
+        return self.stages_per_rank or (2 if has_two else 1)
 
     @property
     def size(self) -> int:
-        return max(self.stages, 1) if self.split else 1
+        """The size of the `pp` axis that it asks for."""
+        named = (len(self.split) + 1) // self.rounds if isinstance(self.split, tuple) else 1
+        return (self.stages or max(named, 1)) if self.split else 1

@@ -1,0 +1,1 @@
+"""DeepSpeed's classes for pipeline parallelism."""
