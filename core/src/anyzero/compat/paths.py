@@ -15,6 +15,7 @@ _VERSION = "git_branch git_hash version"
 _BY_PATH = "recursive_getattr recursive_setattr"
 _TILED = "TiledLinear TiledLinearReturnBias"
 _OFFLOAD_CONFIGS = "DeepSpeedZeroOffloadOptimizerConfig DeepSpeedZeroOffloadParamConfig"
+_LAYERS = "LayerSpec PipelineModule TiedLayerSpec"
 _UNWRAP = "unwrap_model_for_generation"
 _BUILDERS = (
     "AsyncIOBuilder CPUAdagradBuilder CPUAdamBuilder CPULionBuilder FusedAdamBuilder "
@@ -37,6 +38,7 @@ EXPORTS: dict[str, dict[str, str]] = {
         "compat.configs": "DeepSpeedConfig",
         "compat.logs": "log_dist",
         "compat.on_device": "OnDevice",
+        "compat.pipe.module": "PipelineModule",
         "compat.scripts": "add_config_arguments",
         "compat.version": _VERSION,
         "engine.engine": "DeepSpeedEngine=Engine",
@@ -46,6 +48,7 @@ EXPORTS: dict[str, dict[str, str]] = {
         "engine.inference.engine": "InferenceEngine",
         "engine.initialization": "initialize",
         "engine.monitor.log": "logger",
+        "engine.pipeline.engine": "PipelineEngine",
         "optim.optimizer": "DeepSpeedOptimizer=ShardedOptimizer",
     },
     "accelerator": {
@@ -96,6 +99,7 @@ EXPORTS: dict[str, dict[str, str]] = {
     "ops.lion.cpu_lion": {"compat.optimizers": "DeepSpeedCPULion"},
     "ops.lion.fused_lion": {"compat.optimizers": "FusedLion"},
     "ops.op_builder": {"compat.builders": _BUILDERS},
+    "pipe": {"compat.pipe.module": f"DualPipeVModule {_LAYERS}"},
     "profiling.flops_profiler": {"compat.profiling": "*"},
     "profiling.flops_profiler.profiler": {"compat.profiling": "*"},
     "runtime.activation_checkpointing.checkpointing": {"checkpointing": "*"},
@@ -113,11 +117,24 @@ EXPORTS: dict[str, dict[str, str]] = {
     "runtime.engine": {"engine.engine": "DeepSpeedEngine=Engine"},
     "runtime.hybrid_engine": {"compat.generation": "DeepSpeedHybridEngine"},
     "runtime.lr_schedules": {"lr_schedules": "*", "compat.tuning": "*"},
+    "runtime.pipe": {"compat.pipe.module": _LAYERS, "compat.pipe.topology": "ProcessTopology"},
+    "runtime.pipe.dualpipev": {
+        "compat.pipe.module": "DualPipeVModule",
+        "engine.pipeline.engine": "DualPipeVEngine=PipelineEngine",
+    },
+    "runtime.pipe.engine": {"engine.pipeline.engine": "PipelineEngine"},
+    "runtime.pipe.module": {"compat.pipe.module": _LAYERS, "errors": "PipelineError=AnyzeroError"},
+    "runtime.pipe.schedule": {"compat.pipe.schedule": "*"},
+    "runtime.pipe.topology": {
+        "compat.pipe.topology": "PipeDataParallelTopology PipeModelDataParallelTopology "
+        "PipelineParallelGrid ProcessTopology _prime_factors"
+    },
     "runtime.swap_tensor": {"compat.constants": "MIN_SWAPPABLE_BYTES"},
     "runtime.utils": {
         "compat.clipping": "clip_grad_norm_ get_global_norm",
         "compat.logs": "call_to_str see_memory_usage",
         "compat.parameters": "get_inactive_params",
+        "compat.pipe.partition": "partition_balanced",
         "compat.scripts": "empty_cache move_to_device partition_uniform set_random_seed",
     },
     "runtime.zero": {
@@ -163,7 +180,6 @@ EXPORTS: dict[str, dict[str, str]] = {
     "utils.zero_to_fp32": {"utils.zero_to_fp32": "*"},
 }
 
-_PIPELINE = "Pipeline parallelism is not built. Shard the model with ZeRO stage 3 instead."
 _MOE = "Expert parallelism (moe) is not built. Experts that are ordinary modules do train."
 _TENSOR = "Tensor parallelism is not built. Shard the model with ZeRO stage 3 instead."
 _SEQUENCE = "Sequence parallelism is not built."
@@ -181,14 +197,12 @@ _CHECKPOINTING = {
         "CudaRNGStatesTracker get_cuda_rng_tracker model_parallel_cuda_manual_seed"
     ),
 }
-_LAYERS = "LayerSpec PipelineModule TiedLayerSpec"
 
 # Path: {why: names}. These import, so that a script which has them as options still runs.
 NOT_BUILT: dict[str, dict[str, str]] = {
     "": {
         _INJECTION: "replace_transformer_layer",
         _KERNELS: "DeepSpeedTransformerConfig DeepSpeedTransformerLayer",
-        _PIPELINE: "PipelineEngine PipelineModule",
         _TENSOR: "tp_model_init",
     },
     "autotuning.autotuner": {"Autotuning is not built. Try `anyzero plan`.": "Autotuner"},
@@ -228,7 +242,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     },
     "ops.sparse_attention": {"Sparse attention is not built.": "SparseSelfAttention"},
     "ops.transformer": {_KERNELS: "DeepSpeedTransformerConfig DeepSpeedTransformerLayer"},
-    "pipe": {_PIPELINE: _LAYERS},
     "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
     "runtime.activation_checkpointing.offload_activations": {
         "It is not built. Set activation_checkpointing.cpu_checkpointing in the config.": (
@@ -247,10 +260,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     "runtime.fp16.fused_optimizer": {_WRAPPERS: "FP16_Optimizer"},
     "runtime.fp16.onebit": {_ONE_BIT: "OnebitAdam OnebitLamb ZeroOneAdam"},
     "runtime.fp16.unfused_optimizer": {_WRAPPERS: "FP16_UnfusedOptimizer"},
-    "runtime.pipe": {_PIPELINE: f"{_LAYERS} ProcessTopology"},
-    "runtime.pipe.engine": {_PIPELINE: "PipelineEngine"},
-    "runtime.pipe.module": {_PIPELINE: _LAYERS},
-    "runtime.pipe.schedule": {_PIPELINE: "InferenceSchedule PipeSchedule TrainSchedule"},
     "runtime.sequence_parallel.ulysses_sp": {
         _SEQUENCE: "TiledMLP UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter"
     },

@@ -49,6 +49,7 @@ from anyzero.optim.from_config.factory import build_scheduler
 from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
 from anyzero.optim.outcome import settle_all
 from anyzero.optim.rules.kernels import load_kernels
+from anyzero.parallel.pipeline.layers import LayerSequence
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.attributes import intercept_attributes
 from anyzero.zero.init.context import finish_construction
@@ -105,6 +106,8 @@ def initialize(
     with coordinator.failing_together():
         document = read_config(one_config(args, config, config_params))
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
+    if mesh is None and isinstance(model, LayerSequence):
+        mesh = model.mesh_sizes
     shape = shape_of_mesh(mesh, settings, process_group, coordinator)
     if isinstance(model, nn.Module):
         finish_construction(model)

@@ -8,11 +8,12 @@ from torch.optim import Optimizer
 
 from anyzero.config import Config
 from anyzero.engine.initialization.cutting import cut_values
-from anyzero.errors import ConfigError
+from anyzero.errors import ConfigError, warn
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.mesh import Mesh
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Box, ParamSpec
+from anyzero.parallel.pipeline.layers import LayerSequence
 from anyzero.parallel.splitting import Splitting, intersect
 from anyzero.zero.owners import shape_of
 
@@ -44,7 +45,8 @@ class SplitPlan:
 
     def carry_out(self, mesh: Mesh, optimizer: Optimizer | None) -> None:
         """Cut the values, and make the modules compute on what is left. Collective."""
-        if self._boxes:
+        is_cut = isinstance(self._model, LayerSequence) and self._model.has_cut_values
+        if self._boxes and not is_cut:
             cut_values(self._model, self._boxes, mesh, optimizer)
         for kind in self.kinds:
             kind.apply(mesh)
@@ -67,7 +69,9 @@ def _plan_each_kind(
     if "sp" in asked:
         raise ConfigError("Sequence parallelism is not built.")
 
-    if shape.size_of(["pp"]) > 1:
-        raise ConfigError(f"The mesh is {shape}, but pipeline parallelism is not built.")
+    if shape.size_of(["pp"]) > 1 or config.pipeline.split or isinstance(model, LayerSequence):
+        from anyzero.parallel.pipeline.plan import plan_pipeline
 
-    yield from ()
+        yield plan_pipeline(model, config, shape, rank)
+    elif config.pipeline.stages > 1:
+        warn("pipeline.stages has no effect by itself. To cut the model, set pipeline.split.")
