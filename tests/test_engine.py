@@ -242,7 +242,7 @@ def test_a_bad_start_raises_on_every_rank_and_leaves_the_model_alone():
         "2 * 1 * 2 = 4",
         "not a parameter of the model",
         "0.weight and 1.weight are two parameters over the same memory",
-        "model parallelism",
+        "none of get_data_parallel_group",
         "needs config=",
     ]
     for messages in run_ranks(2, start_badly):

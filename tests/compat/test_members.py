@@ -106,12 +106,14 @@ def what_is_lacking_is_absent_and_is_not_blamed_on_the_model():
     assert copy.copy(engine).module is model
 
 
-def an_engine_on_a_mesh_has_no_group_to_give():
+def an_engine_on_a_mesh_gives_its_groups():
     config = {"train_micro_batch_size_per_gpu": 1}
     engine = deepspeed.initialize(model=nn.Linear(2, 2), config=config, mesh={"sp": 2})[0]
     assert engine.mp_world_size == 2
-    with pytest.raises(AttributeError, match="DeviceMesh"):
-        _ = engine.data_parallel_group
+    assert dist.get_process_group_ranks(engine.data_parallel_group) == [dist.get_rank()]
+    assert (
+        engine.get_sequence_parallel_group() is engine.seq_data_parallel_group is dist.group.WORLD
+    )
 
 
 def the_timer_counts_epochs_and_samples_and_does_not_keep_the_engine():
@@ -147,7 +149,7 @@ def test_on_two_ranks(subtests, tmp_path):
     scenarios = [
         getters_give_the_config_or_deepspeeds_default,
         what_is_lacking_is_absent_and_is_not_blamed_on_the_model,
-        an_engine_on_a_mesh_has_no_group_to_give,
+        an_engine_on_a_mesh_gives_its_groups,
         the_timer_counts_epochs_and_samples_and_does_not_keep_the_engine,
         partial(a_scripts_events_reach_the_monitors_once, tmp_path),
     ]

@@ -3,6 +3,7 @@
 A class's attributes are DeepSpeed's defaults, for the keys that have none here.
 """
 
+import math
 import sys
 from collections.abc import Mapping
 from operator import attrgetter
@@ -191,12 +192,16 @@ class DeepSpeedConfig(_ReadOnly):
     def __init__(self, config: ConfigSource, mpu: Any = None, mesh_device: Any = None) -> None:
         document = read_config(config)
         settings = parse_config(document)
-        if mpu is not None:
+        world = dist.get_world_size() if dist.is_initialized() else 1
+        if hasattr(mpu, "get_data_parallel_world_size"):
             ranks = mpu.get_data_parallel_world_size()
+        elif mpu is not None:
+            ranks = world // mpu.get_sequence_parallel_world_size()
         elif mesh_device is not None:
             ranks = mesh_device["data_parallel"].size()
         else:
-            ranks = dist.get_world_size() if dist.is_initialized() else 1
+            sizes = (size for axis, size in settings.parallel_sizes.items() if axis != "ep")
+            ranks = max(world // math.prod(sizes), 1)
         self._show(document, settings, BatchSizes.resolve(settings, ranks))
 
     @classmethod

@@ -9,13 +9,13 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from anyzero.compat import generation
+from anyzero.compat import generation, groups
 from anyzero.compat.configs import DeepSpeedConfig
 from anyzero.compat.monitors import MonitorMaster, ThroughputTimer
 from anyzero.engine import offloaded_states
 from anyzero.engine.engine import Engine
+from anyzero.mesh.named_groups import NamedGroups, groups_of_mesh
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.plan.precision import low_precision
@@ -93,7 +93,6 @@ class EngineMembers:
     """DeepSpeed's other members of an engine. One is made for each look-up."""
 
     has_moe_layers = pipeline_parallelism = False
-    mpu = None
     sparse_tensor_module_names = frozenset[str]()
 
     def __init__(self, engine: Engine) -> None:
@@ -126,16 +125,53 @@ class EngineMembers:
     # ---- Ranks -----------------------------------------------------------------------------------
 
     @property
+    def _groups(self) -> NamedGroups:
+        return groups_of_mesh(self._engine._sharded.transport.mesh)
+
+    @property
+    def mpu(self) -> Any:
+        """The script's own, or `utils.groups` if the config has split the tensors."""
+        return self._groups.mpu or (groups if self.autotp_size() > 1 else None)
+
+    @property
     def data_parallel_group(self) -> Any:
-        if self.mp_world_size > 1:  # ours are private, and to make one would need every rank
-            raise AttributeError(
-                "An engine on a mesh has no data_parallel_group. Use your DeviceMesh's get_group."
-            )
-        return self._engine._sharded.transport.mesh.everyone.process_group or dist.group.WORLD
+        return self._groups.group("data")
+
+    @property
+    def seq_data_parallel_group(self) -> Any:
+        return self._groups.group("sequence_data")
+
+    @property
+    def seq_parallel_group(self) -> Any:
+        return self._groups.group("sequence") if self.sequence_parallel_size > 1 else None
+
+    @property
+    def expert_parallel_group(self) -> dict[str, Any]:
+        return groups.by_expert_name(self._groups, "expert")
+
+    @property
+    def expert_data_parallel_group(self) -> dict[str, Any]:
+        return groups.by_expert_name(self._groups, "expert_data")
 
     @property
     def mp_world_size(self) -> int:
         return self._engine.world_size // self._engine.dp_world_size
+
+    @property
+    def sequence_parallel_size(self) -> int:
+        return self._groups.size("sequence")
+
+    @property
+    def seq_dp_world_size(self) -> int:
+        return self._groups.size("sequence_data")
+
+    def get_sequence_parallel_group(self) -> Any:
+        return self.seq_parallel_group
+
+    def get_tensor_parallel_rank(self) -> int:
+        return self._groups.rank("tensor")
+
+    get_model_parallel_rank = get_tensor_parallel_rank
 
     def get_data_parallel_rank(self) -> int:
         return self._engine.dp_rank
@@ -157,8 +193,8 @@ class EngineMembers:
         return configured if configured and configured.lower() in own.lower() else own
 
     def get_mom(self) -> list[Any]:
-        groups = self._engine.optimizer.param_groups if self._engine.optimizer else []
-        return [group.get("betas", group.get("momentum", 0.0)) for group in groups]
+        settings = self._engine.optimizer.param_groups if self._engine.optimizer else []
+        return [group.get("betas", group.get("momentum", 0.0)) for group in settings]
 
     # ---- Settings that take more than reading a key ----------------------------------------------
 
@@ -190,8 +226,7 @@ class EngineMembers:
         return not self._config.prescale_gradients
 
     def autotp_size(self) -> int:
-        """DeepSpeed's value for a model that it has not split."""
-        return 0
+        return self._policy.config.tensor_parallel.autotp_size
 
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
         """The weights' dtype, and the one that gradients are added up in."""

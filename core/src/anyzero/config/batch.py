@@ -16,6 +16,7 @@ class BatchSizes:
 
     @staticmethod
     def resolve(config: Config, ranks: int) -> "BatchSizes":
+        """`ranks` counts those that have different samples."""
         total = config.train_batch_size
         micro = config.train_micro_batch_size_per_gpu
         steps = config.gradient_accumulation_steps
@@ -28,6 +29,8 @@ class BatchSizes:
             total = micro * (steps or 1) * ranks
         micro = micro or max(1, total // ((steps or 1) * ranks))
         steps = steps or max(1, total // (micro * ranks))
+        if total == micro * steps * ranks * config.tensor_parallel.size and _gives_all(config):
+            total = micro * steps * ranks  # clients count a tensor group's batch for each rank
         if total != micro * steps * ranks:
             raise ConfigError(
                 f"The batch sizes disagree: train_batch_size is {total}, but "
@@ -36,6 +39,10 @@ class BatchSizes:
                 "Change one of them, or leave train_batch_size out to have it worked out."
             )
         return BatchSizes(total, micro, steps)
+
+
+def _gives_all(config: Config) -> bool:
+    return bool(config.train_micro_batch_size_per_gpu and config.gradient_accumulation_steps)
 
 
 def describe_ranks(config: Config) -> str:

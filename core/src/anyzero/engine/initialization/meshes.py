@@ -1,9 +1,9 @@
 """The mesh that a job runs on, from `initialize`'s arguments and the config."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from anyzero.mesh.axes import DATA_AXES, SHARD_AXES, MeshShape, describe
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import Mesh, can_make_groups, global_ranks_of
 from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.mesh.mpu import arrange, groups_of_mpu
 from anyzero.zero.offload.places import Place
 from anyzero.zero.owners import owner_of
 from anyzero.zero.plan.policy import Policy
@@ -24,6 +25,30 @@ from anyzero.zero.sharded_param import sharded_param_of
 GivenMesh: TypeAlias = DeviceMesh | Mapping[str, int] | None
 
 _KEYS = "zero_hpz_partition_size or mics_shard_size"
+
+
+def one_mesh(
+    mesh: GivenMesh,
+    mpu: Any,
+    mesh_param: Any,
+    config: Config,
+    process_group: Group,
+    coordinator: Coordinator,
+) -> tuple[GivenMesh, list[Group]]:
+    """The mesh, from whichever argument gives it, and the groups that the caller has made."""
+    arguments = {"mesh=": mesh, "mpu=": mpu, "mesh_param=": mesh_param}
+    given = [name for name, argument in arguments.items() if argument is not None]
+    with coordinator.failing_together():
+        if len(given) > 1:
+            raise ConfigError(f"Both {given[0]} and {given[1]} arrange the ranks. Keep one.")
+        if mesh_param is not None:
+            mesh = _sizes_of_mesh_param(mesh_param)
+        groups = {} if mpu is None else groups_of_mpu(mpu)
+    coordinator.require_same([f"{'no' if mpu is None else 'an'} mpu="], "Give it to all or none.")
+    if mpu is not None:
+        sizes = arrange(groups, config.parallel_sizes, process_group, coordinator)
+        return sizes, list(groups.values())
+    return mesh, groups_of(mesh)
 
 
 def shape_of_mesh(
@@ -82,13 +107,15 @@ def with_replicas(
     return shape, replace(policy, replicates_weights=True)
 
 
-def check_splits(model: nn.Module, specs: ModelSpecs, mesh: Mesh) -> None:
-    """Raise if the ranks would overwrite each other's boxes."""
+def check_splits(
+    model: nn.Module, specs: ModelSpecs, mesh: Mesh, uncut: Container[torch.Tensor] = ()
+) -> None:
+    """Raise if the ranks would overwrite each other's boxes. The `uncut` are still whole."""
     split_axes = {axis for distribution in specs.distributions for axis in distribution.split_axes}
     if mesh.shape.size_of(["tp"]) > 1 and "tp" not in split_axes:
         raise ConfigError(
             f"The mesh is {mesh.shape}, but no tensor is split over tp. Split the model's layers, "
-            "and describe each split tensor in param_specs=."
+            "and describe each split tensor in param_specs=, or with mpu= by Megatron's attributes."
         )
     for name, parameter in model.named_parameters():
         earlier = sharded_param_of(parameter)
@@ -97,14 +124,14 @@ def check_splits(model: nn.Module, specs: ModelSpecs, mesh: Mesh) -> None:
                 f"{name} is split in an earlier engine, so every rank would get rank 0's box of "
                 "it. Pass the same mesh= and param_specs= again."
             )
-        if parameter in specs.splits and (owner := owner_of(parameter)):
+        if parameter in specs.splits and parameter not in uncut and (owner := owner_of(parameter)):
             axes = specs.distribution_of(parameter).copy_axes
             copies = {mesh.global_ranks[member] for member in mesh.members_along(axes)}
             if not copies.issuperset(global_ranks_of(owner.copies.process_group)):
                 raise ConfigError(
                     f"{name} is split, but zero.Init or an earlier engine has given ranks with "
                     "different boxes the same values. Build the model again, and give zero.Init "
-                    "the data_parallel_group of the ranks that have the same boxes."
+                    "the data_parallel_group of the ranks that have the same boxes, or your mpu."
                 )
 
 
@@ -114,7 +141,7 @@ def warn_of_forgotten_specs(model: nn.Module, specs: ModelSpecs, mesh: Mesh) -> 
         return
     tensors = (*model.named_parameters(), *model.named_buffers())
     whole = {name: t for name, t in tensors if t not in specs.splits and not owner_of(t)}
-    sums = mesh.coordinator.exchange({name: _checksum(t) for name, t in whole.items()})
+    sums = mesh.coordinator.exchange({name: checksum(t) for name, t in whole.items()})
     groups = mesh.shape.groups_along(["tp"])
     for name in whole:
         if any(
@@ -132,6 +159,14 @@ def runs_one_program(shape: MeshShape, specs: ModelSpecs) -> bool:
     return shape.size_of(DATA_AXES) < shape.size or bool(specs.splits)
 
 
+def _sizes_of_mesh_param(mesh_param: Any) -> dict[str, int]:
+    if not isinstance(mesh_param, tuple | list) or len(mesh_param) != 2:
+        raise ConfigError(
+            f"mesh_param= must be a pair of sizes, (data, sequence), and it is {mesh_param!r}."
+        )
+    return dict(zip(("dp", "sp"), mesh_param, strict=True))
+
+
 def _with_data_axis(asked: dict[str, int], ranks: int) -> dict[str, int]:
     sizes = {axis: size for axis, size in asked.items() if axis != "ep"}
     replicas, rest = divmod(ranks, math.prod(sizes.values()))
@@ -144,7 +179,7 @@ def _with_data_axis(asked: dict[str, int], ranks: int) -> dict[str, int]:
     return {axis: sizes[axis] for axis in ("pp", "dp", "sp", "tp", "ep") if axis in sizes}
 
 
-def _checksum(tensor: torch.Tensor) -> str:
+def checksum(tensor: torch.Tensor) -> str:
     return repr(tensor.detach().to_dense().float().nan_to_num().sum().item())
 
 

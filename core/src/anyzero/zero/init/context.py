@@ -15,6 +15,7 @@ from anyzero.hal.accelerator import get_accelerator
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import Mesh
+from anyzero.mesh.mpu import sharding_group_of_mpu
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.attributes import intercept_attributes
 from anyzero.zero.early_shard import early_shard_of
@@ -30,7 +31,8 @@ class Init(ContextDecorator):
 
     The weights are those that plain construction gives on rank 0. `dtype` casts them at the end.
     The shards go where the config's `offload_param`, or `remote_device`, says.
-    Given a `module` that is already built, it shards that at once.
+    Given a `module` that is already built, it shards that at once. A model that splits itself
+    is sharded over the data ranks of its `mpu`.
     """
 
     _active: ClassVar[list[Construction | None]] = []
@@ -48,8 +50,8 @@ class Init(ContextDecorator):
         dtype: torch.dtype | None = None,
         mpu: Any = None,
     ) -> None:
-        if mpu is not None:
-            raise ConfigError("mpu= asks for model parallelism, which is not built.")
+        if mpu is not None and data_parallel_group is None and enabled:
+            data_parallel_group = sharding_group_of_mpu(mpu)
         self._group, self._enabled, self._dtype = data_parallel_group, enabled, dtype
         self._config = config if config_dict_or_path is None else config_dict_or_path
         self._remote_device = str(remote_device)
