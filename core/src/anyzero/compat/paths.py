@@ -47,6 +47,7 @@ EXPORTS: dict[str, dict[str, str]] = {
         "engine.inference": "default_inference_config init_inference",
         "engine.inference.engine": "InferenceEngine",
         "engine.initialization": "initialize",
+        "engine.initialization.tensor_requests": "tp_model_init",
         "engine.monitor.log": "logger",
         "engine.pipeline.engine": "PipelineEngine",
         "optim.optimizer": "DeepSpeedOptimizer=ShardedOptimizer",
@@ -171,6 +172,7 @@ EXPORTS: dict[str, dict[str, str]] = {
         "engine.monitor.log": "logger",
         "utils": _TENSOR_ACCESS,
     },
+    "utils.groups": {"compat.groups": "*"},
     "utils.init_on_device": {"compat.on_device": "OnDevice"},
     "utils.logging": {"compat.logs": "log_dist", "engine.monitor.log": "logger"},
     "utils.module_utils": {"compat.scripts": _BY_PATH},
@@ -183,7 +185,7 @@ EXPORTS: dict[str, dict[str, str]] = {
 _MOE = "Expert parallelism (moe) is not built. Experts that are ordinary modules do train."
 _TENSOR = "Tensor parallelism is not built. Shard the model with ZeRO stage 3 instead."
 _SEQUENCE = "Sequence parallelism is not built."
-_GROUPS = "Model-parallel groups are not built. Every rank is in comm.get_world_group()."
+_GROUPS = "DeepSpeed has dropped it too. initialize makes the groups from the config."
 _KERNELS = "The fused transformer layer is not built. Use torch's layers."
 _ONE_BIT = "The 1-bit optimizers are not built. Use Adam or LAMB."
 _INJECTION = "Kernel injection is not built. init_inference compiles the model instead."
@@ -203,7 +205,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     "": {
         _INJECTION: "replace_transformer_layer",
         _KERNELS: "DeepSpeedTransformerConfig DeepSpeedTransformerLayer",
-        _TENSOR: "tp_model_init",
     },
     "autotuning.autotuner": {"Autotuning is not built. Try `anyzero plan`.": "Autotuner"},
     "checkpointing": _CHECKPOINTING,
@@ -271,11 +272,7 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     "runtime.zero.stage3": {_WRAPPERS: "DeepSpeedZeroOptimizer_Stage3"},
     "runtime.zero.stage_1_and_2": {_WRAPPERS: "DeepSpeedZeroOptimizer"},
     "sequence.layer": {_SEQUENCE: "DistributedAttention"},
-    "utils.groups": {
-        _GROUPS: "_get_data_parallel_group _get_model_parallel_group initialize",
-        _SEQUENCE: "_get_sequence_parallel_group _get_sequence_parallel_rank "
-        "_get_sequence_parallel_world_size",
-    },
+    "utils.groups": {_GROUPS: "initialize"},
 }
 
 SAME_AS = {"zero": "runtime.zero"}

@@ -23,10 +23,11 @@ from anyzero.engine.initialization.checks import (
     shared_facts,
     trainable_parameters,
 )
+from anyzero.engine.initialization.megatron import check_guessed_specs, specs_from_attributes
 from anyzero.engine.initialization.meshes import (
     GivenMesh,
     check_splits,
-    groups_of,
+    one_mesh,
     runs_one_program,
     shape_of_mesh,
     warn_of_forgotten_specs,
@@ -36,6 +37,7 @@ from anyzero.engine.initialization.offloading import claim_tiers, suited_to
 from anyzero.engine.initialization.placement import move_own_state
 from anyzero.engine.initialization.replanning import replan
 from anyzero.engine.initialization.splitting import SplitPlan
+from anyzero.engine.initialization.tensor_requests import requested_mpu, with_requested_size
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
@@ -43,6 +45,7 @@ from anyzero.mesh.axes import DATA_AXES
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import Mesh
 from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.mesh.named_groups import name_groups
 from anyzero.mesh.param_spec import ParamSpec
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.optim.from_config.factory import build_scheduler
@@ -92,6 +95,7 @@ def initialize(
 
     `mesh` arranges the ranks along named axes, and is a `DeviceMesh` or a dict of sizes.
     `param_specs` describes each parameter or buffer that the caller has split over those axes.
+    An `mpu` in Megatron's style does for both, and `mesh_param` is the sizes (data, sequence).
     """
     refuse_accidental_host(selected_backend())
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
@@ -104,23 +108,21 @@ def initialize(
     coordinator = Coordinator.of(process_group)
     require_one_backend(coordinator)
     with coordinator.failing_together():
-        document = read_config(one_config(args, config, config_params))
+        document = with_requested_size(read_config(one_config(args, config, config_params)), model)
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}.")
+        mpu = requested_mpu(model, settings, mpu)
     if mesh is None and isinstance(model, LayerSequence):
         mesh = model.mesh_sizes
+    mesh, callers_groups = one_mesh(mesh, mpu, mesh_param, settings, process_group, coordinator)
     shape = shape_of_mesh(mesh, settings, process_group, coordinator)
-    if isinstance(model, nn.Module):
-        finish_construction(model)
+    finish_construction(model)
+    if mpu is not None and "tp" not in settings.parallel_sizes:
+        param_specs = specs_from_attributes(model, param_specs, shape, coordinator)
 
     # What each rank can check by itself.
     with coordinator.failing_together():
-        if not isinstance(model, nn.Module):
-            raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}.")
-        if mpu is not None or mesh_param is not None:
-            raise ConfigError(
-                "mpu= and mesh_param= ask for model parallelism, which is not built. "
-                "To train a model that you have split yourself, pass mesh= and param_specs=."
-            )
         batch_sizes = BatchSizes.resolve(settings, shape.size_of(DATA_AXES))
         monitor.check(settings, coordinator.rank)
         prepare_quantised(model, settings, device)
@@ -139,8 +141,9 @@ def initialize(
         splits.describe(specs, param_specs)
         may_diverge = settings.ranks_may_diverge and not runs_one_program(shape, specs)
         # The board could not tell the caller's collectives on these groups from its own.
-        job_mesh = Mesh(shape, process_group, [] if may_diverge else groups_of(mesh))
-        check_splits(model, specs, job_mesh)
+        job_mesh = Mesh(shape, process_group, [] if may_diverge else callers_groups)
+        check_splits(model, specs, job_mesh, uncut=splits.specs)
+        check_guessed_specs(model, param_specs, optimizer, device)
         check_optimizer(optimizer, specs, device)
         check_scheduler(lr_scheduler, optimizer)
         loader = data_loader(training_data, collate_fn, batch_sizes, settings, job_mesh)
@@ -155,6 +158,7 @@ def initialize(
     if not splits.specs:
         warn_of_forgotten_specs(model, specs, job_mesh)
     groups = {d: ShardGroup(job_mesh, d, policy.replicates_weights) for d in specs.distributions}
+    name_groups(job_mesh, mpu)
     _take_from_other_engines(model)
     splits.carry_out(job_mesh, optimizer)
     with coordinator.failing_together():
