@@ -24,7 +24,7 @@ from harness import Report, join_ranks, report_from
 Work = Callable[[int], object]
 """It takes the number of the call."""
 
-LARGE, SMALL = 32 << 20, 4 << 10
+LARGE, MEDIUM, SMALL = 32 << 20, 1 << 20, 4 << 10
 SETS = 4
 
 
@@ -58,10 +58,25 @@ def copying(nbytes: int) -> Work:
 
 def collective(collectives: Collectives, name: str, nbytes: int) -> Work:
     """`nbytes` is the size of the whole, and the shard lies apart from it."""
-    wholes, shards = buffers(nbytes), buffers(nbytes // dist.get_world_size())
+    ranks = 1 if name == "all_to_all" else dist.get_world_size()
+    wholes, shards = buffers(nbytes), buffers(nbytes // ranks)
     outputs, inputs = (wholes, shards) if name == "all_gather" else (shards, wholes)
     start = getattr(collectives, name)
     return lambda call: start(outputs[call % SETS], inputs[call % SETS]).wait()
+
+
+def summing(collectives: Collectives, nbytes: int) -> Work:
+    tensors = [tensor.zero_() for tensor in buffers(nbytes)]
+    return lambda call: collectives.all_reduce(tensors[call % SETS]).wait()
+
+
+def passing_on(collectives: Collectives, nbytes: int) -> Work:
+    """Each rank sends to the next, and receives from the one before."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    sends = [(tensor, (rank + 1) % ranks) for tensor in buffers(nbytes)]
+    receives = [(tensor, (rank - 1) % ranks) for tensor in buffers(nbytes)]
+    start = collectives.send_and_receive
+    return lambda call: start([sends[call % SETS]], [receives[call % SETS]]).wait()
 
 
 def fused_step(accelerator: Any, dtype: torch.dtype, args: argparse.Namespace) -> Report:
@@ -89,12 +104,16 @@ def fused_step(accelerator: Any, dtype: torch.dtype, args: argparse.Namespace) -
 def measure(args: argparse.Namespace) -> Report:
     accelerator, _ = join_ranks()
     ours, gloo, report = accelerator.create_collectives(), TorchCollectives(), {}
-    for name in ("all_gather", "reduce_scatter"):
+    for name in ("all_gather", "reduce_scatter", "all_to_all"):
         report[f"{name}, 32 MiB, over a copy"] = compare(
             collective(ours, name, LARGE), copying(LARGE), 2 * SETS, args.pairs
         )
         report[f"{name}, 4 KiB, over gloo"] = compare(
             collective(ours, name, SMALL), collective(gloo, name, SMALL), 200, args.pairs
+        )
+    for name, work in (("all_reduce", summing), ("send_and_receive", passing_on)):
+        report[f"{name}, 1 MiB, over gloo"] = compare(
+            work(ours, MEDIUM), work(gloo, MEDIUM), 20, args.pairs
         )
     for dtype in (torch.float32, torch.bfloat16):
         report[f"AdamW, {dtype} gradients, over a copy"] = fused_step(accelerator, dtype, args)

@@ -40,7 +40,8 @@ pybind11_add_module(anyzero_cpu_native NO_EXTRAS
 set_target_properties(anyzero_cpu_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(anyzero_cpu_native PRIVATE Threads::Threads)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  target_sources(anyzero_cpu_native PRIVATE csrc/channel.cpp csrc/mailboxes.cpp)
+  target_sources(anyzero_cpu_native PRIVATE
+                 csrc/channel.cpp csrc/mailboxes.cpp csrc/queues.cpp csrc/shared_file.cpp)
 endif()
 
 function(add_simd_path name)

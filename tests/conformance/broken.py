@@ -345,6 +345,28 @@ class BarrierThatDoesNotWait(_WithCollectives):
     def spoil(self, call, sound): ...
 
 
+@fault("all_to_all_uneven", "the output", "messages")
+class UnevenAllToAllThatSwapsItsParts(CpuAccelerator):
+    def create_collectives(self):
+        class Spoiled(TorchCollectives):
+            def start_uneven(self, call, output_sizes, input_sizes):
+                super().start_uneven(call, output_sizes, input_sizes).wait()
+                call.output.copy_(torch.cat(call.output.split(output_sizes)[::-1]))
+                return DONE
+
+        return Spoiled()
+
+
+@fault("send_and_receive", "a message", "messages")
+class BatchThatReceivesIntoCopies(CpuAccelerator):
+    def create_collectives(self):
+        class Spoiled(TorchCollectives):
+            def start_batch(self, calls):
+                return super().start_batch([replace(c, input=c.input.clone()) for c in calls])
+
+        return Spoiled()
+
+
 @fault("all_to_all", "crashed with SIGABRT (", "collectives.all_to_all collectives.close")
 class CollectiveThatKillsOneRank(_WithCollectives):
     kind = Kind.ALL_TO_ALL

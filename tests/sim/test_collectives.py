@@ -81,3 +81,25 @@ def reduce_from_elsewhere(sim):
 
 def test_a_tensor_on_another_device_is_refused():
     on_sim_ranks(1, reduce_from_elsewhere)
+
+
+def touch_messages_in_flight(sim):
+    collectives, peer = sim.create_collectives(), 1 - dist.get_rank()
+    sent, received = torch.ones(4, device="sim"), torch.zeros(4, device="sim")
+    collectives.all_reduce(sent).wait()
+    before, faults = anyzero_sim.host_synchronisations(), []
+    for touch in (sent.sum, sent.zero_, received.sum):
+        handle = collectives.send_and_receive([(sent, peer)], [(received, peer)])
+        touch()
+        handle.wait()
+        faults.append(" ".join(sim.take_faults()))
+    return faults, anyzero_sim.host_synchronisations() - before
+
+
+def test_the_race_detector_sees_a_batch_whose_tensors_are_touched_before_the_wait():
+    for (reading_sent, writing_sent, reading_received), waits in next(
+        on_sim_ranks(2, touch_messages_in_flight)
+    ):
+        assert (reading_sent, waits) == ("", 0)
+        assert "the send" in writing_sent
+        assert "the receive" in reading_received

@@ -119,7 +119,7 @@ void bind_linux(py::module_& module) {
 
   py::register_exception<PeerError>(module, "PeerError", PyExc_RuntimeError);
   py::class_<Channel>(module, "Channel")
-      .def_static("file_bytes", &Mailboxes::file_bytes)
+      .def_static("file_bytes", &Channel::file_bytes)
       .def(py::init([](const Kernels& kernels, int fd, int rank, int ranks, int first_rank,
                        double spin_seconds, double timeout_seconds) {
         const Patience patience = {spin_seconds, timeout_seconds, raise_pending_signal};
@@ -160,6 +160,25 @@ void bind_linux(py::module_& module) {
           "broadcast",
           [](Channel& channel, Address values, size_t bytes, int source) {
             channel.broadcast(at(values), bytes, source);
+          },
+          ReleaseGil())
+      .def(
+          "all_to_all",
+          [](Channel& channel, Address output, Address input,
+             const std::vector<size_t>& output_bytes, const std::vector<size_t>& input_bytes) {
+            channel.all_to_all(at(output), at(input), output_bytes, input_bytes);
+          },
+          ReleaseGil())
+      .def(
+          "send",
+          [](Channel& channel, int peer, Address message, size_t bytes) {
+            channel.send(peer, at(message), bytes);
+          },
+          ReleaseGil())
+      .def(
+          "receive",
+          [](Channel& channel, int peer, Address message, size_t bytes) {
+            channel.receive(peer, at(message), bytes);
           },
           ReleaseGil())
       .def("close", &Channel::close, ReleaseGil());

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <numeric>
 
 #include "prefetch.h"
+#include "queues.h"
 
 namespace anyzero {
 namespace {
@@ -21,32 +23,57 @@ const char* name_of(Dtype dtype) {
 
 }  // namespace
 
+struct Channel::Connection {
+  Connection(int fd, Membership membership, Patience patience)
+      : file(fd, membership, std::move(patience)),
+        mailboxes(file),
+        queues(file, Mailboxes::file_bytes(file.ranks)) {}
+
+  SharedFile file;
+  Mailboxes mailboxes;
+  Queues queues;
+};
+
+size_t Channel::file_bytes(int ranks) {
+  return Mailboxes::file_bytes(ranks) + Queues::file_bytes(ranks);
+}
+
 Channel::Channel(const Kernels& kernels, int fd, Membership membership, Patience patience)
     : kernels_(kernels),
       rank_(membership.rank),
       ranks_(membership.ranks),
       sources_(membership.ranks),
-      mailboxes_(std::make_unique<Mailboxes>(fd, membership, std::move(patience))) {}
+      connection_(std::make_shared<Connection>(fd, membership, std::move(patience))) {}
 
 void Channel::close() {
-  const std::lock_guard lock(mutex_);
-  mailboxes_.reset();
+  const std::lock_guard lock(connection_mutex_);
+  connection_.reset();
 }
 
 template <class Body>
-void Channel::in_pieces(size_t length, size_t piece, Body body) {
-  const std::lock_guard lock(mutex_);
-  if (!mailboxes_) throw PeerError("This rank has left the group, after an error or a close.");
+void Channel::connected(Body body) {
+  std::unique_lock lock(connection_mutex_);
+  const std::shared_ptr<Connection> connection = connection_;
+  lock.unlock();
+  if (!connection) throw PeerError("This rank has left the group, after an error or a close.");
   try {
-    size_t start = 0;
-    do {
-      body(*mailboxes_, start, std::min(piece, length - start));
-      start += piece;
-    } while (start < length);
+    body(*connection);
   } catch (...) {
-    mailboxes_.reset();  // the ranks are out of step for good; leaving stops the others waiting
+    close();  // the ranks are out of step for good; leaving stops the others waiting
     throw;
   }
+}
+
+template <class Body>
+void Channel::in_pieces(const size_t& length, size_t piece, Body body) {
+  const std::lock_guard lock(rounds_mutex_);
+  connected([&](Connection& connection) {
+    size_t start = 0;
+    do {
+      body(connection.mailboxes, start, std::min(piece, length - start));
+      start += piece;
+    } while (start < length);
+  });
 }
 
 void Channel::sum_posted(const Mailboxes& mail, char* output, const char* own, size_t offset,
@@ -157,10 +184,59 @@ void Channel::broadcast(char* values, size_t total_bytes, int source) {
   Mailboxes::Subject subject = {};
   std::snprintf(subject, sizeof subject, "a broadcast of %zu bytes from %d", total_bytes, source);
   in_pieces(total_bytes, kBoxBytes, [&](Mailboxes& mail, size_t start, size_t bytes) {
-    if (mail.rank == source) copy(mail.outbox(), values + start, bytes);
+    if (mail.file.rank == source) copy(mail.outbox(), values + start, bytes);
     mail.exchange(subject);
-    if (mail.rank != source) copy(values + start, mail.inbox(source), bytes);
+    if (mail.file.rank != source) copy(values + start, mail.inbox(source), bytes);
   });
+}
+
+void Channel::all_to_all(char* output, const char* input, const std::vector<size_t>& output_bytes,
+                         const std::vector<size_t>& input_bytes) {
+  const Mailboxes::Subject subject = "an all-to-all";
+  std::vector<size_t> output_at(ranks_), input_at(ranks_);
+  std::exclusive_scan(output_bytes.begin(), output_bytes.end(), output_at.begin(), size_t(0));
+  std::exclusive_scan(input_bytes.begin(), input_bytes.end(), input_at.begin(), size_t(0));
+  // A box has a lot for each other rank, which begins with a label. The first round's labels tell
+  // every rank the longest of all the parts, and so how many rounds there are.
+  struct alignas(64) Label {
+    size_t bytes, longest;
+  };
+  const size_t lot_bytes = kBoxBytes / std::max<size_t>(ranks_ - 1, 1) / 64 * 64;
+  const size_t piece = lot_bytes - sizeof(Label);
+  const auto lot = [&](size_t from, size_t to) { return (to - (to > from)) * lot_bytes; };
+  size_t longest = 0;
+  for (size_t peer = 0; peer < ranks_; ++peer) {
+    if (peer != rank_) longest = std::max(longest, input_bytes[peer]);
+  }
+  in_pieces(longest, piece, [&](Mailboxes& mail, size_t start, size_t) {
+    const auto due = [&](size_t bytes) { return std::min(piece, bytes - std::min(start, bytes)); };
+    for (size_t peer = 0; peer < ranks_; ++peer) {
+      if (peer == rank_) continue;
+      char* const place = mail.outbox() + lot(rank_, peer);
+      *reinterpret_cast<Label*>(place) = {input_bytes[peer], longest};
+      copy(place + sizeof(Label), input + input_at[peer] + start, due(input_bytes[peer]));
+    }
+    mail.exchange(subject);
+    for (size_t peer = 0; peer < ranks_; ++peer) {
+      if (peer == rank_) continue;
+      const char* const place = mail.inbox(peer) + lot(peer, rank_);
+      const Label label = *reinterpret_cast<const Label*>(place);
+      if (label.bytes != output_bytes[peer]) {
+        mail.file.throw_wrong_size(peer, subject, label.bytes, output_bytes[peer]);
+      }
+      longest = std::max(longest, label.longest);
+      copy(output + output_at[peer] + start, place + sizeof(Label), due(label.bytes));
+    }
+  });
+  copy(output + output_at[rank_], input + input_at[rank_], input_bytes[rank_]);
+}
+
+void Channel::send(int peer, const char* message, size_t bytes) {
+  connected([&](Connection& connection) { connection.queues.send(peer, message, bytes); });
+}
+
+void Channel::receive(int peer, char* message, size_t bytes) {
+  connected([&](Connection& connection) { connection.queues.receive(peer, message, bytes); });
 }
 
 }  // namespace anyzero

@@ -1,4 +1,5 @@
-// Collectives for the ranks of one host. Messages of any size go through the mailboxes in pieces.
+// Communication between the ranks of one host. Collectives of any size go through the mailboxes in
+// pieces, and messages between two ranks go through the queues.
 #pragma once
 
 #include <memory>
@@ -21,6 +22,9 @@ struct Term {
 // In all_gather and reduce_scatter, `shard` may be this rank's slice of `whole`.
 class Channel {
  public:
+  static size_t file_bytes(int ranks);
+
+  // Owns `fd` from here on.
   Channel(const Kernels& kernels, int fd, Membership membership, Patience patience);
 
   void all_gather(char* whole, const char* shard, size_t shard_bytes);
@@ -30,12 +34,28 @@ class Channel {
   Norm reduce_terms(char* shard, const std::vector<Term>& terms, size_t shard_length, Dtype dtype);
   void all_reduce(char* values, size_t length, Dtype dtype);
   void broadcast(char* values, size_t bytes, int source);
+  // Each buffer is a part for each rank, end to end.
+  void all_to_all(char* output, const char* input, const std::vector<size_t>& output_bytes,
+                  const std::vector<size_t>& input_bytes);
+
+  // A send never waits. Messages between two ranks pair in order, whatever collectives come
+  // between.
+  void send(int peer, const char* message, size_t bytes);
+  void receive(int peer, char* message, size_t bytes);
+
   void close();
 
  private:
-  // Calls body(mailboxes, start, count) for each piece of [0, length), and at least once.
+  struct Connection;
+
+  // Calls body(connection). If that throws, this rank leaves the group.
   template <class Body>
-  void in_pieces(size_t length, size_t piece, Body body);
+  void connected(Body body);
+
+  // Calls body(mailboxes, start, count) for each piece of [0, length), and at least once. The body
+  // may raise `length`.
+  template <class Body>
+  void in_pieces(const size_t& length, size_t piece, Body body);
 
   // Writes out `count` elements, from `start` on, of the vector that `terms` describe.
   void spell_out(char* output, const std::vector<Term>& terms, size_t start, size_t count,
@@ -48,8 +68,9 @@ class Channel {
   const Kernels& kernels_;
   const size_t rank_, ranks_;
   std::vector<const void*> sources_;
-  std::mutex mutex_;
-  std::unique_ptr<Mailboxes> mailboxes_;
+  // One thread may send while another waits in a collective, so each call holds the connection.
+  std::mutex connection_mutex_, rounds_mutex_;
+  std::shared_ptr<Connection> connection_;
 };
 
 }  // namespace anyzero

@@ -1,12 +1,22 @@
 """Shared memory for groups on one host, and gloo for everything else."""
 
 import os
+from collections.abc import Sequence
 
 from anyzero.errors import ConfigError
-from anyzero.hal.collectives import DONE, Call, Collectives, Group, Handle, TorchCollectives
+from anyzero.hal.collectives import (
+    DONE,
+    Call,
+    Collectives,
+    Group,
+    Handle,
+    Handles,
+    Kind,
+    TorchCollectives,
+)
 from anyzero_cpu.network import Network
 from anyzero_cpu.rendezvous import Placement, find_placement
-from anyzero_cpu.shared_memory import COPIES, SUMS, Neighbours
+from anyzero_cpu.shared_memory import Neighbours
 
 TRANSPORT_VARIABLE = "ANYZERO_CPU_COLLECTIVES"
 
@@ -26,11 +36,34 @@ class SharedMemoryCollectives(Collectives):
         self._network = Network(self._placements.__getitem__)
 
     def start(self, call: Call) -> Handle:
-        neighbours = self.shared_memory(call.group) if call.kind in COPIES + SUMS else None
-        if neighbours is None or not neighbours.can_run(call):
+        # Only two ranks make these calls, and the first look at a group takes them all.
+        is_message = call.kind in (Kind.SEND, Kind.RECEIVE)
+        neighbours = None if is_message else self.shared_memory(call.group)
+        if neighbours and neighbours.can_run(call):
+            neighbours.run(call.kind, call.output, call.input, call.peer)
+        elif neighbours and neighbours.can_reduce_by_gathering(call):
+            neighbours.reduce_by_gathering(call.output, call.reduction)
+        else:
             return self._network.start(call)
-        neighbours.run(call.kind, call.output, call.input, call.peer)
         return DONE
+
+    def start_uneven(
+        self, call: Call, output_sizes: Sequence[int], input_sizes: Sequence[int]
+    ) -> Handle:
+        neighbours = self.shared_memory(call.group)
+        if neighbours is None or not neighbours.can_run(call):
+            return self._network.start_uneven(call, output_sizes, input_sizes)
+        neighbours.all_to_all(call.output, call.input, output_sizes, input_sizes)
+        return DONE
+
+    def start_batch(self, calls: Sequence[Call]) -> Handle:
+        neighbours = self._placements[calls[0].group].neighbours
+        if neighbours is None:
+            return self._network.start_batch(calls)
+        near = [call for call in calls if neighbours.includes(call)]
+        far = [call for call in calls if not neighbours.includes(call)]
+        over_network = self._network.start_batch(far) if far else DONE
+        return Handles([neighbours.start_batch(near), over_network])
 
     def shared_memory(self, group: Group = None) -> Neighbours | None:
         neighbours = self._placements[group].neighbours

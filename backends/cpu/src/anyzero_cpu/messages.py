@@ -1,4 +1,4 @@
-"""Point-to-point messages, posted together as one collective of a process group.
+"""Point-to-point messages, posted together as one collective of a process group or as a batch.
 
 gloo's own all-gather and reduce-scatter pass through buffers that they allocate for each call. Its
 sends and receives go straight between a tensor and a socket, on a thread that needs no GIL.
@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from anyzero.errors import CommunicationError
 from anyzero.hal.collectives import Group, Kind
 
 # Tags keep these messages from the script's own, which count from zero. MPI promises only 15 bits.
 _LAST_GLOO_TAG, _LAST_OTHER_TAG, _TAGS = 2**31 - 2**16, 2**15 - 1, 4096
+_BATCH_TAG = _LAST_GLOO_TAG - _TAGS
 _LONG_BYTES = 1 << 20
 
 
@@ -79,8 +81,32 @@ class Exchange(NamedTuple):
             raise self.transfer.error
 
 
+def post_batch(group: Group, messages: Messages) -> "Batch":
+    """Start messages on a gloo group. Only the ranks at their ends take part."""
+    members = dist.group.WORLD if group is None else group
+    peers = sorted({peer for peer, _ in (*messages.receives, *messages.sends)})
+    return Batch(_Transfer(members, _BATCH_TAG, messages), dist.get_rank(group), peers)
+
+
+class Batch(NamedTuple):
+    """The handle of a batch. It waits for no earlier one, whose peer may be far from ready."""
+
+    transfer: "_Transfer"
+    rank: int
+    peers: list[int]
+
+    def wait(self) -> None:
+        self.transfer.finish()
+        if error := self.transfer.error:
+            peers = " and ".join(f"rank {peer}" for peer in self.peers)
+            raise CommunicationError(
+                f"Rank {self.rank}'s messages with {peers} failed. If another rank has stopped, "
+                f"its output has the cause. The library said: {error}"
+            ) from error
+
+
 class _Transfer:
-    """The library's work on the messages of one collective."""
+    """The library's work on the messages of one collective or batch."""
 
     def __init__(self, group: Any, tag: int, messages: Messages) -> None:
         self.error: RuntimeError | None = None

@@ -12,13 +12,13 @@ import torch.distributed as dist
 
 from anyzero.hal.collectives import Call, Group, Handle, Kind, Reduction, TorchCollectives
 from anyzero_cpu import host, native
-from anyzero_cpu.messages import Message, Messages, Relay, is_gloo, post
+from anyzero_cpu.messages import Message, Messages, Relay, is_gloo, post, post_batch
 from anyzero_cpu.rendezvous import Placement
 from anyzero_cpu.storage import RecyclingPool
 
 
 class Network(TorchCollectives):
-    """gloo's collectives, but for the two that carry a step's bytes, which are made of messages."""
+    """gloo's collectives, but for those that carry a step's bytes, which are made of messages."""
 
     def __init__(self, placement: Callable[[Group], Placement]) -> None:
         self._placement, self._scratch = placement, _Scratch()
@@ -31,6 +31,16 @@ class Network(TorchCollectives):
             if call.kind is Kind.ALL_GATHER and is_gloo(call.group):
                 return self._all_gather(call)
         return super().launch(call)
+
+    def start_batch(self, calls: Sequence[Call]) -> Handle:
+        group = calls[0].group
+        if not (is_gloo(group) and all(call.input.is_cpu for call in calls)):
+            return super().start_batch(calls)
+        receives, sends = (
+            [Message(call.peer, _bytes_of(call.input)) for call in calls if call.kind is kind]
+            for kind in (Kind.RECEIVE, Kind.SEND)
+        )
+        return post_batch(group, Messages(receives, sends))
 
     def close(self) -> None:
         self._scratch.clear()

@@ -12,14 +12,14 @@ from torch.autograd.function import once_differentiable
 from anyzero._torch_private import never_compiled
 from anyzero.hal.accelerator import Accelerator, get_accelerator
 from anyzero.hal.accelerator.interface import priority_stream
-from anyzero.hal.collectives import DONE, Collectives, Handle
+from anyzero.hal.collectives import DONE, Collectives, Group, Handle
 from anyzero.mesh.mesh import RankGroup
 
 _Move: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
-# By process group. Ranks collect garbage at different times, and connecting is
-# collective, so a connection lasts as long as its job.
-_connections: dict[Any, "_Connection"] = {}
+# For each world, by process group. Ranks collect garbage at different times, and connecting is
+# collective, so a connection lasts as long as its world.
+_connections = weakref.WeakKeyDictionary[Any, dict[Group, "_Connection"]]()
 
 
 class Communicator:
@@ -207,11 +207,11 @@ class _Connection:
 
 
 def _connection_of(group: RankGroup) -> _Connection:
-    key = dist.group.WORLD if group.process_group is None else group.process_group
-    if key not in _connections:
+    made = _connections.setdefault(dist.group.WORLD, {})
+    if group.process_group not in made:
         with torch.inference_mode(False):
-            _connections[key] = _Connection(get_accelerator(), group)
-    return _connections[key]
+            made[group.process_group] = _Connection(get_accelerator(), group)
+    return made[group.process_group]
 
 
 class _Collective(torch.autograd.Function):
@@ -236,7 +236,7 @@ class _Transfer:
     def __init__(
         self,
         connection: _Connection,
-        group: Any,
+        group: Group,
         send_sizes: Sequence[int],
         receive_sizes: Sequence[int],
         rows: torch.Tensor,

@@ -10,6 +10,7 @@ from anyzero.tools.conformance.checks import (
     files,
     graphs,
     memory,
+    messages,
     norm,
     pinning,
     rng,
@@ -24,7 +25,10 @@ _ACCELERATOR = (devices, dtypes, rng, memory, streams, pinning, graphs, tooling,
 _IN_ORDER = (
     *(module.checks for module in (*_ACCELERATOR, builders)),
     *steps.checks,
-    *(module.checks for module in (norm, files, collectives, shared_memory, training, bench)),
+    *(
+        module.checks
+        for module in (norm, files, collectives, messages, shared_memory, training, bench)
+    ),
 )
 
 CHECKS = {check.entry.name: check for checks in _IN_ORDER for check in checks.declared}
