@@ -1,0 +1,181 @@
+"""Find a transformers model's decoder, and whatever in it would go wrong on a slice.
+
+Apart from attention, a decoder must treat each token by itself. Nothing declares that, so this goes
+by the kinds of its modules, and by the operations that their code names.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+MASKING = "transformers.masking_utils"
+
+_MIXING_MODULES = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.AvgPool1d, nn.MaxPool1d),
+    *(nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.BatchNorm1d, nn.InstanceNorm1d),
+)
+_MIXING_NAMES = re.compile("Attention$|Attn$|Mixer|Mamba|Recurrent|Indexer|Pooler")
+_ALONG_A_SEQUENCE = frozenset(
+    "arange cumsum cumprod cummax logcumsumexp roll conv1d unfold tril triu fft "
+    "scaled_dot_product_attention".split()
+)
+
+
+def is_transformers_model(module: object) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def outermost_models(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The transformers models that are the module, or are in it and in no other such model."""
+    if is_transformers_model(module):
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from outermost_models(child, f"{name}.{child_name}".lstrip("."))
+
+
+def decoder_of(model: Any) -> nn.Module:
+    """The innermost model that has the layers for text."""
+    while (inner := model.get_decoder()) is not model and is_transformers_model(inner):
+        model = inner
+    return model  # type: ignore[no-any-return]
+
+
+def path_to_decoder(model: nn.Module) -> list[nn.Module]:
+    """The models through which a caller can reach the decoder, from this one to the decoder."""
+    decoder = decoder_of(model)
+    return [m for m in model.modules() if is_transformers_model(m) and decoder in m.modules()]
+
+
+def obstacles_after_decoder(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Each module that keeps the model's head from running on slices, and why."""
+    path = path_to_decoder(model)
+    if len(path) == 1:
+        return
+    parameters = inspect.signature(type(model).forward).parameters
+    if "start_positions" in parameters or "argmax" in names_used_by(model):
+        yield model, "picks tokens from the whole sequence"
+    heads = [c for c in model.children() if c not in path and not is_transformers_model(c)]
+    for module in (model, *(inner for head in heads for inner in head.modules())):
+        if reason := mixing_by(module):
+            yield module, reason
+
+
+def attention_modules(decoder: nn.Module) -> list[nn.Module]:
+    """Those that look their attention function up in transformers' registry."""
+    return [module for module in decoder.modules() if REGISTRY in names_used_by(module)]
+
+
+def has_length_dependent_rotation(module: nn.Module) -> bool:
+    """Whether it is a rotary embedding whose frequencies depend on the highest position."""
+    kinds = vars(module).get("rope_type", {})
+    kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds) or (
+        _is_rotary(module) and "max" in names_used_by(module)
+    )
+
+
+def obstacles_in(decoder: Any) -> Iterator[tuple[nn.Module, str]]:
+    """Each module that keeps the decoder from running on slices, and why."""
+    if not (attention := attention_modules(decoder)):
+        yield decoder, "does not take its attention from transformers' AttentionInterface"
+    for module in list(decoder.modules())[1:]:
+        if reason := mixing_by(module):
+            yield module, reason
+        if has_length_dependent_rotation(module) and module not in decoder.children():
+            yield module, "scales its frequencies by the length, inside a layer"
+    for module in attention:
+        if getattr(module, "is_cross_attention", False):
+            yield module, "attends to another sequence"
+    parameters = inspect.signature(type(decoder).forward).parameters
+    if "position_ids" not in parameters:
+        yield decoder, "takes no position_ids, so it would count from the start of each slice"
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        yield decoder, "passes no keywords on to its attention"
+    # It counts with arange only if it is given no positions.
+    if operations := names_used_by(decoder) & _ALONG_A_SEQUENCE - {"arange"}:
+        yield decoder, _uses(operations)
+    if names_used_by(decoder).isdisjoint(mask_functions_of(decoder)):
+        yield decoder, "does not make its masks with transformers' functions"
+
+
+def mixing_by(module: nn.Module) -> str | None:
+    """How the module's own code makes a token depend on the others or on its place, if it does."""
+    if _is_rotary(module) or REGISTRY in names_used_by(module):
+        is_named_so = False
+    else:
+        is_named_so = bool(_MIXING_NAMES.search(type(module).__name__))
+    if isinstance(module, _MIXING_MODULES) or (is_named_so and not attention_modules(module)):
+        return "mixes tokens, and not through transformers' AttentionInterface"
+    if not _is_rotary(module) and (operations := names_used_by(module) & _ALONG_A_SEQUENCE):
+        return _uses(operations)
+    return None
+
+
+def globals_of(module: nn.Module) -> dict[str, Any]:
+    """Those of the file that defines the module's forward."""
+    return getattr(inspect.unwrap(type(module).forward), "__globals__", {})
+
+
+def mask_functions_of(decoder: nn.Module) -> list[str]:
+    """The names by which the decoder's file knows transformers' functions that make masks."""
+    return [
+        name
+        for name, value in globals_of(decoder).items()
+        if name.startswith("create_") and getattr(value, "__module__", None) == MASKING
+    ]
+
+
+def names_used_by(module: nn.Module) -> frozenset[str]:
+    """The names in its class's forward, and in the methods and neighbours that that calls."""
+    return names_reached_from(type(module).forward, type(module))
+
+
+@cache
+def names_reached_from(start: Callable[..., Any], owner: type) -> frozenset[str]:
+    names: set[str] = set()
+    waiting = [start]
+    while waiting:
+        function = inspect.unwrap(waiting.pop())
+        if not isinstance(function, FunctionType) or function.__module__.startswith("torch."):
+            continue
+        new = set(_names_in(function.__code__)) - names
+        names |= new
+        for name in new:
+            method = inspect.getattr_static(owner, name, None)
+            if isinstance(method, FunctionType | staticmethod):
+                waiting.append(method)
+            neighbour: Any = function.__globals__.get(name)
+            is_near = isinstance(neighbour, FunctionType) and (
+                neighbour.__module__ == function.__module__
+            )
+            if is_near and not is_attention_function(name):
+                waiting.append(neighbour)
+    return frozenset(names)
+
+
+def is_attention_function(name: str) -> bool:
+    """Whether a model's file has its own plain attention under that name."""
+    return name.endswith("eager_attention_forward")
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _is_rotary(module: nn.Module) -> bool:
+    is_named_so = "Rotary" in type(module).__name__
+    return is_named_so and "position_ids" in inspect.signature(type(module).forward).parameters
+
+
+def _uses(operations: frozenset[str]) -> str:
+    return f"calls {min(operations)}, which would see only a slice"
