@@ -130,6 +130,17 @@ EXPORTS: dict[str, dict[str, str]] = {
         "compat.pipe.topology": "PipeDataParallelTopology PipeModelDataParallelTopology "
         "PipelineParallelGrid ProcessTopology _prime_factors"
     },
+    "runtime.sequence_parallel.parallel_state_sp": {
+        "compat.ulysses": "initialize_sequence_parallel get_sequence_parallel_group "
+        "get_sequence_parallel_rank get_sequence_parallel_world_size "
+        "get_sequence_data_parallel_group get_sequence_data_parallel_rank "
+        "get_sequence_data_parallel_world_size"
+    },
+    "runtime.sequence_parallel.ulysses_sp": {
+        "compat.ulysses": "UlyssesSPAttentionHF",
+        "engine.activations.tiles": "TiledFusedLogitsLoss TiledMLP sequence_tiled_compute",
+        "parallel.sequence.loader": "UlyssesSPDataLoaderAdapter",
+    },
     "runtime.swap_tensor": {"compat.constants": "MIN_SWAPPABLE_BYTES"},
     "runtime.utils": {
         "compat.clipping": "clip_grad_norm_ get_global_norm",
@@ -164,6 +175,7 @@ EXPORTS: dict[str, dict[str, str]] = {
         "compat.parameters": "is_zero_param",
         "errors": "ZeRORuntimeException=AnyzeroError",
     },
+    "sequence.layer": {"parallel.sequence.distributed_attention": "DistributedAttention"},
     "utils": {
         "compat.leaves": _LEAVES,
         "compat.logs": "instrument_w_nvtx log_dist",
@@ -184,7 +196,6 @@ EXPORTS: dict[str, dict[str, str]] = {
 
 _MOE = "Expert parallelism (moe) is not built. Experts that are ordinary modules do train."
 _TENSOR = "Tensor parallelism is not built. Shard the model with ZeRO stage 3 instead."
-_SEQUENCE = "Sequence parallelism is not built."
 _GROUPS = "DeepSpeed has dropped it too. initialize makes the groups from the config."
 _KERNELS = "The fused transformer layer is not built. Use torch's layers."
 _ONE_BIT = "The 1-bit optimizers are not built. Use Adam or LAMB."
@@ -214,7 +225,11 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     },
     "compile.passes.prefetch": {_DEEPCOMPILE: "schedule_prefetch"},
     "compile.passes.selective_gather": {_DEEPCOMPILE: "selective_gather"},
-    "compile.passes.sp_compile": {_SEQUENCE: "prepare_autosp_inputs"},
+    "compile.passes.sp_compile": {
+        "AutoSP is not built. Set sequence_parallel_size, and give each rank whole batches.": (
+            "prepare_autosp_inputs"
+        )
+    },
     "compile.passes.zero3_compile": {_DEEPCOMPILE: "add_z3_gather_release"},
     "compression.compress": {"Compression is not built.": "init_compression redundancy_clean"},
     "elasticity": {"Elastic batch sizes are not built.": "compute_elastic_config"},
@@ -261,9 +276,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     "runtime.fp16.fused_optimizer": {_WRAPPERS: "FP16_Optimizer"},
     "runtime.fp16.onebit": {_ONE_BIT: "OnebitAdam OnebitLamb ZeroOneAdam"},
     "runtime.fp16.unfused_optimizer": {_WRAPPERS: "FP16_UnfusedOptimizer"},
-    "runtime.sequence_parallel.ulysses_sp": {
-        _SEQUENCE: "TiledMLP UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter"
-    },
     "runtime.torch_autocast": {
         "A dtype for each module's gradients is not built. Set communication_data_type.": (
             "get_default_autocast_lower_precision_modules init_autocast_params"
@@ -271,7 +283,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     },
     "runtime.zero.stage3": {_WRAPPERS: "DeepSpeedZeroOptimizer_Stage3"},
     "runtime.zero.stage_1_and_2": {_WRAPPERS: "DeepSpeedZeroOptimizer"},
-    "sequence.layer": {_SEQUENCE: "DistributedAttention"},
     "utils.groups": {_GROUPS: "initialize"},
 }
 

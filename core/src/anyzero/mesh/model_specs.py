@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from anyzero.errors import ConfigError
-from anyzero.mesh.axes import MeshShape
+from anyzero.mesh.axes import DATA_AXES, MeshShape
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.param_spec import Box, Distribution, ParamSpec, Split
 
@@ -19,9 +19,16 @@ from anyzero.mesh.param_spec import Box, Distribution, ParamSpec, Split
 class ModelSpecs:
     """The record of how each parameter and buffer is distributed. Until `add`, none is split."""
 
-    def __init__(self, mesh: MeshShape, sums_gradients: bool = False) -> None:
-        """If it `sums_gradients`, a spec that names no divisor has 1, and does not average."""
-        self.mesh, self._sums_gradients = mesh, sums_gradients
+    def __init__(
+        self, mesh: MeshShape, sums_gradients: bool = False, repeats_loss: bool = False
+    ) -> None:
+        """A spec that names no divisor averages over the data axes, unless it `sums_gradients`.
+
+        It averages over sp too if the job `repeats_loss`: each rank there has the whole loss.
+        """
+        self.mesh = mesh
+        averaged = (() if sums_gradients else DATA_AXES) + (("sp",) if repeats_loss else ())
+        self._divisor = mesh.size_of(averaged)
         self.splits: dict[torch.Tensor, Split] = {}
         """For the tensors that are split. It has every rank's box after `compare_boxes`."""
         self._default = self._resolve(ParamSpec())
@@ -90,8 +97,8 @@ class ModelSpecs:
         return f"split over {list(split_axes)}, summed over {list(sum_axes)}, divisor {divisor:g}"
 
     def _resolve(self, spec: ParamSpec) -> Distribution:
-        is_sum = self._sums_gradients and spec.divisor is None
-        return Distribution.of(replace(spec, divisor=1) if is_sum else spec, self.mesh)
+        divisor = self._divisor if spec.divisor is None else spec.divisor
+        return Distribution.of(replace(spec, divisor=divisor), self.mesh)
 
     def _add(self, tensor: torch.Tensor, spec: ParamSpec, sizes: tuple[int, ...]) -> None:
         if not isinstance(spec, ParamSpec):

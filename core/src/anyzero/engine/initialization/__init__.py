@@ -136,8 +136,8 @@ def initialize(
             default_bucket_size=accelerator.default_bucket_size(),
         )
         shape, policy = with_replicas(shape, suited_to(policy, optimizer), process_group)
-        specs = ModelSpecs(shape, sums_gradients=settings.gradient_allreduce_op == "sum")
-        splits = SplitPlan(model, settings, shape, coordinator.rank)
+        splits = SplitPlan(model, settings, shape, coordinator.rank, mpu or mesh_param)
+        specs = ModelSpecs(shape, settings.gradient_allreduce_op == "sum", splits.repeats_loss)
         splits.describe(specs, param_specs)
         may_diverge = settings.ranks_may_diverge and not runs_one_program(shape, specs)
         # The board could not tell the caller's collectives on these groups from its own.

@@ -14,6 +14,7 @@ from anyzero.mesh.mesh import Mesh
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Box, ParamSpec
 from anyzero.parallel.pipeline.layers import LayerSequence
+from anyzero.parallel.sequence.planning import plan_sequence
 from anyzero.parallel.splitting import Splitting, intersect
 from anyzero.zero.owners import shape_of
 
@@ -21,9 +22,15 @@ from anyzero.zero.owners import shape_of
 class SplitPlan:
     """Every kind's plan for one model. Nothing is changed until it is carried out."""
 
-    def __init__(self, model: nn.Module, config: Config, shape: MeshShape, rank: int) -> None:
+    def __init__(
+        self, model: nn.Module, config: Config, shape: MeshShape, rank: int, mpu: object = None
+    ) -> None:
+        """`mpu` is that of `initialize`, or else its `mesh_param`."""
         self._model = model
-        self.kinds = list(_plan_each_kind(model, config, shape, rank))
+        sequence = plan_sequence(model, config, shape, mpu)
+        self.repeats_loss = sequence is not None and sequence.repeats_loss
+        """Whether each rank along sp has the whole loss, and not a share of it."""
+        self.kinds = list(_plan_each_kind(model, config, shape, rank, sequence))
         self.specs: dict[torch.Tensor, ParamSpec] = {}
         for kind in self.kinds:
             for tensor, spec in kind.specs.items():
@@ -56,7 +63,7 @@ class SplitPlan:
 
 
 def _plan_each_kind(
-    model: nn.Module, config: Config, shape: MeshShape, rank: int
+    model: nn.Module, config: Config, shape: MeshShape, rank: int, sequence: Splitting | None
 ) -> Iterator[Splitting]:
     """From the innermost outwards. Each is imported only if it is used."""
     asked = config.parallel_sizes
@@ -66,8 +73,8 @@ def _plan_each_kind(
     if "ep" in asked:
         raise ConfigError("Expert parallelism is not built.")
 
-    if "sp" in asked:
-        raise ConfigError("Sequence parallelism is not built.")
+    if sequence:
+        yield sequence
 
     if shape.size_of(["pp"]) > 1 or config.pipeline.split or isinstance(model, LayerSequence):
         from anyzero.parallel.pipeline.plan import plan_pipeline
