@@ -19,8 +19,8 @@ class ShardGroup:
     def __init__(self, mesh: Mesh, distribution: Distribution, replicates_weights: bool) -> None:
         shape, axes = mesh.shape, distribution.shard_axes
         self.divisor = distribution.divisor
-        self.has_duplicates = shape.size_of(distribution.duplicate_axes) > 1
-        """Whether ranks along `tp` have the very same shards, which the norm must count once."""
+        self.duplicate_axes = shape.axes_named(distribution.duplicate_axes)
+        """Ranks along these, `tp` or `pp`, have the very same shards. The norm counts them once."""
         self.ranks = self.within = mesh.group(axes)
         self.across: RankGroup | None = None
         self._within_axes = distribution.partition_axes(replicates_weights)
@@ -38,6 +38,11 @@ class ShardGroup:
         self.shard_index = indices[self.ranks.rank]
         """Which of a flat's equal shards is this rank's."""
         self._owners = {index: rank for rank, index in enumerate(indices)}
+
+    @property
+    def acting_alike(self) -> list[RankGroup]:
+        """The groups whose ranks all gather, reduce or update these parameters together."""
+        return [self.ranks, self.within, *([self.across] if self.across else []), self.copies]
 
     def rank_with(self, shard_index: int) -> int:
         """The rank in `ranks` that has that shard."""

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 
 from anyzero.hal.ops import NormOp
 from anyzero.hal.ops.checks import FLOATS
+from anyzero.mesh.shard_group import ShardGroup
 from anyzero.optim._torch_private import norm_of_each
 from anyzero.optim.outcome import Outcome, PendingOutcome
 from anyzero.optim.shards import FlatShard
@@ -33,31 +34,28 @@ class GradStats:
     ) -> None:
         """If it `is_read_late`, the gradients may be gone by then, so each one's norm comes too."""
         self._shards, self._norm_op, self._transport = shards, norm_op, transport
-        mesh = transport.mesh
-        histories = [shard.gradient.history for shard in shards]
-        fingerprints = [0] * mesh.size
-        fingerprints[mesh.rank] = transport.take_fingerprint([max_norm, *histories])
+        mesh, fingerprints = transport.mesh, _take_fingerprints(shards, max_norm, transport)
         used = [i in shard.gradient.used for shard in shards for i in range(len(shard.params))]
-        gradients = [shard.gradient for shard in shards if shard.gradient.is_reduced]
-        # Every rank along `tp` has the duplicated gradients. Each measures them in its own slot.
-        slots = [0] * mesh.shape.size_of(["tp"])
-        duplicated = [gradient for gradient in gradients if gradient.flat.group.has_duplicates]
-        unique = [gradient for gradient in gradients if not gradient.flat.group.has_duplicates]
+        # Ranks that have duplicates of a gradient each measure it, in a slot of their own.
+        duplicated = _by_duplicate_axes(shards)
+        unique, copies = duplicated.pop((), []), list(map(mesh.shape.size_of, duplicated))
+        slots = [0] * sum(copies)
         blanks = [0] * len(used) if is_read_late else []
         shared = self._measure(unique, followed_by=[*slots, *fingerprints, *used, *blanks])
-        parts = shared.split([2, len(slots), mesh.size, len(used), len(blanks)])
+        parts = shared.split([2, len(slots), len(fingerprints), len(used), len(blanks)])
         totals, duplicates, all_fingerprints, users, norms = parts
         if is_read_late:
             self._measure_each(norms)
-        if duplicated:
-            own, slot = self._measure(duplicated, []), mesh.shape.index_along(["tp"], mesh.rank)
-            duplicates[slot : slot + 1].copy_(own[:1])
+        rows = duplicates.split(copies) if copies else ()
+        for row, (axes, gradients) in zip(rows, duplicated.items(), strict=True):
+            own, slot = self._measure(gradients, []), mesh.shape.index_along(axes, mesh.rank)
+            row[slot : slot + 1].copy_(own[:1])
             totals[1:].add_(own[1:])
         transport.all_reduce("the norm", shared)
 
-        squares = totals[:1] if len(slots) == 1 else totals[:1] + duplicates[:1]
+        squares = sum((row[:1] for row in rows), totals[:1])
         norm = squares.sqrt() / loss_scale
-        diverged = (all_fingerprints != all_fingerprints[0]).any(0, keepdim=True)
+        diverged = transport.fingerprints.differ(all_fingerprints)
         self.used = users > 0
         """For each parameter, whether any rank had a gradient for it."""
         self.skip = (totals[1:] > 0) | ~norm.isfinite() | diverged
@@ -71,7 +69,7 @@ class GradStats:
             on_host = transport.accelerator.pin_memory(torch.empty_like(values, device="cpu"))
             values = on_host.copy_(values, non_blocking=True)
             ready = transport.accelerator.current_stream().record_event()
-        self.pending = PendingOutcome(partial(_read, values, len(slots), len(used)), ready)
+        self.pending = PendingOutcome(partial(_read, values, copies, len(used)), ready)
 
     def send(self, values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
         """The values on the device, without waiting for it."""
@@ -125,10 +123,34 @@ class GradStats:
         return result
 
 
-def _read(values: torch.Tensor, slots: int, parameters: int) -> Outcome:
-    numbers, end = values.tolist(), slots + 3 + parameters
-    duplicates, (norm, diverged, skipped, *used) = numbers[:slots], numbers[slots:end]
-    spread = (max(duplicates) - min(duplicates)) / (max(duplicates) or 1)
+def _take_fingerprints(
+    shards: Sequence[FlatShard], max_norm: float, transport: Transport
+) -> list[int]:
+    histories = defaultdict[ShardGroup, list[object]](list)
+    for shard in shards:
+        histories[shard.gradient.flat.group].append(shard.gradient.history)
+    for group, of_group in histories.items():
+        transport.fingerprints.note(str(of_group), group.copies)
+    transport.fingerprints.note(f"clip to {max_norm}", transport.mesh.everyone)
+    return transport.fingerprints.take()
+
+
+def _by_duplicate_axes(shards: Sequence[FlatShard]) -> dict[tuple[str, ...], list[FlatGradient]]:
+    """The gradients that have been reduced. The keys are the same on every rank."""
+    found: dict[tuple[str, ...], list[FlatGradient]] = {}
+    for shard in shards:
+        gradients = found.setdefault(shard.gradient.flat.group.duplicate_axes, [])
+        if shard.gradient.is_reduced:
+            gradients.append(shard.gradient)
+    return found
+
+
+def _read(values: torch.Tensor, copies: list[int], parameters: int) -> Outcome:
+    numbers, slots = values.tolist(), sum(copies)
+    end = slots + 3 + parameters
+    norm, diverged, skipped, *used = numbers[slots:end]
+    rows = (numbers[start:stop] for start, stop in pairwise(accumulate(copies, initial=0)))
+    spread = max(((max(row) - min(row)) / (max(row) or 1) for row in rows), default=0.0)
     worst = _worst_of(values[end:]) if skipped and numbers[end:] else None
     return Outcome(norm, bool(skipped), list(map(bool, used)), bool(diverged), spread, worst)
 

@@ -82,6 +82,9 @@ class ShardedModel:
         self.accumulation = AccumulationState(self.policy.accumulation_steps, is_managed)
         self.pool, self.offloader = accelerator.create_storage_pool(), StateOffloader(accelerator)
         self.tiers = tiers
+        if self.specs.splits:
+            alike = (ranks for group in groups.values() for ranks in group.acting_alike)
+            transport.fingerprints.compare_apart(alike)
         self.reducer = Reducer(self.accumulation, transport)
         self.buffers = ModelBuffers(model, groups, transport)
         self.buffers.place(blueprint)

@@ -3,7 +3,7 @@
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from anyzero.hal.collectives import Group, Handle, SharedBuffer, Term
 from anyzero.mesh.mesh import Mesh, RankGroup
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero.agreement.interface import Agreement, Request, RequestKind, describe_mismatch
+from anyzero.zero.fingerprints import Fingerprints
 from anyzero.zero.streams import CommStream, WaitClock, side_stream
 
 _one_thread_at_a_time = threading.Lock()
@@ -41,7 +42,8 @@ class Transport:
         self._in_collective = partial(_InCollective, accelerator, agreement, self.waits)
         self._gathers = CommStream(accelerator, self.device, "gathers", self._in_collective)
         self._reductions = CommStream(accelerator, self.device, "reductions", self._in_collective)
-        self._history = self._collectives_begun = 0
+        self.fingerprints = Fingerprints(mesh)
+        self._collectives_begun = 0
         self._has_shared_memory = False
 
     def close(self) -> None:
@@ -108,13 +110,11 @@ class Transport:
 
     def note_difference(self) -> None:
         """This rank has done what the others have not, so their fingerprints are to differ."""
-        self._note("differ", str(self.mesh.rank))
+        self.fingerprints.note(f"differ {self.mesh.rank}", self.mesh.everyone)
 
-    def take_fingerprint(self, more: object) -> int:
-        """A digest of `more`, and of the collectives since the last one. It is exact in fp32."""
-        self._note("check", str(more))
-        fingerprint, self._history = self._history % (1 << 24), 0
-        return fingerprint
+    def waiting(self, name: str) -> AbstractContextManager[None]:
+        """Around any other wait for ranks, so that profilers and the wait clock see it."""
+        return self._waiting(name)
 
     # ---- Collectives -----------------------------------------------------------------------------
 
@@ -127,19 +127,20 @@ class Transport:
                 return self.gather(subject, whole, own, among)
         all_gather, group = self._collectives.all_gather, self._group(among)
         whole, own = as_bytes(whole), as_bytes(own)
-        return self._start(self._gathers, "gather", subject, lambda: all_gather(whole, own, group))
+        gather = partial(all_gather, whole, own, group)
+        return self._start(self._gathers, f"gather {subject}", among, gather)
 
     def reduce(
         self, subject: str, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup
     ) -> Handle:
         """Start summing a flat's `whole` gradient into `shard`, which at stage 0 is all of it."""
         reduction = partial(self._start_reduction, shard, whole, group)
-        return self._start(self._reductions, "reduce", subject, reduction)
+        return self._start(self._reductions, f"reduce {subject}", group.ranks, reduction)
 
     def all_reduce(self, subject: str, tensor: torch.Tensor) -> None:
         """Sum a tensor over the whole job, in place."""
         reduction = partial(self._collectives.all_reduce, tensor, self._group(self.mesh.everyone))
-        self._start(self._reductions, "reduce", subject, reduction).wait()
+        self._start(self._reductions, f"reduce {subject}", self.mesh.everyone, reduction).wait()
 
     def broadcast(self, tensor: torch.Tensor, among: RankGroup, source: int = 0) -> None:
         """Give the group the values of its rank `source`."""
@@ -201,7 +202,7 @@ class Transport:
         with self._in_collective(f"reduce {subject}"):
             memory = self._collectives.shared_memory(self._group(group.ranks))
             assert memory is not None
-            self._note("reduce", subject)
+            self._note(f"reduce {subject}", group.ranks)
             return memory.reduce_scatter(shard, terms)
 
     # ---- Internals -------------------------------------------------------------------------------
@@ -238,17 +239,17 @@ class Transport:
         return (is_job and self.agreement.private_group) or among.process_group
 
     def _start(
-        self, stream: CommStream, action: str, subject: str, call: Callable[[], Handle]
+        self, stream: CommStream, name: str, among: RankGroup, call: Callable[[], Handle]
     ) -> Handle:
         def begin() -> Handle:
-            self._note(action, subject)
+            self._note(name, among)
             return call()
 
-        return stream.start(f"{action} {subject}", begin)
+        return stream.start(name, begin)
 
-    def _note(self, action: str, subject: str) -> None:
+    def _note(self, name: str, among: RankGroup) -> None:
         self._collectives_begun += 1
-        self._history = zlib.crc32(f"{action} {subject}".encode(), self._history)
+        self.fingerprints.note(name, among)
 
 
 class _Waiting:

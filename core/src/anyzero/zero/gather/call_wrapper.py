@@ -129,6 +129,7 @@ class CallWrapper:
     def _unwind(self, gatherer: Gatherer, hooked: "_HookedForward | None", depth: int) -> None:
         if hooked:
             hooked.remove()
+        gatherer.note_raise(depth)
         gatherer.leave_forward(depth)
 
     def __reduce__(self) -> tuple[type, tuple[nn.Module]]:

@@ -56,7 +56,7 @@ class Gatherer:
         self._in_backward: set[Unit] = set()
         self._until_backward_ends: set[Unit] = set()
         self._until_step: set[Unit] = set()
-        self._is_in_pass = self._builds_second_order = False
+        self._is_in_pass = self._builds_second_order = self._is_pipelining = False
         self._choose_residency: Callable[[set[Unit]], Residency] | None = None
         flats = [flat for unit in set(chain(*needs.values())) for flat in unit.flats]
         self._gradient_nodes = [gradient_nodes(flat) for flat in flats]
@@ -88,6 +88,30 @@ class Gatherer:
         finally:
             self._choose_residency = None
             self._let_go()
+
+    @contextmanager
+    def pipelining(self, needed_now: Iterable[Unit]) -> Iterator[set[Unit]]:
+        """The body runs a pipeline's micro-batches. It is given the units that stay whole in it.
+
+        Those are the kept ones, each from its first use, and those that are `needed_now`.
+        """
+        try:
+            self._is_pipelining = True
+            self._until_step.update(needed_now)
+            self._prefetcher.unshard(_in_order(self._until_step))
+            self._prefetcher.gather_kept()
+            self._until_step |= self._prefetcher.kept
+            yield set(self._until_step)
+        finally:
+            self._is_pipelining = False
+            self._forget_calls()
+
+    def note_raise(self, depth: int) -> None:
+        """The calls beyond that depth are ending in an exception."""
+        # That is how a stage leaves the model's forward. Backward follows, and finds no hooks.
+        if self._is_pipelining and torch.is_grad_enabled() and not in_backward():
+            for call in self.calls[depth:]:
+                self._until_step |= call.held | call.kept
 
     def hold(self) -> None:
         """While `generating`, make whole the units that are to be held, unless they are."""
@@ -205,10 +229,7 @@ class Gatherer:
 
     def release_all(self) -> None:
         self._let_go()
-        for call in list(self._pending):
-            self._forget(call)
-        self._until_step.clear()
-        self.finish_backward()
+        self._forget_calls()
         self.free_idle()
 
     def stop_training(self) -> None:
@@ -247,6 +268,13 @@ class Gatherer:
         self._pending.pop(call, None)
         for unit in call.units:
             unit.forget_backward(call)
+
+    def _forget_calls(self) -> None:
+        """No backward is to come."""
+        for call in list(self._pending):
+            self._forget(call)
+        self._until_step.clear()
+        self.finish_backward()
 
     def _hold_for_tails(self, until: set[Unit]) -> None:
         until.update(*(call.held | call.kept for call in self._pending if call.has_tail))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from itertools import zip_longest
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -40,7 +41,8 @@ class Prefetcher:
         self._reads_ahead = transport.overlaps and transport.mesh.size > 1
         self._max_live = zero.max_live_parameters
         default = transport.accelerator.default_prefetch_size()
-        self._prefetch_size = prefetch_size(zero, default, sum(unit.numel for unit in units))
+        numel = sum(unit.numel for unit in units) // transport.mesh.shape.size_of(["pp"])
+        self._prefetch_size = prefetch_size(zero, default, numel)
         plans = [[flat.plan for flat in unit.flats] for unit in units]
         self.kept = {units[index] for index in units_kept(zero, plans)}
         """Those that stay gathered until the shards change."""
@@ -88,6 +90,14 @@ class Prefetcher:
                 self._read_ahead(after)
             for unit in units:
                 unit.unshard()
+
+    def gather_kept(self) -> None:
+        """Start on all the kept units, which will be needed before the shards change."""
+        with outside_transforms():
+            for unit in sorted(self.kept, key=attrgetter("order")):
+                if unit.state is UnitState.SHARDED and not unit.is_summoned:
+                    self._idle.add(unit)
+                    unit.start_gather()
 
     def reshard_all_but(self, in_use: set[Unit]) -> None:
         """A resharded unit keeps its memory until another needs it, in case it is wanted again."""

@@ -148,7 +148,7 @@ class Flat(ABC):
     def gather_updates(self) -> None:
         """Start bringing the rest of what this rank keeps up to date with the ranks' new shards."""
         self.wait_for_update()
-        if across := self.group.across:
+        if (across := self.group.across) and not self.plan.is_absent:
             partition, shard = self.partition[:], self.shard[:]
             self._gathering = self._transport.gather(self.name, partition, shard, across)
 

@@ -194,6 +194,8 @@ class GatheredFlat(Flat):
         """An offloaded partition must be in its place in `whole` already."""
         if self.is_offloaded and self.group.within.size == 1:  # a library would still copy it
             return DONE
+        if self.plan.is_absent:
+            return DONE
         own = whole[self._partition_range] if self.is_offloaded else self.partition
         assert isinstance(own, torch.Tensor)
         return self._transport.gather(self.name, whole, own, self.group.within)

@@ -45,7 +45,7 @@ class ResidentFlat(Flat):
         self.wait_for_gather()  # which is in place, and so counts as a write to the shard
 
     def gather_updates(self) -> None:
-        if self.owns_all:
+        if self.owns_all or self.plan.is_absent:
             return
         if self.group.ranks.size == 1:  # the shard is all of it
             self._gathering = self.update

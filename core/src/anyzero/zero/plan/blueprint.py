@@ -14,7 +14,8 @@ from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.layout import Layout
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import compute_dtypes
-from anyzero.zero.plan.units import Parameters, nominal_numel, plan_units
+from anyzero.zero.plan.sizes import Sizes
+from anyzero.zero.plan.units import Parameters, plan_units
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,10 @@ class FlatPlan:
     """The index of its unit. A resident flat has none."""
     places: Places
     shares_master: bool = True
+    pipeline_rank: int | None = None
+    """The one rank along `pp` that has its parameters, if the others have nothing of them."""
+    is_absent: bool = False
+    """Whether this rank's boxes are all empty. Its shard group then has nothing to gather."""
 
     @property
     def exact_dtype(self) -> torch.dtype:
@@ -51,7 +56,7 @@ class Blueprint:
         specs: ModelSpecs,
     ) -> None:
         self.policy, self.specs, self._trainable = policy, specs, trainable
-        self.units = plan_units(model, policy, specs)
+        self.units, self._sizes = plan_units(model, policy, specs), Sizes(specs)
         self.dtypes = compute_dtypes(model, policy.config)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._orders = {parameter: order for order, parameter in enumerate(self._names)}
@@ -95,13 +100,14 @@ class Blueprint:
         return self.specs.mesh.size_of(axes)
 
     def _flatten(self, parameters: Parameters, unit: int | None) -> list[FlatPlan]:
-        kinds = defaultdict[tuple[torch.dtype, bool, Distribution], Parameters](list)
+        kinds = defaultdict[tuple[torch.dtype, bool, Distribution, int | None], Parameters](list)
         for p in parameters:
-            kinds[self.dtypes[p], p in self._trainable, self.specs.distribution_of(p)].append(p)
+            distribution, holder = self.specs.distribution_of(p), self._sizes.pipeline_rank(p)
+            kinds[self.dtypes[p], p in self._trainable, distribution, holder].append(p)
         flats = []
-        for (dtype, trainable, distribution), members in kinds.items():
+        for (dtype, trainable, distribution, holder), members in kinds.items():
             shards = self.specs.mesh.size_of(distribution.shard_axes)
-            nominal = (("", torch.Size([nominal_numel(p, self.specs)])) for p in members)
+            nominal = (("", torch.Size([self._sizes.mean([p])])) for p in members)
             flat = FlatPlan(
                 parameters=members,
                 layout=Layout(((self._names[p], shape_of(p)) for p in members), shards),
@@ -112,20 +118,25 @@ class Blueprint:
                 trainable=trainable,
                 unit=unit,
                 places=Places(Place.DEVICE if unit is None else self.policy.weights_place),
+                pipeline_rank=holder,
+                is_absent=all(p in self.specs.splits and not shape_of(p).numel() for p in members),
             )
             flats.append(flat)
         return flats
 
     def _place_optimizer(self, flats: list[FlatPlan]) -> list[FlatPlan]:
-        """The last flats are offloaded, because backward is done with them first."""
+        """Each stage's last flats are offloaded, because backward is done with them first."""
         policy, placed = self.policy, {}
         trained = sorted((f for f in flats if f.trainable), key=lambda flat: -flat.order)
-        left = policy.config.optimizer_offload.ratio * sum(f.nominal_size for f in trained)
+        sizes = Counter[int | None]()
+        for flat in trained:
+            sizes[flat.pipeline_rank] += flat.nominal_size
+        left = {rank: policy.config.optimizer_offload.ratio * size for rank, size in sizes.items()}
         for flat in trained:
             places = flat.places
-            if left > flat.nominal_size / 2:
+            if left[flat.pipeline_rank] > flat.nominal_size / 2:
                 places = places._replace(optimizer=policy.optimizer_place)
-                left -= flat.nominal_size
+                left[flat.pipeline_rank] -= flat.nominal_size
             shares = flat.dtype == flat.exact_dtype and places.can_share_master(
                 policy.device_is_host
             )

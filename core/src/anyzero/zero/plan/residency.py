@@ -1,6 +1,7 @@
 """How much is gathered before its use, and how much stays gathered after it."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from anyzero.config.zero_schema import Zero
@@ -18,12 +19,23 @@ def prefetch_size(zero: Zero, default: int, sharded_numel: int) -> float:
 
 
 def units_kept(zero: Zero, units: Sequence[Sequence[FlatPlan]]) -> list[int]:
-    """The indices of those that fit in the budget, from the first on. All ranks find the same."""
-    kept, room = [], zero.keep_gathered_bytes
-    for index, flats in enumerate(units if room else ()):
-        if (nbytes := nominal_bytes(flats)) <= room:
+    """The indices of those that fit in the budget, from the first on. All ranks find the same.
+
+    Each rank of a pipeline has the whole budget for its own. Unless it is given, it has no limit
+    there, since every micro-batch would gather the stage again.
+    """
+    budget: float = zero.keep_gathered_bytes
+    is_pipeline = any(flat.pipeline_rank is not None for flats in units for flat in flats)
+    if is_pipeline and "keep_gathered_bytes" not in zero.model_fields_set:
+        budget = math.inf
+    kept, spent = [], Counter[int | None]()
+    for index, flats in enumerate(units if budget else ()):
+        needed = Counter[int | None]()
+        for flat in flats:
+            needed[flat.pipeline_rank] += nominal_bytes([flat])
+        if all(spent[rank] + nbytes <= budget for rank, nbytes in needed.items()):
             kept.append(index)
-            room -= nbytes
+            spent += needed
     return kept
 
 

@@ -3,17 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from inspect import getattr_static
 
 import torch
 from torch import nn
 
 from anyzero.mesh.model_specs import ModelSpecs
-from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.external import external_parameters
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import low_precision
+from anyzero.zero.plan.sizes import Sizes
 
 LARGEST_BLOCK = 1 << 28  # elements; a larger block splits along its children
 LARGEST_MERGE = 1 << 20  # above this, a collective's latency no longer matters
@@ -42,9 +41,9 @@ class UnitPlan:
 
 
 def plan_units(model: nn.Module, policy: Policy, specs: ModelSpecs | None = None) -> UnitPlan:
-    size = partial(_size, specs=specs)
-    total = size(model.parameters())
-    resident = _resident_parameters(model, policy, size)
+    sizes = Sizes(specs)
+    size, total = sizes.mean, sizes.per_rank(model.parameters())
+    resident = _resident_parameters(model, policy, sizes.largest)
     needs = dict(_scopes(model, _block_limit(total), size))
     taken, blocks = set(resident), []
     for parameters in needs.values():
@@ -53,20 +52,20 @@ def plan_units(model: nn.Module, policy: Policy, specs: ModelSpecs | None = None
         taken.update(parameters)
     # Merging never makes a unit larger than the largest block, so it leaves the peak as it was.
     merge_limit = min(LARGEST_MERGE, max(map(size, blocks), default=0))
-    bucket_limit = min(policy.bucket_size, _largest_bucket(total, size(resident), policy))
+    bucket_limit = min(policy.bucket_size, _largest_bucket(total, sizes.per_rank(resident), policy))
     # A module inside a block may also be called by itself.
     inner = {m: _own_parameters(m) for m in model.modules() if _has_forward(m)}
     return UnitPlan(
-        sharded=_merge(blocks, merge_limit, size),
-        resident=_merge(([p] for p in resident), bucket_limit, size),
+        sharded=_merge(blocks, merge_limit, size, sizes),
+        resident=_merge(([p] for p in resident), bucket_limit, sizes.largest, sizes),
         needs={m: [*own, *external_parameters(m)] for m, own in (inner | needs).items()},
     )
 
 
 def blocks_of(model: nn.Module, policy: Policy) -> list[nn.Module]:
     """The outermost modules that run from start to end with nothing to gather."""
-    total = _size(model.parameters())
-    scopes = dict(_scopes(model, _block_limit(total) if policy.shards_weights else total, _size))
+    total = (size := Sizes(None).mean)(model.parameters())
+    scopes = dict(_scopes(model, _block_limit(total) if policy.shards_weights else total, size))
     return [m for m in scopes if _has_forward(m) and scopes.keys().isdisjoint(m.children())]
 
 
@@ -129,25 +128,17 @@ def _has_forward(module: nn.Module) -> bool:
     return getattr_static(module, "forward") is not vars(nn.Module)["forward"]
 
 
-def _merge(neighbours: Iterable[Parameters], limit: int, size: _Size) -> list[Parameters]:
+def _merge(
+    neighbours: Iterable[Parameters], limit: int, size: _Size, sizes: Sizes
+) -> list[Parameters]:
+    """Those of different pipeline ranks stay apart."""
     merged: list[Parameters] = []
     room = -1
     for parameters in filter(None, neighbours):
         numel = size(parameters)
-        if numel > room:
+        if numel > room or sizes.pipeline_rank(parameters[0]) != sizes.pipeline_rank(merged[-1][0]):
             merged.append([])
             room = limit
         merged[-1] += parameters
         room -= numel
     return merged
-
-
-def nominal_numel(parameter: nn.Parameter, specs: ModelSpecs | None) -> int:
-    """The size that planning goes by. It is alike on every rank, even if their boxes are not."""
-    if specs and parameter in specs.splits:
-        return specs.mean_numel(parameter)
-    return shape_of(parameter).numel()
-
-
-def _size(parameters: Iterable[nn.Parameter], specs: ModelSpecs | None = None) -> int:
-    return sum(nominal_numel(parameter, specs) for parameter in parameters)
