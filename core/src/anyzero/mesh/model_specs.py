@@ -1,6 +1,5 @@
 """The specs of all of a model's tensors, checked against the mesh and against the other ranks'."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -43,11 +42,6 @@ class ModelSpecs:
 
     def distribution_of(self, tensor: torch.Tensor) -> Distribution:
         return self._distributions.get(tensor, self._default)
-
-    def mean_numel(self, tensor: torch.Tensor) -> int:
-        """The size of a split tensor's average box. Unlike its own, it is alike on every rank."""
-        boxes = self.mesh.size_of(self.distribution_of(tensor).split_axes)
-        return math.prod(self.splits[tensor].shape) // boxes
 
     def add(
         self,
