@@ -13,7 +13,7 @@ from anyzero.parallel.sequence.model import Convention
 
 
 class SequenceGroups:
-    """An `mpu` for `initialize`, whose groups are of consecutive ranks. Making one is collective."""
+    """An `mpu` for `initialize`, with groups of consecutive ranks. Making one is collective."""
 
     def __init__(self, size: int, convention: Convention | None = None) -> None:
         """With a `convention`, `initialize` splits the transformers model that comes with it."""
