@@ -202,6 +202,13 @@ def sizes_that_disagree():
         connected().all_to_all_uneven(torch.ones(3), torch.ones(2), expected, [1, 1])
 
 
+def an_all_to_all_too_large_for_the_caches():
+    rank, rows = dist.get_rank(), 1_100_001
+    output = torch.zeros(2 * rows + 1, 1, dtype=torch.int32)[1:]
+    connected().all_to_all(output, torch.cat([message(rank, to, rows) for to in (0, 1)])).wait()
+    assert torch.equal(output, torch.cat([message(sender, rank, rows) for sender in (0, 1)]))
+
+
 def bytes_of_the_channel():
     files = (file for file in Path("/proc/self/fd").iterdir() if file.exists())
     return sum(512 * file.stat().st_blocks for file in files if "anyzero-" in str(file.readlink()))
@@ -234,6 +241,7 @@ def a_rank_with_no_core_of_its_own_sleeps():
 def test_particulars_of_shared_memory(subtests):
     scenarios = [
         sizes_that_disagree,
+        an_all_to_all_too_large_for_the_caches,
         memory_follows_what_is_outstanding,
         a_rank_with_no_core_of_its_own_sleeps,
     ]

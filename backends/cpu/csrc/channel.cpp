@@ -16,6 +16,8 @@ constexpr size_t kBoxBytes = Mailboxes::kBoxBytes;
 constexpr size_t kSmallBytes = 16 << 10;
 // What is read twice goes in blocks that the L1 cache holds.
 constexpr size_t kBlockBytes = 8 << 10;
+// A larger output will have left the caches by the time that it is used.
+constexpr size_t kCachedBytes = 8 << 20;
 
 const char* name_of(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? "fp32" : dtype == Dtype::kBFloat16 ? "bf16" : "fp16";
@@ -164,7 +166,7 @@ void Channel::all_reduce(char* values, size_t length, Dtype dtype) {
   const size_t size = size_of(dtype);
   in_pieces(length, kBoxBytes / size, [&](Mailboxes& mail, size_t start, size_t count) {
     char* piece = values + start * size;
-    copy(mail.outbox(), piece, count * size);
+    copy_past_caches(mail.outbox(), piece, count * size);
     mail.exchange(subject);
     if (ranks_ <= 2 || count * size <= kSmallBytes) {
       return sum_posted(mail, piece, piece, 0, count, dtype);
@@ -204,6 +206,8 @@ void Channel::all_to_all(char* output, const char* input, const std::vector<size
   const size_t lot_bytes = kBoxBytes / std::max<size_t>(ranks_ - 1, 1) / 64 * 64;
   const size_t piece = lot_bytes - sizeof(Label);
   const auto lot = [&](size_t from, size_t to) { return (to - (to > from)) * lot_bytes; };
+  const bool stays_cached = output_at.back() + output_bytes.back() <= kCachedBytes;
+  const auto deliver = stays_cached ? copy : copy_past_caches;
   size_t longest = 0;
   for (size_t peer = 0; peer < ranks_; ++peer) {
     if (peer != rank_) longest = std::max(longest, input_bytes[peer]);
@@ -214,7 +218,8 @@ void Channel::all_to_all(char* output, const char* input, const std::vector<size
       if (peer == rank_) continue;
       char* const place = mail.outbox() + lot(rank_, peer);
       *reinterpret_cast<Label*>(place) = {input_bytes[peer], longest};
-      copy(place + sizeof(Label), input + input_at[peer] + start, due(input_bytes[peer]));
+      copy_past_caches(place + sizeof(Label), input + input_at[peer] + start,
+                       due(input_bytes[peer]));
     }
     mail.exchange(subject);
     for (size_t peer = 0; peer < ranks_; ++peer) {
@@ -225,10 +230,10 @@ void Channel::all_to_all(char* output, const char* input, const std::vector<size
         mail.file.throw_wrong_size(peer, subject, label.bytes, output_bytes[peer]);
       }
       longest = std::max(longest, label.longest);
-      copy(output + output_at[peer] + start, place + sizeof(Label), due(label.bytes));
+      deliver(output + output_at[peer] + start, place + sizeof(Label), due(label.bytes));
     }
   });
-  copy(output + output_at[rank_], input + input_at[rank_], input_bytes[rank_]);
+  deliver(output + output_at[rank_], input + input_at[rank_], input_bytes[rank_]);
 }
 
 void Channel::send(int peer, const char* message, size_t bytes) {

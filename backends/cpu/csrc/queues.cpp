@@ -86,8 +86,9 @@ void Queues::send(int peer, const char* message, size_t bytes) {
   }
   end.advance(sizeof bytes,
               [&](char* line, size_t, size_t) { std::memcpy(line, &bytes, sizeof bytes); });
-  end.advance(bytes,
-              [&](char* place, size_t done, size_t count) { copy(place, message + done, count); });
+  end.advance(bytes, [&](char* place, size_t done, size_t count) {
+    copy_past_caches(place, message + done, count);
+  });
   shared.sent.set(++end.messages);
 }
 
