@@ -96,6 +96,11 @@ class CudaAccelerator(Accelerator):
         is_recent = is_rocm() or self.module.get_device_properties(None).major >= 8
         return is_recent and find_spec("triton") is not None
 
+    def has_grouped_mm(self, dtype: torch.dtype) -> bool:
+        if is_rocm() or dtype != torch.bfloat16 or not hasattr(torch.nn.functional, "grouped_mm"):
+            return False
+        return self.module.get_device_properties(None).major in (9, 10)
+
     def default_bucket_size(self) -> int:
         return 1 << 25
 

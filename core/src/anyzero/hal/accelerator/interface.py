@@ -268,6 +268,10 @@ class Accelerator:
         builder_class = self.get_op_builder(class_name)
         return builder_class() if builder_class else None
 
+    def has_grouped_mm(self, dtype: torch.dtype) -> bool:
+        """Whether torch's `grouped_mm` has a kernel for that dtype, and does not just loop."""
+        return False
+
     def get_compile_backend(self) -> str:
         return self._compile_backend
 

@@ -1,4 +1,4 @@
-"""Profiler ranges, `torch.compile` and autocast."""
+"""Profiler ranges, `torch.compile`, grouped products and autocast."""
 
 from importlib.util import find_spec
 
@@ -46,6 +46,25 @@ def triton(subject: Subject) -> None:
     expect("prefer_triton_grouped_mm", supported or not preferred, "is true without Triton")
     skip_unless(supported, "the device has no Triton")
     expect("is_triton_supported", find_spec("triton"), "is true, but triton is not installed")
+
+
+@checks.add("grouped_mm", "has_grouped_mm", "dtypes")
+def grouped_mm(subject: Subject) -> str:
+    floats = subject.floats()
+    claimed = [name for name, dtype in floats.items() if subject.accelerator.has_grouped_mm(dtype)]
+    for name in claimed:
+        rows, weights = torch.randint(-2, 3, (48, 16)), torch.randint(-2, 3, (3, 32, 16))
+        counts = torch.tensor([16, 0, 32])
+        parts = zip(rows.split(counts.tolist()), weights, strict=True)
+        wanted = torch.cat([part @ weight.T for part, weight in parts]).to(floats[name])
+        subject.focus("has_grouped_mm", name)
+        product = torch.nn.functional.grouped_mm(
+            subject.put(rows.to(floats[name])),
+            subject.put(weights.to(floats[name])).mT,
+            offs=subject.put(counts.cumsum(0).int()),
+        )
+        expect_close("has_grouped_mm", f"a grouped product in {name}", product, wanted)
+    return ", ".join(claimed) or "in no dtype"
 
 
 @checks.add("autocast", "amp")
