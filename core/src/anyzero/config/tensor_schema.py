@@ -1,6 +1,72 @@
 """The `tensor_parallel` section."""
 
-from anyzero.config.section import Index, Section
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, ConfigDict, Field
+
+from anyzero.config.section import AnyHint, Count, HintMark, Index, Section, SwitchHint
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"Input should be a regular expression ({error})") from None
+    return text
+
+
+def _lower(word: object) -> object:
+    return word.lower() if isinstance(word, str) else word
+
+
+_Pattern = Annotated[str, AfterValidator(_pattern)]
+Preset = Literal["llama", "bloom", "chatglm", "mixtral", "deepseek_v2", "qwen2", "phi3"]
+
+
+class LayerSpec(Section):
+    """One entry of `layer_specs`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    patterns: list[_Pattern]
+    """Regular expressions, which must match from the start of a parameter's name."""
+    partition_type: Annotated[Literal["column", "row", "skip"], BeforeValidator(_lower)] = "column"
+    shape: list[int | list[Count]] | None = None
+    """For a fused weight: `[3, -1]` has three equal parts, and `[[8, 2, 2], -1]` unequal ones."""
+    partition_dim: Index | None = None
+    """Which entry of `shape` is split."""
+    gather_output: bool = False
+    """Whether every rank gets all of a column layer's output."""
+    grad_allreduce: bool = False
+    """For a skipped parameter that acts on split activations: its gradients are added up."""
+    model_types: list[str] | None = None
+    """The entry counts only for a model with one of these as its `config.model_type`."""
+
+
+class PartitionConfig(Section):
+    """The `tensor_parallel.partition_config` section."""
+
+    layer_specs: list[LayerSpec] = Field(default=[])
+    """How to split each layer. The first entry that matches counts."""
+    use_default_specs: bool = True
+    """Whether the preset, and then the model's `tp_plan`, decide for the layers that are left."""
+    strict_mode: bool = False
+    """Refuse a model with a linear layer that the plan does not mention."""
+    lm_head_patterns: list[str] = Field(default=["lm_head", "embed_out"])
+    """The names of the output layer, for a model that has no `get_output_embeddings`."""
+    embedding_partition_dim: AnyHint = None
+    tp_size: AnyHint = None
+
+
+class Granularity(Section):
+    """The `tensor_parallel.tp` section."""
+
+    tp_grain_size: Count = 1
+    """Ranks get features and tokens in multiples of this, where it divides their number."""
+    tp_size: AnyHint = None
+    mpu: AnyHint = None
+    tp_group: AnyHint = None
 
 
 class TensorParallel(Section):
@@ -8,6 +74,27 @@ class TensorParallel(Section):
 
     autotp_size: Index = 0
     """How many ranks share each layer's tensors."""
+    preset_model: Annotated[Preset | None, BeforeValidator(_lower)] = None
+    """A built-in plan, for a model that has no `tp_plan`."""
+    partition_config: PartitionConfig = PartitionConfig()
+    vocab_parallel_lm_head: bool | None = None
+    """Off keeps the output layer whole. On splits it, and gathers logits only if they are read."""
+    vocab_parallel_embedding: bool | None = None
+    """Whether an untied input embedding is split by vocabulary. By default, as the plan says."""
+    tp: Granularity = Field(
+        default=Granularity(), validation_alias=AliasChoices("tp", "tensor_parallel")
+    )
+
+    dtype: AnyHint = None
+    injection_policy_tuple: AnyHint = None
+    keep_module_on_host: SwitchHint = None
+    replace_with_kernel_inject: Annotated[bool | None, HintMark("kernel injection")] = Field(
+        default=None, validation_alias=AliasChoices("replace_with_kernel_inject", "kernel_inject")
+    )
+    tp_overlap_comm: Annotated[bool | None, HintMark("overlapping a layer's all-reduce")] = None
+    vocab_parallel_ce_backend: Annotated[
+        Any, HintMark("fused kernels for the loss", lambda name: name != "torch")
+    ] = None
 
     @property
     def size(self) -> int:
