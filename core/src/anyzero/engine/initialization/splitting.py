@@ -67,11 +67,13 @@ def _plan_each_kind(
 ) -> Iterator[Splitting]:
     """From the innermost outwards. Each is imported only if it is used."""
     asked = config.parallel_sizes
-    if "tp" in asked:
-        raise ConfigError("Tensor parallelism is not built.")
-
     if "ep" in asked:
         raise ConfigError("Expert parallelism is not built.")
+
+    if "tp" in asked:
+        from anyzero.parallel.tensor import plan_tensor
+
+        yield plan_tensor(model, config, shape, rank)
 
     if sequence:
         yield sequence
