@@ -6,15 +6,27 @@ from anyzero.config import Config
 from anyzero.errors import ConfigError
 from anyzero.mesh.axes import MeshShape
 from anyzero.parallel.pipeline.layers import LayerSequence, StagedLayers
+from anyzero.parallel.pipeline.stage import Placement
+from anyzero.parallel.pipeline.unmodified import StagedModules
 
 
-def plan_pipeline(model: nn.Module, config: Config, shape: MeshShape, rank: int) -> StagedLayers:
+def plan_pipeline(
+    model: nn.Module, config: Config, shape: MeshShape, rank: int
+) -> StagedLayers | StagedModules:
     """A `Splitting`, which is also the `StagedModel` once it has been applied."""
     rank = shape.index_along(["pp"], rank)
     if isinstance(model, LayerSequence):
         _check_layers(model, config, shape)
         return StagedLayers(model, config.pipeline, rank)
-    raise ConfigError("pipeline.split is not built.")
+    section, ranks = config.pipeline, shape.size_of(["pp"])
+    if ranks == 1 and not section.stages and not isinstance(section.split, tuple):
+        raise ConfigError("pipeline.split needs pipeline.stages, the number of ranks to cut over.")
+    if (section.stages or isinstance(section.split, tuple)) and ranks != (
+        section.stages or section.size
+    ):
+        raise ConfigError(f"The mesh is {shape}, but the pipeline section asks for another pp.")
+    placement = Placement(ranks, section.rounds, turns_back=section.schedule == "zero_bubble_v")
+    return StagedModules(model, section, placement, rank)
 
 
 def _check_layers(model: LayerSequence, config: Config, shape: MeshShape) -> None:

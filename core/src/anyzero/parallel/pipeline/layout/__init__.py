@@ -1,0 +1,1 @@
+"""Decide which stage has each module of a model that was not written for a pipeline."""

@@ -1,0 +1,290 @@
+"""Small plain models, each with one habit that makes it hard to cut into stages."""
+
+import random
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import anyzero
+
+WORDS, WIDTH, DEPTH = 61, 8, 4
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, x, scale=1.0):
+        return x + scale * self.outer(self.inner(x).tanh())
+
+
+def loss_of(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+class Plain(nn.Module):
+    """Its head is registered before its blocks, and its mask reaches each of them."""
+
+    block = Block
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.embed = nn.Linear(WIDTH, WORDS), nn.Embedding(WORDS, WIDTH)
+        self.blocks = nn.ModuleList(self.block() for _ in range(DEPTH))
+
+    def forward(self, input_ids, labels):
+        x, mask = self.embed(input_ids), (input_ids % 5 > 0).unsqueeze(-1)
+        for block in self.blocks:
+            x = block(x, mask)
+        return loss_of(self.head(x), labels)
+
+
+class Skips(Plain):
+    """A U-Net's skips, and one from the embedding to the head."""
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        first, skips = x * 2, []
+        for number, block in enumerate(self.blocks):
+            if number < DEPTH // 2:
+                skips.append(x)
+            else:
+                x = x + skips.pop()
+            x = block(x)
+        return {"loss": loss_of(self.head(x + first), labels)}
+
+
+class OwnParameters(Plain):
+    """The root has parameters, one of them for every block, and ties its head by hand."""
+
+    def __init__(self):
+        super().__init__()
+        del self.head
+        self.positions = nn.Parameter(torch.randn(16, WIDTH))
+        self.gains, self.bias = nn.Parameter(torch.rand(DEPTH)), nn.Parameter(torch.rand(WORDS))
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids) + self.positions[: input_ids.shape[1]]
+        for number in range(len(self.blocks)):
+            x = self.blocks[number](x) * self.gains[number]
+        logits = x @ self.embed.weight.T / self.positions.shape[1] + self.bias
+        return loss_of(logits, labels), logits
+
+
+class SideModules(Plain):
+    """A list of norms beside the blocks, a block that every round shares, and a learned input."""
+
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(DEPTH))
+        self.common, self.condition = Block(), nn.Embedding(WORDS, 1)
+
+    def forward(self, input_ids, labels):
+        x, scale = self.embed(input_ids), self.condition(input_ids).sigmoid()
+        for block, norm in zip(self.blocks, self.norms, strict=True):
+            x = self.common(block(norm(x), scale=scale))
+        return loss_of(self.head(x), labels)
+
+
+@dataclass
+class State:
+    hidden: torch.Tensor
+    penalties: list
+
+
+class Reporting(Block):
+    def forward(self, x, state):
+        x = super().forward(x)
+        self.stashed = x.square().mean()
+        state.penalties.append(x.abs().mean())
+        state.hidden = state.hidden + x
+        return x, None, {"spread": x.std()}
+
+
+class GatheredLosses(Plain):
+    """Each block adds to the loss through its output, its argument and its attribute."""
+
+    block = Reporting
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        state, total = State(x, []), torch.zeros(())
+        for block in self.blocks:
+            x, _, report = block(x, state)
+            total += report["spread"]
+        total = total + sum(state.penalties) + sum(block.stashed for block in self.blocks)
+        return loss_of(self.head(x + state.hidden), labels) + 0.1 * total
+
+
+class InPlace(Plain):
+    """It changes its batch, fills a tensor of its own, and branches on a value."""
+
+    def forward(self, input_ids, labels):
+        input_ids, kept = input_ids.sub_(1), torch.zeros(DEPTH, *input_ids.shape, WIDTH)
+        x = self.embed(input_ids)
+        for number, block in enumerate(self.blocks):
+            x = block(x)
+            x *= 0.5 if x.mean().item() > 0 else 0.75
+            kept[number].copy_(x)
+        return loss_of(self.head(kept.sum(0)), (input_ids + 1) % WORDS)
+
+
+class Checkpointed(Plain):
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        run = partial(checkpoint, use_reentrant=self.way == "reentrant")
+        for block in self.blocks:
+            x = (anyzero.checkpointing.checkpoint if self.way == "ours" else run)(block, x)
+        return loss_of(self.head(x), labels)
+
+
+class Chain(nn.Module):
+    """A Sequential of unlike layers, with batch statistics and an activation that works in place."""
+
+    def __init__(self):
+        super().__init__()
+        layers = [nn.Embedding(WORDS, WIDTH), nn.Flatten(0, 1), Block(), nn.ReLU(inplace=True)]
+        layers += [Block(), nn.BatchNorm1d(WIDTH), Block(), Block(), nn.Linear(WIDTH, WORDS)]
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, input_ids, labels):
+        return F.cross_entropy(self.layers(input_ids), labels.flatten())
+
+
+class Nested(nn.Module):
+    """Two lists, of which one holds pairs, and neither is called by the root."""
+
+    def __init__(self):
+        super().__init__()
+        self.decoder, self.embed = Plain(), nn.Embedding(WORDS, WIDTH)
+        self.pairs = nn.ModuleList(nn.ModuleList([Block(), Block()]) for _ in range(2))
+
+    def encode(self, input_ids):
+        x = self.embed(input_ids)
+        for first, second in self.pairs:
+            x = second(first(x))
+        return x.mean(-1).sigmoid().mean()
+
+    def forward(self, input_ids, labels):
+        weight = self.encode(input_ids)
+        return weight * self.decoder(input_ids, labels)
+
+
+def frozen_start():
+    model = Plain()
+    for module in (model.embed, *model.blocks[:3]):
+        module.requires_grad_(False)
+    return model
+
+
+class Noisy(Plain):
+    """It draws noise before its first block, and its loss is 0 only if the last sees the same."""
+
+    def forward(self, input_ids, labels):
+        noise = F.dropout(torch.rand(*input_ids.shape, WIDTH), 0.5) + random.random()
+        x = self.embed(input_ids) * 0 + noise
+        for block in self.blocks:
+            x = block(x, 0.0)
+        return (x - noise).abs().sum() + 0 * self.head(x).sum()
+
+
+class LateSkip(Plain):
+    """Its skip is read only once `is_late` is set."""
+
+    is_late = False
+
+    def forward(self, input_ids, labels):
+        x = first = self.embed(input_ids)
+        for block in self.blocks:
+            x = block(x)
+        return loss_of(self.head(x + first if self.is_late else x), labels)
+
+
+class HiddenReuse(Plain):
+    """It calls its embedding again at the end, by a name that planning cannot read."""
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        for block in self.blocks:
+            x = block(x)
+        return loss_of(self.head(x + self.get_submodule("embed")(labels)), labels)
+
+
+PENALTIES = []
+
+
+class Leaking(Block):
+    def forward(self, x, mask):
+        PENALTIES.append(x.square().mean())
+        return super().forward(x, mask)
+
+
+class GlobalLosses(Plain):
+    block = Leaking
+
+    def forward(self, input_ids, labels):
+        PENALTIES.clear()
+        return super().forward(input_ids, labels) + sum(PENALTIES)
+
+
+class OneCheckpoint(Plain):
+    """All its blocks but the last are in one checkpoint."""
+
+    def __init__(self, is_reentrant):
+        super().__init__()
+        self.is_reentrant = is_reentrant
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        x = checkpoint(self.run, x, use_reentrant=self.is_reentrant)
+        return loss_of(self.head(self.blocks[-1](x)), labels)
+
+    def run(self, x):
+        for block in self.blocks[:-1]:
+            x = block(x)
+        return x
+
+
+class SharedStatistics(Plain):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(10)
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        for block in self.blocks:
+            x = block(self.norm(x))
+        return loss_of(self.head(x), labels)
+
+
+class ChangedView(Plain):
+    def forward(self, input_ids, labels):
+        x = whole = self.embed(input_ids) * 2
+        part = whole[:, 0]
+        for block in self.blocks:
+            x = block(x * 1)
+        part.zero_()
+        return loss_of(self.head(x + whole), labels)
+
+
+CARRIED = {
+    "plain": Plain,
+    "skips": Skips,
+    "own parameters": OwnParameters,
+    "side modules": SideModules,
+    "gathered losses": GatheredLosses,
+    "in place": InPlace,
+    "chain": Chain,
+    "nested": Nested,
+    "frozen start": frozen_start,
+    **{f"{way} checkpoint": partial(Checkpointed, way) for way in ("ours", "reentrant", "torch's")},
+}
