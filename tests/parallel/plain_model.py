@@ -1,6 +1,7 @@
 """A small decoder in plain PyTorch, with a `tp_plan` and sizes that divide by little."""
 
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -82,7 +83,7 @@ class FusedLogits(torch.autograd.Function):
 class Decoder(nn.Module):
     """Its head is tied to its embedding."""
 
-    tp_plan = {
+    tp_plan: ClassVar = {
         "blocks.*.attention.qkv": "colwise",
         "blocks.*.attention.out": "rowwise",
         "blocks.*.mlp.gate": "colwise",

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import pytest
 import torch
@@ -101,7 +102,7 @@ def check_overflow(name, results):
 class Flat(nn.Module):
     """Two pairs of layers in one module, between which are parameters that no plan mentions."""
 
-    tp_plan = {
+    tp_plan: ClassVar = {
         "layers.0": "colwise",
         "layers.2": "rowwise",
         "up": "colwise",
@@ -124,7 +125,7 @@ class Flat(nn.Module):
 class Separate(Decoder):
     """Every layer takes and gives whole activations."""
 
-    tp_plan = {
+    tp_plan: ClassVar = {
         "embed": "embedding_colwise",
         "lm_head": "rowwise_split_input",
         "blocks.*.attention.qkv": "colwise_rep",

@@ -2,7 +2,7 @@
 
 Shapes are compared on the host before any layer runs, since collectives of unequal sizes could
 hang. So are the values of host tensors. Those on a device are compared there, and nothing waits
-for the verdict: it makes the gradients NaN, so that the step is skipped, and a later forward raises.
+for the verdict: it makes the gradients NaN, so the step is skipped, and a later forward raises.
 """
 
 import zlib

@@ -104,7 +104,7 @@ class CallerForward(Forward):
             if self._identity_of(path) != identity:
                 raise AnyzeroError(
                     f"{name} was replaced, or its adapters were changed, after it had been split. "
-                    "Add adapters before initialize. To merge them, save the model and load it whole."
+                    "Add adapters before initialize. To merge them, save them and load them whole."
                 )
         if self._group.depth == 0:  # a checkpoint may have replayed only the start of a region
             self._group.fork.forget()

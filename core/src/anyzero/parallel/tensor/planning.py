@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -120,9 +120,9 @@ class _Planner:
         self._plan_experts([layer.name for layer in layers])
         if not any(spec.split_over for spec in self._splitting.specs.values()):
             raise ConfigError(
-                f"tensor_parallel.autotp_size is {self._ranks}, but there is no plan that splits any "
-                f"layer of {type(self._model).__name__}. Name its layers in partition_config, choose "
-                'a preset_model, or give the model a tp_plan, such as {"mlp.up": "colwise", '
+                f"tensor_parallel.autotp_size is {self._ranks}, but there is no plan that splits "
+                f"any layer of {type(self._model).__name__}. Name its layers in partition_config, "
+                'choose a preset_model, or give the model a tp_plan, such as {"mlp.up": "colwise", '
                 '"mlp.down": "rowwise"}.'
             )
         return self._splitting
@@ -140,7 +140,7 @@ class _Planner:
                     and self._section.partition_config.strict_mode
                 ):
                     raise ConfigError(
-                        f"The plan does not mention {name}, and strict_mode is on. Add a layer spec "
+                        f"The plan does not mention {name}, and strict_mode is on. Add a spec "
                         'for it, with "partition_type": "skip" if it is to stay whole.'
                     )
             else:
@@ -227,7 +227,7 @@ class _Planner:
     # ---- Layers on whole activations -------------------------------------------------------------
 
     def _plan_vocabulary(self) -> nn.Module | None:
-        """Settle the rules of the input embedding and of the output layer, and return the latter."""
+        """Settle the rules of the embedding and of the output layer, and return the latter."""
         section, names = self._section, {module: name for name, module in self._modules.items()}
         patterns = section.partition_config.lm_head_patterns
         named = (m for name, m in self._modules.items() if name.rpartition(".")[2] in patterns)

@@ -66,10 +66,10 @@ _STYLES = {
     "replicated": Rule(Style.WHOLE),
 }
 
-_EXPERT = r"(experts\.\d+|experts|shared_experts?|mlp)"
+_MLP = r"(experts\.\d+|experts|shared_experts?|mlp)"
 _LLAMA = {
-    rf"self_attn\.([qkv]|qkv|q_b|kv_b)_proj|{_EXPERT}\.(w[13]|(gate|up|gate_up)_proj)": Style.COLUMN,
-    rf"self_attn\.o_proj|{_EXPERT}\.(w2|down_proj)": Style.ROW,
+    rf"self_attn\.([qkv]|qkv|q_b|kv_b)_proj|{_MLP}\.(w[13]|(gate|up|gate_up)_proj)": Style.COLUMN,
+    rf"self_attn\.o_proj|{_MLP}\.(w2|down_proj)": Style.ROW,
     r"self_attn\.kv_a_proj_with_mqa": Style.LATENT,
 }
 _BLOOM = {
