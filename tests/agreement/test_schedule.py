@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 
 from anyzero.errors import CommunicationError
-from anyzero.zero.agreement import activity, client, server
+from anyzero.mesh import activity
+from anyzero.zero.agreement import client, server
 from anyzero.zero.agreement.agent import Agent
 from anyzero.zero.agreement.client import BoardClient
 from anyzero.zero.agreement.messages import Message

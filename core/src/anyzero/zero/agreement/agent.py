@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from anyzero.hal.collectives import collective_timeout
+from anyzero.mesh.activity import Activity
 from anyzero.mesh.stopwatch import Stopwatch
-from anyzero.zero.agreement.activity import Activity
 from anyzero.zero.agreement.board import RECOVERY_SECONDS
 from anyzero.zero.agreement.interface import describe_error
 from anyzero.zero.agreement.messages import PATIENCE_SECONDS, Message, Reply, Report

@@ -13,8 +13,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from anyzero.mesh.activity import is_ahead
 from anyzero.mesh.stopwatch import Stopwatch
-from anyzero.zero.agreement.activity import is_ahead
 from anyzero.zero.agreement.interface import RequestKind, describe_mismatch, describe_wait
 from anyzero.zero.agreement.messages import PATIENCE_SECONDS, Post, Reply, Report
 

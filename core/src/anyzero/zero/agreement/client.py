@@ -17,8 +17,8 @@ import torch
 from anyzero._torch_private import in_backward
 from anyzero.errors import CommunicationError
 from anyzero.hal.collectives import Group, collective_timeout
+from anyzero.mesh.activity import Activity
 from anyzero.mesh.stopwatch import Stopwatch
-from anyzero.zero.agreement.activity import Activity
 from anyzero.zero.agreement.agent import Agent
 from anyzero.zero.agreement.board import RECOVERY_SECONDS
 from anyzero.zero.agreement.interface import (

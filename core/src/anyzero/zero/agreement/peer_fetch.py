@@ -11,7 +11,7 @@ import torch
 
 from anyzero.errors import CommunicationError
 from anyzero.hal.collectives import collective_timeout
-from anyzero.zero.agreement.activity import is_ahead, users_collectives
+from anyzero.mesh.activity import is_ahead, users_collectives
 from anyzero.zero.agreement.interface import Lendable, Subject
 from anyzero.zero.agreement.wire import Connection, Introduction
 

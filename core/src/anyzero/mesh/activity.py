@@ -10,16 +10,23 @@ from types import FrameType
 from typing import Any
 
 from anyzero.hal.collectives import collective_timeout
+from anyzero.mesh._torch_private import collectives_started, groups_by_name, known_groups
 from anyzero.mesh.mesh import is_private
 from anyzero.mesh.stopwatch import Stopwatch
-from anyzero.zero.agreement._torch_private import collectives_started, group_count, groups_by_name
 
 IN_A_CALL_SECONDS = 1.0
 """How long a rank must sit in a call between ranks, if no count of collectives shows that call."""
 STANDSTILL_SECONDS = 30.0
 """How long a rank must do nothing, before it may be waiting in a way that cannot be seen."""
 _IDLE_SHARE = 0.25
-_CALLS_BETWEEN_RANKS = ("anyzero.comm", "anyzero.mesh", "anyzero.zero.transport")
+_CALLS_BETWEEN_RANKS = (
+    "anyzero.comm",
+    "anyzero.hal.collectives",
+    "anyzero.mesh",
+    "anyzero.parallel.communication",
+    "anyzero.zero.streams",
+    "anyzero.zero.transport",
+)
 
 
 def users_collectives() -> dict[str, int]:
@@ -69,7 +76,7 @@ class Activity:
 
     def total(self) -> int:
         """How many collectives the script has started in all. It is quick, for every request."""
-        if self._group_count != (count := group_count()):
+        if self._group_count != (count := known_groups()):
             self._users_groups = [weakref.ref(group) for group in _users_groups().values()]
             self._group_count = count
         return sum(map(_count_of, self._users_groups))
