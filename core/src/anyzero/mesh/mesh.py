@@ -13,8 +13,8 @@ from anyzero.mesh._torch_private import known_groups, without_splitting
 from anyzero.mesh.axes import AXES, DATA_AXES, MeshShape
 from anyzero.mesh.coordinator import Coordinator
 
-# For each job, the groups that have been made in it, by their members.
-_made = weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Group]]()
+# For each job, the groups that have been made in it, by their members and whether on the host.
+_made = weakref.WeakKeyDictionary[Any, dict[tuple[tuple[int, ...], bool], Group]]()
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,17 @@ class Mesh:
         """The group's rank for the member that is where the job's `rank` is along its axes."""
         return self.shape.index_along(group.axes, rank)
 
-    def make_group(self, axes: Collection[str]) -> Group:
-        """A process group along the axes, which the job makes only once. Collective."""
+    def make_group(self, axes: Collection[str], *, on_host: bool = False) -> Group:
+        """A process group along the axes, which the job makes only once. Collective.
+
+        One that is `on_host` is for host tensors, and is never the one that `group` gives.
+        """
         own = tuple(self.global_ranks[member] for member in self.members_along(axes))
+        key, backend = (own, on_host), "gloo" if on_host else self._backend
         made = _made.setdefault(self.everyone.process_group or dist.group.WORLD, {})
         # Another mesh may have made some of these groups, and not the rest.
-        if all(self.coordinator.exchange(own in made)):
-            return made[own]
+        if all(self.coordinator.exchange(key in made)):
+            return made[key]
         if not can_make_groups(self.everyone.process_group):
             raise ConfigError(
                 "torch cannot make groups within this process_group. Give it its ranks in rising "
@@ -86,20 +90,19 @@ class Mesh:
             )
         if self.size == dist.get_world_size():
             groups = self.shape.groups_along(axes)
-            timeout, backend = collective_timeout(), self._backend
-            made[own] = dist.new_subgroups_by_enumeration(groups, timeout, backend)[0]
+            made[key] = dist.new_subgroups_by_enumeration(groups, collective_timeout(), backend)[0]
         else:
             with without_splitting():
-                made[own] = self._make_without_other_ranks(own)
-        return made[own]
+                made[key] = self._make_without_other_ranks(own, backend)
+        return made[key]
 
-    def _make_without_other_ranks(self, members: tuple[int, ...]) -> Group:
+    def _make_without_other_ranks(self, members: tuple[int, ...], backend: str | None) -> Group:
         # torch names such a group after how many groups the rank knows, so the members would never
         # find each other unless all knew as many.
         for _ in range(max(self.coordinator.exchange(known_groups())) - known_groups()):
-            dist.new_group([dist.get_rank()], backend=self._backend, use_local_synchronization=True)
+            dist.new_group([dist.get_rank()], backend=backend, use_local_synchronization=True)
         group: Group = dist.new_group(
-            members, collective_timeout(), self._backend, use_local_synchronization=True
+            members, collective_timeout(), backend, use_local_synchronization=True
         )
         return group
 

@@ -13,6 +13,7 @@ from anyzero import comm
 from anyzero.engine.monitor.log import logger, make_visible
 from anyzero.engine.monitor.phase_timer import PhaseTimer
 from anyzero.engine.monitor.writers import Writers
+from anyzero.parallel.experts.load import loads_in
 from anyzero.zero.model import ShardedModel
 
 _NOTHING = nullcontext()
@@ -68,6 +69,7 @@ class Monitor:
             self._profiler = Profiler(module, config.flops_profiler)
         if self._interval or self._breakdown or self._profiler:
             make_visible()
+        self._expert_loads = loads_in(module)
         self._losses: list[torch.Tensor] = []
         self._whole_losses = 0
         self._last_printed: tuple[float, int] | None = None
@@ -94,6 +96,7 @@ class Monitor:
         """In place of `note_step`, after an update that is not reported."""
         self.pace.note_step()
         self._losses, self._whole_losses = [], 0
+        self._take_expert_figures()
 
     def note_step(self, report: StepReport) -> None:
         """After each update, applied or skipped."""
@@ -101,8 +104,11 @@ class Monitor:
         prints = self._interval and report.steps % self._interval == 0
         figures = self._figures(report) if prints or self.writers else {}
         self._losses, self._whole_losses = [], 0
+        of_experts = self._take_expert_figures()
         if prints:
-            self._print(report, figures)
+            self._print(report, figures | _worst_of(of_experts))
+        for layer, own in of_experts.items():
+            figures |= {f"expert_{name}/{layer}": value for name, value in own.items()}
         if self._breakdown or self._profiler:
             times = self._timer.take()
             if self._breakdown:
@@ -145,6 +151,9 @@ class Monitor:
             figures["loss_scale"] = report.loss_scale
         return figures
 
+    def _take_expert_figures(self) -> dict[str, dict[str, float]]:
+        return {load.name: load.take() for load in self._expert_loads}
+
     def _print(self, report: StepReport, figures: dict[str, float]) -> None:
         now = perf_counter()
         parts = [
@@ -157,3 +166,12 @@ class Monitor:
             parts.append(f"{max(0, report.samples - samples) / (now - then):.1f} samples/s")
         self._last_printed = now, report.samples
         logger.info("%s", " | ".join(parts))
+
+
+def _worst_of(layers: dict[str, dict[str, float]]) -> dict[str, float]:
+    """A line of progress has room for only the highest of each figure."""
+    worst: dict[str, float] = {}
+    for figures in layers.values():
+        for name, value in figures.items():
+            worst[f"expert_{name}"] = max(value, worst.get(f"expert_{name}", value))
+    return worst

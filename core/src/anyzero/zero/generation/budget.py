@@ -47,9 +47,13 @@ class Budget:
         self._has_spent = self._has_warned = self._all_stream = False
 
     @property
+    def is_in_lockstep(self) -> bool:
+        return not self._transport.agreement.waits_for_ranks
+
+    @property
     def ranks_keep_step(self) -> bool:
         """Whether, since `divide`, they should generate in step. Every rank that does agrees."""
-        return self._all_stream or not self._transport.agreement.waits_for_ranks
+        return self._all_stream or self.is_in_lockstep
 
     def divide(self, units: Sequence[Unit], call: Call, kept: Collection[Unit]) -> Residency:
         """Choose the units to hold. Those that need no memory of this budget's always are."""

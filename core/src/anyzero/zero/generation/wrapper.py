@@ -94,7 +94,7 @@ class GenerateWrapper:
             # A kept manager's graphs would go on reading the memory where the weights were.
             if destroy := getattr(self._module, "destroy_cached_continuous_batching_manager", None):
                 afterwards.callback(destroy)
-        elif _syncs_by_default(method, args, kwargs):
+        elif not budget.is_in_lockstep and _syncs_by_default(method, args, kwargs):
             gatherer.hold()
             if not budget.ranks_keep_step:
                 return method, kwargs | {"synced_gpus": False}

@@ -1,0 +1,67 @@
+"""Run a block's shared experts while its tokens are on their way to the routed ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyzero._torch_private import version, view_base
+from anyzero.parallel.experts.wrapping import wrap
+
+
+class SharedExperts:
+    """A module that the block calls on its own input, after the routed experts.
+
+    It is run early, and the block's call then gets that result. A call on anything else is
+    computed as usual, so a wrong guess costs only time.
+    """
+
+    def __init__(self, block: nn.Module, shared: nn.Module) -> None:
+        self._forward = shared.forward
+        self._input: torch.Tensor | None = None
+        """The block's, while it runs and has not called the shared experts."""
+        self._version = 0
+        self._output: object = None
+        wrap(block, self._around_block)
+        wrap(shared, self._around_shared)
+
+    @property
+    def are_due(self) -> bool:
+        return self._input is not None and self._output is None
+
+    def run_early(self) -> None:
+        assert self._input is not None
+        self._version, self._output = _version_of(self._input), self._forward(self._input)
+
+    def _around_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        first = next(iter((*args, *kwargs.values())), None)
+        self._input = first if isinstance(first, torch.Tensor) else None
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._input = self._output = None
+
+    def _around_shared(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given, output = self._input, self._output
+        self._input = self._output = None
+        has_run = given is not None and isinstance(output, torch.Tensor)
+        if has_run and len(args) == 1 and not kwargs and _version_of(given) == self._version:
+            if args[0] is given:
+                return output
+            if _has_same_rows(args[0], given) and output.shape == given.shape:
+                return output.reshape(args[0].shape)
+        return forward(*args, **kwargs)
+
+
+def _version_of(x: torch.Tensor) -> int:
+    return 0 if x.is_inference() else version(x)
+
+
+def _has_same_rows(view: object, x: torch.Tensor) -> bool:
+    """Whether it is a view of `x` with other leading dimensions."""
+    if not isinstance(view, torch.Tensor) or (base := view_base(view)) is None:
+        return False
+    layouts = [(t.storage_offset(), t.numel(), t.shape[-1], t.requires_grad) for t in (view, x)]
+    is_dense = view.is_contiguous() and x.is_contiguous()
+    return (base is x or base is view_base(x)) and is_dense and layouts[0] == layouts[1]
