@@ -29,6 +29,7 @@ SLOW = (
     "tests/launch/",
     "tests/optim/test_any_optimizer.py",
     "tests/optim/test_libraries.py",
+    "tests/parallel/experts/",
     "tests/plan/",
     "tests/quantised/",
     "tests/release/",

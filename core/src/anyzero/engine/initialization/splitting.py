@@ -17,6 +17,7 @@ from anyzero.parallel.pipeline.layers import LayerSequence
 from anyzero.parallel.sequence.planning import plan_sequence
 from anyzero.parallel.splitting import Splitting, intersect
 from anyzero.zero.owners import shape_of
+from anyzero.zero.plan.external import register_external_parameter
 
 
 class SplitPlan:
@@ -57,6 +58,9 @@ class SplitPlan:
             cut_values(self._model, self._boxes, mesh, optimizer)
         for kind in self.kinds:
             kind.apply(mesh)
+            for block in getattr(kind, "whole_blocks", ()):
+                for parameter in block.parameters():
+                    register_external_parameter(block, parameter)
 
     def _shape_once_cut(self, tensor: torch.Tensor) -> torch.Size:
         return torch.Size(self._boxes[tensor].sizes) if tensor in self._boxes else shape_of(tensor)
@@ -68,7 +72,9 @@ def _plan_each_kind(
     """From the innermost outwards. Each is imported only if it is used."""
     asked = config.parallel_sizes
     if "ep" in asked:
-        raise ConfigError("Expert parallelism is not built.")
+        from anyzero.parallel.experts.plan import plan_experts
+
+        yield plan_experts(model, config, shape, rank)
 
     if "tp" in asked:
         from anyzero.parallel.tensor import plan_tensor
