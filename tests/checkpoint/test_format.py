@@ -1,4 +1,4 @@
-"""Version 1 of the format: as the docs specify it, and as every later release must read it."""
+"""The format: as the docs specify it, and as every later release must read each version."""
 
 import json
 import shutil
@@ -16,6 +16,7 @@ from torch import nn
 
 from anyzero.checkpoint.format.values import Decoder, Encoder
 from anyzero.errors import CheckpointError
+from tests.checkpoint import boxed_model
 from tests.checkpoint.support import MANIFEST, assert_identical, flip, new_engine
 from tests.cli.commands import invoke
 from tests.support.parity import weights_of
@@ -23,6 +24,8 @@ from tests.support.ranks import run_ranks
 
 VERSION_1 = Path(__file__).parent / "version-1"
 """`save_sample` wrote it on two ranks. Never write it again: add a folder for a new version."""
+VERSION_2 = Path(__file__).parent / "version-2"
+"""`save_split_sample` wrote it on four ranks."""
 
 CLIENT_STATE = {
     "scalars": [None, True, 1 << 70, -0.0, float("-inf"), 2j, "é\ud800", b"\xff"],
@@ -84,6 +87,32 @@ def test_a_checkpoint_of_version_1_resumes():
     torch.testing.assert_close(run_ranks(1, resume_sample, VERSION_1)[0], sample_reference(3))
 
 
+def save_split_sample(folder):
+    engine = boxed_model.new_engine({"dp": 2, "tp": 2, "ep": 2}, stage=3)
+    boxed_model.train(engine, 1).save_checkpoint(folder)
+
+
+def resume_split_sample():
+    engine = boxed_model.new_engine({"dp": 1}, stage=1, seed=1)
+    engine.load_checkpoint(VERSION_2)
+    return boxed_model.train(engine, 2).module.state_dict()
+
+
+def test_a_checkpoint_of_version_2_resumes():
+    (state,) = run_ranks(1, resume_split_sample)
+    boxed_model.assert_same_state(state, boxed_model.reference(3).state_dict())
+
+
+def test_the_commands_see_the_unsplit_model(tmp_path):
+    text = invoke("checkpoint", "inspect", VERSION_2).output
+    assert "block.fused: float32 [14, 6]" in text and "dp 2 x tp 2 x ep 2" in text
+    assert invoke("checkpoint", "verify", VERSION_2).exit_code == 0
+    assert invoke("export", VERSION_2, tmp_path).exit_code == 0
+    state = {k: v for file in tmp_path.glob("*.safetensors") for k, v in load_file(file).items()}
+    state["solo._extra_state"] = {"calls": 1}  # which safetensors cannot hold
+    boxed_model.assert_same_state(state, boxed_model.reference(1).state_dict())
+
+
 def read_as_specified(folder):
     """With no code of anyzero's."""
     text = (folder / MANIFEST).read_bytes()
@@ -98,7 +127,13 @@ def read_as_specified(folder):
         for piece in file["pieces"]:
             data, tensor = stored[piece["tensor"]], tensors[piece["tensor"]].view(-1)
             assert [xxhash.xxh3_64_hexdigest(data.numpy().tobytes())] == piece["checksums"]
-            tensor[piece["start"] : piece["stop"]] = data.view(-1).view(tensor.dtype)
+            places = torch.arange(len(tensor)).view(tensors[piece["tensor"]].shape)
+            if piece.get("box") is not None:
+                for dim, runs in enumerate(manifest["split"]["boxes"][piece["box"]]):
+                    places = places.index_select(dim, torch.cat([torch.arange(*r) for r in runs]))
+            places = places.flatten()[piece["start"] : piece["stop"]]
+            in_bytes = tensor.view(torch.uint8).view(len(tensor), -1)
+            in_bytes[places] = data.view(torch.uint8).view(len(places), -1)
     return {p["names"][0]: tensors[p["weights"]] for p in manifest["parameters"]}
 
 
@@ -107,6 +142,11 @@ def test_another_program_reads_what_is_saved_today(tmp_path):
     weights, expected = read_as_specified(tmp_path / "global_step1"), sample_reference(1)
     assert list(weights) == ["0.weight", "0.bias", "2.bias"]
     torch.testing.assert_close(weights, {name: expected[name] for name in weights})
+
+
+def test_another_program_reads_boxes():
+    expected = dict(boxed_model.reference(1).named_parameters())
+    torch.testing.assert_close(read_as_specified(VERSION_2 / "global_step1"), expected)
 
 
 def test_inspect_shows_what_is_there():

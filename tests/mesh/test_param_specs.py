@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import anyzero
 from anyzero import utils
-from anyzero.errors import AnyzeroWarning, CheckpointError, ConfigError
+from anyzero.errors import AnyzeroWarning, ConfigError
 from anyzero.mesh import ParamSpec
 from anyzero.zero import GatheredParameters
 from tests.mesh.split_model import HIDDEN, LENGTH, WIDTH, Model, batch, split_by_hand
@@ -88,7 +88,7 @@ def test_a_layer_split_over_a_two_by_two_mesh_gives_plain_norms_and_weights(subt
     run_scenarios(subtests, launch, for_each(names, train_split), check, timeout=400)
 
 
-def full_values_are_the_unsplit_models(folder):
+def full_values_are_the_unsplit_models():
     engine, reference = split_engine(PLAIN, 3), PLAIN.new_model()
     assert (engine.dp_rank, engine.dp_world_size) == (dist.get_rank() // 2, 2)
     assert (engine.world_size, engine.train_batch_size()) == (4, 2 * 3)
@@ -113,10 +113,6 @@ def full_values_are_the_unsplit_models(folder):
     assert torch.equal(part, box.reshape(2, -1)[engine.dp_rank])
     utils.safe_set_local_fp32_param(ours, -part)
     assert torch.equal(utils.safe_get_full_fp32_param(ours), -values)
-
-    for call in (engine.save_checkpoint, engine.load_checkpoint):
-        with pytest.raises(CheckpointError, match=r"layers\.0\.up\.weight.*save_16bit_model"):
-            call(folder)
 
 
 def the_saved_weights_load_into_the_unsplit_model(folder):
@@ -197,7 +193,7 @@ def likely_mistakes_are_pointed_out():
 
 def test_the_rest_of_the_engine_knows_of_the_split(subtests, tmp_path):
     scenarios = [
-        partial(full_values_are_the_unsplit_models, tmp_path),
+        full_values_are_the_unsplit_models,
         partial(the_saved_weights_load_into_the_unsplit_model, tmp_path),
         an_overflow_on_one_rank_stops_every_rank,
         the_loader_gives_the_ranks_of_a_layer_the_same_samples,

@@ -26,6 +26,7 @@ from anyzero.checkpoint.save.writer import SaveFolder, Writer
 from anyzero.checkpoint.state import randomness
 from anyzero.checkpoint.state.components import Components
 from anyzero.errors import CheckpointError, DamagedStateError, warn
+from anyzero.mesh.generators import Generator
 from anyzero.optim.optimizer import optimizer_of
 from anyzero.zero.model import ShardedModel
 
@@ -50,10 +51,8 @@ class Checkpointer:
     """
 
     def __init__(self, sharded: ShardedModel) -> None:
-        transport = sharded.transport
-        self._sharded, self._coordinator = sharded, transport.coordinator
+        self._sharded, self._coordinator = sharded, sharded.transport.coordinator
         self._config = sharded.policy.config
-        self._generators = randomness.generators(transport.accelerator, transport.device)
         self._background = BackgroundSaver()
 
     @_collector_paused()
@@ -71,7 +70,6 @@ class Checkpointer:
         compared += ["exclude_frozen_parameters=True"] if exclude_frozen else []
         self._refuse_nested("save_checkpoint", only_reads=True)
         with self._call(f"save_checkpoint({', '.join(compared)})"):
-            self._refuse_split_model()
             self._refuse_damage_on_any_rank()
             if any(coordinator.exchange(save_dir is None)) or save_dir is None:
                 raise ValueError("save_dir is None. Give every rank the folder to save in.")
@@ -84,8 +82,8 @@ class Checkpointer:
                 folder = SaveFolder.shared(root, coordinator)
             tag = tag_to_save(tag, save_latest)
             self._sharded.commit_edits()
-            capture = Capture(components, self._sharded, self._generators, coordinator)
-            draft, ranges = capture.take(dict(client_state or {}), exclude_frozen, folder.ranks)
+            capture = Capture(components, self._sharded, self._generators(), folder.ranks)
+            draft, ranges = capture.take(dict(client_state or {}), exclude_frozen)
             writer = Writer(
                 folder, tag, draft, ranges, coordinator, save_latest, settings.keep_last
             )
@@ -102,7 +100,6 @@ class Checkpointer:
         custom = ", custom_load_fn" if options.custom_load_fn else ""
         self._refuse_nested("load_checkpoint", only_reads=False)
         with self._call(f"load_checkpoint(tag={tag!r}{custom})"):
-            self._refuse_split_model()
             return self._load(components, root, tag, options)
 
     def whole_state_dict(self, module: nn.Module, exclude_frozen: bool) -> dict[str, Any] | None:
@@ -153,13 +150,9 @@ class Checkpointer:
             )
         return tags[0]
 
-    def _refuse_split_model(self) -> None:
-        """The format holds one range of a tensor for each rank, which a box is not."""
-        if name := next(iter(self._sharded.boxes), None):
-            raise CheckpointError(
-                f"A checkpoint cannot hold {name}, because param_specs= splits it. "
-                "Use save_16bit_model, which writes the unsplit model's weights."
-            )
+    def _generators(self) -> dict[str, Generator]:
+        transport = self._sharded.transport
+        return randomness.generators(self._sharded.module, transport.accelerator, transport.device)
 
     def _refuse_nested(self, call: str, only_reads: bool) -> None:
         """Raise, before anything is touched, if a handler or a hook has broken into our work."""
@@ -210,11 +203,11 @@ class Checkpointer:
         try:
             if (reader := find_checkpoint(root, tag, coordinator)) is None:
                 return None, None
-            saved_ranks = reader.manifest.ranks
-            random = randomness.documents_to_load(saved_ranks, self._generators, coordinator)
+            generators, mesh = self._generators(), self._sharded.transport.mesh
+            random = randomness.documents_to_load(reader.manifest.ranks, generators, mesh)
             with failing_together(coordinator):
                 loader = Loader(components, self._sharded, reader, options, coordinator)
-                state = loader.validate(self._generators, random)
+                state = loader.validate(generators, random)
         except DamageError as error:
             other = on_rank_zero(coordinator, lambda: intact_alternative(root, tag))
             raise CheckpointError(f"{error} Nothing was loaded.{other}") from None

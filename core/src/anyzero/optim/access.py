@@ -18,7 +18,8 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     with _state(owner, optim_state_key, "safe_get_full_optimizer_state") as local:
         optimizer = optimizer_of(owner.model)
         assert optimizer is not None
-        return owner.unsplit(optimizer.assemble_state(param, local))
+        values = optimizer.assemble_state(param, local)
+        return values if optimizer.keeps_unsplit_state else owner.unsplit(values)
 
 
 def safe_set_full_optimizer_state(
@@ -31,7 +32,9 @@ def safe_set_full_optimizer_state(
     call = f"safe_set_full_optimizer_state with {value.numel()} values"
     with _state(owner, optim_state_key, call) as local:
         if fits := value.shape in (shape, (shape.numel(),)):
-            local.write_share_of(owner.own_box(value.reshape(shape)))
+            optimizer, value = optimizer_of(owner.model), value.reshape(shape)
+            assert optimizer is not None
+            local.write_share_of(value if optimizer.keeps_unsplit_state else owner.own_box(value))
     if not fits:
         raise ValueError(
             f"{owner.segment.name} has the shape {tuple(shape)}, not {tuple(value.shape)}."

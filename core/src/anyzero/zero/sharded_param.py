@@ -9,6 +9,7 @@ from anyzero.mesh.mesh import RankGroup
 from anyzero.zero import owners
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.moving import move_partition
+from anyzero.zero.params.boxes import Boxes
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.plan.layout import Segment
 from anyzero.zero.transport import Transport
@@ -104,19 +105,29 @@ class ShardedParam(NamedTuple):
         move_partition(self.model, self.flat, device)
 
     @property
+    def boxes(self) -> Boxes | None:
+        """`None` unless a `ParamSpec` splits it."""
+        return self.model.boxes.get(self.name)
+
+    @property
     def unsplit_shape(self) -> tuple[int, ...]:
-        """Its shape in the unsplit model, which is its own unless a `ParamSpec` splits it."""
-        boxes = self.model.boxes.get(self.name)
-        return boxes.split.shape if boxes else tuple(self.shape)
+        """Its shape in the unsplit model."""
+        return self.boxes.split.shape if self.boxes else tuple(self.shape)
 
     def unsplit(self, own: torch.Tensor) -> torch.Tensor:
         """From this rank's weights, gradient or state, those of the unsplit model. Collective."""
-        boxes = self.model.boxes.get(self.name)
-        return boxes.join(own) if boxes else own
+        return self.boxes.join(own) if self.boxes else own
 
     def own_box(self, unsplit: torch.Tensor) -> torch.Tensor:
-        boxes = self.model.boxes.get(self.name)
-        return boxes.own(unsplit) if boxes else unsplit
+        return self.boxes.own(unsplit) if self.boxes else unsplit
+
+
+def boxes_by_tensor(model: ShardedModel) -> dict[torch.Tensor, Boxes]:
+    """For each parameter or buffer that is split. A script may have replaced a buffer."""
+    if not model.boxes:
+        return {}
+    named = (*model.module.named_parameters(), *model.module.named_buffers())
+    return {tensor: model.boxes[name] for name, tensor in named if name in model.boxes}
 
 
 def sharded_param_of(parameter: torch.Tensor) -> ShardedParam | None:

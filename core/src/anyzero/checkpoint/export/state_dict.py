@@ -76,7 +76,7 @@ def cast_of(saved: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
 def _quantised(reader: Reader) -> set[str]:
     """The names of 4-bit weights, whose codes may lie in a float's bytes, and of their scales."""
     names = {name for parameter in reader.manifest.parameters for name in parameter.names}
-    every_name = {*names, *Decoder(reader).entries(reader.manifest.ranks[0].module)}
+    every_name = {*names, *Decoder(reader).entries(reader.manifest.module)}
     scales = {name for name in every_name if name.endswith(("weight.absmax", ".SCB"))}
     return scales | {name.removesuffix(".absmax") for name in scales}
 
@@ -111,7 +111,7 @@ def _other_state(reader: Reader, extras: bool, decoder: Decoder | None = None) -
     """The buffers, and with `extras` the state that is not a tensor."""
     state: dict[str, Any] = {}
     decoder = decoder or Decoder(reader)
-    for name, encoded in decoder.entries(reader.manifest.ranks[0].module).items():
+    for name, encoded in decoder.entries(reader.manifest.module).items():
         kind = next(iter(encoded), None) if isinstance(encoded, dict) else None
         if kind == "tensor" and isinstance(encoded[kind], str):
             state[name] = LazyTensor.of(reader, encoded[kind])

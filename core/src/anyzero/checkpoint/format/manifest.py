@@ -4,6 +4,7 @@ import json
 import math
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
@@ -14,11 +15,11 @@ from typing import Annotated, Any, BinaryIO, Literal
 import xxhash
 from pydantic import AwareDatetime, BaseModel, Field
 
-from anyzero.checkpoint.format import bounded_json
+from anyzero.checkpoint.format import bounded_json, boxes
 from anyzero.errors import CheckpointError
 
 NAME = "anyzero-manifest.json"
-FORMAT, VERSION = "anyzero-checkpoint", 1
+FORMAT, VERSION = "anyzero-checkpoint", 2
 CHUNK_BYTES = 4 << 20
 MAX_BYTES = 1 << 30
 ITEM_SIZES = {
@@ -35,7 +36,8 @@ ITEM_SIZES = {
 
 _LONGEST_FIRST_LINE, _LONGEST_CAUSE = 1 << 16, 400
 _GENERATION_FIRST = re.compile(rb'"generation":"([0-9a-f]{16})"')
-_fields_of_piece = attrgetter("tensor", "start", "stop", "checksums")
+_fields_of_piece = attrgetter("start", "stop", "tensor", "box", "checksums")
+_NOT_IN_VERSION_1: Any = {"split": True, "files": {"__all__": {"pieces": {"__all__": {"box"}}}}}
 
 Size = Annotated[int, Field(ge=0, lt=1 << 56)]
 
@@ -69,9 +71,11 @@ class Tensor(BaseModel):
 
 
 class Piece(BaseModel):
-    """A range of a flattened tensor that lies in one file, with a checksum for each chunk."""
+    """A range of a flattened box that lies in one file, with a checksum for each chunk."""
 
     tensor: str
+    box: Size | None = None
+    """Its place in `SplitModel.boxes`. With none, the box is all of the tensor."""
     start: Size
     stop: Size
     checksums: list[str]
@@ -113,6 +117,19 @@ class Rank(BaseModel):
     optimizer: str | None = None
     scheduler: str | None = None
     random: dict[str, str] = {}
+    coordinates: dict[str, Size] = {}
+    """Its place along those of pp, dp, sp and tp that have several ranks, unless only dp has."""
+
+
+class SplitModel(BaseModel):
+    """What version 2 adds, for a model of which the ranks held different boxes."""
+
+    boxes: list[Annotated[list[list[tuple[Size, Size]]], Field(max_length=64)]]
+    """Each has the start and the stop of its runs, for each dimension."""
+    module: str
+    """The document of the unsplit model's buffers and extra state. A rank's own has its boxes."""
+    layout: str
+    """A digest of which rank held which box."""
 
 
 class Counters(BaseModel):
@@ -131,6 +148,7 @@ class Manifest(BaseModel):
     saved_at: AwareDatetime = Field(default_factory=lambda: datetime.now(timezone.utc))
     saved_by: str
     stage: int
+    mesh: str | None = None
     node_local: bool = False
     dropped_gradients: bool = False
     counters: Counters
@@ -142,8 +160,22 @@ class Manifest(BaseModel):
     """For each of the optimizer's groups, the first names of the parameters that it trains."""
     scheduler_class: str | None = None
     ranks: Annotated[list[Rank], Field(min_length=1)]
+    split: SplitModel | None = None
     tensors: dict[str, Tensor]
     files: dict[Annotated[str, Field(pattern=r"^[\w-]{1,200}\.safetensors$")], File] = {}
+
+    @property
+    def version(self) -> int:
+        """The lowest that can hold it, so that earlier releases read all that they can."""
+        return 2 if self.split else 1
+
+    @property
+    def module(self) -> str:
+        """The document of the buffers and the extra state that any other job takes."""
+        return (self.split or self.ranks[0]).module
+
+    def boxes(self) -> list[boxes.Runs]:
+        return list(map(boxes.from_pairs, self.split.boxes)) if self.split else []
 
     def bytes_of(self, piece: Piece) -> int:
         return (piece.stop - piece.start) * ITEM_SIZES[self.tensors[piece.tensor].dtype]
@@ -168,8 +200,9 @@ class _Envelope(BaseModel):
 def dump(manifest: Manifest) -> bytes:
     """It raises for a manifest that `read` would refuse."""
     _check_pieces(manifest)
-    body = manifest.model_dump_json().removeprefix("{").encode() + b"\n"
-    envelope = json.dumps({"format": FORMAT, "version": VERSION, "checksum": checksum(body)})
+    version, unused = manifest.version, None if manifest.split else _NOT_IN_VERSION_1
+    body = manifest.model_dump_json(exclude=unused).removeprefix("{").encode() + b"\n"
+    envelope = json.dumps({"format": FORMAT, "version": version, "checksum": checksum(body)})
     text = envelope.removesuffix("}").encode() + b",\n" + body
     if len(text) > MAX_BYTES:
         raise CheckpointError(
@@ -242,21 +275,40 @@ def _verified(folder: Path) -> Iterator[BinaryIO]:
 
 def _check_pieces(manifest: Manifest) -> None:
     """Every element lies in some file, so no tensor can be larger than the files are."""
-    sizes, covered = {}, dict.fromkeys(manifest.tensors, 0)
+    sizes, covered = {}, dict[tuple[str, int | None], int]()
     for name, tensor in manifest.tensors.items():
         dtype, shape = tensor.dtype, tensor.shape
         if dtype not in ITEM_SIZES or math.prod(filter(None, shape)) >> 56:
             raise ValueError(f"no checkpoint holds {dtype} of shape {shape}")
         sizes[name] = ITEM_SIZES[dtype]
     pieces = (piece for file in manifest.files.values() for piece in file.pieces)
-    for name, start, stop, checksums in sorted(map(_fields_of_piece, pieces), key=itemgetter(1)):
-        chunks = -((start - stop) * sizes[name] // CHUNK_BYTES)
-        if not start <= covered[name] or not 0 < chunks == len(checksums):
+    for start, stop, name, box, sums in sorted(map(_fields_of_piece, pieces), key=itemgetter(0)):
+        chunks, end = -((start - stop) * sizes[name] // CHUNK_BYTES), covered.get((name, box), 0)
+        if not start <= end or not 0 < chunks == len(sums):
             raise ValueError(f"the pieces of {name} do not fit together")
-        covered[name] = max(covered[name], stop)
+        covered[name, box] = max(end, stop)
+    in_boxes = _check_boxes(manifest, covered)
     for name, tensor in manifest.tensors.items():
-        if covered[name] != tensor.numel:
-            raise ValueError(f"{name} has {tensor.numel} elements, and its pieces {covered[name]}")
+        count = covered.get((name, None), 0) + in_boxes.get(name, 0)
+        if count != tensor.numel:
+            raise ValueError(f"{name} has {tensor.numel} elements, and its pieces {count}")
+
+
+def _check_boxes(manifest: Manifest, covered: dict[tuple[str, int | None], int]) -> dict[str, int]:
+    """For each tensor that is stored in boxes, how many elements they have."""
+    table, used = manifest.boxes(), defaultdict[str, list[int]](list)
+    numels = [math.prod(boxes.sizes_of(box)) for box in table]
+    for (name, box), count in covered.items():
+        if box is not None:
+            if box >= len(table) or count != numels[box]:
+                raise ValueError(f"the pieces of {name} do not fill its box {box}")
+            used[name].append(box)
+    # Layers repeat, so a large model has few different ways of being split.
+    ways = {(tuple(manifest.tensors[n].shape), frozenset(own)): n for n, own in used.items()}
+    for (shape, own), name in ways.items():
+        if not boxes.make_up((table[box] for box in own), shape):
+            raise ValueError(f"the boxes of {name} do not make it up")
+    return {name: sum(numels[box] for box in own) for name, own in used.items()}
 
 
 def _check_parameters(manifest: Manifest) -> None:

@@ -20,6 +20,10 @@ def weights_name(parameter: str) -> str:
     return f"weights/{parameter}"
 
 
+def buffer_name(buffer: str) -> str:
+    return f"buffers/{buffer}"
+
+
 def state_name(parameter: str, key: str) -> str:
     return f"optimizer/{parameter}/{key}"
 
@@ -39,6 +43,8 @@ class TensorRange(NamedTuple):
     """Takes positions in the flattened tensor."""
     memory: memoryview | None = None
     """All of its bytes, if they are less than a chunk and at hand."""
+    box: int | None = None
+    """If positions count in a box of the tensor, that box's number in the manifest."""
 
     @staticmethod
     def whole(name: str, tensor: torch.Tensor) -> "TensorRange":
@@ -115,8 +121,9 @@ def _write_file(path: Path, ranges: dict[str, TensorRange], progress: Progress) 
     with durable.new_file(path) as file:
         header, checksums = tensor_file.write(file, entries, progress)
     pieces = [
-        {"tensor": key, "start": ranges[key].start, "stop": ranges[key].stop, "checksums": sums}
+        {"tensor": key, "box": each.box, "start": each.start, "stop": each.stop, "checksums": sums}
         for key, sums in checksums.items()
+        for each in [ranges[key]]
     ]
     digest = manifest.checksum(header)
     return {"header_bytes": len(header), "header_checksum": digest, "pieces": pieces}

@@ -1,5 +1,6 @@
-"""Read any range of a checkpoint's tensors. No byte is handed out before it is verified."""
+"""Read any range of any box of a checkpoint's tensors, and verify each byte that is handed out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
@@ -8,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from anyzero.checkpoint.format import boxes
+from anyzero.checkpoint.format.boxes import Runs
 from anyzero.checkpoint.format.folder import latest_tag, newest_first, read_manifest, require_folder
 from anyzero.checkpoint.format.manifest import (
     CHUNK_BYTES,
@@ -34,10 +37,15 @@ class _Location(NamedTuple):
     file: str
     offset: int
     tensor: str
+    box: int | None
     start: int
     stop: int
     item_size: int
     checksums: list[str]
+
+
+_Chunk = tuple[str, int, int]
+"""A chunk of a piece, as the piece's file and offset, and the position of its first element."""
 
 
 class Reader:
@@ -52,7 +60,11 @@ class Reader:
         self._buffer = memory_of(torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu"))
         self._blocks: dict[str, tuple[int, memoryview]] = {}
         """For a few files, the bytes that were last read ahead, and their offset."""
-        self._locations = defaultdict[str, list[_Location]](list)
+        self._boxes = manifest.boxes()
+        self._locations = defaultdict[str, dict[int | None, list[_Location]]](dict)
+        """Each tensor's pieces, by their box."""
+        self._chunks: dict[_Chunk, torch.Tensor] = {}
+        """Those that the last read of a box ended in, and in which the next is likely to begin."""
         self.elsewhere = {
             name for name in manifest.files if manifest.node_local and not (folder / name).exists()
         }
@@ -61,7 +73,7 @@ class Reader:
         self._expected = here or list(manifest.files)  # with none here, all are missing
         locations = [location for name in manifest.files for location in self._locations_in(name)]
         for location in sorted(locations, key=attrgetter("start")):
-            self._locations[location.tensor].append(location)
+            self._locations[location.tensor].setdefault(location.box, []).append(location)
 
     @staticmethod
     def open(path: Path, tag: object = None) -> "Reader":
@@ -73,24 +85,32 @@ class Reader:
             raise damaged(self.folder / NAME, f"it lacks the tensor {tensor!r}")
         return self._dtypes[tensor]
 
-    def chunks(self, tensor: str, span: slice | None = None) -> Iterator[tuple[int, torch.Tensor]]:
-        """Positions and the flat values that begin there, each valid until the next read."""
+    def chunks(
+        self, tensor: str, span: slice | None = None, box: Runs | None = None
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Positions and the flat values that begin there, each valid until the next read.
+
+        With a `box`, positions count in that box of the tensor. It need not be one that was saved.
+        """
         dtype = self.dtype(tensor)
-        for location, start, stop in self._cover(tensor, span):
-            for position, memory in self._read(location, start, stop):
-                yield position, torch.frombuffer(memory, dtype=dtype)
+        for position, memory in self._memory(tensor, span, box):
+            yield position, torch.frombuffer(memory, dtype=dtype)
 
-    def verified(self, tensor: str, span: slice) -> Iterator[memoryview]:
+    def verified(self, tensor: str, span: slice, box: Runs | None = None) -> Iterator[memoryview]:
         """The span's bytes, in chunks that are each valid until the next read."""
-        for location, start, stop in self._cover(tensor, span):
-            for _, memory in self._read(location, start, stop):
-                yield memory
+        return (memory for _, memory in self._memory(tensor, span, box))
 
-    def whole(self, tensor: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def whole(
+        self, tensor: str, dtype: torch.dtype | None = None, box: Runs | None = None
+    ) -> torch.Tensor:
+        """All of a tensor, or all of one box of it."""
         dtype = dtype or self.dtype(tensor)
-        self._cover(tensor, None)  # so that a size that no file bears out is never allocated
-        values = torch.empty(self.manifest.tensors[tensor].shape, dtype=dtype, device="cpu")
-        for start, chunk in self.chunks(tensor):
+        if box is None:  # so that a size that no file bears out is never allocated
+            for pieces in self._locations[tensor].values():
+                self._cover(pieces, slice(0, max(piece.stop for piece in pieces)))
+        shape = self.manifest.tensors[tensor].shape if box is None else boxes.sizes_of(box)
+        values = torch.empty(shape, dtype=dtype, device="cpu")
+        for start, chunk in self.chunks(tensor, box=box):
             values.view(-1)[start : start + len(chunk)] = chunk
         return values
 
@@ -117,24 +137,91 @@ class Reader:
         for piece in self.manifest.files[name].pieces:
             tensor, start, stop = piece.tensor, piece.start, piece.stop
             size = self._dtypes[tensor].itemsize
-            yield _Location(name, offset, tensor, start, stop, size, piece.checksums)
+            yield _Location(name, offset, tensor, piece.box, start, stop, size, piece.checksums)
             offset += (stop - start) * size
 
-    def _cover(self, tensor: str, span: slice | None) -> list[tuple[_Location, int, int]]:
-        """The pieces to read for a span, each with the positions to take from it.
+    def _memory(
+        self, tensor: str, span: slice | None, box: Runs | None
+    ) -> Iterator[tuple[int, memoryview]]:
+        stored, shape = self._locations[tensor], self.manifest.tensors[tensor].shape
+        span = span or slice(0, math.prod(shape if box is None else boxes.sizes_of(box)))
+        if span.start >= span.stop:
+            return
+        if box is None and None in stored:
+            same: list[_Location] | None = stored[None]
+        else:
+            box = box or boxes.whole(shape)
+            same = next((pieces for pieces in stored.values() if self._box(pieces[0]) == box), None)
+        if same:
+            for location, start, stop in self._cover(same, span):
+                yield from self._read(location, start, stop)
+            return
+        assert box is not None
+        length = CHUNK_BYTES // self.dtype(tensor).itemsize
+        for start in range(span.start, span.stop, length):
+            window = slice(start, min(start + length, span.stop))
+            yield start, memory_of(self._put_together(tensor, box, window))
+
+    def _box(self, piece: _Location) -> Runs:
+        if piece.box is None:
+            return boxes.whole(self.manifest.tensors[piece.tensor].shape)
+        return self._boxes[piece.box]
+
+    def _put_together(self, tensor: str, box: Runs, span: slice) -> torch.Tensor:
+        """A span of a box, from the chunks of the stored boxes that have some of it."""
+        values = torch.empty(span.stop - span.start, dtype=self.dtype(tensor), device="cpu")
+        earlier, self._chunks = self._chunks, {}
+        for pieces in self._locations[tensor].values():
+            source, last = self._box(pieces[0]), {}
+            strides = boxes.strides_of(source), boxes.strides_of(box)
+            for piece, part in self._chunks_around(pieces, box, span):
+                if not (copies := list(boxes.copies(source, part, box, span))):
+                    continue
+                key = piece.file, piece.offset, part.start
+                chunk = earlier.pop(key) if key in earlier else self._chunk(piece, part)
+                for sizes, there, here in copies:
+                    block = chunk.as_strided(sizes, strides[0], there - part.start)
+                    values.as_strided(sizes, strides[1], here - span.start).copy_(block)
+                last = {key: chunk}
+            self._chunks |= last
+        return values
+
+    def _chunks_around(
+        self, pieces: list[_Location], box: Runs, span: slice
+    ) -> Iterator[tuple[_Location, slice]]:
+        """The chunks of one stored box, from the first to the last that the span has some of."""
+        source = self._box(pieces[0])
+        strides, everything = boxes.strides_of(source), slice(0, math.prod(boxes.sizes_of(source)))
+        if not (copies := list(boxes.copies(source, everything, box, span))):
+            return
+        lasts = (
+            there + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+            for sizes, there, _ in copies
+        )
+        needed = slice(min(copy.source for copy in copies), max(lasts) + 1)
+        for piece, start, stop in self._cover(pieces, needed):
+            length = CHUNK_BYTES // piece.item_size
+            for first in range(start - (start - piece.start) % length, stop, length):
+                yield piece, slice(first, min(first + length, piece.stop))
+
+    def _chunk(self, piece: _Location, part: slice) -> torch.Tensor:
+        ((_, memory),) = self._read(piece, part.start, part.stop)
+        return torch.frombuffer(memory, dtype=self.dtype(piece.tensor)).clone()
+
+    def _cover(self, pieces: list[_Location], span: slice) -> list[tuple[_Location, int, int]]:
+        """Those of a box's pieces to read for a span, each with the positions to take from it.
 
         Pieces overlap where several hosts have a copy. One in a file that is here is preferred.
         """
-        span = span or slice(0, self.manifest.tensors[tensor].numel)
         parts, start = [], span.start
-        for piece in self._locations[tensor]:
+        for piece in pieces:
             stop = min(piece.stop, span.stop)
             if piece.start <= start < stop and piece.file not in self.elsewhere:
                 self._check_file(piece.file)
                 parts.append((piece, start, stop))
                 start = stop
         if start < span.stop:
-            file = next(at.file for at in self._locations[tensor] if start < at.stop)
+            file = next(piece.file for piece in pieces if start < piece.stop)
             raise DamageError(f"{self.folder / file} is missing.{_NODE_LOCAL}")
         return parts
 

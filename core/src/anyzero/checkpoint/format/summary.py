@@ -10,7 +10,7 @@ from anyzero.checkpoint.format.description import description_in
 from anyzero.checkpoint.format.folder import read_manifest, require_folder
 from anyzero.checkpoint.format.trainer_output import locate, trainer_saves
 
-_ONLY_IF_ANY = ("architecture", "adapters", "trainer_saves")
+_ONLY_IF_ANY = ("architecture", "adapters", "trainer_saves", "mesh")
 
 
 def summarize(path: Path, tag: str | None) -> dict[str, Any]:
@@ -23,7 +23,9 @@ def summarize(path: Path, tag: str | None) -> dict[str, Any]:
         "architecture": description.architecture,
         "adapters": list(description.adapters),
         **manifest.model_dump(mode="json", include={"saved_at", "saved_by", "stage", "node_local"}),
+        "format_version": manifest.version,
         "ranks": len(manifest.ranks),
+        "mesh": manifest.mesh,
         **manifest.counters.model_dump(),
         "dropped_gradients": manifest.dropped_gradients,
         "optimizer_state": sorted(

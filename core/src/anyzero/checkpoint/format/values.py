@@ -48,11 +48,15 @@ class Encoder:
 
     def value(self, value: Any, path: str) -> str:
         """The name of a document that holds it."""
-        return self._document(self.encode(value, path))
+        return self.document(self.encode(value, path))
 
     def entries(self, values: Mapping[str, Any]) -> str:
         """The name of a document whose entries can be decoded one by one."""
-        return self._document({name: self.encode(value, name) for name, value in values.items()})
+        return self.document({name: self.encode(value, name) for name, value in values.items()})
+
+    def document(self, encoded: Any) -> str:
+        """The name of one that holds what has been encoded already."""
+        return self._store_bytes(json.dumps(encoded, separators=(",", ":")).encode())
 
     def encode(self, value: Any, path: str) -> Any:
         try:
@@ -110,9 +114,6 @@ class Encoder:
             raise CheckpointError(f"{description}, cannot be saved: {error}") from error
         self.pickled.append(description)
         return {"pickle": [description, self._store_bytes(stream.getvalue())]}
-
-    def _document(self, encoded: Any) -> str:
-        return self._store_bytes(json.dumps(encoded, separators=(",", ":")).encode())
 
     def _store_bytes(self, data: bytes) -> str:
         return self._store(torch.from_numpy(np.frombuffer(bytearray(data), dtype=np.uint8)))

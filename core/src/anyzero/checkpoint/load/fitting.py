@@ -1,6 +1,6 @@
 """Pair a model's tensors with a checkpoint's, by name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from anyzero.errors import CheckpointError
 from anyzero.zero.sharded_param import ShardedParam
 
 _SHOWN = 20
+_DOES_NOT_FIT = "The checkpoint does not fit this model."
 
 
 def match(model: ModelState, manifest: Manifest) -> dict[ShardedParam, Parameter]:
@@ -20,7 +21,7 @@ def match(model: ModelState, manifest: Manifest) -> dict[ShardedParam, Parameter
     shapes, pairs = manifest.shapes(), {}
     for param, names in model.parameters.items():
         for name in reversed(names):
-            if shapes.get(name) == list(param.segment.shape):
+            if shapes.get(name) == list(param.unsplit_shape):
                 pairs[param] = saved[name]
     return pairs
 
@@ -40,7 +41,7 @@ def require_fit(
         sources = {saved[name].weights for name in names if name in saved}
         was_excluded = sources == {None} and is_frozen(param)
         if not was_excluded:
-            ours |= {name: list(param.segment.shape) for name in names}
+            ours |= {name: list(param.unsplit_shape) for name in names}
         if len(sources) > 1:
             untied.append(" and ".join(names))
     for name in scales_left_out(model, manifest):
@@ -61,7 +62,15 @@ def require_fit(
     if lines := [f"  {kind}: {_listed(names)}." for kind, names in problems.items() if names]:
         if not problems["Of another shape"]:
             lines.append("To load the rest, pass load_module_strict=False.")
-        raise CheckpointError("\n".join(["The checkpoint does not fit this model.", *lines]))
+        raise CheckpointError("\n".join([_DOES_NOT_FIT, *lines]))
+
+
+def require_shape(name: str, theirs: Sequence[int] | None, ours: Sequence[int]) -> None:
+    """For a split buffer, which is checked before this rank's box of it is read."""
+    if theirs is None or list(theirs) != list(ours):
+        raise CheckpointError(
+            f"{_DOES_NOT_FIT}\n  Of another shape: {name} is {theirs} there and {list(ours)} here."
+        )
 
 
 def scales_left_out(model: ModelState, manifest: Manifest) -> set[str]:

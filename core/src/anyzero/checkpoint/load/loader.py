@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from anyzero.checkpoint.failures import on_rank_zero
 from anyzero.checkpoint.format import folder
+from anyzero.checkpoint.format.boxes import Runs
 from anyzero.checkpoint.format.manifest import parse, read_text
 from anyzero.checkpoint.format.reader import Reader
 from anyzero.checkpoint.format.values import Decoder
@@ -17,9 +18,10 @@ from anyzero.checkpoint.progress import Progress
 from anyzero.checkpoint.state.components import Components
 from anyzero.checkpoint.state.host_bytes import SMALL_BYTES, HostBytes
 from anyzero.checkpoint.state.model import ModelState
-from anyzero.checkpoint.state.randomness import Generator
+from anyzero.checkpoint.state.split import SplitLayout
 from anyzero.errors import warn
 from anyzero.mesh.coordinator import Coordinator
+from anyzero.mesh.generators import Generator
 from anyzero.optim.groups import Pairing
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.model import ShardedModel
@@ -43,6 +45,19 @@ class LoadOptions:
     """The caller's own way to load the model, in place of matching by name."""
 
 
+class _Need(NamedTuple):
+    """What this rank reads of one stored tensor: a span of its box, or of all of it."""
+
+    tensor: str
+    start: int
+    stop: int
+    box: Runs | None
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
+
+
 @dataclass
 class ValidatedState:
     """The small state that a rank will load, decoded and checked.
@@ -62,8 +77,8 @@ class ValidatedState:
     """Each parameter's optimizer state that is not shaped like it, such as its step count."""
     scheduler: Any = None
     random: list[tuple[Generator, Any]] = field(default_factory=list)
-    small: dict[tuple[str, int, int], bytes] = field(default_factory=dict)
-    """The bytes of small spans, by tensor, start and stop, so that those are read only once."""
+    small: dict[_Need, bytes] = field(default_factory=dict)
+    """The bytes of small spans, so that those are read only once."""
     byte_count: int = 0
     """How much this rank reads of the weights, and of the state of their shape."""
 
@@ -108,6 +123,7 @@ class Loader:
         self._decoder = Decoder(reader, options.allow_pickle)
         self._host_bytes = HostBytes()
         self._model = ModelState(components.module)
+        self._layout = SplitLayout(components.module, sharded)
         self._pairs = fitting.match(self._model, reader.manifest)
 
     def validate(
@@ -118,7 +134,7 @@ class Loader:
         optimizer, scheduler = self._components.optimizer, self._components.lr_scheduler
         documents = manifest.ranks[self._rank if len(manifest.ranks) == self._ranks else 0]
 
-        others = {n: decoder.decode(v) for n, v in decoder.entries(documents.module).items()}
+        others = self._read_others()
         if options.custom_load_fn is None:
             fitting.require_same_quantisation(self._model, self._reader, others)
             fitting.require_fit(self._model, manifest, others, options.strict)
@@ -143,7 +159,7 @@ class Loader:
                 if name in random_documents
             ]
 
-        self._verify(list(self._needed_spans(state)), state)
+        self._verify(list(self._needs(state)), state)
         return state
 
     def apply(self, state: ValidatedState) -> None:
@@ -154,17 +170,43 @@ class Loader:
         progress = self._progress("Loading", state)
         for param in self._model.parameters:
             for tensor, local in self._prepare_optimizer_state(param, state):
-                self._fill(local, tensor, state, progress)
+                need = _need(tensor, local.span, self._box_of_state(param))
+                self._fill(local, need, state, progress)
             self._apply_weights(param, state, progress)
         self._apply_train_state()
         for generator, saved in state.random:
             generator.set(saved)
 
+    def _read_others(self) -> dict[str, Any]:
+        """This rank's own if the saved ranks held what ours do, and else the unsplit model's."""
+        manifest, decoder = self._reader.manifest, self._decoder
+        layout = manifest.split.layout if manifest.split else None
+        if (len(manifest.ranks), layout) == (self._ranks, self._layout.digest):
+            own = decoder.entries(manifest.ranks[self._rank].module)
+            return {name: decoder.decode(value) for name, value in own.items()}
+        unsplit = decoder.entries(manifest.module)
+        return {name: self._own_part(name, value) for name, value in unsplit.items()}
+
+    def _own_part(self, name: str, encoded: Any) -> Any:
+        """An entry of the unsplit model. Of a split buffer, only this rank's box is read."""
+        if (boxes := self._layout.buffers.get(name)) is None:
+            return self._decoder.decode(encoded)
+        tensor = encoded.get("tensor") if isinstance(encoded, dict) else None
+        if isinstance(tensor, str) and (stored := self._reader.manifest.tensors.get(tensor)):
+            fitting.require_shape(name, stored.shape, boxes.split.shape)
+            return self._reader.whole(tensor, box=boxes.box.ranges)
+        value = self._decoder.decode(encoded)
+        shape = list(value.shape) if isinstance(value, torch.Tensor) else None
+        fitting.require_shape(name, shape, boxes.split.shape)
+        return boxes.own(value)
+
     def _as_the_model_has_them(self, others: dict[str, Any]) -> dict[str, Any]:
         """A saved parameter may be a buffer here, as a weight's scales are below stage 3."""
         reader, model = self._reader, self._model
         saved = ((n, p.weights) for p in reader.manifest.parameters for n in p.names if p.weights)
-        others = others | {n: reader.whole(tensor) for n, tensor in saved if n in model.others}
+        others = others | {
+            n: self._own_part(n, {"tensor": t}) for n, t in saved if n in model.others
+        }
         left_out = fitting.scales_left_out(model, reader.manifest)
         return {name: value for name, value in others.items() if name not in left_out}
 
@@ -199,34 +241,37 @@ class Loader:
             }
         return plain
 
-    def _needed_spans(self, state: ValidatedState) -> Iterator[tuple[str, slice]]:
-        """Each stored tensor that this rank reads, and the positions that it reads of it."""
+    def _box_of_state(self, param: ShardedParam) -> Runs | None:
+        optimizer = self._components.optimizer
+        return None if optimizer and optimizer.keeps_unsplit_state else _box_of(param)
+
+    def _needs(self, state: ValidatedState) -> Iterator[_Need]:
         for param, saved in self._pairs.items():
             span = param.flat.weights_of(param.position).span
             if saved.weights:
-                yield saved.weights, span
+                yield _need(saved.weights, span, _box_of(param))
             if param in state.plain and (optimizer := self._components.optimizer):
-                span = optimizer.span_of_state(param.parameter)
+                span, box = optimizer.span_of_state(param.parameter), self._box_of_state(param)
                 for tensor in saved.optimizer.shaped.values():
-                    yield tensor, span
+                    yield _need(tensor, span, box)
 
-    def _verify(self, spans: list[tuple[str, slice]], state: ValidatedState) -> None:
+    def _verify(self, needs: list[_Need], state: ValidatedState) -> None:
         reader, room = self._reader, _MOST_KEPT_BYTES
-        sizes = [(span.stop - span.start) * reader.dtype(name).itemsize for name, span in spans]
+        sizes = [(need.stop - need.start) * reader.dtype(need.tensor).itemsize for need in needs]
         state.byte_count = sum(sizes)
         progress = self._progress("Verifying", state)
-        for (tensor, span), size in zip(spans, sizes, strict=True):
-            for memory in reader.verified(tensor, span):
+        for need, size in zip(needs, sizes, strict=True):
+            for memory in reader.verified(need.tensor, need.span, need.box):
                 progress.advance(len(memory))
                 if len(memory) == size <= SMALL_BYTES and (room := room - size) >= 0:
-                    state.small[tensor, span.start, span.stop] = bytes(memory)
+                    state.small[need] = bytes(memory)
 
     def _fill(
-        self, local: LocalSlice, tensor: str, state: ValidatedState, progress: Progress
+        self, local: LocalSlice, need: _Need, state: ValidatedState, progress: Progress
     ) -> None:
-        span, dtype = local.span, self._reader.dtype(tensor)
-        if not (kept := state.small.get((tensor, span.start, span.stop))):
-            for start, chunk in self._reader.chunks(tensor, span):
+        dtype = self._reader.dtype(need.tensor)
+        if not (kept := state.small.get(need)):
+            for start, chunk in self._reader.chunks(need.tensor, need.span, need.box):
                 local.write(start, chunk)
                 progress.advance(chunk.nbytes)
             return
@@ -234,7 +279,7 @@ class Loader:
         if is_plain_copy and (memory := self._host_bytes.of(local)):
             memory[:] = kept
         else:
-            local.write(span.start, torch.frombuffer(bytearray(kept), dtype=dtype))
+            local.write(need.start, torch.frombuffer(bytearray(kept), dtype=dtype))
         progress.advance(len(kept))
 
     def _progress(self, activity: str, state: ValidatedState) -> Progress:
@@ -279,13 +324,14 @@ class Loader:
         if param not in self._pairs or not (tensor := self._pairs[param].weights):
             values = state.others.get(self._model.parameters[param][0])  # it was saved as a buffer
             if isinstance(values, torch.Tensor) and self._options.custom_load_fn is None:
-                param.flat.weights_of(param.position).write_share_of(values)
+                param.flat.weights_of(param.position).write_share_of(param.own_box(values))
             return
         local = param.flat.weights_of(param.position)
+        need = _need(tensor, local.span, _box_of(param))
         if self._options.custom_load_fn is None:
-            self._fill(local, tensor, state, progress)
+            self._fill(local, need, state, progress)
             return
-        for start, chunk in self._reader.chunks(tensor, local.span):
+        for start, chunk in self._reader.chunks(tensor, need.span, need.box):
             loaded = local.read(slice(start, start + len(chunk))).cpu()
             local.write(start, _with_saved_precision(loaded, chunk, param.flat.dtype))
             progress.advance(chunk.nbytes)
@@ -302,6 +348,14 @@ class Loader:
         else:
             train_state.restart_accumulation()
         self._sharded.reducer.clear()
+
+
+def _need(tensor: str, span: slice, box: Runs | None) -> _Need:
+    return _Need(tensor, span.start, span.stop, box)
+
+
+def _box_of(param: ShardedParam) -> Runs | None:
+    return boxes.box.ranges if (boxes := param.boxes) else None
 
 
 def _with_saved_precision(

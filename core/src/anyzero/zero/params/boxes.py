@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from anyzero.mesh.mesh import RankGroup
-from anyzero.mesh.param_spec import Split
+from anyzero.mesh.param_spec import Box, Split
 from anyzero.zero.transport import Transport
 
 
@@ -17,9 +17,14 @@ class Boxes:
     among: RankGroup
     transport: Transport
 
+    @property
+    def box(self) -> Box:
+        """This rank's."""
+        return self.split.boxes[self.transport.mesh.rank]
+
     def own(self, unsplit: torch.Tensor) -> torch.Tensor:
-        """This rank's box of it."""
-        return self.split.boxes[self.transport.mesh.rank].take(unsplit)
+        """A copy of this rank's box of it."""
+        return self.box.take(unsplit)
 
     @torch.no_grad()
     def join(self, own: torch.Tensor) -> torch.Tensor:
@@ -27,7 +32,8 @@ class Boxes:
         own = own.to(self.transport.device)
         unsplit = own.new_empty(self.split.shape)
         for source, member in enumerate(self.among.members):
-            box = self.split.boxes[member]
+            if (box := self.split.boxes[member]).is_empty:
+                continue
             values = own.contiguous() if source == self.among.rank else own.new_empty(box.sizes)
             self.transport.broadcast(values, self.among, source)
             box.put(unsplit, values)
