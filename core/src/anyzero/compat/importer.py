@@ -31,6 +31,7 @@ _ADAPTED = {
     "anyzero.engine.engine": ("Engine", "of_engine"),
     "anyzero.optim.optimizer": ("ShardedOptimizer", "of_optimizer"),
 }
+_STATE_VIEW = "anyzero.optim.state_view"
 
 
 def find_under_anyzero(name: str, search_path: Any) -> ModuleSpec | None:
@@ -39,7 +40,7 @@ def find_under_anyzero(name: str, search_path: Any) -> ModuleSpec | None:
         is_package = target.submodule_search_locations is not None
         loader: Any = _AliasLoader(target)
         return ModuleSpec(name, loader, origin=target.origin, is_package=is_package)
-    if name not in _ADAPTED and not _has_table_names(name):
+    if name not in (*_ADAPTED, _STATE_VIEW) and not _has_table_names(name):
         return None
     spec = PathFinder.find_spec(name, search_path)
     if spec is None or spec.origin is None:  # a folder with no __init__.py is only a leftover
@@ -125,6 +126,8 @@ class _ExtendingLoader:
         _add_table_names(module, module.__name__)
         if adapted := _ADAPTED.get(module.__name__):
             _add_members(getattr(module, adapted[0]), adapted[1])
+        if module.__name__ == _STATE_VIEW:
+            module.note_checks.append(_check_note)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file_loader, name)
@@ -169,6 +172,10 @@ def _add_members(kind: Any, adapter: str) -> None:
             return getattr(import_module("anyzero.compat.members"), adapter)(self, name)
 
     kind.__getattr__ = __getattr__
+
+
+def _check_note(key: object) -> None:
+    import_module("anyzero.compat.offloading").refuse_offload_buffer(key)
 
 
 def look_up_missing(module: str, name: str) -> Any:

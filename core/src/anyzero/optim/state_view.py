@@ -14,12 +14,17 @@ from anyzero.errors import AnyzeroError, warn
 from anyzero.optim._torch_private import tensors_in
 from anyzero.optim.rules.base import Rule
 from anyzero.optim.shards import ParamShard
+from anyzero.zero.params.boxes import Boxes
 from anyzero.zero.params.local_slice import LocalSlice
 from anyzero.zero.params.placeholder import name_of
+from anyzero.zero.sharded_param import sharded_param_of
 from anyzero.zero.transport import as_bytes
 
 Notes = dict[torch.Tensor, dict[str, Any]]
 """What a script keeps in each parameter's state, under keys that the optimizer does not use."""
+
+note_checks: list[Callable[[Any], None]] = []
+"""Each may refuse the key of a new note, by raising."""
 
 _ABOUT_THE_TENSOR = frozenset(
     "shape size ndim dim numel nelement __len__ dtype device layout element_size itemsize nbytes "
@@ -34,11 +39,6 @@ _PARTIAL = (
 _NOT_SAVED = (
     "This rank has only a part of the optimizer's state, so a pickle of the optimizer or of its "
     "state_dict leaves that state out. Use engine.save_checkpoint."
-)
-_NOT_MOVED = (
-    "optimizer.state gives copies, so moving them to host memory would free nothing. Call "
-    "engine.offload_states, or set zero_optimization.offload_optimizer in the config. In ms-swift, "
-    "use that setting in place of --offload_optimizer."
 )
 _NOT_LOADED = (
     "The optimizer's load_state_dict was given no state for some parameters, as when it was "
@@ -136,7 +136,14 @@ class _Entries:
         return [*self._rule.entries(param), *self._notes.get(param.parameter, ())]
 
     def is_whole(self, param: ParamShard) -> bool:
-        return self._rule.span_of(param) == slice(0, param.segment.shape.numel())
+        """Whether this rank has the state for all of its box, or for the unsplit parameter."""
+        return self._rule.span_of(param) == slice(0, self._rule.shape_of_state(param).numel())
+
+    def is_unsplit(self, param: ParamShard) -> bool:
+        """Whether this rank has all of the state that the unsplit model would have."""
+        boxes = _boxes_of(param)
+        is_a_box = boxes is not None and not self._rule.keeps_unsplit_state
+        return self.is_whole(param) and not is_a_box
 
     @torch.inference_mode(False)
     def get(self, param: ParamShard, key: str) -> Any:
@@ -152,7 +159,7 @@ class _Entries:
             self._take_back(place)
         if (param.index, key) not in self._copies:
             own, filler = value.read(), torch.nan if value.dtype.is_floating_point else 0
-            whole = own.new_full(param.segment.shape, filler)
+            whole = own.new_full(self._rule.shape_of_state(param), filler)
             whole.view(-1)[value.span].copy_(own)
             self._copies[param.index, key] = _Copy(whole, own.clone())
             self._params[param.index] = param
@@ -165,13 +172,16 @@ class _Entries:
     def set(self, param: ParamShard, key: str, value: Any) -> None:
         present = self._rule.entries(param)
         if key not in present and key not in self._rule.keys_of(param):
-            if str(key).endswith("_offload_buffer"):  # DeepSpeed's name, which ms-swift uses
-                raise AnyzeroError(_NOT_MOVED)
+            for check in note_checks:
+                check(key)
             self._notes.setdefault(param.parameter, {})[key] = value
             return
         is_shaped = isinstance(present.get(key), LocalSlice) or self._rule.keys_of(param).get(key)
-        if is_shaped and isinstance(value, torch.Tensor) and value.shape != param.segment.shape:
-            raise _wrong_shape(param, key, value.shape)
+        shape = self._rule.shape_of_state(param)
+        if is_shaped and isinstance(value, torch.Tensor) and value.shape != shape:
+            if not ((boxes := _boxes_of(param)) and value.shape == boxes.split.shape):
+                raise self._wrong_shape(param, key, value.shape)
+            value = boxes.own(value.detach())
         if isinstance(value, PartialTensor) and is_shaped:
             own = _plain(value).reshape(-1)[self._rule.span_of(param)]
             if own.isnan().any():
@@ -206,9 +216,16 @@ class _Entries:
         misfit = held.take_assignment()
         _reconcile(held, local)
         if misfit is not None:
-            raise _wrong_shape(self._params[index], key, misfit)
+            raise self._wrong_shape(self._params[index], key, misfit)
         if held.is_in_use():
             self._copies[place] = held
+
+    def _wrong_shape(self, param: ParamShard, key: str, shape: torch.Size) -> AnyzeroError:
+        return AnyzeroError(
+            f"{param.segment.name} has the shape {tuple(self._rule.shape_of_state(param))}, so its "
+            f"{key} cannot be of shape {tuple(shape)}. At stage 3, take the shape from ds_shape, "
+            "or from the state that it replaces."
+        )
 
 
 _dict: Any = dict  # mypy takes a dict for a MutableMapping, and so could not order the two
@@ -244,7 +261,7 @@ class ParamState(_DictInName):
 
     def for_saving(self) -> OrderedDict[str, Any]:
         """What a file is to hold: a kind of dict that `torch.load` takes with `weights_only`."""
-        if self._entries.is_whole(self._param):
+        if self._entries.is_unsplit(self._param):
             return OrderedDict(self.items())
         warn(_NOT_SAVED)
         return OrderedDict()
@@ -382,12 +399,9 @@ def _place_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _wrong_shape(param: ParamShard, key: str, shape: torch.Size) -> AnyzeroError:
-    return AnyzeroError(
-        f"{param.segment.name} has the shape {tuple(param.segment.shape)}, so its {key} cannot be "
-        f"of shape {tuple(shape)}. At stage 3, take the shape from ds_shape, or from the state "
-        "that it replaces."
-    )
+def _boxes_of(param: ParamShard) -> Boxes | None:
+    owner = sharded_param_of(param.parameter)
+    return owner.boxes if owner else None
 
 
 def _plain(value: Any) -> Any:
