@@ -104,9 +104,9 @@ def full_values_are_the_unsplit_models():
     assert torch.equal(utils.safe_get_full_optimizer_state(ours, "exp_avg"), values)
     utils.safe_set_full_fp32_param(ours, values)
     with GatheredParameters(ours, modifier_rank=2):
-        assert torch.equal(ours, values.tensor_split([30], dim=1)[dist.get_rank() % 2])
+        assert torch.equal(ours, values)
         ours.data += dist.get_rank()
-    values += torch.tensor([2] * 30 + [3] * 7)
+    values += 2
     assert torch.equal(utils.safe_get_full_fp32_param(ours), values)
     box = values.tensor_split([30], dim=1)[dist.get_rank() % 2]
     part = utils.safe_get_local_fp32_param(ours)

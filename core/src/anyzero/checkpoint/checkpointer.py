@@ -12,6 +12,7 @@ from torch import nn
 
 from anyzero.checkpoint.export import files, whole_weights
 from anyzero.checkpoint.export.state_dict import lazy_state_dict, materialize
+from anyzero.checkpoint.export.unsplit_entries import UnsplitStateDicts
 from anyzero.checkpoint.failures import failing_together, on_rank_zero
 from anyzero.checkpoint.format.folder import checked_path, tag_to_save
 from anyzero.checkpoint.format.manifest import DamageError
@@ -54,6 +55,7 @@ class Checkpointer:
         self._sharded, self._coordinator = sharded, sharded.transport.coordinator
         self._config = sharded.policy.config
         self._background = BackgroundSaver()
+        self._state_dicts = UnsplitStateDicts(sharded)
 
     @_collector_paused()
     def save(
@@ -107,7 +109,8 @@ class Checkpointer:
         self._refuse_nested("A gather of the whole state dict", only_reads=True)
         with self._call("a call that gathers the whole state dict"):
             self._refuse_damage_on_any_rank()
-            keep = self._coordinator.rank == 0
+            if not (keep := self._coordinator.rank == 0):
+                self._state_dicts.note_left_out()
             return whole_weights.consolidate(module, self._sharded, exclude_frozen, keep)
 
     def save_whole_state_dict(self, path: Path, state: dict[str, Any] | None) -> None:

@@ -18,6 +18,7 @@ from anyzero._torch_private import calling_frame, clipping_call, never_compiled
 from anyzero.errors import AnyzeroError
 from anyzero.zero.moving import follow_parameter
 from anyzero.zero.owners import owner_of
+from anyzero.zero.params.joined import joined_of
 from anyzero.zero.params.placeholder import DATA, GRAD, is_placeholder
 from anyzero.zero.sharded_param import ShardedParam, sharded_param_of
 
@@ -40,7 +41,7 @@ def _get_data(parameter: nn.Parameter) -> torch.Tensor:
 
 
 def _set_data(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    if not ((param := sharded_param_of(parameter)) and param.flat.resident):
+    if not ((param := sharded_param_of(parameter)) and param.flat.resident) or joined_of(parameter):
         DATA.__set__(parameter, values)
         return
     was_on_host = parameter.is_cpu

@@ -9,8 +9,10 @@ from torch import nn
 
 from anyzero.errors import warn
 from anyzero.mesh.coordinator import Coordinator
+from anyzero.zero.joining import join, spread, to_be_joined
 from anyzero.zero.owners import ParamOwner, owner_of
 from anyzero.zero.params.flat import have_same_bytes
+from anyzero.zero.params.joined import Joined
 from anyzero.zero.params.packed import Packed, with_scales
 from anyzero.zero.sharded_param import ShardedParam
 from anyzero.zero.transport import summary
@@ -29,8 +31,8 @@ class GatheredParameters:
     such as a moving average's, keeps those that every rank has made alike. Tensors taken from the
     parameters stay valid after the block. Ordinary parameters are left alone.
 
-    A parameter that a `ParamSpec` splits is this rank's box. The ranks that have the other boxes
-    of `modifier_rank`'s copy then count as modifiers too.
+    A parameter that is split between ranks is the unsplit model's, at every stage. While the model
+    runs, it is this rank's box again.
     """
 
     def __init__(
@@ -60,12 +62,20 @@ class GatheredParameters:
             if not owner_of(scales)
         ]
         """Those that are whole on every rank. Now, since peft may take them from their weight."""
-        sharded = [o for o in self._parameters if o.is_sharded and not o.unshard_if_running()]
+        self._joined: list[Joined] = []
+        self._splitting = ExitStack()
+        split = dict.fromkeys(to_be_joined(self._parameters))
+        wanted = [
+            owner
+            for owner in self._parameters
+            if owner in split or (owner.is_sharded and not owner.unshard_if_running())
+        ]
         try:
-            with self._together(sharded, "GatheredParameters"):
-                for owner in sharded:
+            with self._together(wanted, "GatheredParameters"):
+                for owner in wanted:
                     owner.summon()
                     self._summoned.append(owner)
+                self._joined = join(split, self._splitting)
         except BaseException:
             self._dismiss()
             raise
@@ -89,19 +99,36 @@ class GatheredParameters:
     def _dismiss(self) -> _Changes:
         """End the summons, and return the values that it dropped although they had been changed."""
         summoned, self._summoned = self._summoned, []
-        values = {owner: self._parameters[owner].detach() for owner in summoned}
-        return {owner: values[owner] for owner in summoned if owner.dismiss()}
+        try:
+            self._splitting.close()
+        finally:
+            values = {owner: self._parameters[owner].detach() for owner in summoned}
+            changes = {owner: values[owner] for owner in summoned if owner.dismiss()}
+        edited = {j.tensor for j in self._joined if j.was_written and j.is_showing_box}
+        self._joined = []
+        for owner in summoned:
+            if (parameter := self._parameters[owner]) in edited and owner.is_sharded:
+                changes[owner] = values[owner]
+            elif parameter in edited:  # it keeps any edit, as one that is not split does
+                changes.pop(owner, None)
+                with torch.no_grad():
+                    parameter.copy_(values[owner])
+        return changes
 
     @torch.no_grad()
     def _spread_changes(self, modifier_rank: int) -> None:
-        call = "the end of GatheredParameters"
-        members = self._parameters.items()
+        call, joined = "the end of GatheredParameters", {j.tensor: j for j in self._joined}
+        members = [(o, p) for o, p in self._parameters.items() if p not in joined]
         shapes = [f"{o.name} to {tuple(p.shape)}" for o, p in members if _is_resized(o, p)]
         if shapes:  # so that ranks that have resized differently all raise
             call = f"a resizing of {summary(shapes)} at {call}"
         with self._together(list(self._parameters), call):
+            spread(self._joined, modifier_rank)
             for owner, parameter in self._parameters.items():
-                owner.overwrite(_as_on(modifier_rank, owner, parameter))
+                is_joined = parameter in joined
+                owner.overwrite(
+                    joined[parameter].own if is_joined else _as_on(modifier_rank, owner, parameter)
+                )
             for owner, scales in self._scales:
                 scales.copy_(_as_on(modifier_rank, owner, scales))
 

@@ -11,6 +11,7 @@ from anyzero.zero.model import ShardedModel
 from anyzero.zero.moving import move_partition
 from anyzero.zero.params.boxes import Boxes
 from anyzero.zero.params.flat import Flat
+from anyzero.zero.params.joined import joined_of
 from anyzero.zero.plan.layout import Segment
 from anyzero.zero.transport import Transport
 
@@ -70,12 +71,17 @@ class ShardedParam(NamedTuple):
         self.flat.summon(self.position)
 
     def dismiss(self) -> bool:
+        if self.flat.resident:  # or its neighbours would lose what was assigned to their `.data`
+            self.flat.adopt_edits()
         was_written = self.flat.dismiss(self.position)
         self.model.gatherer.note_dismissal()
         return was_written
 
     def note_alias(self, alias: torch.Tensor) -> None:
-        self.flat.note_alias(self.position, alias)
+        if (joined := joined_of(self.parameter)) and joined.writes:
+            joined.writes.add(alias)
+        if not (joined and self.flat.resident):
+            self.flat.note_alias(self.position, alias)
 
     def overwrite(self, values: torch.Tensor) -> None:
         self.flat.overwrite(self.position, values)
@@ -83,6 +89,9 @@ class ShardedParam(NamedTuple):
     def exact_values(self) -> torch.Tensor:
         self.flat.commit_edits()
         return self.flat.exact_values(self.position)
+
+    def move_into(self, whole: torch.Tensor) -> None:
+        whole.copy_(self.exact_values())
 
     def values_alone(self) -> torch.Tensor | None:
         if not self.transport.agreement.waits_for_ranks and self.transport.mesh.size > 1:

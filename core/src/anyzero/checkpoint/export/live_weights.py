@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from anyzero.checkpoint.export.unsplit_entries import alias_of, unsplit_copy
 from anyzero.checkpoint.state.model import ModelState
 from anyzero.errors import DamagedStateError
 from anyzero.zero.gathered_parameters import GatheredParameters
 from anyzero.zero.owners import owner_of, shape_of
+from anyzero.zero.params.joined import is_unsplit
+from anyzero.zero.sharded_param import boxes_by_tensor
 
 _CALL = "named_weights()"
 
@@ -29,15 +32,10 @@ class LiveWeights:
         """For every name, the first name of the same tensor."""
 
         self._models = list(dict.fromkeys(param.model for param in state.parameters))
-        self._boxes = {
-            id(tensor): model.boxes[name]
-            for model in self._models
-            for name, tensor in (*model.module.named_parameters(), *model.module.named_buffers())
-            if name in model.boxes
-        }
+        self._boxes = {t: b for model in self._models for t, b in boxes_by_tensor(model).items()}
         self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
         self.shapes: dict[str, Sequence[int]] = {
-            name: boxes.split.shape if (boxes := self._boxes.get(id(tensor))) else shape_of(tensor)
+            name: boxes.split.shape if (boxes := self._boxes.get(tensor)) else shape_of(tensor)
             for name, tensor in tensors.items()
         }
         owners = filter(None, map(owner_of, tensors.values()))
@@ -63,20 +61,12 @@ class LiveWeights:
         """Copies that the caller may keep and change. Collective."""
         tensors = {name: self._tensors[name] for name in names}
         with GatheredParameters(tensors.values()):
-            values = {name: _alias(tensor) for name, tensor in tensors.items()}
+            values = {name: alias_of(tensor) for name, tensor in tensors.items()}
+            still_split = {t for t in tensors.values() if t in self._boxes and not is_unsplit(t)}
         device = self._transport.device if self._transport else None
         for name, tensor in tensors.items():
-            if boxes := self._boxes.get(id(tensor)):
-                with boxes.transport.together(f"{_CALL}, at {name}"):
-                    values[name] = boxes.join(values[name])
+            if tensor in still_split:
+                values[name] = unsplit_copy(tensor, self._boxes[tensor], f"{_CALL}, at {name}")
             elif values[name].data_ptr() == tensor.data_ptr():  # the model still uses this memory
                 values[name] = values[name].to(device or tensor.device, copy=True)
         return values
-
-
-def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    """A write through `detach()` would count as an edit of the parameter, ever after."""
-    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return alias.set_(
-        tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
