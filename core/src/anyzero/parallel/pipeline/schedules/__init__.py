@@ -1,0 +1,1 @@
+"""Schedules as data: the order of each rank's work, and what that order costs."""
