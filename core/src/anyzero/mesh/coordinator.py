@@ -147,6 +147,14 @@ class Coordinator:
         """Make the next ballot fail at once. It waits for no other rank."""
         self._channel.abstain()
 
+    def give_up(self, cause: str) -> None:
+        """Have every rank's waits, and all later calls, raise with that cause. Any thread may."""
+        self._channel.give_up(cause)
+
+    def raise_if_broken(self) -> None:
+        """Raise if a rank has given up, or is known to be dead. Any thread may, alone."""
+        self._channel.raise_if_broken()
+
     def for_thread(self) -> "Coordinator":
         """One between the same ranks that another thread may use, beside this one."""
         return Coordinator(self._channel.branch())

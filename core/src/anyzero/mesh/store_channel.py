@@ -164,6 +164,19 @@ class StoreChannel:
                 key = self._key_of_abstention()
                 self._call("set", key, str(self._ballots), seconds=_ANSWER_SECONDS)
 
+    def give_up(self, cause: str) -> None:
+        """Break the channel, unless it is broken. Any thread may."""
+        if self.size > 1 and not self._broken_by:
+            self._break(cause)
+
+    def raise_if_broken(self) -> None:
+        """Raise if a rank has broken the channel, or is known to be dead. Any thread may."""
+        if self.size > 1:
+            with self._breaking_on_error():
+                self._require_unbroken()
+                self.alarm()
+                self._require_local_ranks_alive()
+
     def _muster(self, prefix: str, seconds: float, is_in_vain: Callable[[], bool]) -> bool:
         if self.size == 1:
             return seconds > 0

@@ -376,7 +376,11 @@ class ShardedOptimizer(Optimizer):
     def _layout(self) -> dict[str, str]:
         rule = self._rule
         spans = ((p.segment, rule.span_of(p)) for p in self._params.values() if rule)
-        return {s.name: f"{span.start}:{span.stop} of {[*s.shape]}" for s, span in spans}
+        rank = self._model.transport.mesh.rank
+        where = {name: f" in {b.split.boxes[rank]}" for name, b in self._model.boxes.items()}
+        return {
+            s.name: f"{x.start}:{x.stop} of {[*s.shape]}{where.get(s.name, '')}" for s, x in spans
+        }
 
     def _take_rank_zeros_state(self) -> None:
         """Give every rank the same state. Its own may come from weights that have been replaced."""

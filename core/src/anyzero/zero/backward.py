@@ -1,6 +1,8 @@
 """One pass of autograd, through the models of any number of engines, whoever started it."""
 
 import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
@@ -46,16 +48,28 @@ class Scaling(NamedTuple):
     averages: bool = True
     """Whether gradients are to be the average over an accumulation's micro-batches."""
 
+    @property
+    def factor(self) -> float:
+        return (self.loss_scale or 1) / self.divisor
+
 
 def run_backward(
     reducer: BackwardReducer, loss: torch.Tensor, scaling: Scaling, retain_graph: bool
 ) -> None:
-    backward, factor = Backward(scaling, reducer), (scaling.loss_scale or 1) / scaling.divisor
+    with backward_pass(reducer, scaling) as backward:
+        if loss.requires_grad:  # if not, other ranks may still have gradients
+            backward.survey([loss.grad_fn] if loss.grad_fn else [])
+            scaled = loss if scaling.factor == 1 else widened(loss) * scaling.factor
+            scaled.backward(retain_graph=retain_graph)
+
+
+@contextmanager
+def backward_pass(reducer: BackwardReducer, scaling: Scaling) -> Iterator["Backward"]:
+    """The body runs autograd for that reducer's engine, from gradients that were scaled so."""
+    backward = Backward(scaling, reducer)
     try:
         backward.factor_for(reducer)
-        if loss.requires_grad:  # if not, other ranks may still have gradients
-            backward.survey(loss)
-            (loss if factor == 1 else _widened(loss) * factor).backward(retain_graph=retain_graph)
+        yield backward
     except BaseException:
         backward.release()
         raise
@@ -68,7 +82,7 @@ def scaled_for_plain_backward(loss: torch.Tensor, loss_scale: float) -> torch.Te
     def begin(gradient: torch.Tensor) -> None:
         Backward.current(Scaling(loss_scale))
 
-    scaled = _widened(loss) * loss_scale
+    scaled = widened(loss) * loss_scale
     scaled.register_hook(begin)
     return scaled
 
@@ -78,7 +92,7 @@ def meet_after_backward(transport: Transport) -> None:
     transport.agree(RequestKind.END_OF_BACKWARD, "the end of backward")
 
 
-def _widened(loss: torch.Tensor) -> torch.Tensor:
+def widened(loss: torch.Tensor) -> torch.Tensor:
     return loss.to(torch.promote_types(loss.dtype, torch.float32))
 
 
@@ -104,10 +118,10 @@ class Backward:
             after_backward(backward._finish_if_outermost)
         return backward
 
-    def survey(self, loss: torch.Tensor) -> None:
-        """Given the loss, every way by which the pass enters a module can be found in advance."""
+    def survey(self, roots: Iterable[Node]) -> None:
+        """Given its first nodes, every way by which the pass enters a module can be found."""
         self.is_surveyed = True
-        if root := loss.grad_fn:
+        for root in roots:
             for gatherer in list(gatherers):
                 gatherer.expect_backward_from(root)
 

@@ -32,6 +32,7 @@ from anyzero.zero.params.flat_kinds import make_flat
 from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.params.unit import Unit
 from anyzero.zero.plan.blueprint import Blueprint
+from anyzero.zero.plan.residency import units_kept
 from anyzero.zero.plan.units import Parameters
 from anyzero.zero.reduce.accumulation import AccumulationState
 from anyzero.zero.reduce.offloaded import make_gradient
@@ -127,6 +128,27 @@ class ShardedModel:
         with self._changing_partitions():
             self.updates.gather(views_of_master)
         self.damage = None
+
+    @contextmanager
+    def pipelining(self, needed_now: Collection[torch.Tensor]) -> Iterator[set[torch.Tensor]]:
+        """The body runs a pipeline's micro-batches. It is given the parameters that stay whole.
+
+        As far as the budget allows, weights are gathered once, and gradients wait for the step.
+        """
+        needed = [flat for flat in self.flats if any(p in needed_now for p in flat.parameters)]
+        for flat in needed:
+            flat.wait_for_update()
+        kept = self._flats_within_budget()
+        local = {g for g in self.reducer.gradients if g.flat in kept and g.gains_by_waiting}
+        units = (self._units[flat] for flat in needed if not flat.resident)
+        with self.reducer.keeping_local(local), self.gatherer.pipelining(units) as whole:
+            flats = (flat for flat in self.flats if flat.resident or self._units[flat] in whole)
+            yield {parameter for flat in flats for parameter in flat.parameters}
+
+    @property
+    def exceeds_budget(self) -> bool:
+        """Whether any stage gathers or reduces for each micro-batch, while `pipelining`."""
+        return len(self._flats_within_budget()) < len(self.flats)
 
     def commit_edits(self) -> None:
         """Make the shards fit to be read, by taking in the user's own edits. Use it `together`."""
@@ -279,6 +301,17 @@ class ShardedModel:
             self._replan(self)
 
     # ---- Internals -------------------------------------------------------------------------------
+
+    def _flats_within_budget(self) -> set[Flat]:
+        """Those that may stay whole, with their gradients, from one micro-batch to the next."""
+        if self.policy.shards_weights:
+            kept = self.gatherer.kept
+            return {flat for flat in self.flats if flat.resident or self._units[flat] in kept}
+        if not self.policy.shards_gradients:
+            return set(self.flats)
+        trained = [flat for flat in self.flats if flat.trainable]
+        fitting = units_kept(self.policy.config.zero_optimization, [[f.plan] for f in trained])
+        return set(self.flats).difference(trained).union(trained[index] for index in fitting)
 
     def _new_context(self) -> FlatContext:
         return FlatContext(self.policy, self.transport, self.pool, self.tiers, self.offloader)

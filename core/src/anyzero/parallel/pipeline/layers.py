@@ -54,6 +54,11 @@ class StagedLayers:
         """The last batch's mean of each."""
         self._reported: dict[str, list[torch.Tensor]] = {}
 
+    @property
+    def layers(self) -> list[nn.Module]:
+        """Other ranks' layers are among them, but are never called."""
+        return [layer for layer in self._model.children() if not isinstance(layer, nn.ModuleDict)]
+
     def apply(self, mesh: Mesh) -> None:
         self._coordinator = mesh.coordinator
         self._model.has_cut_values = self.placement.ranks > 1

@@ -8,7 +8,10 @@ import torch
 from torch import nn
 
 Tensors = Sequence[torch.Tensor | None]
-"""What passes between two stages. Count, shapes and dtypes may differ between micro-batches."""
+"""What passes between two stages. Count, shapes and dtypes may differ between micro-batches.
+
+One that is in host memory arrives there, without any wait for the device.
+"""
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,15 @@ class StagedModel(Protocol):
         """This rank's own, by their numbers."""
 
     @property
+    def layers(self) -> Sequence[nn.Module]:
+        """The modules that this rank's stages call, each of which may be compiled by itself."""
+
+    @property
     def tied_weights(self) -> Sequence[TiedWeight]:
         """The same list on every rank, in the same order."""
 
     def loss(self, output: Any, batch: Any) -> torch.Tensor:
         """The micro-batch's mean loss, from what the last stage returned."""
+
+    def finish_batch(self) -> None:
+        """Every rank calls it after each batch that succeeded, in training or in evaluation."""

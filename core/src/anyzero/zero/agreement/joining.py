@@ -62,14 +62,14 @@ def _watch_other_hosts(coordinator: Coordinator) -> None:
     if len(set(processes)) > 1:
         address = None
         with suppress(ConfigError, OSError):
-            address = _own_address(networks)
+            address = own_address(networks)
         watch_next_rank(coordinator, address)
 
 
 def _connect(coordinator: Coordinator, group: Any, private_group: Group) -> BoardClient:
     networks = coordinator.exchange(this_host().network)
     with coordinator.failing_together():
-        host = _own_address(networks)
+        host = own_address(networks)
         client = BoardClient(coordinator.rank, coordinator.size, host, group, private_group)
     everyone = [Introduction(*fields) for fields in coordinator.exchange(client.introduction)]
     with coordinator.failing_together():
@@ -85,7 +85,7 @@ def _connect(coordinator: Coordinator, group: Any, private_group: Group) -> Boar
     return client
 
 
-def _own_address(networks: Sequence[str]) -> str:
+def own_address(networks: Sequence[str]) -> str:
     """The address at which the other ranks can reach this one."""
     if len(set(networks)) == 1:
         return "127.0.0.1"

@@ -14,9 +14,13 @@ from anyzero.zero.plan.units import blocks_of
 def compile_blocks(module: nn.Module, policy: Policy, **options: Any) -> None:
     """Compile in place, with `torch.compile`'s options. Blocks of one kind share one graph."""
     for block in blocks_of(module, policy):
-        is_one_operator = type(block).__module__.startswith("torch.") and not [*block.children()]
-        if not (is_one_operator or isinstance(block, torch.jit.ScriptModule)):
-            vars(block)["forward"] = _CompiledForward(block, options)
+        compile_block(block, options)
+
+
+def compile_block(block: nn.Module, options: dict[str, Any]) -> None:
+    is_one_operator = type(block).__module__.startswith("torch.") and not [*block.children()]
+    if not (is_one_operator or isinstance(block, torch.jit.ScriptModule)):
+        vars(block)["forward"] = _CompiledForward(block, options)
 
 
 class _CompiledForward:

@@ -1,6 +1,6 @@
 """Follow forward and backward through the model, and work out which units are in use."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -70,6 +70,11 @@ class Gatherer:
     @property
     def awaits_backward(self) -> bool:
         return bool(self._pending or self._until_step)
+
+    @property
+    def kept(self) -> Collection[Unit]:
+        """The units that the budget keeps gathered until the step."""
+        return self._prefetcher.kept
 
     @property
     def is_generating(self) -> bool:

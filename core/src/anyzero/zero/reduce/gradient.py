@@ -10,6 +10,7 @@ from anyzero.hal.collectives import DONE, Handle
 from anyzero.hal.ops.checks import FLOATS
 from anyzero.zero.agreement.interface import Request, RequestKind
 from anyzero.zero.offload.arrays import Array, fill, write
+from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.params.buffer import WholeBuffer
 from anyzero.zero.params.flat import Flat
@@ -76,6 +77,12 @@ class FlatGradient:
         return bool(self._local or self.coalesced)
 
     @property
+    def gains_by_waiting(self) -> bool:
+        """Whether to add up before reducing saves any transfer. If not, it only takes memory."""
+        group, is_offloaded = self.flat.group, self.flat.places.optimizer is not Place.DEVICE
+        return self.keeps_whole or is_offloaded or group.ranks.size > 1 or bool(group.summed)
+
+    @property
     def needs_buffer(self) -> bool:
         """Whether a reduction would allocate the whole buffer, beside the tensors that are held."""
         return (self._copies_together or bool(self.coalesced)) and not self.whole.is_allocated
@@ -104,6 +111,22 @@ class FlatGradient:
             dtype = torch.promote_types(self._accumulation_dtype, gradient.dtype)
             self.coalesced[position] = gradient.to(dtype, copy=True).mul_(factor)
         self.used.add(position)
+
+    def add_product(
+        self, position: int, left: torch.Tensor, right: torch.Tensor, factor: float
+    ) -> bool:
+        """Add `left @ right` to this rank's sum with no tensor in between, or return False."""
+        factor /= self.flat.group.divisor
+        total = self.whole.views[position] if self.keeps_whole else self.coalesced.get(position)
+        if total is None or not total.dtype == left.dtype == right.dtype:
+            return False
+        if self.keeps_whole:
+            self._open()
+            self._local.add_product(position, left, right, factor)
+        else:
+            total.addmm_(left, right, alpha=factor)
+        self.used.add(position)
+        return True
 
     def copy_held(self) -> None:
         """Let go of the tensors that were added, since no reduction is about to take them."""

@@ -60,6 +60,16 @@ class LocalGradient:
             view.copy_(gradient).mul_(factor)
         self.copied.add(position)
 
+    def add_product(
+        self, position: int, left: torch.Tensor, right: torch.Tensor, factor: float
+    ) -> None:
+        """Add `left @ right` to the whole buffer, which has its memory already."""
+        if position in self.held:
+            self.copy_held()
+        kept = int(position in self.copied)
+        self._whole.views[position].addmm_(left, right, beta=kept, alpha=factor)
+        self.copied.add(position)
+
     def copy_held(self) -> None:
         """Add what is held to the whole buffer, in a few launches however much that is."""
         batches = defaultdict[tuple[float, torch.dtype, bool], _Batch](dict)

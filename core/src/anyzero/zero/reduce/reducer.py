@@ -60,6 +60,7 @@ class Reducer:
         self._accumulation = accumulation
         self._scaler: weakref.ref[Scaler] | None = None
         self._edits = GradientEdits()
+        self._kept_local: Collection[FlatGradient] = ()
         self._assigned_in_backward: dict[tuple[FlatGradient, int], float] = {}
         self._has_had_backward = self._is_averaged = False
         self.script_max_norm: float | None = None
@@ -122,6 +123,15 @@ class Reducer:
                 self.reduce_all()
                 meet_after_backward(self.transport)
 
+    @contextmanager
+    def keeping_local(self, gradients: Collection[FlatGradient]) -> Iterator[None]:
+        """In the body these add up on this rank. The step then reduces each of them once."""
+        try:
+            self._kept_local = gradients
+            yield
+        finally:
+            self._kept_local = ()
+
     @property
     def loss_scale(self) -> float:
         """The factor that all of its gradients carry."""
@@ -167,14 +177,13 @@ class Reducer:
                 self._awaited[gradient], self._arrived[gradient] = arrived, set()
         if self.reduces_now:
             self.reduce_all()
-        else:
-            for gradient in self.gradients:
-                gradient.copy_held()
+        for gradient in self._kept_local if self.reduces_now else self.gradients:
+            gradient.copy_held()
 
     @torch.no_grad()
     def reduce_all(self) -> None:
         self._edits.commit(self.loss_scale)
-        left = [gradient for gradient in self.gradients if gradient.has_unreduced]
+        left = [g for g in self.gradients if g.has_unreduced and g not in self._kept_local]
         self._due |= dict.fromkeys(sorted(left, key=lambda gradient: -gradient.flat.order))
         self._reduce_due(may_put_off=False)
         self._finish_in_flight()
@@ -233,6 +242,13 @@ class Reducer:
         elif (values := GRAD.__get__(parameter)) is not None:
             GRAD.__set__(parameter, None)
             self._add(gradient, position, values, Backward.current().factor_for(self))
+
+    def add_product(
+        self, gradient: FlatGradient, position: int, left: torch.Tensor, right: torch.Tensor
+    ) -> bool:
+        """Add a gradient that is a product of matrices, if that can be done as it is computed."""
+        factor = Backward.current().factor_for(self)
+        return gradient in self._kept_local and gradient.add_product(position, left, right, factor)
 
     # ---- The script's own use of `.grad` ---------------------------------------------------------
 
@@ -310,7 +326,8 @@ class Reducer:
                 f"{segment.name} got a gradient of shape {tuple(values.shape)}, not "
                 f"{tuple(segment.shape)}. Resize it outside forward and backward."
             )
-        arrived, reduces_now = self._arrived[gradient], self.reduces_now
+        arrived = self._arrived[gradient]
+        reduces_now = self.reduces_now and gradient not in self._kept_local
         if values.requires_grad or values.layout is not torch.strided:
             values = values.detach().to_dense()
         if not (reduces_now or self._keeps_whole):

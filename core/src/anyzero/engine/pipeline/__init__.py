@@ -1,0 +1,1 @@
+"""The engine that runs a pipeline's stages by a schedule, with ZeRO under each."""

@@ -1,0 +1,16 @@
+"""The private torch names that the pipeline's runtime relies on."""
+
+import torch
+
+GROUPED_PRODUCTS = [torch._grouped_mm] if hasattr(torch, "_grouped_mm") else []
+"""The product of stacked experts, which older releases lack."""
+
+
+def count_gradient_hooks(parameter: torch.Tensor) -> int:
+    """Those that see its gradient, before or after that is accumulated."""
+    return len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
+
+
+def parameter_slots(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    """Its own parameters. To write here calls no registration hook."""
+    return module._parameters
