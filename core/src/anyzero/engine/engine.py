@@ -150,8 +150,7 @@ class Engine(nn.Module):
             )
         if not self.is_compiled:
             backend = backend or self._sharded.transport.accelerator.get_compile_backend()
-            options = (compile_kwargs or {}) | {"backend": backend}
-            compile_blocks(self.module, self._sharded.policy, **options)
+            self._compile((compile_kwargs or {}) | {"backend": backend})
             self.is_compiled = True
 
     # ---- Counters, and the last step -------------------------------------------------------------
@@ -395,6 +394,9 @@ class Engine(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             return getattr(super().__getattr__("module"), name)
+
+    def _compile(self, options: dict[str, Any]) -> None:
+        compile_blocks(self.module, self._sharded.policy, **options)
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

@@ -38,6 +38,7 @@ from anyzero.engine.initialization.placement import move_own_state
 from anyzero.engine.initialization.replanning import replan
 from anyzero.engine.initialization.splitting import SplitPlan
 from anyzero.engine.initialization.tensor_requests import requested_mpu, with_requested_size
+from anyzero.engine.pipeline.engine import PipelineEngine
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
@@ -179,7 +180,13 @@ def initialize(
     accelerator.empty_cache()  # of the memory that the weights came in
     if callable(lr_scheduler) and not inspect.ismethod(getattr(lr_scheduler, "step", None)):
         lr_scheduler = lr_scheduler(optimizer)
-    engine = Engine(model, sharded, stepper, lr_scheduler, batch_sizes, document)
+    parts = model, sharded, stepper, lr_scheduler, batch_sizes, document
+    if splits.staged is None:
+        engine = Engine(*parts)
+    else:
+        engine = PipelineEngine(
+            *parts, staged=splits.staged, repeats_loss=splits.repeats_loss, loader=loader
+        )
     separate_state_for_writers(engine)
     return engine, stepper, loader, lr_scheduler
 

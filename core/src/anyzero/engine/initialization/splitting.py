@@ -8,12 +8,14 @@ from torch.optim import Optimizer
 
 from anyzero.config import Config
 from anyzero.engine.initialization.cutting import cut_values
+from anyzero.engine.pipeline.engine import refuse_trainers
 from anyzero.errors import ConfigError, warn
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.mesh import Mesh
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Box, ParamSpec
 from anyzero.parallel.pipeline.layers import LayerSequence
+from anyzero.parallel.pipeline.stage import StagedModel
 from anyzero.parallel.sequence.planning import plan_sequence
 from anyzero.parallel.splitting import Splitting, intersect
 from anyzero.zero.owners import shape_of
@@ -32,6 +34,16 @@ class SplitPlan:
         self.repeats_loss = sequence is not None and sequence.repeats_loss
         """Whether each rank along sp has the whole loss, and not a share of it."""
         self.kinds = list(_plan_each_kind(model, config, shape, rank, sequence))
+        self.staged: StagedModel | None = None
+        """The pipeline's plan, if the model is to be one."""
+        if shape.size_of(["pp"]) > 1 or config.pipeline.split or isinstance(model, LayerSequence):
+            from anyzero.parallel.pipeline.plan import plan_pipeline
+
+            refuse_trainers()
+            self.staged = staged = plan_pipeline(model, config, shape, rank)
+            self.kinds.append(staged)
+        elif config.pipeline.stages > 1:
+            warn("pipeline.stages has no effect by itself. To cut the model, set pipeline.split.")
         self.specs: dict[torch.Tensor, ParamSpec] = {}
         for kind in self.kinds:
             for tensor, spec in kind.specs.items():
@@ -83,10 +95,3 @@ def _plan_each_kind(
 
     if sequence:
         yield sequence
-
-    if shape.size_of(["pp"]) > 1 or config.pipeline.split or isinstance(model, LayerSequence):
-        from anyzero.parallel.pipeline.plan import plan_pipeline
-
-        yield plan_pipeline(model, config, shape, rank)
-    elif config.pipeline.stages > 1:
-        warn("pipeline.stages has no effect by itself. To cut the model, set pipeline.split.")
