@@ -31,7 +31,7 @@ SLOW = (
     "tests/launch/",
     "tests/optim/test_any_optimizer.py",
     "tests/optim/test_libraries.py",
-    "tests/parallel/experts/",
+    "tests/parallel/",
     "tests/plan/",
     "tests/quantised/",
     "tests/release/",
