@@ -29,7 +29,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test-gpu test-sycl bench-gpu gpu-report gpu-wheels gpu-install gpu-packages gpu-kernels
 .PHONY: demo test test-slow test-install test-hub test-clients test-long test-peer test-hosts
 .PHONY: lint lint-style lint-layout lint-types lint-imports lint-native
-.PHONY: tools format docs bench dist clean
+.PHONY: tools format docs bench bench-parallel dist clean
 
 demo: $(VENV)/.product ## Train a small GPT at stage 3 on two ranks
 	DS_ACCELERATOR=$${DS_ACCELERATOR:-cpu} OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} \
@@ -121,6 +121,12 @@ bench: $(VENV)/.tools ## Compare with DeepSpeed, FSDP2 and DDP; takes ARGS=...
 	$(BIN)/python benchmarks/compare.py --deepspeed-python $(PEER_VENV)/bin/python \
 	  --chart build/benchmark.svg $(ARGS)
 
+bench-parallel: $(VENV)/.tools ## Compare each kind of model parallelism with its peers; takes ARGS=...
+	-$(MAKE) $(PEER_VENV)/.ready
+	set -e; for mode in tp sp ep pp; do \
+	  $(BIN)/python benchmarks/parallel.py $$mode --deepspeed-python $(PEER_VENV)/bin/python $(ARGS); \
+	done
+
 dist: $(VENV)/.tools ## Wheels and sdists, in dist/
 	rm -rf dist
 	set -e; for project in $(RELEASED); do \
@@ -160,7 +166,7 @@ $(PEER_VENV)/.package:
 
 $(PEER_VENV)/.ready: $(PEER_VENV)/.package
 	$(PEER_VENV)/bin/pip install --quiet $(TORCH)
-	$(PEER_VENV)/bin/pip install --quiet $(DEEPSPEED) ninja rich
+	$(PEER_VENV)/bin/pip install --quiet $(DEEPSPEED) ninja rich $(shell grep ^transformers== requirements-dev.txt)
 	touch $@
 
 $(FRAMEWORKS:%=.venv-%/.ready): .venv-%/.ready: tests/clients/frameworks/%.txt | $(VENV)/.tools
