@@ -322,7 +322,7 @@ def one_rank_may_load_alone(folder):
         if dist.get_rank() == 0:
             with anyzero.zero.Init(enabled=False):
                 assert greedy(load(folder, Job())) == expected
-            with patch.object(quantised_load, "PATIENCE_SECONDS", 0.1):
+            with patch("anyzero.mesh.coordinator.PATIENCE_SECONDS", 0.1):
                 with pytest.raises(AnyzeroWarning, match="so it is loaded whole"):
                     load(folder, Job("gpt2"))
                 with patch.object(quantised_load, "warn"):

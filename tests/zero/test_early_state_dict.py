@@ -9,7 +9,7 @@ from torch import nn
 
 from anyzero import zero
 from anyzero.errors import AnyzeroWarning
-from anyzero.zero.init import state_dict
+from anyzero.mesh import coordinator
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import SETUPS, run_on
 
@@ -35,7 +35,7 @@ def one_rank_alone_is_warned():
         model = new_model()
     on_host(model)
     if dist.get_rank() == 0:
-        state_dict.PATIENCE_SECONDS = 0.1
+        coordinator.PATIENCE_SECONDS = 0.1
         with pytest.warns(AnyzeroWarning, match="the copy is empty"):
             assert on_host(model)["0.weight"].numel() == 0
     dist.barrier()

@@ -20,6 +20,9 @@ from anyzero.mesh.store_channel import StoreChannel
 from anyzero.mesh.store_client import tcp_store_of
 from anyzero.mesh.store_server import serving_briefly
 
+PATIENCE_SECONDS = 60.0
+"""How long a rank waits for others that may never come. They may be reading a slower disk."""
+
 _CONNECT_TIMEOUT = timedelta(seconds=5)
 
 
@@ -195,6 +198,20 @@ class Coordinator:
                 raise error
             raise error from own
         return list(results)
+
+
+def all_come(occasion: str, coordinator: Coordinator | None = None) -> bool:
+    """Whether every rank makes this call in time. A rank may make it alone.
+
+    The ranks are the coordinator's, or else the whole job's, which need never have met.
+    """
+    world: Any = dist.group.WORLD
+    met = coordinator or _coordinators.get(world)
+    # Signing in takes no introduction, which would wait for every rank.
+    ranks = met or StoreChannel(store_of(world), "anyzero", world.rank(), world.size())
+    if have_come := ranks.muster(occasion, PATIENCE_SECONDS):
+        (met or Coordinator.of()).exchange(None)  # or the answer would stand for a later call
+    return have_come
 
 
 def _wait_for_ranks(group: Any) -> None:

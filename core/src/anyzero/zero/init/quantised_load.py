@@ -4,33 +4,21 @@ Under DeepSpeed such a model is whole until `initialize`. So a script may load i
 read its weights and run it without gathering them, and none of that may hang or go wrong.
 """
 
-import time
 import weakref
-import zlib
-from collections import Counter
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 from anyzero.comm import init_distributed
 from anyzero.errors import AnyzeroError, warn
-from anyzero.mesh._torch_private import store_of
-from anyzero.mesh.stopwatch import Stopwatch
+from anyzero.mesh.coordinator import PATIENCE_SECONDS, all_come
 from anyzero.zero.early_shard import EarlyShard, early_shard_of
 from anyzero.zero.init.construction import Construction
 from anyzero.zero.params.packed import Packed
 from anyzero.zero.params.placeholder import guard_state_dict
 
-PATIENCE_SECONDS = 60.0
-"""How long a rank waits for others that may not come. They may be reading a slower disk."""
-
 _WHOLE = "`with anyzero.zero.Init(enabled=False):`"
-_occasions = Counter[str]()
-_loaded_apart: set[str] = set()
-"""Models that not every rank came to load. The ranks' later loads could pair up wrongly."""
 
 
 class QuantisedLoad:
@@ -62,9 +50,8 @@ class QuantisedLoad:
         if isinstance(self._shard_by, Construction):
             return self._shard_by
         init_distributed()
-        if self._name not in _loaded_apart and _all_come(f"load {self._name}"):
+        if all_come(f"load {self._name}"):
             return self._shard_by()
-        _loaded_apart.add(self._name)
         warn(
             f"Not every rank began to load {self._name} within {PATIENCE_SECONDS:.0f} s, so it is "
             "loaded whole. To shard it as it loads, call torch.distributed.barrier() first. To "
@@ -75,7 +62,7 @@ class QuantisedLoad:
 
 def _make_whole(shard: EarlyShard) -> None:
     """The script has read the parameter, as if it were an ordinary one."""
-    if not _all_come(f"read {shard.name}"):
+    if not all_come(f"read {shard.name}", shard.transport.coordinator):
         raise AnyzeroError(
             f"{shard.name} was sharded as it was loaded, and not every rank has read it. Read it "
             f"on all of them, or after initialize, or load the model inside {_WHOLE}."
@@ -87,15 +74,3 @@ def _make_whole(shard: EarlyShard) -> None:
         )
     shard.transport.meet(f"a reading of {shard.name}")
     shard.give_back()
-
-
-def _all_come(occasion: str) -> bool:
-    """As `Coordinator.muster`, which a rank cannot call alone until all have met once."""
-    _occasions[occasion] += 1
-    key = f"anyzero/muster/{zlib.crc32(occasion.encode())}/{_occasions[occasion]}"
-    world: Any = dist.group.WORLD
-    store, verdict, waited = store_of(world), f"{key}/verdict", Stopwatch()
-    is_last = store.add(key, 1) == dist.get_world_size()
-    while not (is_last or store.check([verdict]) or waited.seconds() > PATIENCE_SECONDS):
-        time.sleep(0.002 + waited.seconds() / 100)
-    return bytes(store.compare_set(verdict, "", "all" if is_last else "some")) == b"all"

@@ -11,12 +11,10 @@ import torch
 from torch import nn
 
 from anyzero.errors import warn
-from anyzero.zero.early_shard import EarlyShard, early_shard_of
+from anyzero.mesh.coordinator import all_come
+from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.params.placeholder import is_placeholder
 from anyzero.zero.quantised.bitsandbytes import state_dict_key
-
-PATIENCE_SECONDS = 60.0
-"""How long a rank waits for the others, which may be preparing data, or may never come."""
 
 _CALL = ".cpu() of a state dict's entry"
 
@@ -30,7 +28,7 @@ def gather_when_copied(module: nn.Module, state: dict[str, Any], prefix: str, _:
 
 
 def _whole_on_host(parameter: nn.Parameter, **options: Any) -> torch.Tensor:
-    if (shard := early_shard_of(parameter)) and _all_come(shard):
+    if (shard := early_shard_of(parameter)) and all_come(_CALL, shard.transport.coordinator):
         with shard.transport.together(f"{_CALL}, {shard.name}"):
             return shard.exact_values().cpu(**options)
     if is_placeholder(parameter):
@@ -40,10 +38,3 @@ def _whole_on_host(parameter: nn.Parameter, **options: Any) -> torch.Tensor:
             "`with anyzero.zero.GatheredParameters(model.parameters()):`."
         )
     return parameter.detach().cpu(**options)
-
-
-def _all_come(shard: EarlyShard) -> bool:
-    coordinator = shard.transport.coordinator
-    if have_come := coordinator.muster(_CALL, PATIENCE_SECONDS):
-        coordinator.exchange(None)  # or the answer would stand for a later call by one rank alone
-    return have_come
