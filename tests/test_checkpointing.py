@@ -3,6 +3,7 @@
 import copy
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.sim.support import on_sim, on_sim_ranks, synchronisations_in
 from tests.support.models import Block, LanguageModel, tokens_for
 from tests.support.parity import Recipe, assert_matches_reference, train_each
 from tests.support.ranks import run_alone, run_ranks
+from tests.support.setups import run_on
 
 
 def directly(function, *args, **kwargs):
@@ -173,10 +175,39 @@ def test_an_input_that_changes_in_place_is_an_error():
     on_sim(change_inputs_in_place)
 
 
+def drop_with_the_tracker():
+    tracker, device = checkpointing.get_cuda_rng_tracker(), anyzero.get_accelerator().device_name()
+    rank, group = torch.distributed.get_rank(), torch.distributed.group.WORLD
+    with pytest.raises(ConfigError, match="configure with your mpu"):
+        checkpointing.model_parallel_cuda_manual_seed(7)
+    checkpointing.configure(SimpleNamespace(get_model_parallel_group=lambda: group))
+
+    def body(x):
+        with tracker.fork():
+            own = torch.rand(8, device=device)
+        return (x * own).square() + torch.rand(8, device=device)
+
+    results = []
+    for call in (directly, checkpointing.checkpoint):
+        checkpointing.model_parallel_cuda_manual_seed(7)
+        x = torch.ones(8, device=device, requires_grad=True)
+        (first := call(body, x)).sum().backward()
+        results.append([t.detach().cpu() for t in (first, x.grad, body(x))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    draws = []
+    for seed in (7 + 2718 + rank, 7):
+        anyzero.get_accelerator().manual_seed(seed)
+        draws.append(torch.rand(8, device=device).cpu())
+    torch.testing.assert_close(results[0][0], draws[0].square() + draws[1])
+
+
+def test_the_trackers_streams_differ_by_tensor_rank_and_are_replayed():
+    run_on("sim", 2, drop_with_the_tracker)
+
+
 def use_as_deepspeed_scripts_do():
     assert not checkpointing.is_configured()
-    with pytest.raises(ConfigError, match="model parallelism"):
-        checkpointing.configure(object())
     checkpointing.configure(
         mpu_=None,
         partition_activations=True,

@@ -8,7 +8,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from anyzero.engine.activations.host_inputs import inputs_on_host
+from anyzero.engine.activations.tracker import TRACKER
 from anyzero.hal.accelerator import Accelerator, get_accelerator
+
+_States = tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
+"""Of the host's generator, the device's, and the tracker's streams."""
 
 
 def run_region(
@@ -46,27 +50,30 @@ class _Repeatable:
     def __init__(self, function: Callable[..., Any], accelerator: Accelerator) -> None:
         self._function, self._accelerator = function, accelerator
         self._device = accelerator.current_device()
-        self._first_states: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._first_states: _States | None = None
 
     def __call__(self, marker: torch.Tensor, *inputs: Any) -> Any:
         if self._first_states is None:
             self._first_states = self._states()
             return self._function(*inputs)
-        with self._rewound_to(*self._first_states):
+        with self._rewound_to(self._first_states):
             return self._function(*inputs)
 
     @contextmanager
-    def _rewound_to(self, host: torch.Tensor, device: torch.Tensor) -> Iterator[None]:
+    def _rewound_to(self, states: _States) -> Iterator[None]:
         present = self._states()
-        self._restore(host, device)
+        self._restore(states)
         try:
             yield
         finally:  # torch ends a replay with an exception, as soon as it has what it needs
-            self._restore(*present)
+            self._restore(present)
 
-    def _states(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.get_rng_state(), self._accelerator.get_rng_state(self._device)
+    def _states(self) -> _States:
+        device = self._accelerator.get_rng_state(self._device)
+        return torch.get_rng_state(), device, TRACKER.get_states()
 
-    def _restore(self, host: torch.Tensor, device: torch.Tensor) -> None:
+    def _restore(self, states: _States) -> None:
+        host, device, streams = states
+        TRACKER.set_states(streams)
         torch.set_rng_state(host)
         self._accelerator.set_rng_state(device, self._device)
