@@ -29,6 +29,15 @@ class LiveBytes(TorchDispatchMode):
         return sum(self._sizes.values())
 
 
+class HeldBytes(LiveBytes):
+    """It counts a storage at its present size, since an engine frees a flat's by shrinking it."""
+
+    def _total(self):
+        super()._total()
+        alive = (torch.UntypedStorage._new_with_weak_ptr(ref.cdata) for ref in self._sizes)
+        return sum(storage.nbytes() for storage in alive if storage is not None)
+
+
 def _storages(tree):
     leaves = tree_leaves(tree)
     storages = [

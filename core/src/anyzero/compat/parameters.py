@@ -1,12 +1,13 @@
-"""DeepSpeed's helpers that tell parameters apart, by their marks."""
+"""DeepSpeed's helpers that tell parameters apart by their marks, or make split ones whole."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
 from anyzero.errors import ConfigError
-from anyzero.zero import ZeroParamStatus
+from anyzero.zero import GatheredParameters, ZeroParamStatus
 
 
 def is_zero_param(parameter: object) -> bool:
@@ -36,3 +37,12 @@ def split_params_into_different_moe_groups_for_optimizer(
             "Give every rank all the experts, as ordinary modules."
         )
     return groups
+
+
+class GatherReplacedLayerParams(GatheredParameters):
+    """Make split parameters whole inside a `with` block, and keep what rank 0 writes to them."""
+
+    def __init__(
+        self, params: torch.Tensor | Iterable[torch.Tensor], module: nn.Module, enabled: bool = True
+    ) -> None:
+        super().__init__(params, modifier_rank=0, enabled=enabled)

@@ -163,6 +163,11 @@ class EarlyShard:
     def give_back(self) -> None:
         """Make it an ordinary parameter again. Collective."""
         self.unshard()
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Stop being its owner, and free the shard. The caller gives it other values."""
+        self._shard = torch.empty(0, device="cpu")
         owners.unregister(self.parameter)
         marks.unmark(self.parameter)
         self.on_read = None

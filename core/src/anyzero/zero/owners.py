@@ -56,6 +56,9 @@ class ParamOwner(Protocol):
     def exact_values(self) -> torch.Tensor:
         """A whole copy, of the master weights if there are any. Collective."""
 
+    def move_into(self, whole: torch.Tensor) -> None:
+        """Write those values into a new flat, which owns the parameter from now on. Collective."""
+
     def values_alone(self) -> torch.Tensor | None:
         """A whole copy in host memory, if this rank can get one whatever the others are doing."""
 

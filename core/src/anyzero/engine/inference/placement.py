@@ -18,9 +18,8 @@ from anyzero.checkpoint.weights.sources import open_weights
 from anyzero.comm import init_distributed
 from anyzero.config import parse_config
 from anyzero.config.inference_schema import InferenceConfig
-from anyzero.engine.inference import meta
 from anyzero.engine.inference.dtypes import casts_for
-from anyzero.engine.initialization import initialize
+from anyzero.engine.initialization import initialize, meta
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator, get_host_accelerator
 from anyzero.mesh.coordinator import Coordinator

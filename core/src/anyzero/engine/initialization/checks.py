@@ -43,7 +43,9 @@ def trainable_parameters(model: nn.Module, optimizer: Optimizer | None) -> dict[
     return trainable
 
 
-def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> None:
+def check_model(
+    model: nn.Module, config: Config, accelerator: Accelerator, may_be_meta: bool = False
+) -> None:
     for name in ("bf16", "fp16"):
         if getattr(config, name).enabled and DTYPES[name] not in accelerator.supported_dtypes():
             raise AcceleratorError(
@@ -54,7 +56,7 @@ def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> N
         check_autocast(config, accelerator.device_type)
     first_at: dict[tuple[torch.device, int], str] = {}
     for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        if nn.parameter.is_lazy(parameter) or (parameter.is_meta and not may_be_meta):
             raise ConfigError(f"{name} has no values yet. Materialise the model before initialize.")
         if hasattr(parameter, "device_mesh"):  # importing DTensor takes a second
             raise ConfigError(
@@ -75,7 +77,11 @@ def check_model(model: nn.Module, config: Config, accelerator: Accelerator) -> N
         if parameter.is_complex() or parameter.layout != torch.strided:
             raise ConfigError(f"{name} is complex or sparse. Store it as a dense, real tensor.")
         address = (parameter.device, parameter.data_ptr())
-        if parameter.numel() and first_at.setdefault(address, name) != name:
+        if (
+            parameter.numel()
+            and not parameter.is_meta
+            and first_at.setdefault(address, name) != name
+        ):
             raise ConfigError(
                 f"{first_at[address]} and {name} are two parameters over the same memory, which "
                 "sharding would separate. Tie them by assigning the parameter, not its .data."

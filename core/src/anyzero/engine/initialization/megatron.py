@@ -47,7 +47,7 @@ def specs_from_attributes(
     named = (*model.named_parameters(), *model.named_buffers())
     tensors = {name: tensor for name, tensor in named if tensor not in specs and not tensor.is_meta}
     coordinator.require_same(list(tensors), "Give every rank the same model.")
-    checksums = {name: _checksum(t) for name, t in tensors.items() if not _is_marked(t)}
+    checksums = {name: _checksum(t) for name, t in tensors.items() if not is_marked(t)}
     everyone = coordinator.run(lambda: [_part(n, t, checksums.get(n)) for n, t in tensors.items()])
     members = next(group for group in shape.groups_along(["tp"]) if coordinator.rank in group)
     with coordinator.failing_together():
@@ -84,7 +84,8 @@ def check_guessed_specs(
         )
 
 
-def _is_marked(tensor: torch.Tensor) -> bool:
+def is_marked(tensor: torch.Tensor) -> bool:
+    """Whether Megatron's attributes say that it is split."""
     return any(getattr(tensor, mark, False) for mark in ("tensor_model_parallel", "model_parallel"))
 
 
@@ -103,7 +104,7 @@ def _checksum(tensor: torch.Tensor) -> str | None:
 
 def _part(name: str, tensor: torch.Tensor, checksum: str | None) -> _Part:
     sizes = shape_of(tensor)
-    if not _is_marked(tensor):
+    if not is_marked(tensor):
         return _Part(name, None, list(sizes[:1]), checksum)
     dim, stride = _dim_of(tensor) or 0, getattr(tensor, "partition_stride", None) or 1
     if not 0 <= dim < len(sizes):

@@ -140,7 +140,7 @@ def warn_of_forgotten_specs(model: nn.Module, specs: ModelSpecs, mesh: Mesh) -> 
     if mesh.shape.size_of(["tp"]) == 1:
         return
     tensors = (*model.named_parameters(), *model.named_buffers())
-    whole = {name: t for name, t in tensors if t not in specs.splits and not owner_of(t)}
+    whole = {name: t for name, t in tensors if not (t in specs.splits or owner_of(t) or t.is_meta)}
     sums = mesh.coordinator.exchange({name: checksum(t) for name, t in whole.items()})
     groups = mesh.shape.groups_along(["tp"])
     for name in whole:

@@ -14,6 +14,7 @@ from anyzero.engine.initialization.checks import (
 )
 from anyzero.engine.initialization.offloading import claim_tiers, suited_to
 from anyzero.engine.initialization.placement import move_own_state
+from anyzero.engine.initialization.split_record import record_of
 from anyzero.errors import ConfigError, warn
 from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
 from anyzero.optim.probe.needs import require_steppable
@@ -96,12 +97,18 @@ def _check_owners(sharded: ShardedModel) -> None:
     for name, parameter in model.named_parameters():
         if (owner := sharded_param_of(parameter)) and owner.model is not sharded:
             raise ConfigError(f"{name} belongs to another engine. Give this model a copy of it.")
+    if record := record_of(model):
+        record.check_parameters()
     unchanged = {*model.parameters(), *model.buffers()} - sharded.changes.resized()
     for tensor, name in specs.names.items():
         if isinstance(tensor, torch.nn.Parameter) and tensor not in unchanged:
             raise ConfigError(
                 f"{name} has a ParamSpec, so it cannot be resized or replaced. "
-                "Call initialize again, with its new spec."
+                + (
+                    "Do that before initialize."
+                    if record
+                    else "Call initialize again, with its new spec."
+                )
             )
 
 

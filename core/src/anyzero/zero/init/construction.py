@@ -37,10 +37,7 @@ class Construction:
 
     def __init__(self, transport: Transport, offload: Offload, dtype: torch.dtype | None) -> None:
         self._transport, self._dtype = transport, dtype
-        # Pinning would only slow it down: the shards move again in `initialize`.
-        offload = offload.model_copy(update={"pin_memory": False})
-        tier = Tier(offload, transport.accelerator, transport.device)
-        self._allocate = partial(_allocate, tier, Place(offload.device))
+        self._allocate = shard_allocator(offload, transport)
         self._modules: list[weakref.ref[nn.Module]] = []
         self._shards = weakref.WeakKeyDictionary[EarlyShard, None]()
         self._open: dict[EarlyShard, nn.Parameter] = {}
@@ -174,6 +171,14 @@ class Construction:
             del self._open[shard], self._shards[shard]
             shard.give_back()
             parameter.data = parameter.data.to(self._transport.device, self._dtype)
+
+
+def shard_allocator(offload: Offload, transport: Transport) -> Callable[[int, torch.dtype], Array]:
+    """What makes the arrays of early shards, in the place that the section names."""
+    # Pinning would only slow it down: the shards move again in `initialize`.
+    offload = offload.model_copy(update={"pin_memory": False})
+    tier = Tier(offload, transport.accelerator, transport.device)
+    return partial(_allocate, tier, Place(offload.device))
 
 
 def _allocate(tier: Tier, place: Place, length: int, dtype: torch.dtype) -> Array:

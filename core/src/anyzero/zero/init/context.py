@@ -21,6 +21,7 @@ from anyzero.zero.attributes import intercept_attributes
 from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.init.construction import Construction
 from anyzero.zero.init.quantised_load import QuantisedLoad
+from anyzero.zero.init.weight_conversions import allow_weight_conversions
 from anyzero.zero.offload.folders import check_folder
 from anyzero.zero.quantised import bitsandbytes, transformers
 from anyzero.zero.transport import Transport
@@ -87,6 +88,8 @@ class Init(ContextDecorator):
         agreement = agreement_of(self._group, config.ranks_may_diverge)
         transport = Transport(get_accelerator(), mesh, agreement)
         intercept_attributes()
+        if config.tensor_parallel.size > 1:
+            allow_weight_conversions()
         return Construction(transport, offload, self._dtype)
 
     def _offload(self, config: Config) -> Offload:

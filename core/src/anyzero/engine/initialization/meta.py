@@ -1,4 +1,4 @@
-"""Give a model that was built on the meta device what no checkpoint has."""
+"""Tensors on the meta device: giving them values, and making again what no checkpoint has."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -7,7 +7,10 @@ import torch
 from torch import nn
 
 from anyzero.checkpoint.export.description import transformers_model_in
+from anyzero.checkpoint.export.lazy import Lazy
+from anyzero.checkpoint.weights.matching import Match
 from anyzero.errors import ConfigError
+from anyzero.zero.owners import shape_of
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -32,6 +35,26 @@ def in_place_of(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     new.__class__ = type(old)
     vars(new).update(vars(old))
     return new
+
+
+def give_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Make a meta tensor a real one. It stays the same object, with the same attributes."""
+    new = in_place_of(tensor, values.detach())
+    vars(new).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, new)
+
+
+def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
+    """A meta tensor that code can take for this one."""
+    blank = torch.empty(shape_of(tensor), dtype=tensor.dtype, device="meta")
+    return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+
+
+def load_other_entries(model: nn.Module, match: Match) -> None:
+    """Those that are neither parameters nor buffers."""
+    if match.others:
+        others = {n: v.contiguous() if isinstance(v, Lazy) else v for n, v in match.others.items()}
+        model.load_state_dict(others, strict=False)
 
 
 def restore_unsaved(model: nn.Module) -> None:
@@ -62,7 +85,7 @@ def refuse_unfilled(model: nn.Module, to_be_loaded: Collection[str]) -> None:
         raise ConfigError(
             f"{name} is on the meta device, and is in no state dict, so no checkpoint has its "
             "values. Build the model under accelerate's init_empty_weights(), which leaves buffers "
-            "real, or give it its values before init_inference."
+            "real, or give it its values beforehand."
         )
 
 
