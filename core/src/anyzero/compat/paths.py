@@ -16,6 +16,10 @@ _BY_PATH = "recursive_getattr recursive_setattr"
 _TILED = "TiledLinear TiledLinearReturnBias"
 _OFFLOAD_CONFIGS = "DeepSpeedZeroOffloadOptimizerConfig DeepSpeedZeroOffloadParamConfig"
 _LAYERS = "LayerSpec PipelineModule TiedLayerSpec"
+_TRACKER = (
+    "_CUDA_RNG_STATE_TRACKER=TRACKER _MODEL_PARALLEL_RNG_TRACKER_NAME=MODEL_PARALLEL "
+    "_set_cuda_rng_state=set_device_state"
+)
 _UNWRAP = "unwrap_model_for_generation"
 _BUILDERS = (
     "AsyncIOBuilder CPUAdagradBuilder CPUAdamBuilder CPULionBuilder FusedAdamBuilder "
@@ -62,7 +66,7 @@ EXPORTS: dict[str, dict[str, str]] = {
         "compat.scripts": "set_accelerator",
     },
     "checkpoint.utils": {"compat.scripts": "clone_tensors_for_torch_save"},
-    "checkpointing": {"checkpointing": "*"},
+    "checkpointing": {"checkpointing": "*", "engine.activations.tracker": _TRACKER},
     "comm": {"comm": "*"},
     "comm.comm": {"comm": "*"},
     "compression.helper": {"compat.scripts": _BY_PATH},
@@ -80,6 +84,7 @@ EXPORTS: dict[str, dict[str, str]] = {
     },
     "inference.engine": {"engine.inference.engine": "InferenceEngine"},
     "launcher.runner": {"cli.launch": "main", "tools.launch": "DEEPSPEED_ENVIRONMENT_NAME"},
+    "module_inject.layers": {"compat.parameters": "GatherReplacedLayerParams"},
     "moe.utils": {
         "compat.parameters": "is_moe_param split_params_into_different_moe_groups_for_optimizer"
     },
@@ -103,7 +108,10 @@ EXPORTS: dict[str, dict[str, str]] = {
     "pipe": {"compat.pipe.module": f"DualPipeVModule {_LAYERS}"},
     "profiling.flops_profiler": {"compat.profiling": "*"},
     "profiling.flops_profiler.profiler": {"compat.profiling": "*"},
-    "runtime.activation_checkpointing.checkpointing": {"checkpointing": "*"},
+    "runtime.activation_checkpointing.checkpointing": {
+        "checkpointing": "*",
+        "engine.activations.tracker": _TRACKER,
+    },
     "runtime.base_optimizer": {
         "optim.optimizer": "DeepSpeedOptimizer=ShardedOptimizer ZeROOptimizer=ShardedOptimizer"
     },
@@ -195,7 +203,7 @@ EXPORTS: dict[str, dict[str, str]] = {
 }
 
 _MOE = "Expert parallelism (moe) is not built. Experts that are ordinary modules do train."
-_TENSOR = "Tensor parallelism is not built. Shard the model with ZeRO stage 3 instead."
+_DOMINO = "Domino is not built. Set tensor_parallel.autotp_size in the config."
 _GROUPS = "DeepSpeed has dropped it too. initialize makes the groups from the config."
 _KERNELS = "The fused transformer layer is not built. Use torch's layers."
 _ONE_BIT = "The 1-bit optimizers are not built. Use Adam or LAMB."
@@ -206,9 +214,6 @@ _DATA = "Data efficiency is not built. Order and batch the samples in a sampler.
 _WRAPPERS = "DeepSpeed's own optimizer wrappers are not built. Use what initialize returns."
 _CHECKPOINTING = {
     "DeepSpeed's autograd function is not built. Call checkpoint.": "CheckpointFunction",
-    "Random states for tensor parallelism are not built. checkpoint replays the device's own.": (
-        "CudaRNGStatesTracker get_cuda_rng_tracker model_parallel_cuda_manual_seed"
-    ),
 }
 
 # Path: {why: names}. These import, so that a script which has them as options still runs.
@@ -244,7 +249,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
         "Runners are not built. The launcher reaches other hosts by ssh.": "MultiNodeRunner"
     },
     "module_inject": {_INJECTION: "replace_transformer_layer"},
-    "module_inject.layers": {_TENSOR: "GatherReplacedLayerParams"},
     "moe.layer": {_MOE: "MoE"},
     "ops.deepspeed4science": {
         "Evoformer attention is not built. Use torch's attention.": "DS4Sci_EvoformerAttention"
@@ -272,7 +276,7 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     "runtime.data_pipeline.data_sampling.variable_batch_size_and_lr": {
         _DATA: "get_dataloader_and_lr_scheduler_for_variable_batch_size_deepspeed"
     },
-    "runtime.domino.transformer": {_TENSOR: "DominoTransformer"},
+    "runtime.domino.transformer": {_DOMINO: "DominoTransformer"},
     "runtime.fp16.fused_optimizer": {_WRAPPERS: "FP16_Optimizer"},
     "runtime.fp16.onebit": {_ONE_BIT: "OnebitAdam OnebitLamb ZeroOneAdam"},
     "runtime.fp16.unfused_optimizer": {_WRAPPERS: "FP16_UnfusedOptimizer"},

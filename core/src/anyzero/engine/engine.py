@@ -251,7 +251,10 @@ class Engine(nn.Module):
         return self._settings.bf16.enabled
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        return self._settings.zero_optimization.gather_16bit_weights_on_model_save
+        """Below stage 3, clients ask only of a model with split tensors, and save none if not."""
+        zero = self._settings.zero_optimization
+        is_split = zero.stage < 3 and self._settings.tensor_parallel.size > 1
+        return is_split or zero.gather_16bit_weights_on_model_save
 
     # ---- Checkpoints -----------------------------------------------------------------------------
 

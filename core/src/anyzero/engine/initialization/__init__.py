@@ -23,6 +23,7 @@ from anyzero.engine.initialization.checks import (
     shared_facts,
     trainable_parameters,
 )
+from anyzero.engine.initialization.cutting import StartValues, Weights
 from anyzero.engine.initialization.megatron import check_guessed_specs, specs_from_attributes
 from anyzero.engine.initialization.meshes import (
     GivenMesh,
@@ -36,7 +37,7 @@ from anyzero.engine.initialization.meshes import (
 from anyzero.engine.initialization.offloading import claim_tiers, suited_to
 from anyzero.engine.initialization.placement import move_own_state
 from anyzero.engine.initialization.replanning import replan
-from anyzero.engine.initialization.splitting import SplitPlan
+from anyzero.engine.initialization.splitting import plan_splits
 from anyzero.engine.initialization.tensor_requests import requested_mpu, with_requested_size
 from anyzero.engine.pipeline.engine import PipelineEngine
 from anyzero.errors import ConfigError
@@ -87,6 +88,7 @@ def initialize(
     process_group: Group = None,
     mesh: GivenMesh = None,
     param_specs: Mapping[torch.Tensor, ParamSpec] | None = None,
+    checkpoint: Weights = None,
 ) -> tuple[Engine, Any, DataLoader[Any] | None, Any]:
     """Shard a model over the ranks, and return (engine, optimizer, data loader, scheduler).
 
@@ -97,6 +99,8 @@ def initialize(
     `mesh` arranges the ranks along named axes, and is a `DeviceMesh` or a dict of sizes.
     `param_specs` describes each parameter or buffer that the caller has split over those axes.
     An `mpu` in Megatron's style does for both, and `mesh_param` is the sizes (data, sequence).
+
+    `checkpoint` is the path of weights to start from, for a model that may be on the meta device.
     """
     refuse_accidental_host(selected_backend())
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
@@ -127,9 +131,10 @@ def initialize(
         batch_sizes = BatchSizes.resolve(settings, shape.size_of(DATA_AXES))
         monitor.check(settings, coordinator.rank)
         prepare_quantised(model, settings, device)
+        start = StartValues(model, settings, checkpoint)
         optimizer = choose_optimizer(optimizer, model, model_parameters, settings)
         trainable = trainable_parameters(model, optimizer)
-        check_model(model, settings, accelerator)
+        check_model(model, settings, accelerator, may_be_meta=start.fills_meta)
         policy = Policy(
             settings,
             batch_sizes.accumulation_steps,
@@ -137,13 +142,14 @@ def initialize(
             default_bucket_size=accelerator.default_bucket_size(),
         )
         shape, policy = with_replicas(shape, suited_to(policy, optimizer), process_group)
-        splits = SplitPlan(model, settings, shape, coordinator.rank, mpu or mesh_param)
+        splits = plan_splits(model, settings, shape, coordinator.rank, mpu or mesh_param)
         specs = ModelSpecs(shape, settings.gradient_allreduce_op == "sum", splits.repeats_loss)
         splits.describe(specs, param_specs)
         may_diverge = settings.ranks_may_diverge and not runs_one_program(shape, specs)
         # The board could not tell the caller's collectives on these groups from its own.
         job_mesh = Mesh(shape, process_group, [] if may_diverge else callers_groups)
-        check_splits(model, specs, job_mesh, uncut=splits.specs)
+        check_splits(model, specs, job_mesh, splits.uncut)
+        start.check(splits.uncut, specs)
         check_guessed_specs(model, param_specs, optimizer, device)
         check_optimizer(optimizer, specs, device)
         check_scheduler(lr_scheduler, optimizer)
@@ -161,7 +167,9 @@ def initialize(
     groups = {d: ShardGroup(job_mesh, d, policy.replicates_weights) for d in specs.distributions}
     name_groups(job_mesh, mpu)
     _take_from_other_engines(model)
-    splits.carry_out(job_mesh, optimizer)
+    intercept_attributes()
+    transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
+    splits.carry_out(start, specs, transport, optimizer)
     with coordinator.failing_together():
         move_own_state(model, device)
     blueprint = Blueprint(model, trainable, policy, specs)
@@ -169,8 +177,6 @@ def initialize(
     tiers = claim_tiers(blueprint, kernels, coordinator, accelerator)
 
     activations._apply_config(settings.activation_checkpointing)
-    intercept_attributes()
-    transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
     with transport.together("initialize()"):
         sharded = ShardedModel(
             model, blueprint, groups, transport, tiers, optimizer, replan, ShardedParam

@@ -7,11 +7,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from anyzero.config import Config
-from anyzero.engine.initialization.cutting import cut_values
+from anyzero.engine.initialization.cutting import StartValues
+from anyzero.engine.initialization.split_record import SplitRecord, earlier_split
 from anyzero.engine.pipeline.engine import refuse_trainers
 from anyzero.errors import ConfigError, warn
 from anyzero.mesh.axes import MeshShape
-from anyzero.mesh.mesh import Mesh
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Box, ParamSpec
 from anyzero.parallel.pipeline.layers import LayerSequence
@@ -20,6 +20,15 @@ from anyzero.parallel.sequence.planning import plan_sequence
 from anyzero.parallel.splitting import Splitting, intersect
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.external import register_external_parameter
+from anyzero.zero.transport import Transport
+
+
+def plan_splits(
+    model: nn.Module, config: Config, shape: MeshShape, rank: int, mpu: object
+) -> "SplitPlan":
+    """A new plan, or the one that an earlier `initialize` has carried out on the model."""
+    record = earlier_split(model, config, shape, rank)
+    return record.plan if record else SplitPlan(model, config, shape, rank, mpu)
 
 
 class SplitPlan:
@@ -29,7 +38,7 @@ class SplitPlan:
         self, model: nn.Module, config: Config, shape: MeshShape, rank: int, mpu: object = None
     ) -> None:
         """`mpu` is that of `initialize`, or else its `mesh_param`."""
-        self._model = model
+        self._model, self._config, self._is_applied = model, config, False
         sequence = plan_sequence(model, config, shape, mpu)
         self.repeats_loss = sequence is not None and sequence.repeats_loss
         """Whether each rank along sp has the whole loss, and not a share of it."""
@@ -50,6 +59,10 @@ class SplitPlan:
                 earlier = self.specs.get(tensor)
                 self.specs[tensor] = spec if earlier is None else intersect(earlier, spec)
         self._boxes = {t: Box.of(s.ranges) for t, s in self.specs.items() if s.ranges is not None}
+        self.uncut = (
+            {} if isinstance(model, LayerSequence) and model.has_cut_values else self._boxes
+        )
+        """The box of each tensor that is still to be cut."""
 
     def describe(self, specs: ModelSpecs, given: Mapping[torch.Tensor, ParamSpec] | None) -> None:
         """Record the model as it will be. `given` has what the caller has split already."""
@@ -63,16 +76,23 @@ class SplitPlan:
             given = {**given, **self.specs}
         specs.add(self._model, self.specs if given is None else given, self._shape_once_cut)
 
-    def carry_out(self, mesh: Mesh, optimizer: Optimizer | None) -> None:
+    def carry_out(
+        self,
+        start: StartValues,
+        specs: ModelSpecs,
+        transport: Transport,
+        optimizer: Optimizer | None,
+    ) -> None:
         """Cut the values, and make the modules compute on what is left. Collective."""
-        is_cut = isinstance(self._model, LayerSequence) and self._model.has_cut_values
-        if self._boxes and not is_cut:
-            cut_values(self._model, self._boxes, mesh, optimizer)
-        for kind in self.kinds:
-            kind.apply(mesh)
-            for block in getattr(kind, "whole_blocks", ()):
-                for parameter in block.parameters():
-                    register_external_parameter(block, parameter)
+        start.cut(self.uncut, specs, transport, optimizer)
+        if self.kinds and not self._is_applied:
+            self.uncut, self._is_applied = {}, True
+            for kind in self.kinds:
+                kind.apply(transport.mesh)
+                for block in getattr(kind, "whole_blocks", ()):
+                    for parameter in block.parameters():
+                        register_external_parameter(block, parameter)
+            SplitRecord(self._model, self, self.specs, self._config, transport.mesh).keep()
 
     def _shape_once_cut(self, tensor: torch.Tensor) -> torch.Size:
         return torch.Size(self._boxes[tensor].sizes) if tensor in self._boxes else shape_of(tensor)
