@@ -20,8 +20,7 @@ from anyzero.config import Config
 from anyzero.engine.initialization import meta
 from anyzero.engine.initialization.drawing import draw_values
 from anyzero.errors import ConfigError
-from anyzero.hal.accelerator import get_accelerator
-from anyzero.mesh.mesh import Mesh, RankGroup
+from anyzero.mesh.mesh import RankGroup
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Box
 from anyzero.zero.early_shard import EarlyShard, early_shard_of
@@ -30,7 +29,7 @@ from anyzero.zero.owners import shape_of
 from anyzero.zero.params.packed import Packed
 from anyzero.zero.params.placeholder import GRAD, forget_gradient_node, set_values
 from anyzero.zero.sharded_param import sharded_param_of
-from anyzero.zero.transport import Transport, as_bytes
+from anyzero.zero.transport import Transport
 
 Weights: TypeAlias = str | os.PathLike[str] | Match | None
 Boxes: TypeAlias = Mapping[torch.Tensor, Box]
@@ -188,18 +187,3 @@ def _cut_state(state: dict[str, Any], tensor: torch.Tensor, boxes: Boxes) -> Non
             tensor in boxes and key != "step" and getattr(value, "shape", None) == shape_of(tensor)
         ):
             state[key] = boxes[tensor].take(value)
-
-
-@torch.no_grad()
-def cut_values(
-    model: nn.Module, boxes: Mapping[torch.Tensor, Box], mesh: Mesh, optimizer: Optimizer | None
-) -> None:
-    """Leave each tensor with its box of rank 0's values. Collective."""
-    accelerator = get_accelerator()
-    collectives = accelerator.create_collectives()
-    for tensor in (*model.parameters(), *model.buffers()):
-        if tensor in boxes:
-            values = tensor.detach().to(accelerator.current_device_name()).contiguous()
-            collectives.broadcast(as_bytes(values), 0, mesh.everyone.process_group).wait()
-            tensor.data = boxes[tensor].take(values).to(tensor.device)
-    collectives.close()
