@@ -114,9 +114,11 @@ def times_each_call():
 
 
 BAD_SETTINGS = {
-    "tensor_parallel.tp_size asks for tensor parallelism": {"tp": {"tp_size": 2}},
-    "mp_size asks for tensor parallelism": {"mp_size": 2},
-    "mpu asks for tensor parallelism": {"mpu": object()},
+    "give the sizes \\[2, 4\\]": {"tp": {"tp_size": 2}, "mp_size": 4},
+    "does not divide the job's": {"mp_size": 3},
+    "which has none of get_data_parallel_group": {"mpu": object()},
+    "training_mp_size asks for joining": {"training_mp_size": 2},
+    "injection_policy names 'dwn'": {"mp_size": 2, "injection_policy": {nn.Linear: "dwn"}},
     "moe.ep_size asks for expert parallelism": {"moe": {"ep_size": 2}},
     "dtype asks for weight quantisation": {"dtype": torch.int8},
     "quant asks for weight quantisation": {"quant": {"weight": {"post_init_quant": {"up": {}}}}},

@@ -26,7 +26,6 @@ from anyzero.config.zero_schema import Zero
 from anyzero.errors import ConfigError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
-_TENSOR = 'tensor parallelism (zero={"stage": 3} also divides the weights among the ranks)'
 _EXPERTS, _QUANTISATION = "expert parallelism", "weight quantisation"
 
 
@@ -46,17 +45,12 @@ def _checkpoint(value: object) -> object:
     return value
 
 
-def _splits(mpu: Any) -> bool:
-    return mpu is not None and getattr(mpu, "get_model_parallel_world_size", int)() != 1
-
-
 def _also(name: str, alias: str, default: Any = None) -> Any:
     return Field(default, validation_alias=AliasChoices(name, alias))
 
 
-_TensorRanks = Annotated[Count, NotBuiltMark(_TENSOR, lambda ranks: ranks > 1)]
+_FileCount = Annotated[Count, NotBuiltMark("joining the files of a split model", lambda n: n > 1)]
 _ExpertRanks = Annotated[Count, NotBuiltMark(_EXPERTS, lambda ranks: ranks > 1)]
-_Mpu = Annotated[Any, NotBuiltMark(_TENSOR, _splits)]
 _SplitCopy = Annotated[OptionalLocation, NotBuiltMark("a saved copy of a split model")]
 _Switch = Annotated[bool, HintMark()]
 _Number = Annotated[int, HintMark()]
@@ -66,10 +60,10 @@ class TensorParallel(Section):
     """The `tensor_parallel` section."""
 
     enabled: _Switch = True
-    tp_size: _TensorRanks = 1
-    tp_grain_size: _Number = 64
-    mpu: _Mpu = None
-    tp_group: Annotated[Any, NotBuiltMark(_TENSOR, lambda g: g is not None and g.size() > 1)] = None
+    tp_size: Count = 1
+    tp_grain_size: int = 64
+    mpu: Any = None
+    tp_group: Any = None
 
 
 class Experts(Section):
@@ -155,9 +149,11 @@ class InferenceConfig(Section):
     config: Any = _also("config", "args")
 
     tensor_parallel: TensorParallel = _also("tensor_parallel", "tp", TensorParallel())
-    mp_size: _TensorRanks = 1
-    training_mp_size: _TensorRanks = 1
-    mpu: _Mpu = None
+    mp_size: Count = 1
+    mpu: Any = None
+    injection_policy: Any = _also("injection_policy", "injection_dict")
+
+    training_mp_size: _FileCount = 1
     save_mp_checkpoint_path: _SplitCopy = None
     moe: Experts = Experts()
     ep_size: _ExpertRanks = 1
@@ -165,7 +161,6 @@ class InferenceConfig(Section):
 
     ep_group: AnyHint = _also("ep_group", "expert_group")
     ep_mp_group: AnyHint = _also("ep_mp_group", "expert_mp_group")
-    injection_policy: AnyHint = _also("injection_policy", "injection_dict")
     injection_policy_tuple: AnyHint = None
     max_out_tokens: Annotated[Count, HintMark()] = _also("max_out_tokens", "max_tokens", 1024)
     min_out_tokens: _Number = _also("min_out_tokens", "min_tokens", 1)

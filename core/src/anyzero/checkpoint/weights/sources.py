@@ -88,8 +88,8 @@ def _listed(document: Mapping[str, Any], base_dir: str | Path, beside: Path) -> 
     is_megatrons = str(document.get("type")).lower() == "megatron"
     if is_split or (is_megatrons and isinstance(names, list) and len(names) > 1):
         raise CheckpointError(
-            "This checkpoint was split for tensor parallelism, which is not built. "
-            "Give the files of the whole model."
+            "This checkpoint was split for tensor parallelism, and its files do not say how. "
+            "Give the files of the whole model, of which each rank reads its own part."
         )
     if not (isinstance(names, list) and all(isinstance(name, str | Path) for name in names)):
         raise CheckpointError(

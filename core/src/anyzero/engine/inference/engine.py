@@ -7,7 +7,8 @@ from torch import nn
 
 from anyzero.config.inference_schema import InferenceConfig, check_keys
 from anyzero.engine.inference.compiling import CompiledForward, why_it_cannot_compile
-from anyzero.engine.inference.placement import place_sharded, place_whole
+from anyzero.engine.inference.placement import place_sharded, place_split, place_whole
+from anyzero.engine.inference.splitting import tensor_split
 from anyzero.errors import AnyzeroError, ConfigError, warn
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
@@ -31,7 +32,12 @@ class InferenceEngine(nn.Module):
             )
         check_keys(config)
         refuse_accidental_host(selected_backend())
-        (place_sharded if config.zero.stage == 3 else place_whole)(model, config)
+        split = tensor_split(model, config)
+        self._is_split = split is not None
+        if split:
+            place_split(model, config, split)
+        else:
+            (place_sharded if config.zero.stage == 3 else place_whole)(model, config)
         self.module, self._config = model, config
         self.config = getattr(model, "config", None) if config.config is None else config.config
         self.is_compiled = False
@@ -90,7 +96,7 @@ class InferenceEngine(nn.Module):
         else:
             can_replay = accelerator.is_graph_capture_supported() and backend == "inductor"
             options = {"backend": backend, "dynamic": True}
-            replays = wants_graphs and can_replay
+            replays = wants_graphs and can_replay and not self._is_split
             CompiledForward(self.module, options, is_optional=True, replays=replays).install()
             self.is_compiled = True
 

@@ -1,4 +1,4 @@
-"""Give a model its weights, in their dtype and their place: whole on the device, or sharded."""
+"""Give a model its weights, in their dtype and their place: whole, sharded or split."""
 
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +19,11 @@ from anyzero.comm import init_distributed
 from anyzero.config import parse_config
 from anyzero.config.inference_schema import InferenceConfig
 from anyzero.engine.inference.dtypes import casts_for
+from anyzero.engine.inference.splitting import TensorSplit
 from anyzero.engine.initialization import initialize, meta
+from anyzero.engine.initialization.meshes import shape_of_mesh
+from anyzero.engine.initialization.split_record import record_of
+from anyzero.engine.initialization.splitting import plan_splits
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator, get_host_accelerator
 from anyzero.mesh.coordinator import Coordinator
@@ -68,6 +72,27 @@ def place_sharded(model: nn.Module, config: InferenceConfig) -> None:
         initialize(model=model, config=_training_config(config))
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
+def place_split(model: nn.Module, config: InferenceConfig, split: TensorSplit) -> None:
+    """Each rank reads or keeps only its boxes."""
+    init_distributed()
+    meet_earlier_engines(None, "init_inference()")
+    finish_construction(model)
+    coordinator = Coordinator.of()
+    training = _training_config(config) | {"tensor_parallel": split.section}
+    with coordinator.failing_together():
+        settings = parse_config(training)
+    shape = shape_of_mesh(None, settings, None, coordinator)
+    with coordinator.failing_together():
+        if split.section:  # a model that cannot be split must not have been cast
+            plan_splits(model, settings, shape, coordinator.rank, None)
+        match = _check_and_cast(model, config)
+    engine = initialize(model=model, config=training, mpu=split.mpu, checkpoint=match)[0]
+    if record := record_of(model):
+        record.engine = engine
+
+
 def _training_config(config: InferenceConfig) -> dict[str, Any]:
     """It names no precision, so each tensor keeps the dtype that it has been cast to."""
     zero = config.zero.model_dump(exclude_unset=True)
@@ -109,9 +134,7 @@ def _load(model: nn.Module, match: Match, device: str, but_not: Container[torch.
         else:
             tensor.copy_(_read(saved))
     meta.replace_tensors(model, made)
-    if match.others:
-        others = {n: v.contiguous() if isinstance(v, Lazy) else v for n, v in match.others.items()}
-        model.load_state_dict(others, strict=False)
+    meta.load_other_entries(model, match)
 
 
 def _read(saved: Lazy) -> torch.Tensor:
@@ -143,12 +166,11 @@ class _InFile:
 
     def note_alias(self, alias: torch.Tensor) -> None: ...
 
-    def exact_values(self) -> torch.Tensor:
+    def move_into(self, whole: torch.Tensor) -> None:
         """Only rank 0 reads them, since every flat starts from that rank's values. Collective."""
         with failing_together(self.coordinator):
             if self.coordinator.rank == 0:
-                return _read(self.saved)
-        return torch.zeros((), device=get_accelerator().current_device_name()).expand(self.shape)
+                whole.copy_(_read(self.saved))
 
 
 @contextmanager
