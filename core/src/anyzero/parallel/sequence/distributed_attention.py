@@ -68,7 +68,7 @@ class DistributedAttention(nn.Module):
             query, key = _rotated(query, cosines, sines), _rotated(key, cosines, sines)
         output = self.local_attn(query, key, value, *args, **kwargs)
         by_head = output.reshape(*query.shape[:3], -1).movedim(batch_dim_idx, 0)
-        own = never_compiled(exchange.to_slice)(by_head).movedim(0, batch_dim_idx).contiguous()
+        own = exchange.to_slice(by_head).movedim(0, batch_dim_idx).contiguous()
         return own if output.dim() == 4 else own.flatten(2)
 
     @never_compiled

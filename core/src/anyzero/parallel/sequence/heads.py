@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from anyzero._torch_private import never_compiled
 from anyzero.errors import AnyzeroError
 from anyzero.parallel.sequence.slices import Slices
 from anyzero.parallel.splitting import shares
@@ -62,6 +63,7 @@ class HeadExchange:
             )
         return query, key, value
 
+    @never_compiled
     def to_slice(self, output: torch.Tensor) -> torch.Tensor:
         """Every head of this rank's slice, from attention's output for this rank's heads."""
         route = _Route(self._slices, [self._outputs], [(self._query_heads, output.size(3))])

@@ -4,6 +4,7 @@ Apart from attention, a decoder must treat each token by itself. Nothing declare
 by the kinds of its modules, and by the operations that their code names.
 """
 
+import dis
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -44,7 +45,11 @@ def decoder_of(model: Any) -> nn.Module:
     """The innermost model that has the layers for text."""
     while (inner := model.get_decoder()) is not model and is_transformers_model(inner):
         model = inner
-    return model  # type: ignore[no-any-return]
+    # That search goes by the names of attributes, and stops early in some models.
+    attention = attention_modules(model)
+    models = [m for m in model.modules() if is_transformers_model(m)]
+    holders = [m for m in models if attention and attention_modules(m) == attention]
+    return holders[-1] if holders else model  # type: ignore[no-any-return]
 
 
 def path_to_decoder(model: nn.Module) -> list[nn.Module]:
@@ -93,11 +98,14 @@ def obstacles_in(decoder: Any) -> Iterator[tuple[nn.Module, str]]:
     for module in attention:
         if getattr(module, "is_cross_attention", False):
             yield module, "attends to another sequence"
-    parameters = inspect.signature(type(decoder).forward).parameters
-    if "position_ids" not in parameters:
+        if "masked_fill" in names_used_by(module):
+            yield module, "makes a mask of its own from the slice"
+    for module in decoder.modules():
+        is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if not is_container and attention_modules(module) and not _reads_its_keywords(module):
+            yield module, "does not pass its keywords on to attention"
+    if "position_ids" not in inspect.signature(type(decoder).forward).parameters:
         yield decoder, "takes no position_ids, so it would count from the start of each slice"
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        yield decoder, "passes no keywords on to its attention"
     # It counts with arange only if it is given no positions.
     if operations := names_used_by(decoder) & _ALONG_A_SEQUENCE - {"arange"}:
         yield decoder, _uses(operations)
@@ -170,6 +178,20 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
+
+
+def _reads_its_keywords(module: nn.Module) -> bool:
+    return _reads_keywords(inspect.unwrap(type(module).forward))
+
+
+@cache
+def _reads_keywords(function: Callable[..., Any]) -> bool:
+    name = inspect.getfullargspec(function).varkw
+    return name is not None and any(
+        name in (step.argval if isinstance(step.argval, tuple) else [step.argval])
+        for step in dis.get_instructions(function)
+        if step.opname.startswith("LOAD_")
+    )
 
 
 def _is_rotary(module: nn.Module) -> bool:
