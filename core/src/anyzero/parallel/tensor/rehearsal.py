@@ -247,10 +247,11 @@ def _guesses(region: Region) -> Iterator[Call]:
     batch = (_SAMPLES, _LENGTH)
     parameters = list(inspect.signature(type(region.owner).forward).parameters.values())[2:]
     linear = (m.in_features for m in region.owner.modules() if isinstance(m, nn.Linear))
-    widths = dict.fromkeys([region.columns[0].in_size, region.row.out_size, *linear])
+    widths = dict.fromkeys([region.row.out_size, region.columns[0].in_size, *linear])
     inputs = [_random("input", [*batch, width]).requires_grad_() for width in widths]
     positions = torch.arange(_LENGTH, device="cpu")
-    masks = [None, torch.zeros(_SAMPLES, 1, _LENGTH, _LENGTH, device="cpu")]
+    counts = torch.arange(_LENGTH + 1, device="cpu").repeat(_SAMPLES, 1)  # for sparse attention
+    masks = [None, torch.zeros(_SAMPLES, 1, _LENGTH, _LENGTH, device="cpu"), counts]
     for x in [*inputs, positions.repeat(_SAMPLES, 1)]:
         for rotary, mask in product(_rotary_guesses(region), masks):
             known = {
