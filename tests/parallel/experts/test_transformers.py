@@ -1,6 +1,6 @@
 """transformers' mixtures of experts, unmodified."""
 
-from dataclasses import replace
+import copy
 from functools import partial
 
 import pytest
@@ -17,10 +17,27 @@ from tests.support.setups import run_on
 pytest.importorskip("transformers")
 
 NAMED = "mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "olmoe"
+AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
+SPARSE = {
+    "beam": {"mlp_layer_types": ["dense", "sparse"]},
+    "flint": {"mlp_only_layers": [0]},
+    "gemma4_text": {"enable_moe_block": True},
+    "kolibri1_1": {"mlp_only_layers": [0]},
+}
+"""For those whose first two layers have no experts by default."""
 
 
-def job(architecture, size=2, model=tiny_model, settings=None, **fields):
-    return Job(partial(model, architecture, **settings or {}), section(size), **fields)
+def job(architecture, size=2, model=tiny_model, settings=None, config=None, **fields):
+    config = section(size) | (config or {})
+    return Job(partial(model, architecture, **settings or {}), config, **fields)
+
+
+def train_batch(engine, batches):
+    return engine.train_batch({"input_ids": each, "labels": each} for each in batches)
+
+
+def adafactor(model):
+    return torch.optim.Adafactor(model.parameters())
 
 
 def checkpointed(architecture, **settings):
@@ -62,6 +79,35 @@ def train_with_grouped_kernel(job):
     return outcome
 
 
+def count_waits_for_the_device():
+    import anyzero_sim
+
+    engine = job("deepseek_v3").new_engine()
+    block = engine.module.model.layers[1].mlp
+    x = torch.randn(2, 5, 32, device=engine.device, requires_grad=True)
+    _, weights, choices = block.gate(x)
+    before = anyzero_sim.host_synchronisations()
+    output = block.experts(x.flatten(0, 1), choices, weights)
+    torch.autograd.grad(output.sum(), x)
+    return anyzero_sim.host_synchronisations() - before
+
+
+def run_shared_experts_early():
+    block, order = job("deepseek_v3").new_engine().module.model.layers[1].mlp, []
+    block.shared_experts.down_proj.register_forward_hook(lambda *_: order.append("shared"))
+    block.experts.act_fn.register_forward_hook(lambda *_: order.append("routed"))
+    block(torch.randn(2, 5, 32))
+    assert order == ["shared", "routed"]
+
+
+def copy_the_model():
+    engine, tokens = job("mixtral").new_engine(), tokens_for(0, 0, dist.get_rank())
+    twin, expected = copy.deepcopy(engine.module), engine(tokens).logits
+    with torch.no_grad():
+        engine.module.model.layers[0].mlp.experts.down_proj.zero_()
+    assert torch.equal(twin(tokens).logits, expected)
+
+
 def generate_unevenly(job):
     engine, rank = job.new_engine(), dist.get_rank()
     arguments = {"max_new_tokens": 2 + 3 * rank, "do_sample": False, "use_cache": True}
@@ -79,6 +125,9 @@ def test_named_models_match_one_process_and_generate(subtests):
         "uneven": job("gpt_oss", settings={"num_local_experts": 3}, stage=2),
         "LoRA": job("qwen3_moe", model=with_lora, stage=3),
         "LoRA, transposed": job("gpt_oss", model=with_lora, settings={"num_local_experts": 3}),
+        "autocast": job("gpt_oss", config=AUTOCAST, tolerance=0.05),
+        "bf16": job("qwen3_moe", config={"bf16": {"enabled": True}}, tolerance=0.05, stage=3),
+        "Adafactor": job("olmoe", optimizer=adafactor, stage=2),
         "a vendor's kernel": job("qwen3_moe", model=with_registered_kernel),
     }
     scenarios = {name: partial(train, each) for name, each in jobs.items()}
@@ -90,9 +139,10 @@ def test_named_models_match_one_process_and_generate(subtests):
     generating = {
         "generate": job("deepseek_v3"),
         "generate with LoRA": job("qwen3_moe", model=with_lora),
-        "generate, streamed": replace(job("mixtral", stage=3), config=section(2) | streamed),
+        "generate, streamed": job("mixtral", stage=3, config=streamed),
     }
     scenarios |= {name: partial(generate_unevenly, each) for name, each in generating.items()}
+    scenarios |= {"overlap": run_shared_experts_early, "a copy": copy_the_model}
 
     def check(name, outcomes):
         if name in jobs:
@@ -101,12 +151,44 @@ def test_named_models_match_one_process_and_generate(subtests):
     run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios, check, timeout=400)
 
 
+def test_a_layer_waits_for_the_device_once():
+    assert run_on("sim", 2, count_waits_for_the_device) == [1, 1]
+
+
+@pytest.mark.sweep
+def test_experts_combine_with_the_other_kinds(subtests):
+    tensors, sequences = {"tensor_parallel": {"autotp_size": 2}}, {"sequence_parallel_size": 2}
+    column, row = ([f".*experts\\.{name}_proj"] for name in ("gate_up", "down"))
+    within = [
+        {"patterns": column, "shape": [4, [24, 24], 32], "partition_dim": 1},
+        {"patterns": row, "partition_type": "row", "partition_dim": 2},
+    ]
+    split_experts = {"autotp_size": 2, "partition_config": {"layer_specs": within}}
+    jobs = {
+        "tensors": job("deepseek_v3", config=tensors, stage=3),
+        "tensors within experts": job("qwen3_moe", config={"tensor_parallel": split_experts}),
+        "sequences": job("mixtral", config=sequences, stage=3),
+        "sequences, over all ranks": job("qwen3_moe", 4, config=sequences),
+        "pipeline": job(
+            "qwen3_moe",
+            config={"pipeline": {"stages": 2, "split": "auto"}},
+            accumulation=3,
+            run_step=train_batch,
+            stage=3,
+        ),
+    }
+    run_jobs(subtests, "shm", 4, jobs)
+
+
 @pytest.mark.sweep
 def test_every_model_with_a_plan_matches_one_process(subtests):
     from tests.parallel.tiny import causal_architectures
 
     names = causal_architectures("ep")
-    jobs = {name: job(name, stage=index % 4, steps=1) for index, name in enumerate(names)}
+    jobs = {
+        name: job(name, settings=SPARSE.get(name), stage=index % 4, steps=1)
+        for index, name in enumerate(names)
+    }
     run_jobs(subtests, "gloo", 2, jobs)
 
 

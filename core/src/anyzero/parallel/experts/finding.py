@@ -144,7 +144,7 @@ def _refuse_for_want_of_experts(model: nn.Module, config: ExpertParallel) -> NoR
     parent, _, child = next(names, "layers.0.mlp.experts").rpartition(".")
     pattern = re.sub(r"\d+", "[0-9]+", parent)
     is_named = config.moe_layer_pattern is not None or config.expert_pattern is not None
-    cause = "no module has the names that it gives" if is_named else "the model has no ep_plan"
+    cause = "no module has the names that it gives" if is_named else "no ep_plan names any"
     raise ConfigError(
         f"expert_parallel found no experts in this {type(model).__name__}: {cause}. Name the "
         "modules that have them with a regular expression, and the child that holds them, as in "

@@ -1,12 +1,13 @@
 """Run a block's shared experts while its tokens are on their way to the routed ones."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from anyzero._torch_private import version, view_base
+from anyzero._torch_private import forward_hooks, version, view_base
 from anyzero.parallel.experts.wrapping import wrap
 
 
@@ -18,7 +19,7 @@ class SharedExperts:
     """
 
     def __init__(self, block: nn.Module, shared: nn.Module) -> None:
-        self._forward = shared.forward
+        self._module, self._forward = shared, shared.forward
         self._input: torch.Tensor | None = None
         """The block's, while it runs and has not called the shared experts."""
         self._version = 0
@@ -26,9 +27,22 @@ class SharedExperts:
         wrap(block, self._around_block)
         wrap(shared, self._around_shared)
 
+    @staticmethod
+    def can_be(module: object) -> bool:
+        """Whether it takes just one tensor, and its weights are read only by its children's calls.
+
+        Its own call comes too late for ZeRO to make weights ready.
+        """
+        if not isinstance(module, nn.Module) or any(True for _ in module.parameters(recurse=False)):
+            return False
+        arguments = inspect.signature(module.forward).parameters.values()
+        return [each.kind for each in arguments] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+
     @property
     def are_due(self) -> bool:
-        return self._input is not None and self._output is None
+        """They never are if a hook could change what they compute."""
+        is_waiting = self._input is not None and self._output is None
+        return is_waiting and not forward_hooks(self._module)
 
     def run_early(self) -> None:
         assert self._input is not None

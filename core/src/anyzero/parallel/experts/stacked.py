@@ -62,10 +62,10 @@ class StackedLayer:
         self._is_plain = _has_transformers_forward(found)
         self._signature = inspect.signature(found.module.forward)
         self._shared = None
-        shared = getattr(found.block, config.shared_experts_pattern, None)
+        shared: Any = getattr(found.block, config.shared_experts_pattern, None)
         communicator = group.communicator
         overlaps = communicator.collectives.overlaps(communicator.process_group)
-        if overlaps and config.has_shared_experts and isinstance(shared, nn.Module):
+        if overlaps and config.has_shared_experts and SharedExperts.can_be(shared):
             self._shared = SharedExperts(found.block, shared)
         for adapter in found.adapters:
             _keep_own_experts(adapter, self._dispatcher.own)
