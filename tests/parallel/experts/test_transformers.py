@@ -18,6 +18,9 @@ pytest.importorskip("transformers")
 
 NAMED = "mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "olmoe"
 AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
+BF16 = {"bf16": {"enabled": True}}
+ALL_CHOSEN = {"num_experts_per_tok": 4}
+"""So that rounding cannot change a token's experts."""
 SPARSE = {
     "beam": {"mlp_layer_types": ["dense", "sparse"]},
     "flint": {"mlp_only_layers": [0]},
@@ -125,8 +128,8 @@ def test_named_models_match_one_process_and_generate(subtests):
         "uneven": job("gpt_oss", settings={"num_local_experts": 3}, stage=2),
         "LoRA": job("qwen3_moe", model=with_lora, stage=3),
         "LoRA, transposed": job("gpt_oss", model=with_lora, settings={"num_local_experts": 3}),
-        "autocast": job("gpt_oss", config=AUTOCAST, tolerance=0.05),
-        "bf16": job("qwen3_moe", config={"bf16": {"enabled": True}}, tolerance=0.05, stage=3),
+        "autocast": job("gpt_oss", settings=ALL_CHOSEN, config=AUTOCAST, tolerance=0.05),
+        "bf16": job("qwen3_moe", settings=ALL_CHOSEN, config=BF16, tolerance=0.05, stage=3),
         "Adafactor": job("olmoe", optimizer=adafactor, stage=2),
         "a vendor's kernel": job("qwen3_moe", model=with_registered_kernel),
     }
@@ -158,15 +161,10 @@ def test_a_layer_waits_for_the_device_once():
 @pytest.mark.sweep
 def test_experts_combine_with_the_other_kinds(subtests):
     tensors, sequences = {"tensor_parallel": {"autotp_size": 2}}, {"sequence_parallel_size": 2}
-    column, row = ([f".*experts\\.{name}_proj"] for name in ("gate_up", "down"))
-    within = [
-        {"patterns": column, "shape": [4, [24, 24], 32], "partition_dim": 1},
-        {"patterns": row, "partition_type": "row", "partition_dim": 2},
-    ]
-    split_experts = {"autotp_size": 2, "partition_config": {"layer_specs": within}}
+    split_experts = {"tensor_parallel": {"autotp_size": 2, "preset_model": "mixtral"}}
     jobs = {
         "tensors": job("deepseek_v3", config=tensors, stage=3),
-        "tensors within experts": job("qwen3_moe", config={"tensor_parallel": split_experts}),
+        "tensors within experts": job("gpt_oss", config=split_experts),
         "sequences": job("mixtral", config=sequences, stage=3),
         "sequences, over all ranks": job("qwen3_moe", 4, config=sequences),
         "pipeline": job(

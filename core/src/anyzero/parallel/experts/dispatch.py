@@ -132,8 +132,9 @@ def _by_expert(
     counts: list[int],
 ) -> torch.Tensor:
     """Rows come sorted by rank, and then by expert. Their results go back in that order."""
-    numbers = torch.arange(len(counts), device=received.device).repeat(len(from_each_rank))
-    experts = numbers.repeat_interleave(from_each_rank.flatten(), output_size=len(received))
+    places = torch.arange(len(received), device=received.device)
+    runs = torch.searchsorted(from_each_rank.flatten().cumsum(0), places, right=True)
+    experts = runs % max(len(counts), 1)
     ends = from_each_rank.sum(0).cumsum(0, dtype=torch.int32)
     if len(counts) <= 1:
         return compute(Arrivals(received, counts, ends, experts))
