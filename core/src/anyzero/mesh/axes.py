@@ -59,7 +59,8 @@ class MeshShape:
         if (sharing := shape.size_of(SHARD_AXES)) % sizes.get("ep", 1):
             raise ConfigError(
                 f"The mesh is {given}, but experts are divided among the {sharing} data and "
-                f"sequence ranks. Make expert_parallel.autoep_size a divisor of {sharing}."
+                "sequence ranks. Make expert_parallel.autoep_size, or MoE's ep_size, a divisor of "
+                f"{sharing}."
             )
         if "ep" in sizes and not _are_neighbours(shape._sizes, SHARD_AXES):
             raise ConfigError(f"The mesh is {given}. With ep, put sp beside the data axes.")

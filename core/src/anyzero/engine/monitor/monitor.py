@@ -152,7 +152,7 @@ class Monitor:
         return figures
 
     def _take_expert_figures(self) -> dict[str, dict[str, float]]:
-        return {load.name: load.take() for load in self._expert_loads}
+        return {layer: load.take() for layer, load in self._expert_loads.items()}
 
     def _print(self, report: StepReport, figures: dict[str, float]) -> None:
         now = perf_counter()

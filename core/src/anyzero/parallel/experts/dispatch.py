@@ -59,16 +59,15 @@ class Dispatcher:
         even if there are none. `weights_need_grad` says whether its own weights are trained.
         `meanwhile` runs while the tokens are on their way.
         """
-        self._check(tokens, choices, weights)
+        _check(self._name, tokens, choices, weights)
         shape, communicator = (0, tokens.shape[1]), self._group.communicator
         needs = tokens.requires_grad, weights_need_grad
         notes = self._meet(Note(Place.FORWARD, self._layer, *needs, -1, tokens.dtype, shape))
         sends_gradients = torch.is_grad_enabled() and any(n.input_needs_grad for n in notes)
         is_trained = torch.is_grad_enabled() and any(n.weights_need_grad for n in notes)
 
-        chosen = choices.flatten().long().clamp(max=self._experts)
-        order = chosen.argsort(stable=True)
-        counts = self._count(chosen)
+        order, counts = _sort(choices, self._experts)
+        counts = communicator.gather(counts.unsqueeze(0), 0, [1] * communicator.size)
         on_host = counts.cpu()
         own, own_counts = slice(self.own.start, self.own.stop), on_host[self._group.rank].tolist()
         send_sizes = [sum(own_counts[share.start : share.stop]) for share in self._shares]
@@ -77,7 +76,7 @@ class Dispatcher:
             self.load.add(totals[:-1], dropped=totals[-1])
 
         order = order[: sum(send_sizes)]
-        sent = tokens.repeat_interleave(choices.shape[1], dim=0).index_select(0, order)
+        sent = _rows_for(tokens, choices, order)
         sent = _with_grad(sent) if sends_gradients else sent
         if meanwhile:
             wait = communicator.start_exchange(sent, send_sizes, receive_sizes)
@@ -93,20 +92,7 @@ class Dispatcher:
         if returned.requires_grad:
             backward = Note(Place.BACKWARD, self._layer)
             returned = tie(returned, on_backward=partial(self._group.meet, backward))
-        # Not `index_add`, which adds in any order on a device, and in the rows' own precision.
-        in_order = _put(returned, order, len(chosen)).view(*choices.shape, tokens.shape[1])
-        return (in_order * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
-
-    def _check(self, tokens: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> None:
-        fits = tokens.dim() == choices.dim() == 2 and len(tokens) == len(choices)
-        if not (fits and choices.shape == weights.shape and tokens.dtype in DTYPES) or (
-            choices.is_floating_point()
-        ):
-            given = ", ".join(f"{x.dtype} {list(x.shape)}" for x in (tokens, choices, weights))
-            raise AnyzeroError(
-                f"{self._name} was called with {given}. Its experts can be divided only if it "
-                "takes tokens [n, width], their experts' numbers [n, k] and their weights [n, k]."
-            )
+        return _weighted_sum(returned, order, weights)
 
     def _meet(self, own: Note) -> list[Note]:
         notes = [note for note in self._group.meet(own) if note.place is Place.FORWARD]
@@ -117,12 +103,59 @@ class Dispatcher:
             )
         return notes
 
-    def _count(self, chosen: torch.Tensor) -> torch.Tensor:
-        """How many tokens each rank has for each expert, and then how many it has dropped."""
-        communicator = self._group.communicator
-        own = chosen.new_zeros(self._experts + 1)
-        own.scatter_add_(0, chosen, torch.ones_like(chosen))  # `bincount` waits for the device
-        return communicator.gather(own.unsqueeze(0), 0, [1] * communicator.size)
+
+@never_compiled
+def dispatch_locally(
+    tokens: torch.Tensor,
+    choices: torch.Tensor,
+    weights: torch.Tensor,
+    compute: Callable[[Arrivals], torch.Tensor],
+    experts: int,
+    load: Load | None,
+) -> torch.Tensor:
+    """What a `Dispatcher` returns, for a rank that has all the experts."""
+    order, counts = _sort(choices, experts)
+    *totals, dropped = counts.tolist()
+    if load:
+        load.add(totals, dropped)
+    order = order[: sum(totals)]
+    ends = counts[:-1].cumsum(0, dtype=torch.int32)
+    rows = _rows_for(tokens, choices, order)
+    results = compute(Arrivals(rows, totals, ends, choices.flatten()[order]))
+    return _weighted_sum(results.to(tokens.dtype), order, weights)
+
+
+def _check(name: str, tokens: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> None:
+    fits = tokens.dim() == choices.dim() == 2 and len(tokens) == len(choices)
+    has_dtypes = tokens.dtype in DTYPES and not choices.is_floating_point()
+    if not (fits and has_dtypes and choices.shape == weights.shape):
+        given = ", ".join(f"{x.dtype} {list(x.shape)}" for x in (tokens, choices, weights))
+        raise AnyzeroError(
+            f"{name} was called with {given}. Its experts can be divided only if it takes "
+            "tokens [n, width], their experts' numbers [n, k] and their weights [n, k]."
+        )
+
+
+def _sort(choices: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The order that sorts the choices, and how many each expert has. The dropped come last."""
+    chosen = choices.flatten().long().clamp(max=experts)
+    counts = chosen.new_zeros(experts + 1)
+    counts.scatter_add_(0, chosen, torch.ones_like(chosen))  # `bincount` waits for the device
+    return chosen.argsort(stable=True), counts
+
+
+def _rows_for(tokens: torch.Tensor, choices: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """The token that made each of those choices."""
+    return tokens.repeat_interleave(choices.shape[1], dim=0).index_select(0, order)
+
+
+def _weighted_sum(
+    results: torch.Tensor, order: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """For each token, that of the results of its choices. `order` has each result's choice."""
+    # Not `index_add`, which adds in any order on a device, and in the rows' own precision.
+    in_order = _put(results, order, weights.numel()).view(*weights.shape, results.shape[1])
+    return (in_order * weights.unsqueeze(-1)).sum(1).to(results.dtype)
 
 
 def _by_expert(

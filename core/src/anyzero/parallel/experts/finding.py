@@ -1,17 +1,18 @@
-"""Find a model's experts, by its `ep_plan` or by the config's patterns."""
+"""Find a model's experts: by its `ep_plan`, by the config's patterns, or by their class."""
 
 import inspect
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 from torch import nn
 
 from anyzero.config.expert_schema import ExpertParallel
 from anyzero.errors import ConfigError
 from anyzero.parallel.experts.listed import ListedExperts
+from anyzero.parallel.experts.routed import ExpertList, RoutedExperts, lists_to_divide
 from anyzero.parallel.experts.stacked import StackedExperts
 from anyzero.parallel.splitting import unsplit_shape
 
@@ -19,11 +20,13 @@ _EXPERTS_STYLES = ("ep_dispatch_experts", "moe_tp_experts")
 _STACK_STYLE = "grouped_gemm"
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
+Found: TypeAlias = StackedExperts | ListedExperts | RoutedExperts
 
-def find_experts(model: nn.Module, config: ExpertParallel) -> list[StackedExperts | ListedExperts]:
-    """Every layer's, in the model's order. There is at least one."""
+
+def find_experts(model: nn.Module, config: ExpertParallel) -> list[Found]:
+    """Every layer's, in the same order on every rank. There is at least one."""
     plan = _plan_of(model)
-    stacked: list[StackedExperts | ListedExperts] = []
+    stacked: list[Found] = []
     listed: dict[nn.Module, ListedExperts] = {}
     for name, parent, module in _named(model, plan, config):
         if not isinstance(module, _LISTS):
@@ -33,10 +36,11 @@ def find_experts(model: nn.Module, config: ExpertParallel) -> list[StackedExpert
         block = _caller_of(name, model)
         earlier = listed.get(block, ListedExperts(name, [], block))
         listed[block] = ListedExperts(earlier.name, [*earlier.experts, *module.children()], block)
-    found = [*stacked, *listed.values()]
+    routed = lists_to_divide(model)
+    found = [*stacked, *listed.values(), *routed]
     if not found:
         _refuse_for_want_of_experts(model, config)
-    _refuse_sharing(model, list(listed.values()))
+    _refuse_sharing(model, [*listed.values(), *routed])
     return found
 
 
@@ -57,6 +61,9 @@ def _named(
     layers, child_name, last = config.moe_layer_pattern, config.expert_pattern, None
     for name, module in model.named_modules():
         if not name or (last and name.startswith(f"{last}.")):
+            continue
+        if isinstance(module, ExpertList):  # it is divided whatever it is called
+            last = name
             continue
         parent, _, child = name.rpartition(".")
         # Wrappers such as peft's put a prefix before the model's own names.
@@ -120,7 +127,7 @@ def _caller_of(name: str, model: nn.Module) -> nn.Module:
     return model
 
 
-def _refuse_sharing(model: nn.Module, layers: list[ListedExperts]) -> None:
+def _refuse_sharing(model: nn.Module, layers: list[ListedExperts | RoutedExperts]) -> None:
     uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     for layer in layers:
         block_uses = Counter(p for _, p in layer.block.named_parameters(remove_duplicate=False))

@@ -14,8 +14,9 @@ ATTRIBUTE = "expert_load"
 class Load:
     """The tokens that one expert group has sent to each of a layer's experts, and dropped."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str | None = None) -> None:
         self.name = name
+        """The layer's. By default it is that of the module that keeps this."""
         self._tokens: list[int] = []
         self._dropped = 0
 
@@ -35,6 +36,7 @@ class Load:
         return {"imbalance": imbalance, "dropped": dropped / chosen}
 
 
-def loads_in(model: nn.Module) -> list[Load]:
-    found = (vars(module).get(ATTRIBUTE) for module in model.modules())
-    return [load for load in found if isinstance(load, Load)]
+def loads_in(model: nn.Module) -> dict[str, Load]:
+    """Each layer's, by its name."""
+    found = ((name, vars(module).get(ATTRIBUTE)) for name, module in model.named_modules())
+    return {load.name or name: load for name, load in found if isinstance(load, Load)}

@@ -16,6 +16,7 @@ from anyzero.mesh.param_spec import ParamSpec
 from anyzero.parallel.experts.finding import find_experts
 from anyzero.parallel.experts.group import ExpertGroup, Note, Place
 from anyzero.parallel.experts.listed import ListedExperts, ListedLayer
+from anyzero.parallel.experts.routed import RoutedExperts
 from anyzero.parallel.experts.stacked import StackedExperts, StackedLayer
 from anyzero.parallel.experts.wrapping import wrap
 
@@ -32,16 +33,19 @@ class ExpertPlan:
         found = find_experts(model, config.expert_parallel)
         self._stacked = [layer for layer in found if isinstance(layer, StackedExperts)]
         self._listed = [layer for layer in found if isinstance(layer, ListedExperts)]
+        self._routed = [layer for layer in found if isinstance(layer, RoutedExperts)]
         self.specs: dict[torch.Tensor, ParamSpec] = {}
         for layer in found:
             self.specs |= layer.specs(ranks, rank)
-        self.whole_blocks = [layer.block for layer in self._listed]
+        self.whole_blocks = [layer.block for layer in (*self._listed, *self._routed)]
         """Those whose ranks take different paths inside, so ZeRO must gather all of it first."""
 
     def apply(self, mesh: Mesh) -> None:
         group = ExpertGroup(mesh)
         for stacked in self._stacked:
             StackedLayer(stacked, group, self._config.expert_parallel)
+        for routed in self._routed:
+            routed.block.divide(routed.name, group)
         has_copies = self._listed and mesh.shape.size_of(["expert_dp"]) > 1
         copies = ExpertGroup(mesh, "expert_dp") if has_copies else None
         for listed in self._listed:

@@ -1,0 +1,1 @@
+"""DeepSpeed's layer for a mixture of experts, and its helpers."""
