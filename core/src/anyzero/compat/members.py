@@ -12,6 +12,7 @@ import torch
 
 from anyzero.compat import generation, groups
 from anyzero.compat.configs import DeepSpeedConfig
+from anyzero.compat.moe.utils import has_moe_layers
 from anyzero.compat.monitors import MonitorMaster, ThroughputTimer
 from anyzero.engine import offloaded_states
 from anyzero.engine.engine import Engine
@@ -92,7 +93,7 @@ _OPTIMIZER_LACKS = {
 class EngineMembers:
     """DeepSpeed's other members of an engine. One is made for each look-up."""
 
-    has_moe_layers = pipeline_parallelism = False
+    pipeline_parallelism = False
     sparse_tensor_module_names = frozenset[str]()
 
     def __init__(self, engine: Engine) -> None:
@@ -144,6 +145,10 @@ class EngineMembers:
     @property
     def seq_parallel_group(self) -> Any:
         return self._groups.group("sequence") if self.sequence_parallel_size > 1 else None
+
+    @property
+    def has_moe_layers(self) -> bool:
+        return has_moe_layers(self._engine.module)[0]
 
     @property
     def expert_parallel_group(self) -> dict[str, Any]:

@@ -85,9 +85,8 @@ EXPORTS: dict[str, dict[str, str]] = {
     "inference.engine": {"engine.inference.engine": "InferenceEngine"},
     "launcher.runner": {"cli.launch": "main", "tools.launch": "DEEPSPEED_ENVIRONMENT_NAME"},
     "module_inject.layers": {"compat.parameters": "GatherReplacedLayerParams"},
-    "moe.utils": {
-        "compat.parameters": "is_moe_param split_params_into_different_moe_groups_for_optimizer"
-    },
+    "moe.layer": {"compat.moe.layer": "MoE"},
+    "moe.utils": {"compat.moe.utils": "*"},
     "monitor.config": {
         "compat.configs": "CSVConfig CometConfig DeepSpeedMonitorConfig TensorBoardConfig "
         "WandbConfig"
@@ -202,7 +201,6 @@ EXPORTS: dict[str, dict[str, str]] = {
     "utils.zero_to_fp32": {"utils.zero_to_fp32": "*"},
 }
 
-_MOE = "Expert parallelism (moe) is not built. Experts that are ordinary modules do train."
 _DOMINO = "Domino is not built. Set tensor_parallel.autotp_size in the config."
 _GROUPS = "DeepSpeed has dropped it too. initialize makes the groups from the config."
 _KERNELS = "The fused transformer layer is not built. Use torch's layers."
@@ -249,7 +247,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
         "Runners are not built. The launcher reaches other hosts by ssh.": "MultiNodeRunner"
     },
     "module_inject": {_INJECTION: "replace_transformer_layer"},
-    "moe.layer": {_MOE: "MoE"},
     "ops.deepspeed4science": {
         "Evoformer attention is not built. Use torch's attention.": "DS4Sci_EvoformerAttention"
     },

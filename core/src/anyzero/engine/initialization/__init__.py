@@ -54,6 +54,7 @@ from anyzero.optim.from_config.factory import build_scheduler
 from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
 from anyzero.optim.outcome import settle_all
 from anyzero.optim.rules.kernels import load_kernels
+from anyzero.parallel.experts.requests import with_layers_expert_size
 from anyzero.parallel.pipeline.layers import LayerSequence
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.attributes import intercept_attributes
@@ -114,6 +115,7 @@ def initialize(
     require_one_backend(coordinator)
     with coordinator.failing_together():
         document = with_requested_size(read_config(one_config(args, config, config_params)), model)
+        document = with_layers_expert_size(document, model)
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
         if not isinstance(model, nn.Module):
             raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}.")
