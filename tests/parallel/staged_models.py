@@ -148,7 +148,7 @@ class Checkpointed(Plain):
 
 
 class Chain(nn.Module):
-    """A Sequential of unlike layers, with batch statistics and an activation that works in place."""
+    """A Sequential of unlike layers, with batch statistics and an in-place activation."""
 
     def __init__(self):
         super().__init__()
@@ -274,6 +274,15 @@ class ChangedView(Plain):
             x = block(x * 1)
         part.zero_()
         return loss_of(self.head(x + whole), labels)
+
+
+class ByRank(Plain):
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        x = x.exp() if torch.distributed.get_rank() else x.sin()
+        for block in self.blocks:
+            x = block(x)
+        return loss_of(self.head(x), labels)
 
 
 CARRIED = {

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, model_validator
 
 from anyzero.config.section import AnyHint, Count, Index, Section
+from anyzero.errors import ConfigError, warn
 
 
 def _way_to_split(given: Any) -> Any:
@@ -14,6 +15,11 @@ def _way_to_split(given: Any) -> Any:
     if given not in (None, "blocks", "pp_plan") and not (given and are_names):
         raise ValueError('Input should be true, "blocks", "pp_plan" or a list of modules\' names')
     return given
+
+
+def _interval(given: Any) -> Any:
+    """DeepSpeed only asks whether it is above 0, so configs switch it off with `false` or -1."""
+    return max(int(given), 0) if isinstance(given, int) else given
 
 
 class Pipeline(Section):
@@ -36,21 +42,25 @@ class Pipeline(Section):
     """The modules and parameters that every stage may use."""
     send_unused: bool = False
     """Keep sending the tensors that no later stage has read so far, in case one will."""
-    activation_checkpoint_interval: Index = 0
+    activation_checkpoint_interval: Annotated[Index, BeforeValidator(_interval)] = 0
     """A `PipelineModule` checkpoints its layers in runs of that many."""
+    use_reentrant: Any = True
+    """If it is `false`, a `PipelineModule` checkpoints with anyzero's function, which is not
+    reentrant, in place of its `activation_checkpoint_func`."""
 
     grad_partitioned: AnyHint = None
     partition: AnyHint = None
     pipe_partitioned: AnyHint = None
     seed_layers: AnyHint = None
-    use_reentrant: AnyHint = None
 
     @model_validator(mode="before")
     @classmethod
     def _drop_unset(cls, given: Any) -> Any:
-        # Elsewhere "auto" leaves the default, which here would be to split nothing.
         if isinstance(given, dict) and given.get("split") == "auto":
-            given = given | {"split": True}
+            given = given | {"split": True}  # the default would be to split nothing
+        elif isinstance(given, dict) and not given.get("split"):
+            # DeepSpeed never reads `stages`, so a config that was written for it may say anything.
+            given = given if str(given.get("stages")).isdecimal() else given | {"stages": None}
         return Section._drop_unset(given)  # type: ignore[operator]
 
     @model_validator(mode="after")
@@ -65,6 +75,24 @@ class Pipeline(Section):
                 "each stage but the first"
             )
         return self
+
+    def check_without_pipeline(self) -> None:
+        """For a model that is not to be a pipeline. DeepSpeed's keys do no harm there."""
+        self.refuse(
+            ["schedule", "stages_per_rank", "shared", "send_unused"],
+            "the model is not a pipeline. To cut it into stages, set pipeline.split.",
+        )
+        if self.stages > 1:
+            warn("pipeline.stages has no effect by itself. To cut the model, set pipeline.split.")
+
+    def asks_for(self, key: str) -> bool:
+        """Whether the key is on, and is not at its default here or in DeepSpeed."""
+        value = getattr(self, key)
+        return bool(value) and value not in (type(self).model_fields[key].default, "best")
+
+    def refuse(self, keys: list[str], reason: str) -> None:
+        for key in filter(self.asks_for, keys):
+            raise ConfigError(f"pipeline.{key} would have no effect, since {reason}")
 
     @property
     def rounds(self) -> int:
