@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from anyzero._torch_private import map_tensors
 from anyzero.compat.logs import call_to_str
 from anyzero.compat.pipe.partition import partition_balanced
 from anyzero.compat.pipe.topology import (
@@ -147,12 +146,14 @@ class PipelineModule(LayerSequence):
             return self._run(layers, first_seed, value)
         for start in range(0, len(layers), interval):
             some = layers[start : start + interval]
+            run = partial(self._run_on_arguments, some, first_seed)
+            arguments = value if isinstance(value, tuple) else (value,)
             if not self._is_checkpointable([self._layers[index] for index in some]):
-                value = self._run(some, first_seed, value)
-                continue
-            is_tuple = isinstance(value, tuple)
-            run = partial(self._run_on_arguments, some, first_seed, is_tuple)
-            value = self.activation_checkpoint_func(run, *(value if is_tuple else [value]))
+                value = run(*arguments)
+            elif any(torch.is_tensor(item) and item.requires_grad for item in arguments):
+                value = self.activation_checkpoint_func(run, *arguments)
+            else:  # a reentrant checkpoint would give these layers no gradients
+                value = activations.checkpoint(run, *arguments)
         return value
 
     def set_checkpoint_interval(self, interval: int) -> None:
@@ -173,8 +174,8 @@ class PipelineModule(LayerSequence):
             value = self._layers[index](value)
         return value
 
-    def _run_on_arguments(self, layers: range, first_seed: int, is_tuple: bool, *args: Any) -> Any:
-        return self._run(layers, first_seed, args if is_tuple else args[0])
+    def _run_on_arguments(self, layers: range, first_seed: int, *args: Any) -> Any:
+        return self._run(layers, first_seed, args[0] if len(args) == 1 else args)
 
     def _seed(self, seed: int) -> None:
         if self.seed_layers:
@@ -202,7 +203,9 @@ class PipelineModule(LayerSequence):
     def topology(self) -> ProcessTopology:
         return self._topo
 
+    @property
     def mpu(self) -> PipelineParallelGrid:
+        """The grid. Scripts write `module.mpu()` and `engine.mpu`, so it may also be called."""
         return self._grid
 
     def num_pipeline_stages(self) -> int:
@@ -265,6 +268,7 @@ class PipelineModule(LayerSequence):
                 raise ConfigError(
                     "A layer is sharded already. Make the PipelineModule inside zero.Init too."
                 )
+            vars(tensor).pop("partition_sizes", None)  # Megatron's, which no longer add up
             empty = torch.empty(Box.nothing(tensor.shape).sizes, dtype=tensor.dtype, device="cpu")
             if not tensor.is_meta:
                 tensor.data = empty
@@ -301,13 +305,11 @@ class PipelineModule(LayerSequence):
         self.set_checkpoint_interval(
             section.activation_checkpoint_interval or self.activation_checkpoint_interval
         )
+        if section.use_reentrant is False:
+            self.activation_checkpoint_func = activations.checkpoint
 
     def _run_stage(self, stage: int, inputs: Any) -> Any:
         self._stage = stage
-        may_be_reentrant = self.activation_checkpoint_func is not activations.checkpoint
-        if stage == 0 and self.activation_checkpoint_interval and may_be_reentrant:
-            # Such a checkpoint has no backward unless an input needs a gradient.
-            inputs = map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()), inputs)
         return self(inputs)
 
 

@@ -129,6 +129,9 @@ class PipelineParallelGrid:
     def __deepcopy__(self, memo: dict[int, Any]) -> "PipelineParallelGrid":
         return self
 
+    def __call__(self) -> "PipelineParallelGrid":
+        return self
+
     def topology(self) -> ProcessTopology:
         return self._topo
 
