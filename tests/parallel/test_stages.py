@@ -1,0 +1,280 @@
+"""Unmodified models, cut into stages, against one process."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from anyzero.errors import AnyzeroError
+from tests.parallel import staged_models as models
+from tests.parallel.support import (
+    Job,
+    assert_matches,
+    tiny_model,
+    tokens_for,
+    train,
+    train_reference,
+)
+from tests.support.scenarios import run_scenarios
+from tests.support.setups import run_on
+
+
+def labelled(step, micro_step, data_rank):
+    """Each micro-batch has a length of its own."""
+    tokens = tokens_for(step, micro_step, data_rank)[:, micro_step:]
+    return {"input_ids": tokens.clone(), "labels": tokens.clone()}
+
+
+def padded(step, micro_step, data_rank):
+    batch = labelled(step, micro_step, data_rank)
+    mask = torch.ones_like(batch["labels"])
+    mask[0, :3] = 0
+    positions = 2 * torch.arange(mask.shape[1]).expand_as(mask)
+    labels = batch["labels"].masked_fill(mask.roll(1, 1) * mask == 0, -100)
+    return batch | {"labels": labels, "attention_mask": mask, "position_ids": positions}
+
+
+def own_loss(model, batch):
+    output = model(**batch)
+    if isinstance(output, dict):
+        return output["loss"]
+    return output[0] if isinstance(output, tuple) else output
+
+
+def train_batch(engine, batches):
+    return engine.train_batch(iter(batches))
+
+
+def job(model, stages=2, zero=1, batch=labelled, others=None, **section):
+    config = {"pipeline": {"split": True, "stages": stages, **section}, **(others or {})}
+    return Job(
+        model, config, stage=zero, accumulation=3, batch=batch, loss=own_loss, run_step=train_batch
+    )
+
+
+def assert_matches_in_the_mean(case, outcomes):
+    """`train_batch` gives every rank the mean of the replicas' losses."""
+    own = [reference.losses for reference in train_reference(case, outcomes[0].data_ranks)]
+    for outcome in outcomes:
+        means = torch.tensor(own).mean(0).tolist()
+        torch.testing.assert_close(outcome.losses, means, rtol=case.tolerance, atol=0)
+    assert_matches(case, [outcome._replace(losses=own[outcome.data_rank]) for outcome in outcomes])
+
+
+def run_pipelines(subtests, setup, ranks, jobs, others=(), timeout=400):
+    """Train and check each job, and then run the other scenarios, on one set of ranks."""
+    scenarios = {name: partial(train, case) for name, case in jobs.items()}
+    scenarios |= {other.__name__: other for other in others}
+
+    def check(name, outcomes):
+        if name in jobs:
+            assert_matches_in_the_mean(jobs[name], outcomes)
+
+    run_scenarios(subtests, partial(run_on, setup, ranks), scenarios, check, timeout=timeout)
+
+
+def first_batch(case):
+    return train_batch(case.new_engine(), [case.batch(0, i, 0) for i in range(case.accumulation)])
+
+
+# ---- Plain models --------------------------------------------------------------------------------
+
+
+def test_each_habit_trains_as_in_one_process(subtests):
+    jobs = {name: job(model, 3) for name, model in models.CARRIED.items()}
+    jobs["named modules"] = job(models.Plain, 3, split=["blocks.1.outer", "head"])
+    jobs["a shared module"] = job(models.HiddenReuse, 3, shared=["embed"])
+    run_pipelines(subtests, "shm", 3, jobs)
+
+
+def test_with_zero_and_with_two_stages_on_a_rank(subtests):
+    jobs = {}
+    for name in ("own parameters", "side modules", "gathered losses", "torch's checkpoint"):
+        jobs[f"{name}, stage 3"] = job(models.CARRIED[name], zero=3)
+        jobs[f"{name}, in a V"] = job(models.CARRIED[name], zero=2, schedule="zero_bubble_v")
+    jobs["in place, interleaved"] = job(models.InPlace, schedule="interleaved")
+    run_pipelines(subtests, "shm", 4, jobs)
+
+
+def test_on_the_simulated_device(subtests):
+    run_pipelines(
+        subtests, "sim", 2, {"skips": job(models.Skips), "tied": job(models.OwnParameters)}
+    )
+
+
+def random_numbers_reach_later_stages():
+    engine = job(models.Noisy).new_engine()
+    torch.manual_seed(dist.get_rank())
+    random.seed(dist.get_rank())
+    assert train_batch(engine, [labelled(0, i, 0) for i in range(3)]) == 0
+
+
+def only_the_first_stage_needs_data():
+    case = job(models.Plain)
+    batches = [labelled(0, i, 0) for i in range(3)]
+    expected = sum(own_loss(case.new_model(), batch) for batch in batches) / 3
+    loss = case.new_engine().train_batch(iter(batches) if dist.get_rank() == 0 else None)
+    torch.testing.assert_close(loss, expected.detach())
+
+
+def an_unread_skip_is_dropped_unless_it_is_asked_for():
+    def late_batch(**section):
+        engine = job(models.LateSkip, **section).new_engine()
+        train_batch(engine, [labelled(0, i, 0) for i in range(3)])
+        engine.module.is_late = True
+        return train_batch(engine, [labelled(1, i, 0) for i in range(3)])
+
+    assert late_batch(send_unused=True).isfinite()
+    with pytest.raises(AnyzeroError, match=r"a result of embed that it was not sent.*send_unused"):
+        late_batch()
+
+
+def other_ranks_layers_are_empty_and_refuse_calls():
+    model = job(models.Plain).new_engine().module
+    assert list(model.state_dict()) == list(models.Plain().state_dict())
+    assert [bool(part.weight.numel()) for part in (model.embed, model.head)] == [
+        dist.get_rank() == stage for stage in range(2)
+    ]
+    with pytest.raises(AnyzeroError, match=r"Run a pipeline with engine\.train_batch"):
+        model(**labelled(0, 0, 0))
+
+
+def is_refused(message, case):
+    with pytest.raises(AnyzeroError, match=message):
+        first_batch(case)
+
+
+def unlabelled(*place):
+    return {"input_ids": labelled(*place)["input_ids"], "labels": None}
+
+
+REFUSED = {
+    "uses embed, which belongs to stage 0.*pipeline.shared": job(models.HiddenReuse),
+    r"blocks.\d leaves a tensor that needs a gradient in a list": job(models.GlobalLosses),
+    "at blocks.2, inside an": job(partial(models.OneCheckpoint, True), split=["blocks.2"]),
+    "at blocks.1, inside an": job(partial(models.OneCheckpoint, False), split=["blocks.1"]),
+    "changes the buffer norm.": job(
+        models.SharedStatistics, batch=lambda *_: labelled(0, 0, 0), split=["blocks.1"]
+    ),
+    "are views of each other": job(models.ChangedView),
+    "took another path on this stage": job(models.ByRank),
+}
+
+
+def refusal(message):
+    is_refused(message, REFUSED[message])
+
+
+def test_what_crosses_between_stages_and_what_is_refused(subtests):
+    scenarios = [
+        random_numbers_reach_later_stages,
+        only_the_first_stage_needs_data,
+        an_unread_skip_is_dropped_unless_it_is_asked_for,
+        other_ranks_layers_are_empty_and_refuse_calls,
+    ]
+    named = {scenario.__name__: scenario for scenario in scenarios}
+    named |= {message: partial(refusal, message) for message in REFUSED}
+    run_scenarios(subtests, partial(run_on, "shm", 2), named)
+
+
+# ---- transformers' models ------------------------------------------------------------------------
+
+
+def three_layers(architecture, **settings):
+    return tiny_model(architecture, num_hidden_layers=3, use_cache=True, **settings)
+
+
+def balanced_moe():
+    return three_layers("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5)
+
+
+def checkpointed(model, is_reentrant):
+    model = model()
+    model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    return model
+
+
+def with_lora(model):
+    import peft
+
+    adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model(), adapters)
+
+
+def gpt2_with_dropout():
+    """Each dropout's mask follows from its input's size and its name, whichever rank draws it."""
+    model = three_layers("gpt2", embd_pdrop=0.3, resid_pdrop=0.3)
+    for seed, module in enumerate(model.modules()):
+        if isinstance(module, torch.nn.Dropout):
+            module.register_forward_pre_hook(partial(reseed, seed))
+    return model
+
+
+def reseed(seed, module, args):
+    torch.manual_seed(seed)
+
+
+class WithHiddenStates(torch.nn.Module):
+    """A loss of the user's own, on the hidden states of every layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = three_layers("llama")
+
+    def forward(self, **batch):
+        output = self.inner(**batch, output_hidden_states=True)
+        return output.loss + sum(n * x.square().mean() for n, x in enumerate(output.hidden_states))
+
+
+def t5():
+    import transformers
+
+    sizes = {"vocab_size": 61, "d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 2}
+    config = transformers.T5Config(**sizes, num_heads=2, dropout_rate=0, decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+LLAMA = partial(three_layers, "llama")
+TIED_LLAMA = partial(LLAMA, tie_word_embeddings=True)
+TP, SP = {"tensor_parallel": {"autotp_size": 2}}, {"sequence_parallel_size": 2}
+EP = {"expert_parallel": {"enabled": True, "autoep_size": 2}}
+
+
+def generate_and_no_loss_are_refused():
+    case = job(LLAMA, batch=unlabelled)
+    with pytest.raises(AnyzeroError, match="generate cannot run on a pipeline"):
+        case.new_engine().module.generate(tokens_for(0, 0, 0))
+    is_refused("LlamaForCausalLM returned no loss", case)
+
+
+def test_transformers_models_alone_and_with_each_other_kind(subtests):
+    jobs = {
+        "llama": job(LLAMA, batch=padded, split="pp_plan"),
+        "tied llama at stage 3": job(TIED_LLAMA, zero=3, batch=padded, split="blocks"),
+        "gpt2": job(gpt2_with_dropout, batch=padded),
+        "qwen3_moe": job(balanced_moe, batch=padded),
+        "checkpointed qwen3_moe": job(partial(checkpointed, balanced_moe, False), zero=3),
+        "reentrant checkpoints": job(partial(checkpointed, LLAMA, True), zero=2),
+        "lora": job(partial(with_lora, partial(checkpointed, LLAMA, False)), zero=3),
+        "hidden states": job(WithHiddenStates),
+        "t5": job(t5, 4),
+        "tied llama with tp": job(TIED_LLAMA, batch=padded, others=TP),
+        "qwen3_moe with tp": job(balanced_moe, others=TP),
+        "llama with sp": job(LLAMA, batch=padded, others=SP),
+        "qwen3_moe with sp": job(balanced_moe, others=SP),
+        "qwen3_moe with ep": job(balanced_moe, others=EP),
+    }
+    run_pipelines(subtests, "shm", 4, jobs, [generate_and_no_loss_are_refused])
+
+
+@pytest.mark.sweep
+def test_every_causal_architecture_is_right(subtests):
+    from tests.parallel.tiny import causal_architectures
+
+    names = {name for plan in ("tp", "ep", "pp") for name in causal_architectures(plan)}
+    names |= {"gpt2", "gptj", "gpt_bigcode", "bloom", "mamba", "xglm"}
+    jobs = {name: replace(job(partial(tiny_model, name)), accumulation=1) for name in sorted(names)}
+    run_pipelines(subtests, "shm", 2, jobs, timeout=1200)
