@@ -14,8 +14,10 @@ from anyzero.compat import generation, groups
 from anyzero.compat.configs import DeepSpeedConfig
 from anyzero.compat.moe.utils import has_moe_layers
 from anyzero.compat.monitors import MonitorMaster, ThroughputTimer
+from anyzero.compat.pipe.members import PipelineMembers
 from anyzero.engine import offloaded_states
 from anyzero.engine.engine import Engine
+from anyzero.engine.pipeline.engine import PipelineEngine
 from anyzero.mesh.named_groups import NamedGroups, groups_of_mesh
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.offload.state_offloader import State
@@ -77,7 +79,9 @@ _ENGINE_LACKS = {
     "Keep the loader that initialize returns, or make a DataLoader.": (
         "deepspeed_io training_dataloader"
     ),
-    "Pipeline parallelism is not built. Call forward, backward and step.": "eval_batch train_batch",
+    "Only a pipeline has it. Set pipeline.split, or call forward, backward and step.": (
+        "eval_batch train_batch"
+    ),
     'Switch on "wall_clock_breakdown" in the config.': "get_wall_clock_timers timers",
 }
 _OPTIMIZER_LACKS = {
@@ -292,6 +296,8 @@ class OptimizerMembers:
 
 
 def of_engine(engine: Engine, name: str) -> Any:
+    if isinstance(engine, PipelineEngine) and name in vars(PipelineMembers):
+        return getattr(PipelineMembers(engine), name)
     if name in vars(EngineMembers):
         return getattr(EngineMembers(engine), name)
     if name in vars(generation.HybridMembers) and engine._settings.hybrid_engine.enabled:

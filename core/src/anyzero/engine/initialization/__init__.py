@@ -24,6 +24,7 @@ from anyzero.engine.initialization.checks import (
     trainable_parameters,
 )
 from anyzero.engine.initialization.cutting import StartValues, Weights
+from anyzero.engine.initialization.layer_specs import specs_of_layers
 from anyzero.engine.initialization.megatron import check_guessed_specs, specs_from_attributes
 from anyzero.engine.initialization.meshes import (
     GivenMesh,
@@ -127,6 +128,8 @@ def initialize(
     finish_construction(model)
     if mpu is not None and "tp" not in settings.parallel_sizes:
         param_specs = specs_from_attributes(model, param_specs, shape, coordinator)
+    elif isinstance(model, LayerSequence) and "tp" in model.mesh_sizes:
+        param_specs = specs_of_layers(model, param_specs, shape, coordinator)
 
     # What each rank can check by itself.
     with coordinator.failing_together():

@@ -10,7 +10,7 @@ from anyzero.config import Config
 from anyzero.engine.initialization.cutting import StartValues
 from anyzero.engine.initialization.split_record import SplitRecord, earlier_split
 from anyzero.engine.pipeline.engine import refuse_trainers
-from anyzero.errors import ConfigError, warn
+from anyzero.errors import ConfigError
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Box, ParamSpec
@@ -51,8 +51,8 @@ class SplitPlan:
             refuse_trainers()
             self.staged = staged = plan_pipeline(model, config, shape, rank)
             self.kinds.append(staged)
-        elif config.pipeline.stages > 1:
-            warn("pipeline.stages has no effect by itself. To cut the model, set pipeline.split.")
+        else:
+            config.pipeline.check_without_pipeline()
         self.specs: dict[torch.Tensor, ParamSpec] = {}
         for kind in self.kinds:
             for tensor, spec in kind.specs.items():
@@ -69,11 +69,11 @@ class SplitPlan:
         if given is None and not self.specs:
             return
         if given is not None and self.specs:
-            if not isinstance(given, Mapping) or any(tensor in self.specs for tensor in given):
+            if not isinstance(given, Mapping) or any(map(self._contradicts, given.items())):
                 raise ConfigError(
                     "param_specs= must be a dict of tensors that the config does not split too."
                 )
-            given = {**given, **self.specs}
+            given = {**self.specs, **given}
         specs.add(self._model, self.specs if given is None else given, self._shape_once_cut)
 
     def carry_out(
@@ -93,6 +93,12 @@ class SplitPlan:
                     for parameter in block.parameters():
                         register_external_parameter(block, parameter)
             SplitRecord(self._model, self, self.specs, self._config, transport.mesh).keep()
+
+    def _contradicts(self, given: tuple[torch.Tensor, ParamSpec]) -> bool:
+        """The specs of a `PipelineModule`'s own split layers take its stages into account."""
+        tensor, spec = given
+        has_stages = isinstance(self._model, LayerSequence) and "pp" in spec.split_over
+        return tensor in self.specs and not has_stages
 
     def _shape_once_cut(self, tensor: torch.Tensor) -> torch.Size:
         return torch.Size(self._boxes[tensor].sizes) if tensor in self._boxes else shape_of(tensor)
