@@ -148,13 +148,12 @@ def refusals_of_an_engine(names):
 
 
 def test_the_refusals_name_the_feature(deepspeed):
-    with pytest.raises(AnyzeroError, match="Pipeline parallelism"):
-        deepspeed.PipelineModule(layers=[])
-    with pytest.raises(AnyzeroError, match="moe"):
-        deepspeed.moe.layer.MoE(8)
-    ulysses = deepspeed.runtime.sequence_parallel.ulysses_sp
-    with pytest.raises(AttributeError, match="Sequence parallelism"):
-        ulysses.UlyssesSPAttentionHF.register_with_transformers()
+    with pytest.raises(AnyzeroError, match="Sparse attention"):
+        deepspeed.ops.sparse_attention.SparseSelfAttention()
+    with pytest.raises(AnyzeroError, match="fused transformer layer"):
+        deepspeed.DeepSpeedTransformerLayer(None)
+    with pytest.raises(AttributeError, match="fused transformer layer"):
+        deepspeed.DeepSpeedTransformerConfig.from_dict({})
 
 
 def test_an_unknown_name_is_missing_in_the_usual_ways(deepspeed):

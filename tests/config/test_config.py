@@ -92,7 +92,7 @@ def test_a_bad_value_is_named_with_what_is_allowed(document, expected):
         ({"quantization": {"subchannel": {"enabled": True}}}, "quantization"),
         ({"zero_optimization": {"zenflow": {}}}, "zenflow"),
         ({"sparse_attention": {"mode": "fixed"}}, "sparse_attention"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
+        ({"expert_parallel": {"enabled": True, "top_k": 2}}, "top_k"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
     ],
 )
@@ -184,7 +184,6 @@ def test_a_hint_or_a_feature_that_is_switched_off_is_never_refused(document):
         ("hybrid_engine.inference_tp_size", 2, "tensor parallelism"),
         ("memory_breakdown", True, "logging each phase's memory"),
         ("nebula", {"enabled": True}, "Nebula"),
-        ("pipeline", {"stages": 2}, "pipeline parallelism"),
         ("sparse_gradients", True, "sending gradients sparsely"),
         ("zero_optimization.enable_sanity_checks", True, "comparing ranks' inputs"),
         ("zero_optimization.offload_optimizer.super_offload", True, "SuperOffload"),

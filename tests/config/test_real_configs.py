@@ -9,6 +9,7 @@ import anyzero
 from anyzero.config import read_config
 from anyzero.config.section import is_auto
 from tests.cli.commands import invoke
+from tests.parallel import support as parallel
 from tests.support.models import LanguageModel, tokens_for
 from tests.support.parity import adamw, weights_of
 from tests.support.ranks import run_ranks
@@ -18,8 +19,6 @@ REFUSED = {
     "deepspeed_zero2_4d22350": "OneBitAdam",
     "adam_zero3_fp16": "ZeroOneAdam",
     "deepspeed_bsz64k_lamb_config_seq128": "sparse attention",
-    "ds_z2_autotp_config": "tensor parallelism",
-    "autosp_config": "sequence parallelism",
     "zf_config": "ZenFlow",
     "adam_zero1_amp": "apex amp",
     "bf16_full": "bf16 master weights",
@@ -42,14 +41,14 @@ def feature_refused_in(file):
     return REFUSED.get(file.stem.rpartition("__")[2])
 
 
-def test_the_check_passes_52_and_refuses_9_by_name(shared):
+def test_the_check_passes_54_and_refuses_7_by_name(shared):
     statuses = []
     for file in (shared / "configs").glob("*.json"):
         result, feature = invoke("config", "check", file), feature_refused_in(file)
         assert result.exit_code == bool(feature), f"{file.name}: {result.output}"
         assert not feature or feature in result.output.partition("Error:")[2]
         statuses.append(result.exit_code)
-    assert sorted(statuses) == [0] * 52 + [1] * 9
+    assert sorted(statuses) == [0] * 54 + [1] * 7
 
 
 def test_a_syntax_error_is_placed_and_an_unfilled_template_is_named(shared):
@@ -73,19 +72,27 @@ def filled(section):
     return result
 
 
+def splits_the_model(file):
+    return file.stem.endswith(("autotp_config", "autosp_config"))
+
+
 def apply_two_steps(files, folder):
     os.chdir(folder)
     warnings.simplefilter("ignore")
     for file in files:
         config = filled(read_config(file))
         torch.manual_seed(0)
-        model = LanguageModel(depth=2)
+        model = parallel.tiny_model() if splits_the_model(file) else LanguageModel(depth=2)
         optimizer = None if "optimizer" in config else adamw(model)
         engine = anyzero.initialize(model=model, optimizer=optimizer, config=config)[0]
         before = weights_of(engine)
         while engine.global_steps - engine.skipped_steps < 2:  # fp16 first finds its scale
             assert engine.skipped_steps < 40, file.name
-            engine.backward(engine(tokens_for(engine.micro_steps, 0, engine.global_rank)))
+            if splits_the_model(file):
+                tokens = parallel.tokens_for(engine.micro_steps, 0, engine.dp_rank)
+                engine.backward(parallel.causal_loss(engine, tokens))
+            else:
+                engine.backward(engine(tokens_for(engine.micro_steps, 0, engine.global_rank)))
             engine.step()
         after = weights_of(engine)
         assert all(weights.isfinite().all() for weights in after.values()), file.name
@@ -96,8 +103,12 @@ def apply_two_steps(files, folder):
 
 def test_each_that_passes_applies_two_steps(shared, tmp_path):
     files = [f for f in sorted((shared / "configs").glob("*.json")) if not feature_refused_in(f)]
-    alone = [file for file in files if read_config(file).get("train_batch_size") == 1]
+    alone = [
+        file
+        for file in files
+        if read_config(file).get("train_batch_size") == 1 and not splits_the_model(file)
+    ]
     together = [file for file in files if file not in alone]
     done = run_ranks(1, apply_two_steps, alone, tmp_path)[0]
     done += run_ranks(2, apply_two_steps, together, tmp_path, timeout=600)[0]
-    assert done == 52
+    assert done == 54

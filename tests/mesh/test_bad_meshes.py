@@ -57,7 +57,6 @@ BAD_MESHES = {
         lambda: DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=NAMES),
         "dp 2 x tp 2, over the ranks",
     ),
-    "a pipeline": (lambda: {"pp": 2, "dp": 2}, "pp 2 x dp 2, but pipeline"),
     "nothing split": (lambda: {"dp": 2, "tp": 2}, "tp 2, but no tensor is split"),
 }
 BAD_SPECS = {
