@@ -1,5 +1,6 @@
 """Run a function on real ranks: fresh processes that meet over loopback."""
 
+import faulthandler
 import gc
 import multiprocessing.connection
 import os
@@ -9,6 +10,8 @@ import tempfile
 import time
 import traceback
 from contextlib import suppress
+from functools import cache
+from multiprocessing import forkserver
 from pathlib import Path
 
 import torch
@@ -21,9 +24,22 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 # Ranks fork from a server that has imported torch, which makes starting one nearly free.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "pytest", "anyzero.engine.initialization"]
-)
+_PRELOADED = ["torch", "torch._dynamo", "pytest", "anyzero.engine.initialization"]
+_context.set_forkserver_preload(_PRELOADED)
+
+
+def fork_after_importing(monkeypatch, *modules):
+    """Have ranks fork from another server, which has imported those modules too."""
+    monkeypatch.setattr(
+        forkserver, "connect_to_new_process", _server_with(modules).connect_to_new_process
+    )
+
+
+@cache
+def _server_with(modules):
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload([*_PRELOADED, *modules])
+    return server
 
 
 def run_ranks(ranks, function, *args, env=None, timeout=120, may_die=(), process_group=True):
@@ -97,6 +113,7 @@ def _rank(rank, folder, ranks, job, env, process_group):
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    faulthandler.enable()
     torch.set_num_threads(1)
     gc.freeze()  # or a collection would visit, and so copy, all that the fork server imported
     if hasattr(os, "SCHED_BATCH"):  # gloo's thread spins if it preempts the holder of its lock
