@@ -1,13 +1,13 @@
 """Tell a rank that is waiting for the others somewhere else from one that is only late."""
 
+import gc
 import sys
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Mapping
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyzero.hal.collectives import collective_timeout
 from anyzero.mesh._torch_private import collectives_started, groups_by_name, known_groups
@@ -94,12 +94,39 @@ class Activity:
         """A `Report`'s `is_stalled` and `is_in_call`. Time counts from the first look."""
         if self._absence.requests != self.requests or self.own_waits:
             self._absence = _Absence(self.requests)
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]  # a cycle, which would keep the others' tensors alive
+            return self.has_stopped, False
         # On a device, autograd runs backward on a thread of its own.
-        frame = frames.get(self._last_thread) or frames.get(self._main_thread)
-        is_stalled, is_in_call = self._absence.look(frame) if frame else (False, False)
+        stack = _stack_of(self._last_thread) or _stack_of(self._main_thread)
+        is_stalled, is_in_call = self._absence.look(stack) if stack else (False, False)
         return is_stalled or self.has_stopped, is_in_call
+
+
+class _Stack(NamedTuple):
+    modules: list[str]
+    """The module of each call, innermost first."""
+    place: tuple[int, int]
+    """The innermost call's code and instruction."""
+
+
+_reading_a_stack = threading.Lock()
+
+
+def _stack_of(thread: int) -> _Stack | None:
+    """Another thread's stack, if that thread is alive."""
+    # Python 3.11 may collect garbage while it makes a frame's object. If a finaliser then lets the
+    # other thread return from that frame, Python writes to freed memory.
+    with _reading_a_stack:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            if (frame := sys._current_frames().get(thread)) is None:
+                return None
+            calls = traceback.walk_stack(frame)
+            modules = [each.f_globals.get("__name__", "") for each, _ in calls]
+            return _Stack(modules, (id(frame.f_code), frame.f_lasti))
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 class _Absence:
@@ -112,23 +139,22 @@ class _Absence:
         self._is_at_standstill = False
         self._begin_watch(0.0)
 
-    def look(self, frame: FrameType) -> tuple[bool, bool]:
+    def look(self, stack: _Stack) -> tuple[bool, bool]:
         now = self._clock.seconds()
-        modules = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
-        is_in_call = modules[0].startswith("torch.distributed") or any(
-            module.startswith(_CALLS_BETWEEN_RANKS) for module in modules
+        is_in_call = stack.modules[0].startswith("torch.distributed") or any(
+            module.startswith(_CALLS_BETWEEN_RANKS) for module in stack.modules
         )
         if not is_in_call:
             self._outside_calls_at = now
-        self._watch(frame, now)
+        self._watch(stack.place, now)
         is_overdue = now > collective_timeout().total_seconds() / 2
         has_sat_in_call = now - self._outside_calls_at >= IN_A_CALL_SECONDS
         return self._is_at_standstill or is_overdue, has_sat_in_call
 
-    def _watch(self, frame: FrameType, now: float) -> None:
+    def _watch(self, place: tuple[int, int], now: float) -> None:
         """A poll for a file is idle, and MPI's barrier spins in one place. Compiling is neither."""
         if len(self._places) < 2:
-            self._places.add((id(frame.f_code), frame.f_lasti))
+            self._places.add(place)
         if (seconds := now - self._watched_since) >= STANDSTILL_SECONDS:
             is_idle = time.process_time() - self._cpu_seconds < _IDLE_SHARE * seconds
             self._is_at_standstill |= is_idle or len(self._places) == 1
