@@ -68,8 +68,8 @@ test-long: $(VENV)/.tools $(PEER_VENV)/.package ## The four above, with transfor
 test-frameworks: $(FRAMEWORKS:%=.venv-%/.ready) ## Each of FRAMEWORKS, by its own command
 	$(BIN)/pytest -m frameworks -rs tests/clients/frameworks
 
-test-peer: $(VENV)/.tools $(PEER_VENV)/.ready ## Import checkpoints that DeepSpeed itself writes
-	$(BIN)/pytest -m peer tests/checkpoint
+test-peer: $(VENV)/.tools $(PEER_VENV)/.ready ## Compare with DeepSpeed itself, and import its checkpoints
+	$(BIN)/pytest -m peer tests/checkpoint tests/parallel
 
 test-hosts: $(VENV)/.tools ## Launch across network namespaces; needs root, ip and sshd
 	$(BIN)/pytest -m hosts tests/launch
