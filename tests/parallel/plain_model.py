@@ -80,6 +80,43 @@ class FusedLogits(torch.autograd.Function):
         return gradient @ weight, gradient.flatten(0, 1).T @ x.flatten(0, 1)
 
 
+class Experts(nn.Module):
+    """Stacked as transformers' are, but nothing says that the gates lie between the features."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate_up = nn.Parameter(torch.randn(3, 2 * HIDDEN, WIDTH) / 3)
+        self.down = nn.Parameter(torch.randn(3, WIDTH, HIDDEN) / 5)
+
+    def forward(self, x, choices, weights):
+        both = torch.einsum("tw,tkhw->tkh", x, self.gate_up[choices])
+        hidden = functional.silu(both[..., ::2]) * both[..., 1::2]
+        return (torch.einsum("tkh,tkwh->tkw", hidden, self.down[choices]) * weights[..., None]).sum(
+            1
+        )
+
+
+class Mixture(nn.Module):
+    def __init__(self, experts=Experts):
+        super().__init__()
+        self.router, self.experts = nn.Linear(WIDTH, 3), experts()
+
+    def forward(self, x):
+        weights, choices = self.router(rows := x.flatten(0, 1)).softmax(-1).topk(2)
+        return self.experts(rows, choices, weights).view_as(x)
+
+
+def mixture_of(experts=Experts, style="moe_tp_experts"):
+    model = Decoder()
+    model.blocks[1].mlp = Mixture(experts)
+    model.tp_plan = Decoder.tp_plan | {
+        "blocks.*.mlp.experts.gate_up": "packed_colwise",
+        "blocks.*.mlp.experts.down": "rowwise",
+        "blocks.*.mlp.experts": style,
+    }
+    return model
+
+
 class Decoder(nn.Module):
     """Its head is tied to its embedding."""
 

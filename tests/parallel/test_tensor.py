@@ -8,10 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from anyzero import checkpointing
-from tests.parallel.plain_model import Decoder, job_for
+from anyzero.optim.classes import Muon
+from tests.parallel.plain_model import Decoder, job_for, mixture_of
 from tests.parallel.support import assert_matches, run_jobs, run_steps, train_reference
 from tests.support.parity import adamw, weights_of
 from tests.support.scenarios import run_scenarios
@@ -24,6 +26,19 @@ RECOMPUTED = {
     "reentrant": partial(checkpoint, use_reentrant=True),
     "ours": checkpointing.checkpoint,
 }
+
+
+def muon(model):
+    matrices = [p for p in model.blocks.parameters() if p.dim() == 2]
+    rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
+    return Muon(
+        [{"params": matrices, "use_muon": True}, {"params": rest, "use_muon": False, "eps": 1e-2}]
+    )
+
+
+def adafactor(model):
+    # The keys' bias has only rounding for a gradient, which a smaller eps would blow up.
+    return torch.optim.Adafactor(model.parameters(), lr=0.05, eps=(1e-4, 1e-3))
 
 
 def with_config(job, **keys):
@@ -54,6 +69,8 @@ def test_two_tensor_ranks_with_two_replicas(subtests):
         "sgd": replace(clipped(SGD, 2), stage=2),
         "adamw, recomputed": recomputed(ADAMW, "torch's"),
         "four ranks for two key-value heads": job_for(4, heads=6, key_heads=2),
+        "muon": replace(SGD, optimizer=muon, stage=3),
+        "adafactor": replace(SGD, optimizer=adafactor),
     }
     run_jobs(subtests, "shm", 4, jobs)
 
@@ -67,6 +84,9 @@ def test_every_stage_and_option(subtests, setup, ranks, size):
         for job in (SGD, ADAMW)
     )
     jobs = plain.at_stages("sgd") | accumulating.at_stages("adamw")
+    jobs |= replace(plain, optimizer=adafactor).at_stages("adafactor")
+    in_16_bits = {"tolerance": 1e-2} if setup == "sim" else {}  # as Muon computes on a device
+    jobs |= replace(plain, optimizer=muon, **in_16_bits).at_stages("muon")
     jobs |= {f"offloaded, stage {stage}": offloaded(accumulating, stage) for stage in (2, 3)}
     jobs |= {f"recomputed, {how}": recomputed(plain, how) for how in RECOMPUTED}
     jobs["bf16"] = replace(with_config(plain, bf16={"enabled": True}), tolerance=3e-2, stage=3)
@@ -134,6 +154,33 @@ class Separate(Decoder):
     }
 
 
+class OtherStyles(Decoder):
+    """The rest of transformers' styles."""
+
+    tp_plan: ClassVar = {
+        "embed": "embedding_rowwise",
+        "blocks.*.attention": "local_params",
+        "blocks.*.attention.qkv": "unit_colwise",
+        "blocks.*.attention.norm": "replicated_with_grad_allreduce",
+        "blocks.*.attention.out": "unit_rowwise",
+        "blocks.*.mlp.down": "rowwise_rep",
+        "blocks.*.norm": "replicate",
+    }
+
+
+class Chunked(Decoder):
+    """It makes its logits a sample at a time, and again in backward, to save their memory."""
+
+    def forward(self, tokens, reads_weights=False):
+        def loss_of(x, targets):
+            head = self.lm_head
+            logits = functional.linear(x, head.weight, head.bias) if reads_weights else head(x)
+            return functional.cross_entropy(logits, targets)
+
+        x = self.blocks[1](self.blocks[0](self.embed(tokens[:, :-1])))
+        return sum(self.call(loss_of, *pair) for pair in zip(x, tokens[:, 1:], strict=True)) / 2
+
+
 def reading_weights(model, tokens):
     return model(tokens, reads_weights=True)
 
@@ -153,5 +200,12 @@ def test_other_models_and_plans(subtests):
         "a whole vocabulary": job_for(section={"vocab_parallel_lm_head": False}),
         "a fused loss that reads the head's weight": replace(job_for(), loss=reading_weights),
         "the same at stage 3": replace(job_for(), loss=reading_weights, stage=3),
+        "other styles": replace(job_for(), model=OtherStyles),
+        "interleaved experts": replace(job_for(), model=mixture_of, stage=3),
+        "experts to add up": replace(job_for(), model=partial(mixture_of, style="all_reduce")),
     }
+    for how in ("torch's", "reentrant"):
+        chunked = recomputed(replace(job_for(), model=Chunked), how)
+        jobs[f"a recomputed loss, {how}"] = chunked
+        jobs[f"one that reads the weight, {how}"] = replace(chunked, loss=reading_weights)
     run_jobs(subtests, "shm", 2, jobs)

@@ -113,6 +113,27 @@ def logits_beside_a_loss_are_plain_and_whole():
     torch.testing.assert_close(dict(found), dict(expected))
 
 
+def attention_weights_are_those_of_all_heads():
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 3}
+    job, tokens = job_for("qwen3", attn_implementation="eager", **heads), tokens_for(0, 0, 0)
+    found, expected = (
+        model(input_ids=tokens, output_attentions=True).attentions
+        for model in (job.new_engine(), job.new_model())
+    )
+    assert len(found) == 2
+    torch.testing.assert_close(found, expected)
+
+
+def every_style_of_transformers_is_known():
+    from transformers.distributed import tensor_parallel
+
+    for name, style in tensor_parallel.ALL_PARALLEL_STYLES.items():
+        if type(style).__module__ == tensor_parallel.__name__:
+            model = tiny_model()
+            model.tp_plan["absent"] = name
+            replace(job_for(""), model=lambda model=model: model).new_engine().destroy()
+
+
 def adapters_drop_alike_where_their_input_is_whole():
     job = replace(job_for(""), model=partial(with_lora, "minicpm3", lora_dropout=0.5))
     engine, masks = job.new_engine(), {}
@@ -155,6 +176,8 @@ def test_what_scripts_do_with_a_split_model(subtests):
         sampling_ranks_agree_whatever_their_seeds,
         logits_beside_a_loss_are_plain_and_whole,
         adapters_drop_alike_where_their_input_is_whole,
+        attention_weights_are_those_of_all_heads,
+        every_style_of_transformers_is_known,
         fused_layers_are_not_gathered,
         adapters_that_would_be_wrong_are_refused,
         compiled_blocks_train_alike,

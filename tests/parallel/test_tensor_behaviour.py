@@ -3,7 +3,7 @@
 import copy
 import warnings
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pytest
@@ -17,7 +17,17 @@ import anyzero
 from anyzero import checkpointing
 from anyzero.errors import AnyzeroError, AnyzeroWarning, ConfigError
 from anyzero.hal.collectives import Collectives
-from tests.parallel.plain_model import HIDDEN, VOCABULARY, WIDTH, Attention, Decoder, Mlp, job_for
+from tests.parallel.plain_model import (
+    HIDDEN,
+    VOCABULARY,
+    WIDTH,
+    Attention,
+    Decoder,
+    Experts,
+    Mlp,
+    job_for,
+    mixture_of,
+)
 from tests.parallel.support import assert_matches, run_steps, tokens_for, train, train_reference
 from tests.support.parity import weights_of
 from tests.support.scenarios import run_scenarios
@@ -96,6 +106,15 @@ def any_use_of_the_logits_is_right_and_a_loss_does_not_gather_them():
         engine(torch.full_like(TOKENS, VOCABULARY))
 
 
+def the_loss_has_a_second_derivative():
+    found = []
+    for model in (job_for().new_engine(), job_for().new_model()):
+        weight = model.blocks[1].norm.weight
+        (first,) = torch.autograd.grad(model(TOKENS), weight, create_graph=True)
+        found.append(torch.autograd.grad(first.square().sum(), weight))
+    torch.testing.assert_close(*found)
+
+
 def returned_logits_are_whole():
     expected = job_for().new_model()(TOKENS, then=lambda logits: logits)
     for key, kind in ((None, torch.Tensor), (True, None)):
@@ -130,6 +149,7 @@ def modules_keep_their_classes_and_names_and_can_be_copied():
 def test_logits_and_traffic(subtests):
     scenarios = [
         any_use_of_the_logits_is_right_and_a_loss_does_not_gather_them,
+        the_loss_has_a_second_derivative,
         returned_logits_are_whole,
         layers_that_share_an_input_share_an_all_reduce,
         modules_keep_their_classes_and_names_and_can_be_copied,
@@ -210,12 +230,19 @@ def with_two_tokens_swapped_on_one_rank(engine):
     return (TOKENS[:, [1, 0, *range(2, 10)]] if dist.get_rank() else TOKENS).to(engine.device)
 
 
+@dataclass
+class Batch:
+    tokens: object
+
+
 def different_values_on_the_host_raise_at_once():
     job = job_for()
     engine = job.new_engine()
     run_steps(job, engine, range(2))
-    with pytest.raises(AnyzeroError, match="different batches: the same shapes"):
-        engine(with_two_tokens_swapped_on_one_rank(engine))
+    tokens = with_two_tokens_swapped_on_one_rank(engine)
+    for batch in (tokens, {"inputs": [tokens]}, Batch(tokens), tokens.numpy()):
+        with pytest.raises(AnyzeroError, match="different batches: the same shapes"):
+            engine(batch)
     return run_steps(job, engine, [2])
 
 
@@ -271,6 +298,20 @@ class GatedByInput(Mlp):
         return self.down(self.gate(x) * self.up(x) * x[..., :1])
 
 
+class DropsItsInput(Mlp):
+    """Between its split layers, each rank would drop other elements of a whole tensor."""
+
+    def forward(self, x):
+        hidden = self.gate(x) * self.up(x)
+        dropped = functional.dropout(x, 0.5, self.training)
+        return self.down(hidden) + dropped
+
+
+class NormedExperts(Experts):
+    def forward(self, x, choices, weights):
+        return functional.normalize(super().forward(x, choices, weights))
+
+
 class TalkingHeads(Attention):
     def forward(self, x):
         by_head = self.qkv(x)[..., : self.n_heads * 4].unflatten(-1, (self.n_heads, 4))
@@ -302,6 +343,33 @@ def features_that_mix_are_gathered(kind, reason):
     assert_matches(job, [outcome])
 
 
+def whole_activations_are_dropped_alike_between_split_layers():
+    engine = replace(job_for(), model=partial(decoder_with, "mlp", DropsItsInput)).new_engine()
+    first, second = everyones(engine(TOKENS, then=torch.Tensor.tolist))
+    assert first == second
+
+
+def what_has_no_effect_is_named():
+    specs = [{"patterns": [r".*\.q_proj"]}, {"patterns": ["embed"], "partition_type": "column"}]
+    section = {
+        "preset_model": "bloom",
+        "partition_config": {"layer_specs": specs, "tp_size": 4, "embedding_partition_dim": 0},
+        "tp": {"tp_size": 4, "mpu": "mine", "tp_group": "mine"},
+        "dtype": "fp16",
+        "injection_policy_tuple": ["out"],
+        "vocab_parallel_ce_backend": "liger",
+        **dict.fromkeys(["keep_module_on_host", "tp_overlap_comm", "kernel_inject"], True),
+    }
+    plan = Decoder.tp_plan | {"blocks.*.mlp.dwn": "rowwise"}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AnyzeroWarning)
+        replace(job_for(section=section), model=partial(with_plan, plan)).new_engine()
+    said = " ".join(str(each.message) for each in caught)
+    names = ["q_proj", "bloom", "mlp.dwn", "embed cannot be split", "config.tp_size", "tp.tp_size"]
+    names += ["embedding_partition_dim", "tp.mpu", "tp.tp_group", *list(section)[3:]]
+    assert dist.get_rank() or [name for name in names if name not in said] == []
+
+
 def what_planning_cannot_run_is_checked_at_its_first_call():
     job = replace(job_for(), model=partial(decoder_with, "mlp", NeedsMore))
     x = torch.ones(2, WIDTH)
@@ -324,6 +392,12 @@ def encoder():
 def with_tied_layers():
     model = Decoder()
     model.blocks[1].mlp.up.weight = model.blocks[0].mlp.gate.weight
+    return model
+
+
+def with_a_shared_norm():
+    model = Decoder()
+    model.final_norm = model.blocks[0].attention.norm
     return model
 
 
@@ -359,6 +433,15 @@ REFUSALS = {
         partial(with_plan, {"embed": "rowwise"}),
         STRICT,
     ),
+    r"final_norm\.bias is tied.*Attention.*gather_output": (with_a_shared_norm, {}),
+    r"blocks\.1\.mlp\.experts \(NormedExperts\).*not add up.*skip": (
+        partial(mixture_of, NormedExperts),
+        {},
+    ),
+    r"vocab_parallel_embedding is on, but embed cannot be split": (
+        Decoder,
+        {"vocab_parallel_embedding": True, "vocab_parallel_lm_head": False},
+    ),
     r"vocab_parallel_lm_head is on": (encoder, {"vocab_parallel_lm_head": True}),
     r"patterns\.0.*regular expression": (
         Decoder,
@@ -384,7 +467,7 @@ def refusals_leave_the_model_as_it_was():
 def changes_after_the_split_are_refused():
     job = job_for()
     engine = job.new_engine()
-    with pytest.raises(ConfigError, match="split already"):
+    with pytest.raises(ConfigError, match="split by an earlier initialize"):
         anyzero.initialize(model=copy.deepcopy(engine.module), config=engine.config)
     engine.blocks[1].mlp.down = nn.Linear(HIDDEN, WIDTH)
     with pytest.raises(AnyzeroError, match=r"blocks\.1\.mlp\.down was replaced"):
@@ -395,6 +478,8 @@ def test_plans_that_would_be_wrong_are_mended_or_refused(subtests):
     scenarios = {
         "a mean": partial(features_that_mix_are_gathered, CentredMlp, "combines features"),
         "a whole input": partial(features_that_mix_are_gathered, GatedByInput, "its input 0"),
+        "dropout": whole_activations_are_dropped_alike_between_split_layers,
+        "no effect": what_has_no_effect_is_named,
         "first call": what_planning_cannot_run_is_checked_at_its_first_call,
         "refusals": refusals_leave_the_model_as_it_was,
         "changes": changes_after_the_split_are_refused,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, ConfigDict, Field
 
-from anyzero.config.section import AnyHint, Count, HintMark, Index, Section, SwitchHint
+from anyzero.config.section import Count, HintMark, Index, Section, switched_on
 
 
 def _pattern(text: str) -> str:
@@ -20,6 +20,12 @@ def _lower(word: object) -> object:
     return word.lower() if isinstance(word, str) else word
 
 
+def _ignored(feature: str, instead: str) -> HintMark:
+    return HintMark(feature, switched_on, instead)
+
+
+_SECOND_SIZE = HintMark("a second size", lambda size: size not in (None, 1), "Set autotp_size.")
+_GROUPS_HERE = _ignored("taking groups from the config", "Give initialize an mpu=.")
 _Pattern = Annotated[str, AfterValidator(_pattern)]
 Preset = Literal["llama", "bloom", "chatglm", "mixtral", "deepseek_v2", "qwen2", "phi3"]
 
@@ -55,8 +61,15 @@ class PartitionConfig(Section):
     """Refuse a model with a linear layer that the plan does not mention."""
     lm_head_patterns: list[str] = Field(default=["lm_head", "embed_out"])
     """The names of the output layer, for a model that has no `get_output_embeddings`."""
-    embedding_partition_dim: AnyHint = None
-    tp_size: AnyHint = None
+    embedding_partition_dim: Annotated[
+        Any,
+        HintMark(
+            "choosing the embedding's dimension here",
+            lambda dim: dim is not None,
+            "Give the embedding a layer spec: row splits its tokens, and column its features.",
+        ),
+    ] = None
+    tp_size: Annotated[Any, _SECOND_SIZE] = None
 
 
 class Granularity(Section):
@@ -64,9 +77,9 @@ class Granularity(Section):
 
     tp_grain_size: Count = 1
     """Ranks get features and tokens in multiples of this, where it divides their number."""
-    tp_size: AnyHint = None
-    mpu: AnyHint = None
-    tp_group: AnyHint = None
+    tp_size: Annotated[Any, _SECOND_SIZE] = None
+    mpu: Annotated[Any, _GROUPS_HERE] = None
+    tp_group: Annotated[Any, _GROUPS_HERE] = None
 
 
 class TensorParallel(Section):
@@ -85,15 +98,19 @@ class TensorParallel(Section):
         default=Granularity(), validation_alias=AliasChoices("tp", "tensor_parallel")
     )
 
-    dtype: AnyHint = None
-    injection_policy_tuple: AnyHint = None
-    keep_module_on_host: SwitchHint = None
+    dtype: Annotated[Any, _ignored("a dtype for split layers alone", "Set bf16 or fp16.")] = None
+    injection_policy_tuple: Annotated[
+        Any, _ignored("splitting by an injection policy", "Name the layers in partition_config.")
+    ] = None
+    keep_module_on_host: Annotated[
+        bool | None, _ignored("leaving the split model on the host", "Use offload_param.")
+    ] = None
     replace_with_kernel_inject: Annotated[bool | None, HintMark("kernel injection")] = Field(
         default=None, validation_alias=AliasChoices("replace_with_kernel_inject", "kernel_inject")
     )
     tp_overlap_comm: Annotated[bool | None, HintMark("overlapping a layer's all-reduce")] = None
     vocab_parallel_ce_backend: Annotated[
-        Any, HintMark("fused kernels for the loss", lambda name: name != "torch")
+        Any, HintMark("fused kernels for the loss", lambda name: name not in (None, "torch"))
     ] = None
 
     @property

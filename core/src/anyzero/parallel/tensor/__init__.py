@@ -7,6 +7,7 @@
 | `regions` | Pairs column layers with row layers, and proposes ways to divide what lies between |
 | `rehearsal` | Tries a proposal on stand-ins, to see whether it gives the unsplit result |
 | `verdicts` | Chooses each region's proposal, and checks its first call if need be |
+| `experts` | Proposes and tries ways to divide a module of stacked experts |
 | `planning` | Puts those together into specs and changes of the modules |
 | `forwards` | What the split modules run |
 | `gathered` | Logits and weights that look whole, and the loss on split logits |

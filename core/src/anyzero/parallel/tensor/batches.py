@@ -5,11 +5,14 @@ hang. So are the values of host tensors. Those on a device are compared there, a
 for the verdict: it makes the gradients NaN, so the step is skipped, and a later forward raises.
 """
 
+import re
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -21,6 +24,7 @@ from anyzero.parallel.communication import Communicator
 from anyzero.parallel.randomness import digest
 
 _MOST_COMPARED = 1 << 18  # of a larger tensor, evenly spaced elements are
+_CACHE = re.compile(r"past|cache|inference_?params", re.IGNORECASE)
 _ADVICE = (
     "The ranks that share a layer must be given the same batch. Choose samples by engine.dp_rank "
     "and engine.dp_world_size, not by the global rank, and seed any random augmentation alike."
@@ -120,15 +124,22 @@ class BatchCheck:
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The tensors and numbers in it, by name. Other objects, such as caches, are a rank's own."""
+    """The tensors and numbers in it, by name. A cache has a rank's own heads, so it is left out."""
     if isinstance(value, torch.Tensor | int | float):
         yield name, value
-    elif isinstance(value, Mapping):
-        for key in sorted(value, key=str):
-            yield from _leaves(f"{name} {key}".strip(), value[key])
-    elif isinstance(value, list | tuple) and "past" not in name:
-        for place, member in enumerate(value):
-            yield from _leaves(f"{name} {place}", member)
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        yield name, torch.from_numpy(value.astype(np.float64, order="C"))
+    elif not _CACHE.search(f"{name} {type(value).__name__}"):
+        for key, member in _members(value):
+            yield from _leaves(f"{name} {key}".strip(), member)
+
+
+def _members(value: Any) -> Iterable[tuple[object, Any]]:
+    if isinstance(value, Mapping):
+        return sorted(value.items(), key=lambda item: str(item[0]))
+    if is_dataclass(value):
+        return [(field.name, getattr(value, field.name, None)) for field in fields(value)]
+    return enumerate(value) if isinstance(value, list | tuple) else ()
 
 
 def _describe(value: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyzero._torch_private import map_tensors, never_compiled, version
+from anyzero._torch_private import in_backward, map_tensors, never_compiled, version
 from anyzero.errors import AnyzeroError
 from anyzero.parallel.communication import Communicator
 from anyzero.parallel.randomness import RandomFork
@@ -46,6 +46,11 @@ class TensorGroup:
         if self._input is None or self._input[0] is not x or self._input[1] != version(x):
             self._input = x, version(x), self.communicator.copy_in(x)
         return self._input[2]
+
+    def is_within_model(self, was_within: bool) -> bool:
+        """Whether the model's own code is running. A recomputation counts as its forward did."""
+        is_recomputing = in_backward() and torch.is_grad_enabled()
+        return self.depth > 0 or (is_recomputing and was_within)
 
     def end_region(self) -> None:
         self._input = None
@@ -90,11 +95,13 @@ class CallerForward(Forward):
         super().__init__(module, group)
         self._layers = [(name, path, self._identity_of(path)) for path, name in layers.items()]
         self.preparations: list[Prepare] = []
+        self.head_counts: list[int] | None = None
+        """If it is an attention, how many query heads each rank has."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         depth, was_forked = self._group.depth, self._group.fork.is_entered
         try:
-            return self._finish(depth, self._inner(*args, **self._start(args, kwargs)))
+            return self._finish(depth, kwargs, self._inner(*args, **self._start(args, kwargs)))
         finally:
             self._end(depth, was_forked)
 
@@ -114,8 +121,22 @@ class CallerForward(Forward):
             kwargs = prepare(args, kwargs)
         return kwargs
 
-    def _finish(self, depth: int, output: Any) -> Any:
-        return output
+    @never_compiled
+    def _finish(self, depth: int, kwargs: Mapping[str, Any], output: Any) -> Any:
+        """An attention's weights are for this rank's heads, unless they have been asked for."""
+        if not self.head_counts or type(output) is not tuple:
+            return output
+        is_configured = getattr(vars(self._module).get("config"), "output_attentions", False)
+        if not kwargs.get("output_attentions", is_configured):
+            return output
+        counts, communicator = self.head_counts, self._group.communicator
+
+        def of_all_heads(x: Any) -> Any:
+            is_weights = isinstance(x, torch.Tensor) and x.dim() == 4
+            is_own = is_weights and x.size(1) == counts[communicator.rank]
+            return communicator.gather(x, 1, counts) if is_own else x
+
+        return output[0], *map(of_all_heads, output[1:])
 
     @never_compiled
     def _end(self, depth: int, was_forked: bool) -> None:
@@ -146,7 +167,7 @@ class ModelForward(CallerForward):
         return super()._start(args, kwargs)
 
     @never_compiled
-    def _finish(self, depth: int, output: Any) -> Any:
+    def _finish(self, depth: int, kwargs: Mapping[str, Any], output: Any) -> Any:
         return plain(output) if self._gathers and depth == 0 else output
 
 
@@ -159,15 +180,19 @@ class _WholeToOthers(dict[str, Any]):
     group: TensorGroup
     divisions: Mapping[str, Division]
     is_own_call = False
+    _looked_whole = False
 
     def __getitem__(self, name: str) -> Any:
         parameter = super().__getitem__(name)
-        if self.is_own_call or not self.group.depth or name not in self.divisions:
+        if self.is_own_call or name not in self.divisions:
             return parameter
-        return self._gathered(parameter, name)
+        return self._as_others_see(parameter, name)
 
     @never_compiled
-    def _gathered(self, parameter: torch.Tensor, name: str) -> torch.Tensor:
+    def _as_others_see(self, parameter: torch.Tensor, name: str) -> torch.Tensor:
+        if not self.group.is_within_model(self._looked_whole):
+            return parameter
+        self._looked_whole = True
         # Taking the view makes ZeRO gather it.
         return Gathered.of(parameter.view(parameter.shape), self.divisions[name])
 
@@ -251,9 +276,12 @@ class GatheredColumnForward(_LinearForward):
 class HeadForward(_LinearForward):
     """From a whole input to logits, which stay split for as long as the model's code allows."""
 
+    _was_within_model = False
+
     def _run(self, x: torch.Tensor, layer: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         logits = Gathered.of(layer(self._group.communicator.copy_in(x)), self._features)
-        return logits if self._group.depth else logits.whole()
+        self._was_within_model = self._group.is_within_model(self._was_within_model)
+        return logits if self._was_within_model else logits.whole()
 
 
 class RowForward(_LinearForward):

@@ -145,6 +145,28 @@ class _AsWhole(torch.autograd.Function):
         return take(gradient, ctx.dim, ctx.own).clone(), None
 
 
+class _RowSummary(torch.autograd.Function):
+    """Each row's `logsumexp`, and its element at an index.
+
+    Backward makes one tensor as large as the logits, where autograd's own would have three at once.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, index: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        of_index, log_total = logits.gather(1, index)[:, 0], logits.logsumexp(1)
+        ctx.save_for_backward(logits, index, log_total)
+        return log_total, of_index
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        logits, index, log_total = ctx.saved_tensors
+        of_total, of_index = (each[:, None] for each in gradients)
+        softmax = (logits - log_total[:, None]).exp_()
+        # A second derivative needs the softmax as it is.
+        gradient = softmax * of_total if torch.is_grad_enabled() else softmax.mul_(of_total)
+        return gradient.scatter_add_(1, index, of_index), None
+
+
 def _cross_entropy(
     local: torch.Tensor,
     division: Division,
@@ -163,10 +185,11 @@ def _cross_entropy(
     logits = local.to(torch.promote_types(local.dtype, torch.float32))
     counts = target != ignore_index
     is_here, index = local_indices(target.where(counts, 0), own, size)
-    of_target = logits.gather(1, index[:, None])[:, 0].where(is_here, 0)
+    log_total, of_target = _RowSummary.apply(logits, index[:, None])
+    of_target = of_target.where(is_here, 0)
     if label_smoothing:
         of_target = torch.lerp(of_target, logits.sum(1) / size, label_smoothing)
-    parts = torch.stack([logits.logsumexp(1), of_target])[None]
+    parts = torch.stack([log_total, of_target])[None]
     log_totals, of_targets = communicator.gather(parts, 0, [1] * communicator.size).unbind(1)
     losses = (log_totals.logsumexp(0) - of_targets.sum(0)).where(counts, 0)
     if reduction != "none":

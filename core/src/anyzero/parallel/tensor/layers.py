@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from anyzero.parallel.splitting import shares, unsplit_shape
-from anyzero.parallel.tensor.styles import Rule, Style
+from anyzero.parallel.tensor.styles import COLUMNS, Rule
 
 # Other libraries' linear layers, with the dimension of the weight that has the outputs.
 _OUTPUT_DIMS = {"Conv1D": 1, "FalconLinear": 0}
@@ -86,7 +86,7 @@ class Layer:
 
     def __post_init__(self) -> None:
         self.base: Any = base_of(self.module)
-        self.is_column = self.rule.style in (Style.COLUMN, Style.GATHERED_COLUMN)
+        self.is_column = self.rule.style in COLUMNS
 
     @property
     def obstacle(self) -> str | None:

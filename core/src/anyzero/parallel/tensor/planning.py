@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,14 +19,13 @@ from anyzero.mesh.param_spec import ParamSpec
 from anyzero.parallel.communication import Communicator
 from anyzero.parallel.splitting import cut, unsplit_shape
 from anyzero.parallel.tensor import forwards
+from anyzero.parallel.tensor.experts import ExpertsLayout, layouts_of, right_layouts
 from anyzero.parallel.tensor.forwards import TensorGroup
 from anyzero.parallel.tensor.layers import Layer, Segment, base_of, is_adapted, is_linear, runs_of
 from anyzero.parallel.tensor.regions import Layout, Region, caller_of, pair_up
-from anyzero.parallel.tensor.styles import Rule, Rules, Style
-from anyzero.parallel.tensor.verdicts import Judge, Verdict, refusal
+from anyzero.parallel.tensor.styles import COLUMNS, CUTTING, Rule, Rules, Style
+from anyzero.parallel.tensor.verdicts import Judge, Verdict, description_of, refusal, unchecked
 
-_COLUMNS = (Style.COLUMN, Style.GATHERED_COLUMN)
-_CUTTING = (*_COLUMNS, Style.ROW, Style.SCATTERED_ROW)
 _SUMMED = ParamSpec(sum_over=("tp",))
 
 
@@ -55,6 +54,8 @@ class TensorSplitting:
         self.callers = defaultdict[str, dict[str, str]](dict)
         """For each module that calls split layers, those layers' names by their paths in it."""
         self.preparations = defaultdict[str, list[forwards.Prepare]](list)
+        self.head_counts: dict[str, list[int]] = {}
+        """For each attention, how many query heads each rank has."""
         self.warnings: dict[str, str] = {}
 
     def apply(self, mesh: Mesh) -> None:
@@ -74,6 +75,7 @@ class TensorSplitting:
             else:
                 continue
             caller.preparations = self.preparations[name]
+            caller.head_counts = self.head_counts.get(name)
         for message in self.warnings.values():
             warn(message)
 
@@ -94,23 +96,23 @@ class _Planner:
         self._model, self._section, self._ranks, self._rank = model, section, ranks, rank
         self._grain = section.tp.tp_grain_size
         self._modules = dict(_parts_of(model, ""))
-        self._rules = self._read_rules()
         self._splitting = TensorSplitting(model, not section.vocab_parallel_lm_head)
+        self._rules = self._read_rules()
+        self._required: dict[str, str] = {}
+        """The layers that a key of the config says must be split, each with that key."""
+        self._inner = defaultdict[torch.Tensor, set[nn.Module]](set)
+        """The parameters that act on split activations, each with the modules in which it does."""
+        self._expert_layouts: dict[Hashable, ExpertsLayout] = {}
         self._uses = defaultdict[torch.Tensor, list[str]](list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._uses[parameter].append(name)
 
     def plan(self) -> TensorSplitting:
-        if any(isinstance(vars(m).get("forward"), forwards.Forward) for m in self._model.modules()):
-            raise ConfigError(
-                "This model's layers have been split already, so they cannot be split again. Go on "
-                "with its engine, or build the model anew and load a checkpoint into it."
-            )
         head = self._plan_vocabulary()
         layers = [
             Layer(name, module, rule)
             for name, module in self._modules.items()
-            if (rule := self._rules.get(name)) and rule.style in _CUTTING and is_linear(module)
+            if (rule := self._rules.get(name)) and rule.style in CUTTING and is_linear(module)
         ]
         in_regions = self._plan_regions(layers)
         alone = [
@@ -125,14 +127,46 @@ class _Planner:
                 'choose a preset_model, or give the model a tp_plan, such as {"mlp.up": "colwise", '
                 '"mlp.down": "rowwise"}.'
             )
+        self._check_inner_parameters()
+        self._check_requests()
         return self._splitting
+
+    def _check_inner_parameters(self) -> None:
+        """One that also acts on whole activations would have that gradient counted on each rank."""
+        for parameter, owners in self._inner.items():
+            for name in self._uses[parameter]:
+                path = name.split(".")
+                above = (self._model.get_submodule(".".join(path[:n])) for n in range(len(path)))
+                if owners.isdisjoint(above):
+                    raise ConfigError(
+                        f"{name} is tied to a parameter that acts on split activations, in a "
+                        f"{min(type(owner).__name__ for owner in owners)}. Untie them, or give "
+                        'its column layers "gather_output": true in '
+                        "tensor_parallel.partition_config."
+                    )
+
+    def _check_requests(self) -> None:
+        """Name each layer that the config asks to have split, and that has stayed whole."""
+        for name, rule in self._rules.items():
+            module = self._modules.get(name)
+            is_asked = rule.is_from_config and rule.style in CUTTING
+            if not (is_asked and module is not None and _is_layer(module)):
+                continue
+            if _weight(module) not in self._splitting.specs:
+                reason = (
+                    f"{name} cannot be split: it is too narrow, is not a plain layer, or is tied "
+                    "to one that is not split in the same way"
+                )
+                if key := self._required.get(name):
+                    raise ConfigError(f"tensor_parallel.{key} is on, but {reason}. Leave it out.")
+                self._splitting.warnings.setdefault("whole", f"{reason}. It stays whole.")
 
     def _read_rules(self) -> dict[str, Rule]:
         """The rule of each module that has one, and of each parameter outside a plain layer."""
         rules, found = Rules(self._model, self._section), {}
         for name, module in self._modules.items():
             prefix = f"{name}." if name else ""
-            if is_linear(module) or isinstance(base_of(module), nn.Embedding):
+            if _is_layer(module):
                 found[name] = rule = rules.of(name, prefix + "weight")
                 if (
                     rule is None
@@ -148,6 +182,11 @@ class _Planner:
                 is_leaf = not any(True for _ in module.children())
                 for own, _ in module.named_parameters(recurse=False):
                     found[prefix + own] = rules.of(prefix + own, *[name] * is_leaf)
+        for origin in rules.unmatched():
+            self._splitting.warnings[origin] = (
+                f"{origin} matches nothing in {type(self._model).__name__}, so it has no effect. "
+                "Check it against the names that named_parameters() gives."
+            )
         return {name: rule for name, rule in found.items() if rule}
 
     def _cut(self, tensor: torch.Tensor, dim: int, segments: Sequence[Segment]) -> None:
@@ -206,13 +245,17 @@ class _Planner:
         return {self._model.get_submodule(name.rpartition(".")[0]) for name in parameters}
 
     def _split_region(self, region: Region, layout: Layout, verdict: Verdict) -> None:
-        splitting, owner = self._splitting, region.owner
+        splitting, owner, ranks = self._splitting, region.owner, self._ranks
         for path, layer in region.layers.items():
             forward = forwards.ColumnForward if layer.is_column else forwards.RowForward
             self._split_linear(layer, layout.segments[path], forward, region.name)
         for path, (dim, segment) in layout.cut.items():
             self._cut(owner.get_parameter(path), dim, [segment])
         splitting.specs |= {owner.get_parameter(path): _SUMMED for path in layout.summed}
+        for path in (*layout.cut, *sorted(layout.summed)):
+            self._inner[owner.get_parameter(path)].add(owner)
+        if region.is_attention:
+            splitting.head_counts[region.name] = [*map(len, region.heads.of_each_rank(ranks)[0])]
         for (path, name), value in layout.attributes[self._rank].items():
             splitting.attributes.append((owner.get_submodule(path), name, value))
         for path, sizes in verdict.latents.items():
@@ -245,14 +288,17 @@ class _Planner:
                 )
             if wanted is not None and module in names:
                 self._rules[names[module]] = Rule(style if wanted else Style.WHOLE, 1, True)
+                self._required[names[module]] = f"vocab_parallel_{key}"
         if head in names and embedding in names and _weight(head) is _weight(embedding):
             of_head, of_embedding = (self._rules.get(names[each]) for each in (head, embedding))
             if of_head is None and of_embedding and of_embedding.style is Style.ROW:
                 of_head = self._rules[names[head]] = Rule(Style.GATHERED_COLUMN)
-            if of_head and of_head.style in _CUTTING:
-                style = Style.ROW if of_head.style in _COLUMNS else Style.COLUMN
+            if of_head and of_head.style in CUTTING:
+                style = Style.ROW if of_head.style in COLUMNS else Style.COLUMN
                 if of_embedding is None or section.vocab_parallel_embedding is not None:
-                    self._rules[names[embedding]] = Rule(style)
+                    self._rules[names[embedding]] = Rule(
+                        style, 1, bool(section.vocab_parallel_embedding)
+                    )
         return head
 
     def _linear(self, layer: Layer, is_head: bool) -> _Alone | None:
@@ -273,8 +319,8 @@ class _Planner:
     def _embeddings(self) -> Iterator[_Alone]:
         for name, module in self._modules.items():
             rule = self._rules.get(name)
-            if rule and rule.style in _CUTTING and _is_plain_embedding(module):
-                dim = int(rule.style in _COLUMNS)
+            if rule and rule.style in CUTTING and _is_plain_embedding(module):
+                dim = int(rule.style in COLUMNS)
                 if (size := unsplit_shape(_weight(module))[dim]) >= self._ranks:
                     segment = Segment.even(size, self._ranks, self._grain)
                     accept = partial(self._split_embedding, name, dim, segment)
@@ -316,7 +362,7 @@ class _Planner:
             prefix = f"{name}." if name else ""
             own = dict(module.named_parameters(recurse=False))
             rules = {key: self._rules.get(prefix + key) for key in own}
-            cutting = {key: rule for key, rule in rules.items() if rule and rule.style in _CUTTING}
+            cutting = {key: rule for key, rule in rules.items() if rule and rule.style in CUTTING}
             if not cutting or any(tensor in self._splitting.specs for tensor in own.values()):
                 continue
             is_declared = (rule := self._rules.get(name)) and rule.style is Style.EXPERTS
@@ -326,36 +372,31 @@ class _Planner:
                 raise ConfigError(_uncuttable(prefix + next(iter(cutting)), module))
 
     def _split_experts(self, name: str, module: nn.Module, rules: dict[str, Rule]) -> None:
-        own, dims = dict(module.named_parameters()), {}
-        if ".base_layer" in name or is_adapted(self._model.get_submodule(name)):
+        layouts = layouts_of(module, rules, self._ranks, self._grain)
+        if ".base_layer" in name or is_adapted(self._model.get_submodule(name)) or not layouts:
             raise ConfigError(_uncuttable(name, module))
-        for key, rule in rules.items():
-            # transformers' styles name a dimension, and the config's a role.
-            is_flipped = rule.is_from_config and getattr(module, "is_transposed", False)
-            is_last = (rule.style not in _COLUMNS) != is_flipped or key.endswith("bias")
-            dims[key] = max(len(unsplit_shape(own[key])) - (1 if is_last else 2), 0)
-        sizes = {key: unsplit_shape(own[key])[dim] for key, dim in dims.items()}
-        width, biases = min(sizes.values()), []
-        for key in sorted(own.keys() - dims.keys()):
-            weight = key.removesuffix("_bias")
-            if weight not in dims:
-                raise ConfigError(_uncuttable(f"{name}.{key}", module))
-            if dims[weight] == (2 if getattr(module, "is_transposed", False) else 1):
-                dims[key], sizes[key] = 1, sizes[weight]
-            else:
-                biases.append(key)
-        if width < self._ranks or any(size % width for size in sizes.values()):
-            raise ConfigError(_uncuttable(name, module))
-        segment = Segment.even(width, self._ranks, self._grain)
-        for key, dim in dims.items():
-            if getattr(module, "is_concatenated", True):
-                self._cut(own[key], dim, [segment] * (sizes[key] // width))
-            else:
-                self._cut(own[key], dim, [Segment.of(segment.held, sizes[key])])
+        if (kind := (description_of(module), *rules.items())) not in self._expert_layouts:
+            self._expert_layouts[kind] = self._choose(name, module, layouts)
+        layout = self._expert_layouts[kind]
+        for key, (dim, segments) in layout.cut.items():
+            self._cut(module.get_parameter(key), dim, segments)
         self._splitting.forwards += [
-            partial(forwards.PartialForward, module, biases=biases),
+            partial(forwards.PartialForward, module, biases=layout.biases),
             partial(forwards.ExpertsForward, module),
         ]
+
+    def _choose(self, name: str, module: nn.Module, layouts: list[ExpertsLayout]) -> ExpertsLayout:
+        described = f"{name} ({type(module).__name__})"
+        if (right := right_layouts(module, layouts, self._ranks)) is None:
+            self._splitting.warnings[type(module).__name__] = unchecked(described)
+            return layouts[0]
+        if (layout := next(right, None)) is None:
+            raise ConfigError(
+                f"{described} cannot be split over {self._ranks} ranks, because their results "
+                'would not add up to its own. Leave it whole, with "partition_type": "skip" in '
+                "tensor_parallel.partition_config, or divide its experts with expert_parallel."
+            )
+        return layout
 
 
 def _parts_of(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
@@ -377,6 +418,10 @@ def _asking(model: nn.Module, getter: str) -> nn.Module | None:
                 return None
             return found if isinstance(found, nn.Module) else None
     return None
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return is_linear(module) or isinstance(base_of(module), nn.Embedding)
 
 
 def _weight(module: nn.Module) -> Any:

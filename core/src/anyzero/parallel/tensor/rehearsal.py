@@ -8,13 +8,16 @@ that rank's part of what it was given when the region was whole, and nothing els
 
 Autograd then tells which parameters reach the row layer without passing through a column layer.
 Each rank will have only a part of their gradients.
+
+In training, each rank draws its own random numbers from the first column layer to the row layer.
+So the copy is also run in that way, with two seeds, and only the row layer's input may differ.
 """
 
 import inspect
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
@@ -26,10 +29,11 @@ from torch import nn
 from anyzero._torch_private import map_tensors
 from anyzero.parallel.splitting import unsplit_shape
 from anyzero.parallel.tensor._torch_private import bare_copy, tree_leaves, without_dispatch_modes
-from anyzero.parallel.tensor.layers import Layer, runs_of, take
+from anyzero.parallel.tensor.layers import Layer, is_adapted, runs_of, take
 from anyzero.parallel.tensor.regions import Layout, LocalConfig, Region
 
 _SAMPLES, _LENGTH = 2, 3
+_SHARED_SEED = 2
 _ROTARY = "the rotary part of "
 # Arguments that often have a default, although the module needs them.
 _OPTIONAL = ("position_embeddings", "position_ids", "attention_mask")
@@ -75,7 +79,7 @@ class Rehearsal:
         """A trial with those arguments, unless the whole region cannot be run on them."""
         run = partial(self._run, call, is_guessed)
         try:
-            with _apart():
+            with apart():
                 whole = run(None, 0)
                 inner = _reaching(whole.given[self._row], whole.sources)
                 others = [x for name, xs in whole.given.items() if name != self._row for x in xs]
@@ -89,10 +93,31 @@ class Rehearsal:
             flaw = f"{outer[0]} is used both on split activations and on whole ones"
         elif mixed := [n for n in inner if not (n in self._parameters or n.startswith(_ROTARY))]:
             flaw = f"{mixed[0]} is whole, but meets split activations outside a column layer"
+        elif is_guessed and self._drops_whole_activations(call):
+            flaw = "it draws random numbers for whole activations, between its split layers"
         return Trial(run, whole, self._row, [n for n in inner if n in self._parameters], flaw)
 
-    def _run(self, call: Call, is_guessed: bool, layout: Layout | None, rank: int) -> _Run:
-        """As that rank, or with no layout, whole."""
+    def _drops_whole_activations(self, call: Call) -> bool:
+        """Whether ranks would come to differ in tensors that they must all have alike."""
+        outside = []
+        for seed in (0, 1):
+            try:
+                with apart():
+                    given = self._run(call, True, None, 0, seed).given
+            except Exception:  # as with a batch norm, whose statistics are stand-ins
+                return False
+            outside.append([x for name, xs in given.items() if name != self._row for x in xs])
+        return not all(map(are_close, *outside))
+
+    def _run(
+        self,
+        call: Call,
+        is_guessed: bool,
+        layout: Layout | None,
+        rank: int,
+        seed: int | None = None,
+    ) -> _Run:
+        """As that rank, or with no layout, whole. Given a `seed` for the split part, it trains."""
         tensors = [leaf for leaf in tree_leaves(tuple(call)) if isinstance(leaf, torch.Tensor)]
         like = next((x for x in tensors if x.is_floating_point()), tensors[0].float())
         given, sources = defaultdict[str, list[torch.Tensor]](list), dict[str, torch.Tensor]()
@@ -104,11 +129,8 @@ class Rehearsal:
         def stand_in(name: str, meta: torch.Tensor) -> torch.Tensor:
             if not meta.is_floating_point():
                 return torch.zeros((), dtype=meta.dtype, device=like.device).expand(meta.shape)
-            values = _random(name, [sum(meta.shape) + 1], like)
-            values = values / meta.shape[-1] ** 0.5 if meta.dim() > 1 else 1 + values / 4
-            if name in self._parameters:
-                values = source(name, values)
-            values = values.as_strided(meta.shape, [1] * meta.dim())  # its elements overlap
+            learn = partial(source, name) if name in self._parameters else None
+            values = stand_in_for(name, meta.shape, like, learn)
             if layout and name in layout.cut:
                 dim, segment = layout.cut[name]
                 return take(values, dim, runs_of([segment], rank))
@@ -116,13 +138,16 @@ class Rehearsal:
 
         def stub(name: str, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
             given[name].append(x.clone())
+            if seed is not None:
+                is_column = name in self.region.layers and name != self._row
+                torch.default_generator.manual_seed(seed if is_column else _SHARED_SEED)
             call_name, size = (
                 f"the output of {name}{' again' * (len(given[name]) - 1)}",
                 outputs[name],
             )
             # The ramp gives each rank's features a mean and a spread of their own.
             ramp = torch.linspace(0.25, 1, size, device=like.device).to(like.dtype)
-            values = (_random(call_name, [*x.shape[:-1], size], like) + 1) * ramp
+            values = (random_values(call_name, [*x.shape[:-1], size], like) + 1) * ramp
             if name in self._latents:
                 latent, rotary = values.split(list(self._latents[name]), -1)
                 return torch.cat([source(call_name, latent), source(_ROTARY + name, rotary)], -1)
@@ -146,6 +171,8 @@ class Rehearsal:
         for module in copy.modules() if is_guessed else ():  # other kernels may need a device
             if hasattr(config := vars(module).get("config"), "_attn_implementation"):
                 vars(module)["config"] = LocalConfig(config, {"_attn_implementation": "eager"})
+        if seed is not None:
+            _start_training(copy)
         before = torch.get_rng_state()
         results = [x for x in tree_leaves(copy(*args, **kwargs)) if isinstance(x, torch.Tensor)]
         # An attention's other results, such as its weights, are for the rank's own heads.
@@ -173,7 +200,7 @@ class Trial:
             return f"{min(missed)} acts on split activations, but its gradient would not be summed"
         for rank in range(len(layout.attributes)):
             try:
-                with _apart():
+                with apart():
                     split = self._run(layout, rank)
             except Exception as error:
                 return f"with a part of the features, its forward raises {error!r}"
@@ -190,18 +217,38 @@ class Trial:
     def _are_alike(self, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
         if [x.shape for x in found] != [x.shape for x in expected]:
             return False
-        if self._whole.is_random:
-            return True
-        for x, y in zip(found, expected, strict=True):
-            tolerance = 1e-3 if x.element_size() > 2 else 3e-2
-            x, y = (each.detach().float().nan_to_num(0, 0, 0) for each in (x, y))
-            if (x - y).norm() > tolerance * y.norm():
-                return False
-        return True
+        return self._whole.is_random or all(map(are_close, found, expected))
+
+
+def are_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether they differ only by rounding."""
+    tolerance = 1e-3 if found.element_size() > 2 else 3e-2
+    x, y = (each.detach().float().nan_to_num(0, 0, 0) for each in (found, expected))
+    return x.shape == y.shape and bool((x - y).norm() <= tolerance * y.norm())
+
+
+def stand_in_for(
+    name: str,
+    shape: Sequence[int],
+    like: torch.Tensor,
+    learn: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> torch.Tensor:
+    """A random parameter whose elements overlap in memory. `learn` may replace that memory."""
+    values = random_values(name, [sum(shape) + 1], like)
+    values = values / shape[-1] ** 0.5 if len(shape) > 1 else 1 + values / 4
+    return (learn(values) if learn else values).as_strided(shape, [1] * len(shape))
+
+
+def _start_training(module: nn.Module) -> None:
+    """But for adapters, which always draw from the stream that all ranks share."""
+    if not is_adapted(module):
+        module.training = True
+        for child in module.children():
+            _start_training(child)
 
 
 @contextmanager
-def _apart() -> Iterator[None]:
+def apart() -> Iterator[None]:
     """The body records gradients, and whatever is running around it sees nothing of it."""
     state = torch.get_rng_state()
     try:
@@ -223,7 +270,9 @@ def _without_values(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(unsplit_shape(tensor), dtype=tensor.dtype, device="meta")
 
 
-def _random(name: str, shape: Sequence[int], like: torch.Tensor | None = None) -> torch.Tensor:
+def random_values(
+    name: str, shape: Sequence[int], like: torch.Tensor | None = None
+) -> torch.Tensor:
     """The same values for the same name."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -235,7 +284,7 @@ def _reaching(results: Sequence[torch.Tensor], sources: Mapping[str, torch.Tenso
     results = [x for x in results if x.requires_grad]
     if not (results and sources):
         return []
-    weights = [_random("weights", x.shape, x) for x in results]
+    weights = [random_values("weights", x.shape, x) for x in results]
     gradients = torch.autograd.grad(
         results, list(sources.values()), weights, retain_graph=True, allow_unused=True
     )
@@ -248,7 +297,7 @@ def _guesses(region: Region) -> Iterator[Call]:
     parameters = list(inspect.signature(type(region.owner).forward).parameters.values())[2:]
     linear = (m.in_features for m in region.owner.modules() if isinstance(m, nn.Linear))
     widths = dict.fromkeys([region.row.out_size, region.columns[0].in_size, *linear])
-    inputs = [_random("input", [*batch, width]).requires_grad_() for width in widths]
+    inputs = [random_values("input", [*batch, width]).requires_grad_() for width in widths]
     positions = torch.arange(_LENGTH, device="cpu")
     counts = torch.arange(_LENGTH + 1, device="cpu").repeat(_SAMPLES, 1)  # for sparse attention
     masks = [None, torch.zeros(_SAMPLES, 1, _LENGTH, _LENGTH, device="cpu"), counts]
@@ -266,7 +315,9 @@ def _guesses(region: Region) -> Iterator[Call]:
                 "shared_kv_states": {},
             }
             if region.is_attention:
-                known["alibi"] = _random("alibi", [_SAMPLES * region.heads.queries, 1, _LENGTH])
+                known["alibi"] = random_values(
+                    "alibi", [_SAMPLES * region.heads.queries, 1, _LENGTH]
+                )
             needed = (
                 each.name
                 for each in parameters
@@ -283,7 +334,7 @@ def _rotary_guesses(region: Region) -> Iterator[Any]:
             region.size_named, ("qk_rope_head_dim", "rotary_dim", "rotary_ndims", "head_dim")
         )
         for size in dict.fromkeys(filter(None, [*named, region.head_size])):
-            half = _random("angles", [_SAMPLES, _LENGTH, size // 2])
+            half = random_values("angles", [_SAMPLES, _LENGTH, size // 2])
             for angles in (torch.cat([half, half], -1), half):
                 yield angles.cos(), angles.sin()
             yield torch.polar(torch.ones_like(half), half)

@@ -33,6 +33,10 @@ class Style(Enum):
     WHOLE = auto()
 
 
+COLUMNS = (Style.COLUMN, Style.GATHERED_COLUMN)
+CUTTING = (*COLUMNS, Style.ROW, Style.SCATTERED_ROW)
+
+
 class Rule(NamedTuple):
     """What the plan says of one module or parameter."""
 
@@ -88,14 +92,23 @@ _PRESETS: dict[Preset, dict[str, Style]] = {
 }
 
 
+class _Entry(NamedTuple):
+    """A rule, with the names that it is for."""
+
+    pattern: re.Pattern[str]
+    rule: Rule
+    origin: str | None
+    """What the user wrote to ask for it. transformers' own plans may name absent layers."""
+
+
 class Rules:
     """The plan for one model. The config's entries come first, then the preset, then `tp_plan`."""
 
     def __init__(self, model: nn.Module, section: TensorParallel) -> None:
         given = section.partition_config
         model_type = str(getattr(getattr(model, "config", None), "model_type", "")).lower()
-        self._patterns = [
-            (re.compile(pattern), _rule_of(spec))
+        self._entries = [
+            _Entry(re.compile(pattern), _rule_of(spec), f"The layer spec for {spec.patterns}")
             for spec in given.layer_specs
             if not spec.model_types or model_type in map(str.lower, spec.model_types)
             for pattern in spec.patterns
@@ -103,24 +116,31 @@ class Rules:
         if given.use_default_specs or not given.layer_specs:
             preset = _PRESETS[section.preset_model] if section.preset_model else {}
             for names, style in preset.items():
-                rule = Rule(style, is_from_config=True)
-                self._patterns.append((re.compile(rf"(.*\.)?({names})$"), rule))
-            self._patterns += _own_patterns(model, "")
+                pattern, rule = re.compile(rf"(.*\.)?({names})$"), Rule(style, is_from_config=True)
+                self._entries.append(_Entry(pattern, rule, f"The preset {section.preset_model}"))
+            self._entries += _own_entries(model, "")
+        self._matched: set[str | None] = set()
 
     def of(self, *names: str) -> Rule | None:
         """The first rule that matches any of the names."""
-        matches = (rule for pattern, rule in self._patterns if any(map(pattern.match, names)))
-        return next(matches, None)
+        matches = [entry for entry in self._entries if any(map(entry.pattern.match, names))]
+        self._matched.update(entry.origin for entry in matches)
+        return matches[0].rule if matches else None
+
+    def unmatched(self) -> list[str]:
+        """What the user has asked for that none of the names so far has matched."""
+        origins = dict.fromkeys(entry.origin for entry in self._entries)
+        return [origin for origin in origins if origin and origin not in self._matched]
 
 
-def _own_patterns(module: nn.Module, prefix: str) -> Iterator[tuple[re.Pattern[str], Rule]]:
+def _own_entries(module: nn.Module, prefix: str) -> Iterator[_Entry]:
     """The outermost plans, since a transformers model's includes its parts'."""
     # Looked up statically, because a wrapper such as peft's answers for the model inside it.
-    plans = (inspect.getattr_static(module, name, None) for name in ("tp_plan", "_tp_plan"))
+    plans = [inspect.getattr_static(module, name, None) for name in ("tp_plan", "_tp_plan")]
     plan = next((plan for plan in plans if plan and isinstance(plan, Mapping)), None)
     if plan is None:
         for name, child in module.named_children():
-            yield from _own_patterns(child, f"{prefix}{name}.")
+            yield from _own_entries(child, f"{prefix}{name}.")
         return
     for names, style in plan.items():
         if not isinstance(style, str) or style not in _STYLES:
@@ -128,7 +148,9 @@ def _own_patterns(module: nn.Module, prefix: str) -> Iterator[tuple[re.Pattern[s
                 f"The tp_plan of {type(module).__name__} gives {prefix}{names} the unknown style "
                 f"{style!r}. Use one of: {', '.join(sorted(_STYLES))}."
             )
-        yield re.compile(re.escape(prefix + names).replace(r"\*", r"[^.]+") + "$"), _STYLES[style]
+        pattern = re.compile(re.escape(prefix + names).replace(r"\*", r"[^.]+") + "$")
+        origin = f"The tp_plan's entry {names!r}" if plan is plans[0] else None
+        yield _Entry(pattern, _STYLES[style], origin)
 
 
 def _rule_of(spec: LayerSpec) -> Rule:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from anyzero.errors import ConfigError, warn
 from anyzero.parallel.splitting import unsplit_shape
@@ -20,6 +21,13 @@ def refusal(region: Region, flaw: str | None) -> ConfigError:
         f"{region} cannot be split over {region.ranks} ranks, because {flaw}. In "
         'tensor_parallel.partition_config, give its column layers "gather_output": true, or leave '
         'its layers whole with "partition_type": "skip".'
+    )
+
+
+def unchecked(module: str) -> str:
+    return (
+        f"{module} could not be run on stand-ins, so it is split as the plan says, unchecked. "
+        "Compare a few steps with one process, or leave it whole."
     )
 
 
@@ -57,10 +65,7 @@ class Verdict:
         assert self.layout is not None
         region = self.rehearsal.region
         if (trial := self.rehearsal.on(call)) is None:
-            warn(
-                f"{region} could not be run on stand-ins, so it is split as the plan says, "
-                "unchecked. Compare a few steps with one process, or gather its outputs."
-            )
+            warn(unchecked(str(region)))
         elif flaw := trial.flaw_of(self.layout):
             raise refusal(region, flaw)
         elif extra := self.layout.summed - set(trial.inner):
@@ -79,7 +84,7 @@ class Judge:
         rules = {
             region.relative(n): rule for n, rule in self._rules.items() if n.startswith(prefix)
         }
-        kind = (_description(region), tuple(region.layers), tuple(rules.items()))
+        kind = (description_of(region.owner), tuple(region.layers), tuple(rules.items()))
         if kind not in self._verdicts:
             layers = [layer for layer in self._layers if layer.name.startswith(prefix)]
             self._verdicts[kind] = _decide(region, layers, rules)
@@ -128,7 +133,7 @@ def _likely_inner(region: Region, rules: Mapping[str, Rule]) -> list[str]:
     ]
 
 
-def _description(region: Region) -> Hashable:
+def description_of(owner: nn.Module) -> Hashable:
     """All that could make the owner compute differently, but for its place in the model."""
     return tuple(
         (
@@ -142,7 +147,7 @@ def _description(region: Region) -> Hashable:
             ),
             id(vars(module).get("config")),
         )
-        for path, module in region.owner.named_modules()
+        for path, module in owner.named_modules()
     )
 
 
