@@ -3,6 +3,8 @@
 Nearly all of that work is in products, such as a linear layer's. In forward, each product with a
 weight is recorded as a small graph of its own. Backward asks that graph for every gradient but the
 weight's, and keeps what it needs to ask again. All other operations run as they always do.
+
+A plain linear layer is so common that it has a quicker way, with its gradients written out.
 """
 
 from collections import deque
@@ -18,7 +20,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from anyzero._torch_private import in_custom_function, in_transform, versions, view_base
-from anyzero.engine.pipeline._torch_private import GROUPED_PRODUCTS
+from anyzero.engine.pipeline._torch_private import GROUPED_PRODUCTS, may_hook_saved_tensors
 from anyzero.engine.pipeline.graphs import enter_graph
 from anyzero.errors import AnyzeroError
 
@@ -38,6 +40,7 @@ _PRODUCTS = frozenset(
     }
 )
 _USE_1F1B = 'Set pipeline.schedule to "1f1b" or "interleaved".'
+_RUNS_AUTOGRAD = f"The model's forward runs autograd, which zero-bubble cannot follow. {_USE_1F1B}"
 
 
 class WeightGradients(TorchFunctionMode):
@@ -47,13 +50,15 @@ class WeightGradients(TorchFunctionMode):
         """The gradients of those parameters may wait. They must stay whole until `compute`."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._parameters = parameters
-        self._waiting = deque[_Product]()
+        self._waiting = deque[_Product | _LinearProduct]()
         self._is_collecting = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.autograd.grad and not in_custom_function():  # it might miss a weight
+            raise AnyzeroError(_RUNS_AUTOGRAD)
         if torch.compiler.is_compiling() or func not in _PRODUCTS:
             return func(*args, **kwargs)
         if (weight := self._place_of_weight(args, kwargs)) is None:
@@ -61,6 +66,8 @@ class WeightGradients(TorchFunctionMode):
         others = [i for i, value in enumerate(args) if i != weight and _needs_gradient(value)]
         if not others:  # nothing waits for this product's backward
             return func(*args, **kwargs)
+        if func is functional.linear and weight == 1 and not kwargs and _is_usual_linear(*args):
+            return _PostponingLinear.apply(self._collect, [args[1]], args[0], *args[2:])
         call = partial(_Product.record, func, args, kwargs, weight, others)
         return _Postponing.apply(call, self._collect, *(args[place] for place in others))
 
@@ -75,11 +82,9 @@ class WeightGradients(TorchFunctionMode):
         while self._waiting:
             self._waiting.popleft().finish(add_product)
 
-    def _collect(self, product: "_Product") -> None:
+    def _collect(self, product: "_Product | _LinearProduct") -> None:
         if not self._is_collecting:
-            raise AnyzeroError(
-                f"The model's forward runs autograd, which zero-bubble cannot follow. {_USE_1F1B}"
-            )
+            raise AnyzeroError(_RUNS_AUTOGRAD)
         self._waiting.append(product)
 
     def _place_of_weight(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
@@ -103,8 +108,6 @@ class _Product:
         self._weight = weight
         self._saved: list[torch.Tensor] = []
         """What the graph has saved, which it refers to by position."""
-        self._place_of_input: int | None = None
-        """Among those, if the weight's gradient is a plain product with it."""
 
     @staticmethod
     def record(
@@ -123,9 +126,6 @@ class _Product:
             )
         saved = product._saved.copy()
         product._saved.clear()
-        if func is functional.linear and weight == 1 and len(saved) == 2:
-            is_weight = [tensor.data_ptr() == args[1].data_ptr() for tensor in saved]
-            product._place_of_input = is_weight.index(False) if sum(is_weight) == 1 else None
         return product, result.detach(), saved
 
     def begin(self, saved: Sequence[torch.Tensor], gradient: torch.Tensor) -> Sequence[Any]:
@@ -136,18 +136,9 @@ class _Product:
 
     @torch.no_grad()
     def finish(self, add_product: AddProduct) -> None:
-        weight, gradient = self._weight, self._gradient
-        if versions([gradient, *self._saved]) != self._versions:
-            raise AnyzeroError(
-                "The model's backward has overwritten a tensor that a weight's gradient still "
-                f"needs. {_USE_1F1B}"
-            )
-        if self._place_of_input is None or not add_product(
-            weight, _rows(gradient).T, _rows(self._saved[self._place_of_input])
-        ):
-            torch.autograd.backward(
-                [weight], _differentiate(self._output, [self._to_weight], gradient)
-            )
+        _refuse_if_overwritten([self._gradient, *self._saved], self._versions)
+        gradients = _differentiate(self._output, [self._to_weight], self._gradient)
+        torch.autograd.backward([self._weight], gradients)
         self._saved.clear()
 
 
@@ -175,6 +166,62 @@ class _Postponing(torch.autograd.Function):
             raise AnyzeroError(f"Backward came twice through one product. {_USE_1F1B}")
         ctx.collect(product)
         return None, None, *product.begin(ctx.saved_tensors, gradient)
+
+
+class _LinearProduct:
+    """The two matrices whose product is the gradient of a linear layer's weight."""
+
+    def __init__(self, weight: torch.Tensor, gradient: torch.Tensor, inputs: torch.Tensor) -> None:
+        self._weight, self._factors = weight, [_rows(gradient).T, _rows(inputs)]
+        self._versions = versions(self._factors)
+
+    @torch.no_grad()
+    def finish(self, add_product: AddProduct) -> None:
+        _refuse_if_overwritten(self._factors, self._versions)
+        if not add_product(self._weight, *self._factors):
+            torch.autograd.backward([self._weight], [torch.mm(*self._factors)])
+
+
+class _PostponingLinear(torch.autograd.Function):
+    """A linear layer's place in the model's graph. Its weight comes in a list, to get no edge."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, collect: Any, weights: list[torch.Tensor], inputs: torch.Tensor, *bias: Any
+    ) -> torch.Tensor:
+        ctx.collect, (ctx.weight,) = collect, weights
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(inputs, ctx.weight.detach())
+        return functional.linear(inputs, ctx.weight, *bias).detach()  # a view could not be changed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        inputs, weight = ctx.saved_tensors
+        ctx.collect(_LinearProduct(ctx.weight, gradient, inputs.detach()))
+        _, _, for_inputs, *for_bias = ctx.needs_input_grad
+        of_bias = (_rows(gradient).sum(0) if is_needed else None for is_needed in for_bias)
+        return None, None, gradient @ weight if for_inputs else None, *of_bias
+
+
+def _is_usual_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> bool:
+    """Whether `_PostponingLinear` will do. It saves other tensors than a checkpoint expects."""
+    if may_hook_saved_tensors() or weight.dim() != 2 or not weight.is_floating_point():
+        return False
+    device = weight.device.type
+    is_cast = torch.is_autocast_enabled(device) and not (
+        inputs.dtype == weight.dtype == torch.get_autocast_dtype(device)
+    )
+    return not is_cast and (bias is None or bias.shape == weight.shape[:1])
+
+
+def _refuse_if_overwritten(tensors: list[torch.Tensor], earlier_versions: Any) -> None:
+    if versions(tensors) != earlier_versions:
+        raise AnyzeroError(
+            "The model's backward has overwritten a tensor that a weight's gradient still needs. "
+            + _USE_1F1B
+        )
 
 
 def _differentiate(output: Any, inputs: Any, gradient: torch.Tensor, **options: Any) -> Any:
