@@ -74,13 +74,18 @@ class Actions:
     def do(self, action: Action) -> None:
         received = self._receive(action)
         self._links.look_ahead()
-        if action.kind is Kind.FORWARD:
-            self._forward(action, received)
-        elif action.kind is Kind.BACKWARD:
-            self._backward(action, received)
-        else:
-            self._weights(action)
-        self._sharded.transport.accelerator.mark_step()
+        accelerator = self._sharded.transport.accelerator
+        accelerator.range_push(f"anyzero: {action}")
+        try:
+            if action.kind is Kind.FORWARD:
+                self._forward(action, received)
+            elif action.kind is Kind.BACKWARD:
+                self._backward(action, received)
+            else:
+                self._weights(action)
+        finally:
+            accelerator.range_pop()
+        accelerator.mark_step()
 
     def add_gradients(self, gradients: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Give parameters what other stages have computed for them."""

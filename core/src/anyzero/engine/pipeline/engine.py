@@ -61,11 +61,11 @@ class PipelineEngine(Engine):
             self._has_compared_data = True
             warn_of_other_samples(micro_batches[0], self._sharded.transport.mesh)
         self._sharded.follow_changes()
-        self._sharded.offloader.reload(State.lp_params)
         if not self.module.training:
             self.module.train()
         schedule = self._schedule(count, is_training=True)
         actions = self._run(Batch(schedule, micro_batches, Scaling(loss_scale, count)))
+        self._sharded.reducer.expect_all()
         loss = self._mean_loss(actions.results)
         self._monitor.note_loss(loss)
         accumulation, forced = self._accumulation, self._accumulation.forced_boundary
@@ -180,6 +180,7 @@ class PipelineEngine(Engine):
     def _run(self, batch: Batch) -> Actions:
         """Do this rank's part of the schedule. If that fails on any rank, all raise."""
         sharded, links = self._sharded, self._links
+        sharded.offloader.reload(State.lp_params)
         loans = Loans(self.staged.tied_weights, self.stage_id)
         messages = [*loans.weight_messages, *_messages_of(batch.schedule, self.stage_id)]
         messages += loans.gradient_messages if batch.scaling else []
@@ -205,7 +206,11 @@ class PipelineEngine(Engine):
         finally:
             if watch.has_stopped_cleanly:
                 sharded.reducer.clear()
-        self.staged.finish_batch()
+        try:
+            self.staged.finish_batch()
+        except BaseException:
+            sharded.reducer.clear()
+            raise
         return actions
 
     def _lockstep_axes(self) -> tuple[str, ...]:

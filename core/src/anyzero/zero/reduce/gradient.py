@@ -54,6 +54,8 @@ class FlatGradient:
         self._local = LocalGradient(flat.layout, self.whole)
         self.coalesced: dict[int, torch.Tensor] = {}
         """This rank's sums, by position, that become local gradients at the next reduction."""
+        self._is_expected = False
+        """Whether other ranks will reduce it, so that this one must, if only with zeros."""
         can_reduce_terms = transport.can_reduce_terms(flat.group)
         self._reduces_terms = can_reduce_terms and dtype in FLOATS and not flat.owns_all
         # The host has no launches to save, and copies a gradient best while it is in the cache.
@@ -74,7 +76,7 @@ class FlatGradient:
 
     @property
     def has_unreduced(self) -> bool:
-        return bool(self._local or self.coalesced)
+        return bool(self._local or self.coalesced or self._is_expected)
 
     @property
     def gains_by_waiting(self) -> bool:
@@ -127,6 +129,12 @@ class FlatGradient:
             total.addmm_(left, right, alpha=factor)
         self.used.add(position)
         return True
+
+    def expect_reduction(self) -> None:
+        """Count as unreduced, unless it has been reduced or this rank has none of its values."""
+        self._is_expected = not self.is_reduced and any(
+            segment.shape.numel() for segment in self.flat.layout.segments
+        )
 
     def copy_held(self) -> None:
         """Let go of the tensors that were added, since no reduction is about to take them."""
@@ -202,7 +210,7 @@ class FlatGradient:
         while self.coalesced:
             self._local.add(*self.coalesced.popitem(), 1.0)
         name, group, transport = self.flat.name, self.flat.group, self._transport
-        self._totals = None
+        self._totals, self._is_expected = None, False
         if is_direct := self.keeps_whole or self._can_receive_reduction():
             result = self._shard_in_memory
         else:
@@ -334,5 +342,6 @@ class FlatGradient:
         self._local.clear()
         self.coalesced.clear()
         self.history.clear()
+        self._is_expected = False
         if not self.keeps_whole:
             self.whole.free()

@@ -132,6 +132,14 @@ class Reducer:
         finally:
             self._kept_local = ()
 
+    def expect_all(self) -> None:
+        """Have the step reduce each flat that no backward has, even if it has no gradient here.
+
+        Another rank's micro-batches may have used weights that this one's did not.
+        """
+        for gradient in self.gradients:
+            gradient.expect_reduction()
+
     @property
     def loss_scale(self) -> float:
         """The factor that all of its gradients carry."""
