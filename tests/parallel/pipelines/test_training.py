@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import cycle, product
+from itertools import cycle, islice, product
 
 import pytest
 import torch
@@ -36,6 +36,13 @@ class Products(nn.Module):
         return x + self.twice(self.twice(y).relu_())
 
 
+class Skipping(Block):
+    """With one micro-batch, one replica uses these weights and the other does not."""
+
+    def forward(self, x):
+        return super().forward(x) if len(x) > 1 else x.tanh()
+
+
 def rmsprop(model):
     return torch.optim.RMSprop(model.parameters(), eps=0.1)
 
@@ -61,9 +68,9 @@ def test_the_clipping_is_of_some_steps_only():
     assert min(norms) < CLIPPING < max(norms)
 
 
-def sample(ranks, shift):
-    """Each case once, by turns with each schedule and each stage."""
-    turns = zip(CASES, cycle(SCHEDULES), cycle([(s + shift) % 4 for s in (3, 1, 2, 0)]))
+def sample(ranks, third):
+    """A third of the cases, by turns with each schedule and each stage."""
+    turns = list(zip(CASES, cycle(SCHEDULES), cycle([3, 0, 2, 1])))[third::3]
     return {
         f"{case}, {schedule}, stage {stage}": job(schedule, ranks, stage=stage, **CASES[case])
         for case, schedule, stage in turns
@@ -74,10 +81,11 @@ def sample(ranks, shift):
     ("setup", "ranks", "stages"), [("shm", 3, 3), ("gloo", 4, 2), ("sim", 2, 2)]
 )
 def test_a_sample_of_jobs_matches_one_process(setup, ranks, stages, subtests):
-    jobs = sample(stages, shift=ranks)
+    jobs = sample(stages, third=ranks % 3)
     jobs["offload"] = job("zero-bubble", stages, OFFLOAD, stage=3)
     jobs["streaming"] = job("V", stages, stage=3, **CASES["no budget"])
     jobs["products apart"] = job("zero-bubble", stages, stage=2, **CASES["products in checkpoints"])
+    jobs["plain products apart"] = job("V", stages, stage=0, **CASES["products"])
     run_jobs(subtests, setup, ranks, jobs)
 
 
@@ -87,12 +95,16 @@ def test_a_sample_of_jobs_matches_one_process(setup, ranks, stages, subtests):
     [("shm", 2, 2), ("gloo", 3, 3), ("shm", 4, 4), ("gloo", 4, 2), ("sim", 4, 2)],
 )
 def test_each_schedule_matches_one_process_at_each_stage(setup, ranks, stages, subtests):
-    jobs, cases = {}, cycle(list(CASES)[ranks + stages :] + list(CASES)[: ranks + stages - 1])
-    for schedule, stage in product(SCHEDULES, range(4)):
-        for case in ("clipping", next(cases)):
-            name = f"{case}, {schedule}, stage {stage}"
-            jobs[name] = job(schedule, stages, stage=stage, **CASES[case])
+    jobs, cases = {}, islice(cycle(CASES), ranks + stages + len(setup), None)
+    for (schedule, stage), case in zip(product(SCHEDULES, range(4)), cases, strict=False):
+        settings = {"clipping": CLIPPING, **CASES[case]}
+        jobs[f"{case}, {schedule}, stage {stage}"] = job(schedule, stages, stage=stage, **settings)
     run_jobs(subtests, setup, ranks, jobs)
+
+
+def test_replicas_may_use_different_weights(subtests):
+    uneven = job("zero-bubble", 2, model=partial(Model, block=Skipping), accumulation=1)
+    run_jobs(subtests, "gloo", 4, uneven.at_stages("skipped blocks", (0, 2, 3)))
 
 
 def test_low_precision_is_close(subtests):
