@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 from anyzero.engine.engine import Engine
 from anyzero.hal.ops import NormOp, StepOp
+from anyzero.parallel.pipeline.schedules.schedule import Action
 from anyzero.zero.backward import Backward
 from anyzero.zero.gather.call_wrapper import CallWrapper
 from anyzero.zero.gather.gatherer import Gatherer
@@ -23,7 +24,9 @@ from anyzero.zero.reduce.gradient import FlatGradient
 from anyzero.zero.reduce.reducer import Reducer
 from anyzero.zero.transport import Transport
 
-METHODS: dict[str, list[tuple[type, str]]] = {
+Methods = dict[str, list[tuple[type, str]]]
+
+METHODS: Methods = {
     "compute": [(Engine, "forward backward")],
     "gather": [
         (Flat, "wait_for_gather"),
@@ -50,19 +53,25 @@ class Span(NamedTuple):
     category: str
     start: float
     seconds: float
+    own_seconds: float
+    """Without those of the spans inside it."""
+    action: Action | None
+    """The action of a pipeline that the method was given."""
 
 
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, methods: Methods = METHODS) -> None:
         self.spans: list[Span] = []
-        self._open: list[str] = []
+        self._methods = methods
+        self._seconds_inside: list[float] = []
+        """For each span that is open."""
         self._totals = Counter[str]()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Build the engine inside it, since the engine keeps some of its bound methods."""
         with ExitStack() as patches:
-            for category, owners in METHODS.items():
+            for category, owners in self._methods.items():
                 for owner, names in owners:
                     for name in names.split():
                         timed = self._timed(getattr(owner, name), category)
@@ -72,21 +81,23 @@ class Timeline:
     def take_milliseconds(self) -> dict[str, float]:
         """For each category, since the last call."""
         totals, self._totals = self._totals, Counter[str]()
-        return {category: 1e3 * totals[category] for category in METHODS}
+        return {category: 1e3 * totals[category] for category in self._methods}
 
     def _timed(self, method: Callable[..., Any], category: str) -> Callable[..., Any]:
         @wraps(method)
         def timed(*args: Any, **kwargs: Any) -> Any:
-            self._open.append(category)
+            self._seconds_inside.append(0.0)
             start = perf_counter()
             try:
                 return method(*args, **kwargs)
             finally:
                 seconds: Any = perf_counter() - start
-                self.spans.append(Span(method.__qualname__, category, start, seconds))
-                self._totals[self._open.pop()] += seconds
-                if self._open:
-                    self._totals[self._open[-1]] -= seconds
+                own = seconds - self._seconds_inside.pop()
+                action = next((each for each in args if isinstance(each, Action)), None)
+                self.spans.append(Span(method.__qualname__, category, start, seconds, own, action))
+                self._totals[category] += own
+                if self._seconds_inside:
+                    self._seconds_inside[-1] += seconds
 
         return timed
 
@@ -100,6 +111,6 @@ def write_trace(ranks: Sequence[Sequence[Span]], path: Path) -> None:
         events += (
             {"ph": "X", "name": name, "cat": category, "ts": 1e6 * start, "dur": 1e6 * seconds}
             | track
-            for name, category, start, seconds in spans
+            for name, category, start, seconds, *_ in spans
         )
     path.write_text(json.dumps({"traceEvents": events}))
