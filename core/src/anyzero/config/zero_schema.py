@@ -91,7 +91,8 @@ class Zero(Section):
     prefetch_bucket_size: Amount | None = _also_stage3("prefetch_bucket_size")
     """Elements gathered ahead: one unit to a quarter of the model. The backend has the default."""
     keep_gathered_bytes: Amount = 0
-    """At stage 3, this much of the weights stays gathered until the step. It is anyzero's own."""
+    """At stage 3, this much of the weights stays gathered until the step. It is anyzero's own.
+    In a pipeline it has no limit by default, and from stage 2 it also limits whole gradients."""
     generation_gathered_bytes: Amount | None = None
     """At stage 3, the most that `generate` has gathered at once. By default, what memory allows."""
     reduce_bucket_size: Amount = 5e8
