@@ -20,8 +20,8 @@ from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
 from anyzero.zero.attributes import intercept_attributes
 from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.init.construction import Construction
+from anyzero.zero.init.pretrained import adapt_from_pretrained
 from anyzero.zero.init.quantised_load import QuantisedLoad
-from anyzero.zero.init.weight_conversions import allow_weight_conversions
 from anyzero.zero.offload.folders import check_folder
 from anyzero.zero.quantised import bitsandbytes, transformers
 from anyzero.zero.transport import Transport
@@ -73,6 +73,7 @@ class Init(ContextDecorator):
 
     def _begin(self) -> Construction:
         shard_quantised_loads()
+        adapt_from_pretrained(_current_construction)
         construction = self._new_construction()
         construction.begin()
         return construction
@@ -88,8 +89,6 @@ class Init(ContextDecorator):
         agreement = agreement_of(self._group, config.ranks_may_diverge)
         transport = Transport(get_accelerator(), mesh, agreement)
         intercept_attributes()
-        if config.tensor_parallel.size > 1:
-            allow_weight_conversions()
         return Construction(transport, offload, self._dtype)
 
     def _offload(self, config: Config) -> Offload:
@@ -122,8 +121,12 @@ def shard_quantised_loads() -> None:
     transformers.follow_loads(_begin_load)
 
 
+def _current_construction() -> Construction | None:
+    return next(filter(None, Init._active), None)
+
+
 def _begin_load(model: nn.Module, name: str, config: ConfigSource | None) -> QuantisedLoad | None:
-    if construction := next(filter(None, Init._active), None):
+    if construction := _current_construction():
         return QuantisedLoad(model, name, construction)
     if config is None or Init._active:  # then every block that it is in is disabled
         return None
