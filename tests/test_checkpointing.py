@@ -195,6 +195,10 @@ def drop_with_the_tracker():
         results.append([t.detach().cpu() for t in (first, x.grad, body(x))])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
+    theirs = torch.utils.checkpoint.checkpoint(body, x, use_reentrant=False)
+    with pytest.raises(AnyzeroError, match="nothing has rewound it"):
+        theirs.sum().backward()
+
     draws = []
     for seed in (7 + 2718 + rank, 7):
         anyzero.get_accelerator().manual_seed(seed)

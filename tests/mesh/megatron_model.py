@@ -38,7 +38,7 @@ class Layer(nn.Module):
 
     def __init__(self, group, says_how):
         super().__init__()
-        self.group = group
+        self.group, self.drop = group, lambda x: x
         fused, down = torch.randn(2, HIDDEN, WIDTH) / 3, torch.randn(WIDTH, HIDDEN) / 3
         own = [slice(0, 7), slice(7, HIDDEN)][group.rank()] if group else slice(None)
         self.fused = marked(fused[:, own].flatten(0, 1), 0, 2, says_how)
@@ -50,7 +50,8 @@ class Layer(nn.Module):
     def forward(self, x):
         inner = SumInBackward.apply(x, self.group) if self.group else x
         gate, up = functional.linear(inner, self.fused).chunk(2, -1)
-        out = functional.linear(torch.tanh(self.gain * gate + self.slopes) * up, self.down)
+        hidden = self.drop(torch.tanh(self.gain * gate + self.slopes) * up)
+        out = functional.linear(hidden, self.down)
         return x + (SumInForward.apply(out, self.group) if self.group else out)
 
 

@@ -11,10 +11,12 @@ import torch.distributed as dist
 from torch import nn
 
 import anyzero
+from anyzero import checkpointing
+from anyzero.compat.clipping import clip_grad_norm_
 from anyzero.errors import AnyzeroError, AnyzeroWarning, ConfigError
 from anyzero.utils import groups
 from tests.mesh.megatron_model import Model, make_mpu, marked, members, own_loss
-from tests.parallel.support import Job, assert_matches, run_steps
+from tests.parallel.support import Job, assert_matches, run_steps, tokens_for
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import run_on
 
@@ -74,6 +76,57 @@ def sequence_groups():
         groups.get_tensor_model_parallel_group()
 
 
+def dropout_is_the_same_when_recomputed_or_resumed(folder):
+    mpu = make_mpu(data=2, model=2)
+    checkpointing.configure(mpu)
+
+    def drop(x):
+        with checkpointing.get_cuda_rng_tracker().fork():
+            return nn.functional.dropout(x, 0.5)
+
+    def start(recomputes, seed=7):
+        def build():
+            model = Model(mpu.get_model_parallel_group())
+            for layer in model.layers:
+                layer.drop = drop
+                if recomputes:
+                    layer.forward = partial(checkpointing.checkpoint, layer.forward)
+            return model
+
+        engine = replace(JOB, model=build, stage=3).new_engine(mpu=mpu)
+        checkpointing.model_parallel_cuda_manual_seed(seed)
+        return engine
+
+    expected = run_steps(JOB, start(False), range(2)).weights
+    run_steps(JOB, engine := start(True), [0])
+    engine.save_checkpoint(folder)
+    (engine := start(True, seed=8)).load_checkpoint(folder)
+    torch.testing.assert_close(run_steps(JOB, engine, [1]).weights, expected)
+    other = run_steps(JOB, start(False, seed=8), range(2)).weights
+    assert not torch.allclose(other["head.weight"], expected["head.weight"])
+
+
+def inference_leaves_the_split_as_it_is():
+    mpu, tokens = make_mpu(data=2, model=2), tokens_for(0, 0, 0)
+    model = replace(JOB, model=partial(Model, mpu.get_model_parallel_group())).new_model()
+    engine = anyzero.init_inference(model, dtype="fp32", tensor_parallel={"mpu": mpu})
+    with torch.no_grad():
+        torch.testing.assert_close(engine(tokens), JOB.new_model()(tokens))
+
+
+def clipping_without_an_engine_uses_the_whole_norm():
+    mpu, tokens = make_mpu(data=2, model=2), tokens_for(0, 0, 0)
+    split = replace(JOB, model=partial(Model, mpu.get_model_parallel_group())).new_model()
+    plain = JOB.new_model()
+    for model in (split, plain):
+        for layer in model.layers:
+            layer.gain.requires_grad_(False)  # only an engine would sum its gradient
+        model(tokens).backward()
+    expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+    torch.testing.assert_close(clip_grad_norm_(split.parameters(), 0.1, mpu=mpu), expected)
+    torch.testing.assert_close(split.head.weight.grad, plain.head.weight.grad)
+
+
 def refusals():
     rank, mpu = dist.get_rank(), make_mpu(data=2, model=2)
     crossed = dist.new_subgroups_by_enumeration([[0, 3], [1, 2]])[0]
@@ -96,13 +149,16 @@ def refusals():
             anyzero.initialize(**{"model": nn.Linear(2, 2), "config": CONFIG} | arguments)
 
 
-def test_a_model_that_splits_itself(subtests):
+def test_a_model_that_splits_itself(subtests, tmp_path):
     training = {
         "stage 1": partial(train, 1, {"data": 2, "model": 2}),
         "stage 2, data ranks consecutive": partial(train, 2, {"model": 2, "data": 2}),
         "stage 3, under zero.Init": partial(train, 3, {"data": 2, "model": 2}, under_init=True),
     }
     others = {f.__name__: f for f in (parts_that_do_not_say_how, sequence_groups, refusals)}
+    others["dropout"] = partial(dropout_is_the_same_when_recomputed_or_resumed, tmp_path)
+    others["inference"] = inference_leaves_the_split_as_it_is
+    others["clipping"] = clipping_without_an_engine_uses_the_whole_norm
 
     def check(name, outcomes):
         if name in training:

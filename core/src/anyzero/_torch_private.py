@@ -163,7 +163,12 @@ def in_custom_function() -> bool:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
+
+
+def backward_number() -> int:
+    """What tells the running backward from every other. It is -1 outside of any."""
+    return torch._C._current_graph_task_id()
 
 
 def in_transform() -> bool:

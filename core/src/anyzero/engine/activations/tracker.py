@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from anyzero._torch_private import backward_number, in_backward
 from anyzero.errors import AnyzeroError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.mesh.generators import Generator, register_generator
@@ -19,6 +20,8 @@ class CudaRNGStatesTracker:
     def __init__(self) -> None:
         self.states_: dict[str, torch.Tensor] = {}
         self.seeds_: set[int] = set()
+        self._rewound_in = -1
+        """The backward in which the streams were last set."""
 
     def reset(self) -> None:
         """Forget every stream."""
@@ -28,7 +31,7 @@ class CudaRNGStatesTracker:
         return dict(self.states_)
 
     def set_states(self, states: Mapping[str, torch.Tensor]) -> None:
-        self.states_ = dict(states)
+        self.states_, self._rewound_in = dict(states), backward_number()
 
     def add(self, name: str, seed: int) -> None:
         """Start a stream from that seed. The device's own is left as it was."""
@@ -51,6 +54,12 @@ class CudaRNGStatesTracker:
             raise AnyzeroError(
                 f"There is no random stream called {name!r}. Add it, or call "
                 "model_parallel_cuda_manual_seed first."
+            )
+        if in_backward() and self._rewound_in != backward_number():
+            raise AnyzeroError(
+                f"The random stream {name!r} is used in a region that backward runs again, but "
+                "nothing has rewound it, so the gradients would be those of other random numbers. "
+                "Use anyzero.checkpointing.checkpoint in place of torch's."
             )
         accelerator = get_accelerator()
         outside = accelerator.get_rng_state()
