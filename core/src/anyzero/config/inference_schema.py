@@ -26,7 +26,7 @@ from anyzero.config.zero_schema import Zero
 from anyzero.errors import ConfigError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
-_EXPERTS, _QUANTISATION = "expert parallelism", "weight quantisation"
+_QUANTISATION = "weight quantisation"
 
 
 def _dtype(value: object) -> torch.dtype | None:
@@ -50,7 +50,6 @@ def _also(name: str, alias: str, default: Any = None) -> Any:
 
 
 _FileCount = Annotated[Count, NotBuiltMark("joining the files of a split model", lambda n: n > 1)]
-_ExpertRanks = Annotated[Count, NotBuiltMark(_EXPERTS, lambda ranks: ranks > 1)]
 _SplitCopy = Annotated[OptionalLocation, NotBuiltMark("a saved copy of a split model")]
 _Switch = Annotated[bool, HintMark()]
 _Number = Annotated[int, HintMark()]
@@ -70,7 +69,7 @@ class Experts(Section):
     """The `moe` section. Experts that are ordinary modules need none of it."""
 
     enabled: _Switch = True
-    ep_size: _ExpertRanks = 1
+    ep_size: Count = 1
     moe_experts: AnyHint = _also("moe_experts", "num_experts", [1])
     type: AnyHint = "standard"
     ep_mp_group: AnyHint = None
@@ -156,7 +155,7 @@ class InferenceConfig(Section):
     training_mp_size: _FileCount = 1
     save_mp_checkpoint_path: _SplitCopy = None
     moe: Experts = Experts()
-    ep_size: _ExpertRanks = 1
+    ep_size: Count = 1
     quant: Annotated[Quantisation, NotBuiltMark(_QUANTISATION, _quantises)] = Quantisation()
 
     ep_group: AnyHint = _also("ep_group", "expert_group")

@@ -8,7 +8,7 @@ from torch import nn
 from anyzero.config.inference_schema import InferenceConfig, check_keys
 from anyzero.engine.inference.compiling import CompiledForward, why_it_cannot_compile
 from anyzero.engine.inference.placement import place_sharded, place_split, place_whole
-from anyzero.engine.inference.splitting import tensor_split
+from anyzero.engine.inference.splitting import model_split
 from anyzero.errors import AnyzeroError, ConfigError, warn
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
@@ -32,7 +32,7 @@ class InferenceEngine(nn.Module):
             )
         check_keys(config)
         refuse_accidental_host(selected_backend())
-        split = tensor_split(model, config)
+        split = model_split(model, config)
         self._is_split = split is not None
         if split:
             place_split(model, config, split)

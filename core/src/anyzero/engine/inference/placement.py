@@ -19,7 +19,7 @@ from anyzero.comm import init_distributed
 from anyzero.config import parse_config
 from anyzero.config.inference_schema import InferenceConfig
 from anyzero.engine.inference.dtypes import casts_for
-from anyzero.engine.inference.splitting import TensorSplit
+from anyzero.engine.inference.splitting import ModelSplit
 from anyzero.engine.initialization import initialize, meta
 from anyzero.engine.initialization.meshes import shape_of_mesh
 from anyzero.engine.initialization.split_record import record_of
@@ -74,18 +74,18 @@ def place_sharded(model: nn.Module, config: InferenceConfig) -> None:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def place_split(model: nn.Module, config: InferenceConfig, split: TensorSplit) -> None:
+def place_split(model: nn.Module, config: InferenceConfig, split: ModelSplit) -> None:
     """Each rank reads or keeps only its boxes."""
     init_distributed()
     meet_earlier_engines(None, "init_inference()")
     finish_construction(model)
     coordinator = Coordinator.of()
-    training = _training_config(config) | {"tensor_parallel": split.section}
+    training = _training_config(config) | split.sections
     with coordinator.failing_together():
         settings = parse_config(training)
     shape = shape_of_mesh(None, settings, None, coordinator)
     with coordinator.failing_together():
-        if split.section:  # a model that cannot be split must not have been cast
+        if split.sections:  # a model that cannot be split must not have been cast
             plan_splits(model, settings, shape, coordinator.rank, None)
         match = _check_and_cast(model, config)
     engine = initialize(model=model, config=training, mpu=split.mpu, checkpoint=match)[0]

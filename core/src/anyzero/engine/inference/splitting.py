@@ -1,4 +1,4 @@
-"""`init_inference`'s keys for tensor parallelism, as the arguments that `initialize` takes."""
+"""`init_inference`'s keys that split a model, as the arguments that `initialize` takes."""
 
 import re
 from collections.abc import Mapping
@@ -14,16 +14,31 @@ from anyzero.errors import ConfigError
 from anyzero.mesh.mpu import groups_of_mpu
 
 
-class TensorSplit(NamedTuple):
+class ModelSplit(NamedTuple):
     """How a model is to be split."""
 
-    section: dict[str, Any]
-    """The training config's `tensor_parallel`. It is empty if the model has split itself."""
+    sections: dict[str, Any]
+    """Those of a training config. There are none if the model has split itself."""
     mpu: Any
 
 
-def tensor_split(model: nn.Module, config: InferenceConfig) -> TensorSplit | None:
+def model_split(model: nn.Module, config: InferenceConfig) -> ModelSplit | None:
     """`None` if each rank is to have the whole model."""
+    split = _tensor_split(model, config)
+    if len(sizes := {config.moe.ep_size, config.ep_size} - {1}) > 1:
+        raise ConfigError(f"moe.ep_size and ep_size give the sizes {sorted(sizes)}. Keep one.")
+    if sizes:
+        split = split or ModelSplit({}, None)
+        split.sections["expert_parallel"] = {"autoep_size": sizes.pop()}
+    if split and config.keep_module_on_host:
+        raise ConfigError(
+            "keep_module_on_host does not go with a split model. Leave it out: only this "
+            "rank's part of the model goes to the device."
+        )
+    return split
+
+
+def _tensor_split(model: nn.Module, config: InferenceConfig) -> ModelSplit | None:
     keys = config.tensor_parallel
     mpu = config.mpu if keys.mpu is None else keys.mpu
     if mpu is None and keys.tp_group is not None:
@@ -38,20 +53,15 @@ def tensor_split(model: nn.Module, config: InferenceConfig) -> TensorSplit | Non
         )
     if (size := max(sizes, default=1)) == 1:
         return None
-    if config.keep_module_on_host:
-        raise ConfigError(
-            "keep_module_on_host does not go with tensor parallelism. Leave it out: only this "
-            "rank's part of the model goes to the device."
-        )
     if mpu is not None and any(map(is_marked, model.parameters())):
-        return TensorSplit({}, mpu)
+        return ModelSplit({}, mpu)
     section: dict[str, Any] = {"autotp_size": size}
     if "tp_grain_size" in keys.model_fields_set:
         section["tp"] = {"tp_grain_size": keys.tp_grain_size}
     if config.injection_policy:
         specs = _layer_specs(model, config.injection_policy)
         section["partition_config"] = {"layer_specs": specs, "use_default_specs": False}
-    return TensorSplit(section, mpu)
+    return ModelSplit({"tensor_parallel": section}, mpu)
 
 
 def _may_split(mpu: Any) -> bool:
