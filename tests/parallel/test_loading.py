@@ -1,8 +1,10 @@
 """How a model that the config splits gets its values: whole, from `zero.Init`, meta or files."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from torch import nn
 from torch.nn import functional
 
 import anyzero
-from anyzero.errors import ConfigError
+from anyzero.checkpoint.export.lazy import Computed
+from anyzero.errors import AnyzeroWarning, CheckpointError, ConfigError
 from anyzero.utils import groups
 from tests.mesh.megatron_model import make_mpu, members, own_loss
 from tests.parallel.support import Job, assert_matches, run_steps, tokens_for
@@ -45,6 +48,9 @@ class Model(nn.Module):
         self.embed = nn.Embedding(61, width)
         self.blocks = nn.Sequential(*(Block(width, hidden) for _ in range(depth)))
         self.head = nn.Linear(width, 61)
+
+    def reset_parameters(self):
+        """Its layers' own values are right."""
 
     def forward(self, tokens):
         logits = self.head(self.blocks(self.embed(tokens)))
@@ -199,7 +205,10 @@ def a_layer_can_be_unfrozen_but_not_added():
 
 
 def what_meta_has_lost_is_refused():
-    class OwnInit(Model):
+    class OwnInit(nn.Sequential):
+        def __init__(self):
+            super().__init__(Model())
+
         def init_weights(self): ...
 
     def tie(model):
@@ -221,6 +230,75 @@ def what_meta_has_lost_is_refused():
             anyzero.initialize(model=model, config=CONFIG)
         with pytest.raises(ConfigError, match=f"Build the model again|{message}"):
             anyzero.initialize(model=model, config=CONFIG)
+
+
+def a_constructor_that_cannot_be_repeated_draws_a_warning():
+    with torch.device("meta"):
+        model = nn.Sequential(Block(8, 11))
+    warns = pytest.warns(AnyzeroWarning, match="Block was built on the meta device")
+    with nullcontext() if dist.get_rank() else warns:
+        anyzero.initialize(model=model, config=CONFIG)
+
+
+def a_split_layer_cannot_be_resized_or_replaced():
+    def resize(block):
+        block.down.weight = nn.Parameter(torch.ones(8, 3))
+
+    def replace_layer(block):
+        block.up = nn.Linear(8, 22)
+
+    for change in (resize, replace_layer):
+        engine = JOB.new_engine()
+        change(engine.module.blocks[0])
+        with pytest.raises(ConfigError, match="before initialize"):
+            engine(tokens_for(0, 0, 0))
+
+
+def a_student_learns_from_teachers_on_other_meshes():
+    whole = {"train_micro_batch_size_per_gpu": 2}
+    wide = CONFIG | {"tensor_parallel": SPLIT["tensor_parallel"] | {"autotp_size": 4}}
+
+    def learn(student, teachers):
+        for step in range(2):
+            tokens = tokens_for(step, 0, 0)
+            loss = student(tokens)
+            with torch.no_grad():
+                target = sum(teacher(tokens) for teacher in teachers) / 4
+            student.backward((loss - target).square())
+            student.step()
+        return weights_of(student)
+
+    teachers = [JOB.new_model(seed) for seed in (1, 2, 3)]
+    expected = learn(replace(JOB, config={}).new_engine(), teachers)
+    student, tokens = replace(JOB, stage=3).new_engine(), tokens_for(5, 0, 0)
+    configs = wide, whole | {"zero_optimization": {"stage": 3}}, CONFIG
+    pairs = zip(teachers, configs, strict=True)
+    engines = [anyzero.initialize(model=model, config=config)[0] for model, config in pairs]
+    torch.testing.assert_close(learn(student, engines), expected)
+
+    student.destroy()
+    plain = Model()
+    plain.load_state_dict(expected)
+    with torch.no_grad():
+        torch.testing.assert_close(student.module(tokens), plain(tokens))
+    torch.testing.assert_close(weights_of(student), expected)
+
+
+def bad_checkpoints_are_refused_on_every_rank(path):
+    whole = {"train_micro_batch_size_per_gpu": 2}
+    with pytest.raises(ConfigError, match="the same checkpoint="):
+        own = None if dist.get_rank() else path
+        anyzero.initialize(model=Model(), config=whole, checkpoint=own)
+    with pytest.raises(CheckpointError, match=r"blocks.2.norm.weight"):
+        anyzero.initialize(model=on_meta(depth=3), config=CONFIG, checkpoint=path)
+
+    model, stage_3 = on_meta(), CONFIG | {"zero_optimization": {"stage": 3}}
+    failing = patch.object(Computed, "read", side_effect=OSError("The disk has gone."))
+    raises = pytest.raises(CheckpointError, match=r"On rank 1: The disk has gone")
+    with failing if dist.get_rank() == 1 else nullcontext(), raises:
+        anyzero.initialize(model=model, config=stage_3, checkpoint=path)
+    with pytest.raises(ConfigError, match="Build the model again"):
+        anyzero.initialize(model=model, config=stage_3)
 
 
 def real_tensors_among_meta_ones_are_kept():
@@ -252,13 +330,21 @@ def tp_model_init_asks_for_the_split():
             anyzero.initialize(model=model, config=CONFIG | more)
 
 
-def test_optimizers_changes_and_refusals(subtests):
+def test_optimizers_changes_and_refusals(subtests, tmp_path):
+    torch.save(Model().state_dict(), tmp_path / "weights.pt")
     scenarios = [
         an_optimizer_that_has_stepped_goes_on,
         a_second_initialize_keeps_the_split,
         a_layer_can_be_unfrozen_but_not_added,
         what_meta_has_lost_is_refused,
+        a_constructor_that_cannot_be_repeated_draws_a_warning,
+        a_split_layer_cannot_be_resized_or_replaced,
+        a_student_learns_from_teachers_on_other_meshes,
         real_tensors_among_meta_ones_are_kept,
         tp_model_init_asks_for_the_split,
     ]
-    run_scenarios(subtests, partial(run_on, "shm", 4), scenarios)
+    named = {scenario.__name__: scenario for scenario in scenarios}
+    named["checkpoints"] = partial(
+        bad_checkpoints_are_refused_on_every_rank, tmp_path / "weights.pt"
+    )
+    run_scenarios(subtests, partial(run_on, "shm", 4), named)

@@ -32,10 +32,15 @@ class LiveBytes(TorchDispatchMode):
 class HeldBytes(LiveBytes):
     """It counts a storage at its present size, since an engine frees a flat's by shrinking it."""
 
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.is_view:  # these are most of the ops, and take no memory
+            return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def _total(self):
-        super()._total()
-        alive = (torch.UntypedStorage._new_with_weak_ptr(ref.cdata) for ref in self._sizes)
-        return sum(storage.nbytes() for storage in alive if storage is not None)
+        storages = {ref: torch.UntypedStorage._new_with_weak_ptr(ref.cdata) for ref in self._sizes}
+        self._sizes = {ref: s.nbytes() for ref, s in storages.items() if s is not None}
+        return sum(self._sizes.values())
 
 
 def _storages(tree):

@@ -6,6 +6,7 @@ are dealt with one at a time, so a model that did not come whole never becomes s
 
 import os
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, TypeAlias
 
 import torch
@@ -18,9 +19,9 @@ from anyzero.checkpoint.weights.matching import Match, match_weights
 from anyzero.checkpoint.weights.sources import open_weights
 from anyzero.config import Config
 from anyzero.engine.initialization import meta
-from anyzero.engine.initialization.drawing import draw_values
+from anyzero.engine.initialization.drawing import disown, draw_values
+from anyzero.engine.initialization.split_record import record_of
 from anyzero.errors import ConfigError
-from anyzero.mesh.mesh import RankGroup
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Box
 from anyzero.zero.early_shard import EarlyShard, early_shard_of
@@ -45,10 +46,13 @@ class StartValues:
     def __init__(self, model: nn.Module, config: Config, checkpoint: Weights) -> None:
         """It is not collective. It may tie the weights of a model on the meta device."""
         self._model, self._config, self._match = model, config, Match({}, {})
-        self.fills_meta = checkpoint is not None or bool(config.parallel_sizes)
+        splits = bool(config.parallel_sizes or config.pipeline.split)
+        self.fills_meta = checkpoint is not None or splits
         """Whether the model may come on the meta device."""
+        given = set(model.parameters())
         if self.fills_meta and any(t.is_meta for t in meta.named_tensors(model).values()):
             meta.restore_unsaved(model)
+        self._untied = given - set(model.parameters())
         if checkpoint is not None:
             self._match = _find_weights(model, checkpoint)
         tensors = meta.named_tensors(model)
@@ -71,39 +75,75 @@ class StartValues:
                     f"{name} was split before initialize, so it must have its own values by then."
                 )
 
+    def drop_untied(self, optimizer: Optimizer | None) -> None:
+        """An optimizer that was made before the weights were tied has some that are gone."""
+        for group in optimizer.param_groups if optimizer and self._untied else ():
+            is_kept = [parameter not in self._untied for parameter in group["params"]]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key] = list(compress(group[key], is_kept))
+        for parameter in self._untied if optimizer else ():
+            optimizer.state.pop(parameter, None)  # type: ignore[union-attr]
+
     @torch.no_grad()
     def cut(
         self, boxes: Boxes, specs: ModelSpecs, transport: Transport, optimizer: Optimizer | None
     ) -> None:
         """Leave each tensor with its box, or whole if it has none. Collective."""
-        if not (boxes or self.fills_meta):
-            return
-        config, mesh = self._config, transport.mesh
-        allocate = shard_allocator(config.parameter_offload, transport)
-        copies = {d: mesh.group(d.copy_axes) for d in specs.distributions}
         sources = self._sources(transport)
+        if not (boxes or sources or self._saved):
+            return
         if blank := [tensor for tensor, source in sources.items() if source is None]:
-            draw_values(self._model, blank, transport, config.parameter_offload)
-        meta.load_other_entries(self._model, self._match)
-        with transport.together("initialize(), cutting the model"):
-            for tensor, name in self._names.items():
-                _cut_state(optimizer.state.get(tensor, {}) if optimizer else {}, tensor, boxes)
-                if not (
-                    tensor in boxes or tensor in self._saved or sources.get(tensor) is not None
-                ):
-                    continue
-                group, early = copies[specs.distribution_of(tensor)], early_shard_of(tensor)
-                was_whole = not (early or tensor in sources or tensor in self._saved)
-                box = boxes.get(tensor) or Box.whole(shape_of(tensor))
-                if tensor in self._saved:
-                    values = _read(self._saved[tensor], box, tensor.dtype, group, transport)
-                else:
-                    values = box.take(_as_on(sources.get(tensor) or 0, tensor, transport))
-                _assign(tensor, values.to(tensor.device) if was_whole else values)
-                del values
-                is_shardable = isinstance(tensor, nn.Parameter) and not box.is_empty
-                if is_shardable and not was_whole and config.zero_optimization.stage == 3:
-                    EarlyShard(tensor, name, transport, group, allocate).shard()  # type: ignore[arg-type]
+            draw_values(self._model, blank, transport, self._config.parameter_offload)
+        with failing_together(transport.coordinator):
+            meta.load_other_entries(self._model, self._match)
+        for tensor, state in optimizer.state.items() if optimizer else ():
+            _cut_state(state, tensor, boxes)
+        changing = [
+            tensor
+            for tensor in self._names
+            if tensor in boxes or tensor in self._saved or sources.get(tensor) is not None
+        ]
+        try:
+            with transport.together("initialize(), cutting the model"):
+                self._cut_each(changing, sources, boxes, specs, transport)
+        except BaseException:
+            disown(changing)
+            raise
+
+    def _cut_each(
+        self,
+        tensors: list[torch.Tensor],
+        sources: Mapping[torch.Tensor, int | None],
+        boxes: Boxes,
+        specs: ModelSpecs,
+        transport: Transport,
+    ) -> None:
+        allocate = shard_allocator(self._config.parameter_offload, transport)
+        copies = {d: transport.mesh.group(d.copy_axes) for d in specs.distributions}
+        # The ranks read side by side, so one that fails goes on to the end, and tells them there.
+        failure: Exception | None = None
+        for tensor in tensors:
+            group = copies[specs.distribution_of(tensor)]
+            was_whole = not (early_shard_of(tensor) or tensor in sources or tensor in self._saved)
+            box = boxes.get(tensor) or Box.whole(shape_of(tensor))
+            if tensor in self._saved:
+                values = torch.empty(box.sizes, dtype=tensor.dtype, device=transport.device)
+                # All the copies of a box start from the first, so only that rank reads it.
+                if group.rank == 0 and not box.is_empty and failure is None:
+                    try:
+                        _read(self._saved[tensor], box, values)
+                    except Exception as error:
+                        failure = error
+            else:
+                values = box.take(_as_on(sources.get(tensor) or 0, tensor, transport))
+            _assign(tensor, values.to(tensor.device) if was_whole else values)
+            del values
+            shards = self._config.zero_optimization.stage == 3 and not (was_whole or box.is_empty)
+            if shards and isinstance(tensor, nn.Parameter):
+                EarlyShard(tensor, self._names[tensor], transport, group, allocate).shard()
+        with failing_together(transport.coordinator):
+            if failure:
+                raise failure
 
     def _sources(self, transport: Transport) -> dict[torch.Tensor, int | None]:
         """For each unsaved tensor that some rank has on the meta device: the first that has not."""
@@ -127,6 +167,11 @@ def _find_weights(model: nn.Module, checkpoint: str | os.PathLike[str] | Match) 
         raise ConfigError(f"checkpoint= must be a path, not a {type(checkpoint).__name__}.")
     if any(map(sharded_param_of, model.parameters())):
         raise ConfigError("The model has an engine already. Use that engine's load_checkpoint.")
+    if record_of(model):
+        raise ConfigError(
+            "An earlier initialize has split this model, and given it its values. Leave "
+            "checkpoint= out, or build the model again."
+        )
     match = match_weights(model, open_weights(os.fspath(checkpoint), ""))
     meta.refuse_unfilled(model, match.tensors)
     return match
@@ -147,22 +192,16 @@ def _as_on(source: int, tensor: torch.Tensor, transport: Transport) -> torch.Ten
     return values
 
 
-def _read(
-    saved: Lazy, box: Box, dtype: torch.dtype, copies: RankGroup, transport: Transport
-) -> torch.Tensor:
-    """Only the first of the box's copies reads it, as all start from that rank's. Collective."""
-    values = torch.empty(box.sizes, dtype=dtype, device=transport.device)
-    with failing_together(transport.coordinator):
-        if copies.rank == 0 and not saved.shape and not box.is_empty:
-            values.copy_(saved.contiguous())
-        elif copies.rank == 0 and not box.is_empty:
-            width, runs = saved.shape[1:].numel(), box.ranges[0]
-            for run, own in zip(runs, values.split([len(run) for run in runs]), strict=True):
-                rows = saved.read(slice(run.start * width, run.stop * width))
-                rest = Box(((range(len(run)),), *box.ranges[1:]))
-                for piece in rest.pieces():
-                    own[piece.in_local].copy_(rows.view(-1, *saved.shape[1:])[piece.in_unsplit])
-    return values
+def _read(saved: Lazy, box: Box, values: torch.Tensor) -> None:
+    """Fill `values` with the box. Only its own rows are read."""
+    if not saved.shape:
+        values.copy_(saved.contiguous())
+        return
+    width, runs = saved.shape[1:].numel(), box.ranges[0]
+    for run, own in zip(runs, values.split([len(run) for run in runs]), strict=True):
+        rows = saved.read(slice(run.start * width, run.stop * width)).view(-1, *saved.shape[1:])
+        for piece in Box(((range(len(run)),), *box.ranges[1:])).pieces():
+            own[piece.in_local].copy_(rows[piece.in_unsplit])
 
 
 def _assign(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -2,7 +2,8 @@
 
 The constructor's own values are lost. So each module is asked for them again, children first: by
 `_init_weights` inside a transformers model, and elsewhere by `reset_parameters`. Whatever shows
-that this would not give what the constructor gave is refused.
+that this would not give what the constructor gave is refused. Where nothing could show it, there
+is a warning.
 """
 
 import math
@@ -19,7 +20,7 @@ from anyzero._torch_private import version
 from anyzero.checkpoint.export.description import transformers_model_in
 from anyzero.config.zero_schema import Offload
 from anyzero.engine.initialization import meta
-from anyzero.errors import ConfigError
+from anyzero.errors import ConfigError, warn
 from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.init.construction import Construction
 from anyzero.zero.params.placeholder import make_placeholder
@@ -46,7 +47,9 @@ def draw_values(
 ) -> None:
     """Leave those meta tensors as `zero.Init` would, and all others as they are. Collective."""
     steps, blank = list(_steps(model, None, set())), set(tensors)
-    _refuse_other_inits(model, steps, blank)
+    with transport.coordinator.failing_together():
+        _refuse_other_inits(model, steps, blank)
+        _warn_of_constructors(model, steps, blank)
     drawing = _Drawing(steps, blank)
     try:
         with transport.together("initialize(), drawing the weights"):
@@ -60,7 +63,7 @@ def draw_values(
                 if fault:
                     raise ConfigError(f"{name} is on the meta device, and {fault}. {_CURE}")
     except BaseException:
-        _disown(blank)
+        disown(blank)
         raise
 
 
@@ -143,6 +146,29 @@ def _refuse_other_inits(model: nn.Module, steps: list[_Step], blank: set[torch.T
                 )
 
 
+def _warn_of_constructors(model: nn.Module, steps: list[_Step], blank: set[torch.Tensor]) -> None:
+    """A class with no `reset_parameters` may have given its layers other values than their own."""
+    covered = {inner for step in steps if step.initialise for inner in step.module.modules()}
+    for module in model.modules():
+        is_torchs = type(module).__init__.__module__.startswith("torch.nn.")
+        uncovered = module not in covered and not is_torchs
+        if uncovered and not blank.isdisjoint(_outside_transformers(module)):
+            warn(
+                f"{type(module).__name__} was built on the meta device, and has no "
+                "reset_parameters(). Its layers get their default values, and any that its "
+                "constructor assigned, or wrote through .data, are lost. Give it a "
+                "reset_parameters() that sets them, or an empty one if the defaults are right."
+            )
+            return
+
+
+def _outside_transformers(module: nn.Module) -> Iterator[torch.Tensor]:
+    if transformers_model_in(module) is not module:
+        yield from module.parameters(recurse=False)
+        for child in module.children():
+            yield from _outside_transformers(child)
+
+
 @contextmanager
 def _shielding(steps: list[_Step], blank: set[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     """Put meta stand-ins in the place of the tensors that are not to be written.
@@ -171,8 +197,8 @@ def _own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
 
 
-def _disown(tensors: Collection[torch.Tensor]) -> None:
-    """Make sure that no later `initialize` takes half-drawn weights for the model's own."""
+def disown(tensors: Collection[torch.Tensor]) -> None:
+    """Make sure that no later `initialize` takes unfinished weights for the model's own."""
     for tensor in tensors:
         if early := early_shard_of(tensor):
             early.let_go()
