@@ -138,6 +138,7 @@ def initialize(
         prepare_quantised(model, settings, device)
         start = StartValues(model, settings, checkpoint)
         optimizer = choose_optimizer(optimizer, model, model_parameters, settings)
+        start.drop_untied(optimizer)
         trainable = trainable_parameters(model, optimizer)
         check_model(model, settings, accelerator, may_be_meta=start.fills_meta)
         policy = Policy(
