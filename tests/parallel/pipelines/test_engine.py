@@ -194,6 +194,9 @@ def data_comes_from_any_source():
     assert engine.train_batch() == expected
     with pytest.raises(StopIteration, match="ended after 1 of the 2 micro-batches"):
         engine.train_batch()
+    engine, seeds = pairs_engine(), count()
+    engine.set_batch_fn(lambda nothing: pair(next(seeds)))
+    assert engine.train_batch() == expected
     engine = pairs_engine(training_data=[(x[0], y[0]) for x, y in samples])
     for _ in range(3):  # epoch after epoch
         assert engine.train_batch().item() == pytest.approx(expected.item())

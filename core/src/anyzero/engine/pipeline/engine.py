@@ -45,6 +45,7 @@ class PipelineEngine(Engine):
         self._data: Iterator[Any] | None = None if loader is None else repeated(loader)
         self._batch_fn: Callable[[Any], Any] | None = None
         self._has_compared_data = False
+        self._last_loss: torch.Tensor | None = None
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> torch.Tensor:
         """Train on the next `gradient_accumulation_steps` micro-batches, and step.
@@ -66,7 +67,7 @@ class PipelineEngine(Engine):
         schedule = self._schedule(count, is_training=True)
         actions = self._run(Batch(schedule, micro_batches, Scaling(loss_scale, count)))
         self._sharded.reducer.expect_all()
-        loss = self._mean_loss(actions.results)
+        loss = self._last_loss = self._mean_loss(actions.results)
         self._monitor.note_loss(loss)
         accumulation, forced = self._accumulation, self._accumulation.forced_boundary
         accumulation.micro_steps += count - 1
@@ -122,6 +123,17 @@ class PipelineEngine(Engine):
             result = None
         return (result, actions.last_output) if return_logits else result
 
+    def measure_split(self, data_iter: Iterator[Any] | None) -> list[str]:
+        """Evaluate one batch, and return the `pipeline.split` that evens out its layers' times.
+
+        Every rank must call it, and gets the same list. This engine keeps its own stages.
+        """
+        return self.staged.measure_split(lambda: self.eval_batch(data_iter))
+
+    def get_additional_losses(self) -> dict[str, torch.Tensor] | None:
+        """The last batch's mean of each loss that a `PipelineModule` reports by this method."""
+        return getattr(self.staged, "additional_losses", None)
+
     @property
     def micro_batches(self) -> int:
         return self.gradient_accumulation_steps()
@@ -141,7 +153,10 @@ class PipelineEngine(Engine):
         self._data = iterator
 
     def set_batch_fn(self, fn: Callable[[Any], Any] | None) -> None:
-        """Have each micro-batch pass through a function as it is read."""
+        """Have each micro-batch pass through a function as it is read.
+
+        A rank with no iterator calls it with `None`, so it may fetch the batch from another rank.
+        """
         self._batch_fn = fn
 
     def forward(self, *inputs: Any, **kwargs: Any) -> NoReturn:
@@ -168,6 +183,8 @@ class PipelineEngine(Engine):
         if not self._links.close.alive:
             raise AnyzeroError(f"This engine was destroyed, so it cannot run {call}.")
         transport = self._sharded.transport
+        if data is None and self._batch_fn:
+            data = itertools.repeat(None)
         if any(stage.needs_batch for stage in self.staged.stages.values()):
             return read_together(call, data, count, self._batch_fn, transport)
         return read_together(call, itertools.repeat(None), count, None, transport)
