@@ -89,6 +89,7 @@ def test_a_weight_that_two_stages_read_has_one_owner():
         (2, {"shared": ["embedding"]}, "pipeline.shared names 'embedding'"),
         (2, {"schedule": "1f1b", "stages_per_rank": 2}, "needs a stages_per_rank of 1"),
         (2, {"activation_checkpoint_interval": 1}, "interval would have no effect"),
+        (2, {"use_reentrant": False}, "use_reentrant would have no effect"),
         (2, {"partition": "uniform"}, "partition would have no effect"),
         (2, {"seed_layers": True}, "seed_layers would have no effect"),
         (2, {"pipe_partitioned": True}, "pipe_partitioned would have no effect"),

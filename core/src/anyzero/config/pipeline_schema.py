@@ -86,9 +86,9 @@ class Pipeline(Section):
             warn("pipeline.stages has no effect by itself. To cut the model, set pipeline.split.")
 
     def asks_for(self, key: str) -> bool:
-        """Whether the key is on, and is not at its default here or in DeepSpeed."""
-        value = getattr(self, key)
-        return bool(value) and value not in (type(self).model_fields[key].default, "best")
+        """Whether the key says more than its default, or than DeepSpeed's `false` and `"best"`."""
+        value, default = getattr(self, key), type(self).model_fields[key].default
+        return value != default if default else bool(value) and value != "best"
 
     def refuse(self, keys: list[str], reason: str) -> None:
         for key in filter(self.asks_for, keys):

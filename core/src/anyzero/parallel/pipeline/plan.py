@@ -37,6 +37,7 @@ def _refuse_deepspeeds_keys(section: Pipeline) -> None:
     reasons = {
         "activation_checkpoint_interval": "only a PipelineModule reads it. Have the model "
         "checkpoint each of its blocks, as transformers' models can.",
+        "use_reentrant": "the model chooses how it checkpoints its blocks.",
         "partition": "pipeline.split says where the stages begin.",
         "seed_layers": "the model's layers are built already. Each stage has a random stream of "
         "its own without it.",
