@@ -1,9 +1,11 @@
 """Small plain models, each with one habit that makes it hard to cut into stages."""
 
 import random
+import time
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -179,6 +181,74 @@ class Nested(nn.Module):
         return weight * self.decoder(input_ids, labels)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -0.5 * gradient
+
+
+class Hooked(Plain):
+    """Hooks change its blocks' inputs, outputs and gradients, and so does the code between them."""
+
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            block.register_forward_pre_hook(lambda _, args: (args[0] * 0.9,))
+            block.register_forward_hook(lambda _, args, output: output + 0.1 * args[0])
+            block.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 1.5,))
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        for block in self.blocks:
+            x = Reversed.apply(block(x))
+            x.register_hook(lambda gradient: gradient * 1.2)
+        return loss_of(self.head(x), labels)
+
+
+class Counting(Block):
+    is_long = False
+
+    def forward(self, x):
+        self.is_long = x.shape[1] > 8
+        return super().forward(x)
+
+
+class Stateful(Plain):
+    """It keeps a counter and two running means, and its loss reads a flag of each block's."""
+
+    block, calls = Counting, 0
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(WIDTH))
+        self.register_buffer("spread", torch.ones(WIDTH))
+
+    def forward(self, input_ids, labels):
+        self.calls += 1
+        x = self.embed(input_ids)
+        self.centre.lerp_(x.detach().mean((0, 1)), 0.5)
+        self.spread = (self.spread + x.detach().std((0, 1))) / 2
+        x = (x - self.centre) / self.spread
+        for block in self.blocks:
+            x = block(x)
+        weight = 1 + sum(block.is_long for block in self.blocks)
+        return loss_of(self.head(x), labels) * weight / (4 + self.calls)
+
+
+class Counted(Plain):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, input_ids, labels):
+        self.calls += 1
+        return super().forward(input_ids, labels) / self.calls
+
+
 def frozen_start():
     model = Plain()
     for module in (model.embed, *model.blocks[:3]):
@@ -195,6 +265,42 @@ class Noisy(Plain):
         for block in self.blocks:
             x = block(x, 0.0)
         return (x - noise).abs().sum() + 0 * self.head(x).sum()
+
+
+class Drawing(Block):
+    """It notes what it draws from each generator."""
+
+    def __init__(self):
+        super().__init__()
+        self.draws = []
+
+    def forward(self, x, scale=1.0):
+        for device in (x.device.type, "cpu"):
+            self.draws.append((device, torch.rand((), dtype=torch.float64, device=device).item()))
+        self.draws += [("python", random.random()), ("numpy", np.random.rand())]
+        return super().forward(x, scale)
+
+
+class Draws(Plain):
+    block = Drawing
+
+
+class Slow(Block):
+    seconds = 0
+
+    def forward(self, x, mask):
+        time.sleep(self.seconds)
+        return super().forward(x, mask)
+
+
+class SlowStart(Plain):
+    """Its first block takes longer than all the rest, which its shapes do not show."""
+
+    block = Slow
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].seconds, self.blocks[1].seconds = 0.15, 0.05
 
 
 class LateSkip(Plain):
@@ -236,6 +342,63 @@ class GlobalLosses(Plain):
         return super().forward(input_ids, labels) + sum(PENALTIES)
 
 
+class HookedFeatures(Plain):
+    """Once `watch` is called, hooks keep its blocks' outputs for its loss."""
+
+    def __init__(self, watches=True):
+        super().__init__()
+        self.features = {}
+        if watches:
+            self.watch()
+
+    def watch(self):
+        for block in self.blocks:
+            block.register_forward_hook(lambda module, _, x: self.features.update({module: x}))
+
+    def forward(self, input_ids, labels):
+        self.features = {}
+        return super().forward(input_ids, labels) + sum(x.mean() for x in self.features.values())
+
+
+class CallingBack(Block):
+    def forward(self, x, report):
+        report(x.square().mean())
+        return super().forward(x)
+
+
+class Closure(Plain):
+    """Its blocks add to one of its forward's variables."""
+
+    block = CallingBack
+
+    def forward(self, input_ids, labels):
+        x, total = self.embed(input_ids), 0
+
+        def report(penalty):
+            nonlocal total
+            total = total + penalty
+
+        for block in self.blocks:
+            x = block(x, report)
+        return loss_of(self.head(x), labels) + total
+
+
+class Feedback(Plain):
+    """The end of each forward leaves a number or a tensor for the start of the next."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.scale = kind, kind(torch.ones(()))
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        for block in self.blocks:
+            x = block(x, self.scale)
+        loss = loss_of(self.head(x), labels)
+        self.scale = self.kind(1 / loss.detach())
+        return loss
+
+
 class OneCheckpoint(Plain):
     """All its blocks but the last are in one checkpoint."""
 
@@ -266,6 +429,22 @@ class SharedStatistics(Plain):
         return loss_of(self.head(x), labels)
 
 
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, x):
+        self.centre.data.lerp_(x.detach().mean(), 0.1)
+        return x - self.centre
+
+
+def statistics_through_data():
+    model = SharedStatistics()
+    model.norm = Centring()
+    return model
+
+
 class ChangedView(Plain):
     def forward(self, input_ids, labels):
         x = whole = self.embed(input_ids) * 2
@@ -294,6 +473,8 @@ CARRIED = {
     "in place": InPlace,
     "chain": Chain,
     "nested": Nested,
+    "hooks": Hooked,
+    "state": Stateful,
     "frozen start": frozen_start,
     **{f"{way} checkpoint": partial(Checkpointed, way) for way in ("ours", "reentrant", "torch's")},
 }

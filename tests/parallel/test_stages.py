@@ -3,7 +3,9 @@
 import random
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -100,9 +102,8 @@ def test_with_zero_and_with_two_stages_on_a_rank(subtests):
 
 
 def test_on_the_simulated_device(subtests):
-    run_pipelines(
-        subtests, "sim", 2, {"skips": job(models.Skips), "tied": job(models.OwnParameters)}
-    )
+    jobs = {"skips": job(models.Skips), "tied": job(models.OwnParameters)}
+    run_pipelines(subtests, "sim", 2, jobs, [each_stage_has_its_own_random_numbers])
 
 
 def random_numbers_reach_later_stages():
@@ -110,6 +111,43 @@ def random_numbers_reach_later_stages():
     torch.manual_seed(dist.get_rank())
     random.seed(dist.get_rank())
     assert train_batch(engine, [labelled(0, i, 0) for i in range(3)]) == 0
+
+
+def assert_draws_differ(engine, batch):
+    """With every rank seeded alike, no two blocks get the same number from a generator."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    train_batch(engine, [batch(0, i, 0) for i in range(3)])
+    own = [draw for module in engine.modules() for draw in vars(module).get("draws", [])]
+    dist.all_gather_object(everyone := [None, None], own)
+    assert all(everyone)
+    assert len({*everyone[0], *everyone[1]}) == len(everyone[0] + everyone[1])
+
+
+def each_stage_has_its_own_random_numbers():
+    for schedule in ("1f1b", "zero_bubble_v"):
+        assert_draws_differ(job(models.Draws, schedule=schedule).new_engine(), labelled)
+
+
+def measured_times_move_the_cut():
+    engine = job(models.SlowStart).new_engine()
+    assert engine.module.blocks[1].inner.weight.numel() or dist.get_rank() == 1
+    split = engine.measure_split(iter([labelled(0, i, 0) for i in range(3)]))
+    assert split == ["blocks.1"]
+    engine = job(models.Plain, split=split).new_engine()
+    assert engine.module.blocks[1].inner.weight.numel() or dist.get_rank() == 0
+
+
+def a_hook_that_comes_later_is_noticed():
+    engine = job(partial(models.HookedFeatures, watches=False)).new_engine()
+    batches = [labelled(0, i, 0) for i in range(3)]
+    train_batch(engine, batches)
+    engine.module.watch()
+    with (
+        mock.patch("anyzero.parallel.pipeline.replay.stage._CHECKED_EVERY", 5),
+        pytest.raises(AnyzeroError, match="leaves a tensor that needs a gradient"),
+    ):
+        train_batch(engine, batches)
 
 
 def only_the_first_stage_needs_data():
@@ -153,7 +191,14 @@ def unlabelled(*place):
 
 REFUSED = {
     "uses embed, which belongs to stage 0.*pipeline.shared": job(models.HiddenReuse),
-    r"blocks.\d leaves a tensor that needs a gradient in a list": job(models.GlobalLosses),
+    r"blocks.\d leaves a tensor that needs a gradient": job(models.GlobalLosses),
+    r"blocks.\d leaves a tensor.*hook's dict": job(models.HookedFeatures),
+    r"blocks.\d leaves a tensor.*cannot find it": job(models.Closure),
+    "gives blocks.0 other arguments": job(partial(models.Feedback, float)),
+    "gives blocks.0 other.*previous forward": job(partial(models.Feedback, torch.clone)),
+    "changes Counted.calls between the layers": job(models.Counted, schedule="interleaved"),
+    "changes the buffer norm.centre": job(models.statistics_through_data, split=["blocks.1"]),
+    "6 stages, but blocks has only 4": job(models.Plain, stages_per_rank=3),
     "at blocks.2, inside an": job(partial(models.OneCheckpoint, True), split=["blocks.2"]),
     "at blocks.1, inside an": job(partial(models.OneCheckpoint, False), split=["blocks.1"]),
     "changes the buffer norm.": job(
@@ -171,6 +216,9 @@ def refusal(message):
 def test_what_crosses_between_stages_and_what_is_refused(subtests):
     scenarios = [
         random_numbers_reach_later_stages,
+        each_stage_has_its_own_random_numbers,
+        measured_times_move_the_cut,
+        a_hook_that_comes_later_is_noticed,
         only_the_first_stage_needs_data,
         an_unread_skip_is_dropped_unless_it_is_asked_for,
         other_ranks_layers_are_empty_and_refuse_calls,
@@ -250,31 +298,80 @@ def generate_and_no_loss_are_refused():
     is_refused("LlamaForCausalLM returned no loss", case)
 
 
-def test_transformers_models_alone_and_with_each_other_kind(subtests):
+def a_measured_split_can_be_used():
+    case = job(LLAMA)
+    split = case.new_engine().measure_split(iter([labelled(0, i, 0) for i in range(3)]))
+    torch.testing.assert_close(first_batch(job(LLAMA, split=split)), first_batch(case))
+
+
+def test_transformers_models(subtests):
     jobs = {
-        "llama": job(LLAMA, batch=padded, split="pp_plan"),
-        "tied llama at stage 3": job(TIED_LLAMA, zero=3, batch=padded, split="blocks"),
-        "gpt2": job(gpt2_with_dropout, batch=padded),
-        "qwen3_moe": job(balanced_moe, batch=padded),
-        "checkpointed qwen3_moe": job(partial(checkpointed, balanced_moe, False), zero=3),
+        "llama by its plan": job(LLAMA, batch=padded, split="pp_plan"),
+        "llama by names": job(LLAMA, batch=padded, split=["model.layers.1.mlp"]),
+        "tied llama by its blocks": job(TIED_LLAMA, zero=3, batch=padded, split="blocks"),
+        "gpt2 by its blocks": job(gpt2_with_dropout, batch=padded),
+        "gpt2 by names": job(gpt2_with_dropout, split=["transformer.h.1"]),
+        "qwen3_moe by its plan": job(balanced_moe, batch=padded, split="pp_plan"),
+        "qwen3_moe by names": job(balanced_moe, split=["model.norm"]),
+        "checkpointed qwen3_moe": job(
+            partial(checkpointed, balanced_moe, False), zero=3, split="blocks"
+        ),
         "reentrant checkpoints": job(partial(checkpointed, LLAMA, True), zero=2),
         "lora": job(partial(with_lora, partial(checkpointed, LLAMA, False)), zero=3),
         "hidden states": job(WithHiddenStates),
-        "t5": job(t5, 4),
+        "t5": job(t5, schedule="interleaved"),
+    }
+    others = [generate_and_no_loss_are_refused, a_measured_split_can_be_used]
+    run_pipelines(subtests, "shm", 2, jobs, others)
+
+
+@pytest.mark.sweep
+def test_transformers_models_with_each_other_kind(subtests):
+    jobs = {
         "tied llama with tp": job(TIED_LLAMA, batch=padded, others=TP),
         "qwen3_moe with tp": job(balanced_moe, others=TP),
         "llama with sp": job(LLAMA, batch=padded, others=SP),
         "qwen3_moe with sp": job(balanced_moe, others=SP),
         "qwen3_moe with ep": job(balanced_moe, others=EP),
+        "qwen3_moe with replicas": job(balanced_moe, zero=3),
     }
-    run_pipelines(subtests, "shm", 4, jobs, [generate_and_no_loss_are_refused])
+    run_pipelines(subtests, "shm", 4, jobs)
+
+
+def with_its_balancing_loss(architecture, **settings):
+    model = tiny_model(architecture, **settings)
+    if hasattr(model.config, "output_router_logits"):
+        model.config.output_router_logits, model.router_aux_loss_coef = True, 0.5
+    return model
+
+
+def train_or_say_why_not(case):
+    """The ranks can go on after a batch that fails, which saves importing transformers again."""
+    try:
+        return train(case)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
 
 
 @pytest.mark.sweep
-def test_every_causal_architecture_is_right(subtests):
+@pytest.mark.parametrize("half", [0, 1])
+def test_every_causal_architecture_is_right(subtests, half):
     from tests.parallel.tiny import causal_architectures
 
     names = {name for plan in ("tp", "ep", "pp") for name in causal_architectures(plan)}
     names |= {"gpt2", "gptj", "gpt_bigcode", "bloom", "mamba", "xglm"}
-    jobs = {name: replace(job(partial(tiny_model, name)), accumulation=1) for name in sorted(names)}
-    run_pipelines(subtests, "shm", 2, jobs, timeout=1200)
+    makers = {name: partial(with_its_balancing_loss, name) for name in sorted(names)}
+    makers["gemma3n_text, whose last layers read the first ones' keys"] = partial(
+        makers["gemma3n_text"],
+        num_hidden_layers=4,
+        num_kv_shared_layers=2,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+    )
+    jobs = {name: replace(job(makers[name]), accumulation=1) for name in list(makers)[half::2]}
+
+    def check(name, outcomes):
+        assert not isinstance(outcomes[0], str), outcomes
+        assert_matches_in_the_mean(jobs[name], outcomes)
+
+    scenarios = {name: partial(train_or_say_why_not, case) for name, case in jobs.items()}
+    run_scenarios(subtests, partial(run_on, "shm", 2), scenarios, check, timeout=1200)

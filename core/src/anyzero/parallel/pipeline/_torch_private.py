@@ -22,6 +22,11 @@ def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: b for name, b in buffers if name not in module._non_persistent_buffers_set}
 
 
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    """Where it keeps its own buffers. An assignment there runs no hook."""
+    return module._buffers
+
+
 def outside_mode(mode: overrides.TorchFunctionMode) -> AbstractContextManager[Any]:
     """A context in which the mode sees no operation, unless another has been entered inside it."""
     if overrides._get_current_function_mode() is mode:  # type: ignore[no-untyped-call]

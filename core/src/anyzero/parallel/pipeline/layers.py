@@ -1,7 +1,7 @@
 """The stages of a model that was written as a list of layers, each of which feeds the next."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from anyzero.errors import AnyzeroError
 from anyzero.mesh.mesh import Mesh
 from anyzero.parallel.pipeline.holdings import Users, specs_of, tied_weights_of
 from anyzero.parallel.pipeline.packing import pack, unpack
+from anyzero.parallel.pipeline.random_streams import random_stream_of
 from anyzero.parallel.pipeline.stage import Placement, Tensors
 
 
@@ -86,6 +87,12 @@ class StagedLayers:
         means = {n: torch.tensor([r[n] for r in reports if n in r]).mean() for n in names}
         self.additional_losses = means or None
 
+    def measure_split(self, run_batch: Callable[[], object]) -> list[str]:
+        raise AnyzeroError(
+            f"A {type(self._model).__name__} is divided by its partition_method=, and has no "
+            "pipeline.split to measure."
+        )
+
 
 @dataclass(frozen=True)
 class _LayerStage:
@@ -100,7 +107,8 @@ class _LayerStage:
 
     def forward(self, batch: Any, received: Tensors) -> Any:
         inputs = unpack(received) if self.number else _part_of(batch, 0)
-        output = self.model._run_stage(self.number, inputs)
+        with random_stream_of(self.number):
+            output = self.model._run_stage(self.number, inputs)
         return output if self._is_last else pack(output)
 
     @property

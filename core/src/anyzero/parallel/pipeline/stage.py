@@ -1,6 +1,6 @@
 """What a model that has been cut into stages looks like to the runtime that runs them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -88,3 +88,6 @@ class StagedModel(Protocol):
 
     def finish_batch(self) -> None:
         """Every rank calls it after each batch that succeeded, in training or in evaluation."""
+
+    def measure_split(self, run_batch: Callable[[], object]) -> list[str]:
+        """Time the layers during that call, and give the best `pipeline.split`. Collective."""

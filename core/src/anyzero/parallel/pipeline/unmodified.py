@@ -1,6 +1,6 @@
 """The stages of a model that was not written for a pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -8,19 +8,19 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from anyzero._torch_private import version
 from anyzero.config.pipeline_schema import Pipeline
 from anyzero.errors import AnyzeroError, ConfigError
 from anyzero.mesh.mesh import Mesh
 from anyzero.parallel.pipeline._torch_private import saved_buffers
-from anyzero.parallel.pipeline.holdings import ranks_using, specs_of, tied_weights_of
+from anyzero.parallel.pipeline.holdings import specs_of, tied_weights_of
 from anyzero.parallel.pipeline.layout.division import Division
+from anyzero.parallel.pipeline.layout.timing import LayerClock
 from anyzero.parallel.pipeline.replay.forward import Placed, StageLayout
 from anyzero.parallel.pipeline.replay.stage import ReplayingStage
+from anyzero.parallel.pipeline.replay.state import StateGuard
 from anyzero.parallel.pipeline.stage import Placement
 from anyzero.parallel.splitting import unsplit_shape
 
-_IS_CUT = "_is_cut_into_stages"
 _INSTEAD = "Export a checkpoint, and load that into a model that is not a pipeline."
 
 
@@ -30,11 +30,6 @@ class StagedModules:
     def __init__(
         self, model: nn.Module, section: Pipeline, placement: Placement, rank: int
     ) -> None:
-        if any(_IS_CUT in vars(module) for module in model.modules()):
-            raise ConfigError(
-                "The model is a pipeline already, and this rank has only its own layers. Build it "
-                "again, and load a checkpoint of the earlier engine."
-            )
         self._model, self._section, self.placement, self._rank = model, section, placement, rank
         self._division = division = Division(model, section, placement.stages)
         if wrapped := [module for module in division.opened if hasattr(module, "_orig_mod")]:
@@ -55,6 +50,8 @@ class StagedModules:
             for name, buffer in saved_buffers(module).items()
         ]
         self.stages: dict[int, ReplayingStage] = {}
+        self._state = StateGuard(division, users, placement)
+        self._clock: LayerClock | None = None
         self._batches = 0
 
     @property
@@ -71,13 +68,13 @@ class StagedModules:
         }
         named = self._model.named_parameters()
         self._tensors = {id(p): self._parameters[name] for name, p in named}
-        self._shared_buffers: dict[str, tuple[torch.Tensor, int]] = {}
         for number in self.placement.stages_of(self._rank):
             layout = partial(self._layout, number)
-            self.stages[number] = ReplayingStage(number, self._model, division.opened, layout)
+            self.stages[number] = ReplayingStage(
+                number, self._model, division.opened, layout, self._state
+            )
         if self.placement.ranks == 1:
             return
-        vars(self._model)[_IS_CUT] = True
         for layer, placed in self._layers.items():
             if self.stages.keys().isdisjoint(placed.stages):
                 layer.register_forward_pre_hook(_Elsewhere(placed.name), prepend=True)
@@ -101,33 +98,30 @@ class StagedModules:
     def finish_batch(self) -> None:
         """After batches 1, 2, 4 and so on, the stages learn what they need not send. Collective."""
         self._batches += 1
-        before, self._shared_buffers = self._shared_buffers, {}
-        if self._batches.bit_count() > 1 or self.placement.stages == 1:
+        if self._batches.bit_count() > 1 or self.placement.stages == 1 or self._section.send_unused:
             return
         own = [[n, list(stage.arrived), list(stage.read)] for n, stage in self.stages.items()]
-        everyone = self._coordinator.exchange([own, self._changed_since(before)])
-        if changed := [name for _, names in everyone for name in names]:
-            raise AnyzeroError(
-                f"The forward changes the buffer {changed[0]}, which the stages of several ranks "
-                "use, so their copies would drift apart. Use it in one place, or freeze it."
-            )
-        reports = [report for reports, _ in everyone for report in reports]
-        for number, stage in self.stages.items() if not self._section.send_unused else ():
+        reports = [report for reports in self._coordinator.exchange(own) for report in reports]
+        for number, stage in self.stages.items():
             sent = {key for n, arrived, _ in reports if n == number + 1 for key in arrived}
             stage.unwanted = sent.difference(*(read for n, _, read in reports if n > number))
 
-    def _changed_since(self, before: Mapping[str, tuple[torch.Tensor, int]]) -> list[str]:
-        now = {placed.name: getattr(module, name) for module, name, placed in self._buffers}
-        return [n for n, (old, was) in before.items() if now[n] is not old or version(old) != was]
+    def measure_split(self, run_batch: Callable[[], object]) -> list[str]:
+        if self.placement.stages == 1:
+            return []
+        names = {layer: placed.name for layer, placed in self._layers.items()}
+        self._clock = clock = LayerClock(self._division.layers, names)
+        try:
+            run_batch()
+        finally:
+            self._clock = None
+        return clock.even_split(self.placement.stages, self._coordinator)
 
     def _layout(self, number: int) -> StageLayout:
-        buffers = {}
-        for module, name, placed in self._buffers:
-            buffers[id(buffer := getattr(module, name))] = placed
-            if len(placed.stages) > 1 and len(ranks_using(placed.stages, self.placement)) > 1:
-                self._shared_buffers.setdefault(placed.name, (buffer, version(buffer)))
+        buffers = {id(getattr(module, name)): placed for module, name, placed in self._buffers}
         tensors = self._tensors | buffers if buffers else self._tensors
-        return StageLayout(number, number == self.placement.stages - 1, self._layers, tensors)
+        is_last = number == self.placement.stages - 1
+        return StageLayout(number, is_last, self._layers, tensors, self._clock)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from anyzero.parallel.pipeline.replay.operations import tensors_in
 Edit = tuple[int, Any, Any]
 """Which container has changed, what it has lost, and what it has gained."""
 
+_SIMPLE = (type(None), bool, int, float, str)
+
 
 def collected_outputs() -> Any:
     """Where transformers' hooks are collecting hidden states and router logits, if they are."""
@@ -24,8 +26,11 @@ def collected_outputs() -> Any:
 class Snapshot:
     """The lists and dicts that a layer is given, and its modules' attributes, before its call."""
 
-    def __init__(self, given: Sequence[Any], modules: Sequence[nn.Module]) -> None:
-        self._given, self._modules = given, modules
+    def __init__(
+        self, given: Sequence[Any], modules: Sequence[nn.Module], varying: dict[nn.Module, set[str]]
+    ) -> None:
+        """`varying` gains the names of the attributes that a call sets to a number or a flag."""
+        self._given, self._modules, self._varying = given, modules, varying
         self._contents = {
             at: dict(item) if isinstance(item, dict) else list(item)
             for at, item in enumerate(given)
@@ -34,7 +39,7 @@ class Snapshot:
         self._attributes = [vars(module).copy() for module in modules]
 
     def edits(self) -> list[Edit]:
-        """The modules are numbered after what was given. Only attributes with tensors count."""
+        """The modules are numbered after what was given."""
         edits: list[Edit] = []
         for at, old in self._contents.items():
             new = self._given[at]
@@ -45,11 +50,21 @@ class Snapshot:
                 kept = [*map(is_, old, new), False].index(False)
                 edits.append((at, kept, new[kept:]))
         for at, (module, old) in enumerate(zip(self._modules, self._attributes, strict=True)):
-            new = vars(module)
-            if len(old) != len(new) or any(map(is_not, old.values(), new.values())):
-                stashed = {k: v for k, v in _changed(old, new).items() if tensors_in([v])}
-                edits += [(len(self._given) + at, [], stashed)] if stashed else []
+            if stashed := self._stashed(module, old):
+                edits.append((len(self._given) + at, [], stashed))
         return edits
+
+    def _stashed(self, module: nn.Module, old: dict[str, Any]) -> dict[str, Any]:
+        """Its new tensors, and each number that has ever changed: other ranks have the first."""
+        new, stashed = vars(module), {}
+        if len(old) != len(new) or any(map(is_not, old.values(), new.values())):
+            for name, value in _changed(old, new).items():
+                if type(value) in _SIMPLE:
+                    self._varying.setdefault(module, set()).add(name)
+                elif tensors_in([value]):
+                    stashed[name] = value
+        names = self._varying.get(module, ())
+        return {n: new[n] for n in names if n in new and type(new[n]) in _SIMPLE} | stashed
 
 
 def replay_edits(

@@ -1,71 +1,91 @@
 """Notice a layer that hands a tensor to the loss by a way that no trail can follow.
 
-A global list of balancing losses is one. The last stage would find only its own in it, and train on
-the wrong loss without a word. The search reads the whole heap, so a stage makes it only once.
+A global list of balancing losses is one, and a hook's dict of features is another. The last stage
+would find only its own tensors there, and train on the wrong loss without a word. So when a stage
+ends, it searches all that the model's code can reach for tensors that this forward has made.
 """
 
+import contextvars
 import gc
+import sys
 from collections.abc import Callable, Iterator
-from types import TracebackType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch import nn
+from torch.autograd.function import BackwardCFunction
 
 from anyzero._torch_private import next_node_number, node_number
 from anyzero.errors import AnyzeroError
 from anyzero.parallel.pipeline.replay.operations import is_ours
 
-_AT_ONCE = 1024
+# Their globals keep nothing for a model's loss. The search would spend most of its time there.
+_LIBRARIES = sys.stdlib_module_names | {"anyzero", "numpy", "torch", "transformers"}
+_STAGE = f"{__package__}.stage"
 
 
 class EscapeWatch:
-    """A context around one forward. Python's youngest generation is then all that this has made."""
+    """What knows which layer made each autograd node of one forward."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._first_node = model, next_node_number()
         self._calls: list[tuple[str, range]] = []
-
-    def __enter__(self) -> "EscapeWatch":
-        self._was_collecting = gc.isenabled()
-        gc.collect(0)
-        gc.disable()
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        if self._was_collecting:
-            gc.enable()
 
     def note_call(self, layer: str, first_node: int) -> None:
         """The layer has returned, and its first autograd node had that number."""
         self._calls.append((layer, range(first_node, next_node_number())))
 
     def check(self, is_followed: Callable[[torch.Tensor], object]) -> None:
-        """Raise if a list, or an object that outlives the forward, has any other layer's tensor."""
-        makers, young = self._unfollowed(is_followed)
-        for holder, tensor in _references_to(makers.keys()) if makers else ():
-            if (isinstance(holder, list) or id(holder) not in young) and not is_ours(holder):
+        """Raise if the model's code can reach a new tensor of which later stages know nothing."""
+        roots = [*self._model.modules(), *_variables_of_the_forward(), contextvars.copy_context()]
+        new = range(self._first_node, next_node_number())
+        for tensor in _tensors_reached_from([*roots, *map(vars, self._model.modules())]):
+            if tensor.grad_fn and node_number(tensor.grad_fn) in new and not is_followed(tensor):
                 raise AnyzeroError(
-                    f"{makers[tensor]} leaves a tensor that needs a gradient in a "
-                    f"{type(holder).__name__} that it was not passed, where later stages cannot "
-                    "find it. Return the tensor, put it in a list that is passed as an argument, "
-                    "or set it as the module's attribute. If it is only for logging, detach it."
+                    f"{self._maker_of(node_number(tensor.grad_fn))} leaves a tensor that needs a "
+                    "gradient where later stages cannot find it, such as in a global list or in a "
+                    "hook's dict. Return the tensor, put it in a list that is passed as an "
+                    "argument, or set it as the module's attribute. If it is only for logging, "
+                    "detach it."
                 )
 
-    def _unfollowed(
-        self, is_followed: Callable[[torch.Tensor], object]
-    ) -> tuple[dict[int, str], set[int]]:
-        """The layer that made each such tensor, and the young objects. Both are by their ids."""
-        young, makers = gc.get_objects(0), {}
-        for item in young:
-            if type(item) is torch.Tensor and item.grad_fn and not is_followed(item):
-                number = node_number(item.grad_fn)
-                makers |= {id(item): layer for layer, nodes in self._calls if number in nodes}
-        return makers, set(map(id, young))
+    def _maker_of(self, node: int) -> str:
+        for layer, nodes in self._calls:
+            if node < nodes.stop:
+                return layer if node in nodes else f"The code before {layer}"
+        return f"The code after {self._calls[-1][0]}" if self._calls else "The forward"
 
 
-def _references_to(ids: Any) -> Iterator[tuple[object, int]]:
-    everything = gc.get_objects()
-    for start in range(0, len(everything), _AT_ONCE):
-        some = everything[start : start + _AT_ONCE]
-        if not ids.isdisjoint(map(id, gc.get_referents(*some))):
-            for holder in some:
-                yield from ((holder, i) for i in ids & set(map(id, gc.get_referents(holder))))
+def _variables_of_the_forward() -> Iterator[Any]:
+    """Those of each function of the model's that is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (module := frame.f_globals.get("__name__")) != _STAGE:
+        if not _is_library(module):
+            yield from (frame.f_globals, *frame.f_locals.values())
+        frame = frame.f_back
+
+
+def _tensors_reached_from(roots: list[Any]) -> Iterator[torch.Tensor]:
+    seen: dict[int, Any] = {}
+    while found := {id(item): item for item in roots if id(item) not in seen}:
+        seen |= found
+        yield from (item for item in found.values() if type(item) is torch.Tensor)
+        inside = gc.get_referents(*filter(_is_searched, found.values()))
+        roots = list(filter(gc.is_tracked, inside))
+
+
+def _is_searched(item: Any) -> bool:
+    kind = type(item)  # `isinstance` would run the code of lazy proxies
+    if kind is dict or kind is list or kind is tuple:
+        return True
+    if issubclass(kind, ModuleType):
+        return not _is_library(object.__getattribute__(item, "__dict__").get("__name__"))
+    if issubclass(kind, (type, FunctionType)):
+        return not _is_library(getattr(item, "__module__", None))
+    return not (issubclass(kind, (torch.Tensor, BackwardCFunction, FrameType)) or is_ours(item))
+
+
+def _is_library(module: object) -> bool:
+    name = module if isinstance(module, str) else ""
+    return name.partition(".")[0] in _LIBRARIES and not name.startswith("transformers.models.")

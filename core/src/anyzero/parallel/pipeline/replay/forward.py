@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from anyzero._torch_private import CALL, COMPILED_CALL, in_custom_function, next_node_number
 from anyzero.errors import AnyzeroError
 from anyzero.parallel.pipeline._torch_private import enclosing_region, outside_mode
+from anyzero.parallel.pipeline.layout.timing import LayerClock
 from anyzero.parallel.pipeline.replay import operations
 from anyzero.parallel.pipeline.replay.effects import collected_outputs, set_for_now
 from anyzero.parallel.pipeline.replay.escapes import EscapeWatch
@@ -41,6 +42,7 @@ class StageLayout:
     layers: Mapping[nn.Module, Placed]
     tensors: Mapping[int, Placed]
     """By their ids."""
+    clock: LayerClock | None
 
 
 class _StageEndError(Exception):
@@ -67,6 +69,8 @@ class StageForward(TorchFunctionMode):
         """The model's output, if the stage gets that far."""
         output = None
         with self._undoing:
+            if self._layout.clock:
+                self._undoing.callback(self._layout.clock.stop)
             for layer, placed in self._layout.layers.items():
                 # A module's call looks here first, so this is outside its hooks, and outside ZeRO.
                 call = partial(self._call_layer, layer, placed, vars(layer).get(COMPILED_CALL))
@@ -139,6 +143,8 @@ class StageForward(TorchFunctionMode):
                     self._stop_at(placed)
             for tensor in tensors:
                 self._check_argument(tensor, call)
+            if layer and self._layout.clock:
+                self._layout.clock.start(layer.name)
             return call.run() if self._layout.is_last else self._record(call, layer)
         finally:
             self._running = None

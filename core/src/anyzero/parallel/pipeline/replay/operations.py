@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from anyzero._torch_private import version
+
 ABOUT_SHAPE = frozenset("shape size ndim dim ndimension numel nelement __len__".split())
 READS_NO_VALUES = ABOUT_SHAPE | frozenset(
     "dtype device layout get_device element_size itemsize is_floating_point is_complex is_cpu "
@@ -48,9 +50,14 @@ def is_the_engines() -> bool:
     return bool(module.startswith(("anyzero.zero.", "anyzero.engine.", "anyzero._torch_private")))
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place, if torch counts that."""
+    return 0 if tensor.is_inference() else version(tensor)
+
+
 def is_ours(value: object) -> bool:
     """Whether it is anyzero's own, as the state of another kind of parallelism is."""
-    return type(value).__module__.startswith("anyzero")
+    return str(type(value).__module__).startswith("anyzero")
 
 
 def contents(values: Iterable[Any], depth: int = _DEEPEST) -> list[Any]:

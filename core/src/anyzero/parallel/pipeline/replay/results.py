@@ -9,9 +9,14 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
-from anyzero._torch_private import in_custom_function, version, view_base, without_subclass_dispatch
+from anyzero._torch_private import in_custom_function, view_base, without_subclass_dispatch
 from anyzero.errors import AnyzeroError
-from anyzero.parallel.pipeline.replay.operations import READS_NO_VALUES, name_of, tensors_in
+from anyzero.parallel.pipeline.replay.operations import (
+    READS_NO_VALUES,
+    name_of,
+    tensors_in,
+    version_of,
+)
 
 _SOURCE, _ON_READ = "_pipeline_source", "_pipeline_on_read"
 
@@ -107,7 +112,7 @@ class Results:
                         _Connect.apply(source_of(tensor), received)  # type: ignore[no-untyped-call]
                         _ = tensor.grad_fn  # a view takes up its base's new node when it is asked
             if not result.was_overwritten:
-                self._versions[result.number] = tensor.detach(), _version_of(tensor)
+                self._versions[result.number] = tensor.detach(), version_of(tensor)
                 vars(tensor)[_ON_READ] = _OnRead(result, self._read, received is not None)
                 tensor.__class__ = _Unread
         return [self._by_number[number].key for number in self._received]
@@ -118,7 +123,7 @@ class Results:
             results = [self._by_number[number] for number in group if number in self._versions]
             read = [result for result in results if result.key in self._read]
             versions = [self._versions[result.number] for result in read]
-            if len(read) > 1 and any(_version_of(tensor) != was for tensor, was in versions):
+            if len(read) > 1 and any(version_of(tensor) != was for tensor, was in versions):
                 raise AnyzeroError(
                     f"The results of {read[0].origin} and of {read[1].origin} are views of each "
                     "other, and a later stage changes one in place. Change a copy instead."
@@ -169,10 +174,6 @@ def written_to(tensor: torch.Tensor) -> list[torch.Tensor]:
     """What a write to it changes: itself, and the tensor that it is a view of."""
     base = view_base(tensor)
     return [tensor] if base is None else [base, tensor]
-
-
-def _version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else version(tensor)
 
 
 def _handle(source: torch.Tensor) -> torch.Tensor:

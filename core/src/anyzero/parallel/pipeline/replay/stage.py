@@ -1,24 +1,31 @@
 """One stage of an unmodified model, and what it sends to the next."""
 
-import random
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from anyzero._torch_private import COMPILED_CALL
 from anyzero.parallel.pipeline.packing import pack, unpack
+from anyzero.parallel.pipeline.random_streams import (
+    python_state,
+    random_stream_of,
+    reseed_python,
+    set_python_state,
+)
 from anyzero.parallel.pipeline.replay.effects import set_for_now
 from anyzero.parallel.pipeline.replay.escapes import EscapeWatch
 from anyzero.parallel.pipeline.replay.forward import StageForward, StageLayout
 from anyzero.parallel.pipeline.replay.results import Result, Results, has_values, plain
+from anyzero.parallel.pipeline.replay.state import StateGuard
 from anyzero.parallel.pipeline.replay.trail import Step, Trail
 from anyzero.parallel.pipeline.stage import Tensors
+
+_CHECKED_EVERY = 256
 
 
 class _Message(NamedTuple):
@@ -32,6 +39,8 @@ class _Message(NamedTuple):
     """The numbers of results that shared their memory."""
     random_state: Any
     """That of Python and NumPy when the forward began, if it has drawn from them."""
+    is_checked: bool
+    """Whether this forward makes the checks that are too slow for every one."""
 
 
 class ReplayingStage:
@@ -43,8 +52,9 @@ class ReplayingStage:
         model: nn.Module,
         opened: Sequence[nn.Module],
         layout: Callable[[], StageLayout],
+        state: StateGuard,
     ) -> None:
-        self._model, self._opened, self._layout = model, opened, layout
+        self._model, self._opened, self._layout, self._state = model, opened, layout, state
         self.needs_batch = number == 0
         self.arrived: set[int] = set()
         """The keys of the results that it has been sent."""
@@ -52,39 +62,53 @@ class ReplayingStage:
         """Those of them that it has read."""
         self.unwanted: set[int] = set()
         """The keys of the results that it need not send."""
-        self._has_looked_for_escapes = False
+        self._varying: dict[nn.Module, set[str]] = {}
+        self._trained = 0
 
     def forward(self, batch: Any, received: Tensors) -> Any:
         layout = self._layout()
         if layout.number == 0 and layout.is_last:
             return _call(self._model, batch)
-        message = unpack(received) if layout.number else _Message([], [], {}, [], None)
+        message = unpack(received) if layout.number else self._first_message()
         batch = unpack(message.batch) if layout.number else batch
         # The model may change its batch in place.
         onward = (
             [] if layout.is_last else [t.detach().clone() for t in pack(batch) if t is not None]
         )
         results = Results(message.results, self.read)
-        trail = Trail(message.steps, results, _path_of(batch, self._model.training))
-        with ExitStack() as undoing:
+        path, is_checked = _path_of(batch, self._model.training), message.is_checked
+        trail = Trail(message.steps, results, path, layout.tensors, self._varying, is_checked)
+        with (
+            self._state.guarding(layout.number, reads_values=is_checked),
+            random_stream_of(layout.number),
+            ExitStack() as undoing,
+        ):
             self._prepare_opened(undoing)
-            start = _random_state()
+            start = python_state()
             if message.random_state:
-                undoing.callback(_set_random_state, start)
-                _set_random_state(message.random_state)
-            watch = None
-            if torch.is_grad_enabled() and not (layout.is_last or self._has_looked_for_escapes):
-                watch = undoing.enter_context(EscapeWatch())
+                undoing.callback(set_python_state, start)
+                set_python_state(message.random_state)
+            watch = EscapeWatch(self._model) if is_checked else None
             forward = StageForward(layout, trail, results, watch)
             output = forward.run(partial(_call, self._model, batch))
-            drawn = message.random_state or (start if start != _random_state() else None)
-        self._has_looked_for_escapes |= watch is not None
+            drawn = message.random_state or (start if start != python_state() else None)
         self.arrived.update(forward.arrived)
         results.check_aliases(message.aliases)
         if forward.alive is None:
             return output
         sent = self._worth_sending(forward.alive)
-        return pack(_Message(onward, trail.steps, sent, message.aliases + _aliases(sent), drawn))
+        if drawn and not message.random_state:
+            reseed_python()
+        aliases = message.aliases + _aliases(sent)
+        return pack(_Message(onward, trail.steps, sent, aliases, drawn, is_checked))
+
+    def _first_message(self) -> _Message:
+        """The second micro-batch is checked too, since it meets what the first left behind."""
+        is_checked = False
+        if torch.is_grad_enabled():
+            is_checked = self._trained == 1 or self._trained % _CHECKED_EVERY == 0
+            self._trained += 1
+        return _Message([], [], {}, [], None, is_checked)
 
     def _prepare_opened(self, undoing: ExitStack) -> None:
         for module in self._opened:
@@ -123,14 +147,3 @@ def _aliases(sent: Mapping[int, torch.Tensor]) -> list[list[int]]:
         if tensor.layout is torch.strided:
             groups.setdefault(id(tensor.untyped_storage()), []).append(number)
     return [group for group in groups.values() if len(group) > 1]
-
-
-def _random_state() -> Any:
-    name, keys, *rest = np.random.get_state()  # type: ignore[misc]
-    return random.getstate(), (name, keys.tobytes(), *rest)  # type: ignore[attr-defined]
-
-
-def _set_random_state(state: Any) -> None:
-    name, keys, *rest = state[1]
-    random.setstate(state[0])
-    np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), *rest))

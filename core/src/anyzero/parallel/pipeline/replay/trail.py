@@ -1,8 +1,9 @@
 """Record the steps of one forward, and replay those that earlier stages recorded."""
 
+import math
 import pickle
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import nn
 from anyzero._torch_private import version
 from anyzero.errors import AnyzeroError
 from anyzero.parallel.pipeline.packing import dump, load
+from anyzero.parallel.pipeline.random_streams import python_state, set_python_state
 from anyzero.parallel.pipeline.replay.effects import Snapshot, replay_edits
 from anyzero.parallel.pipeline.replay.results import (
     Description,
@@ -21,6 +23,8 @@ from anyzero.parallel.pipeline.replay.results import (
     written_to,
 )
 
+_SAMPLED_ELEMENTS = 2**16
+
 
 class Step(NamedTuple):
     """A call of a layer, or an operation, as a later stage gets it."""
@@ -28,8 +32,14 @@ class Step(NamedTuple):
     name: str
     arguments: int
     """How many tensors and other objects it was given."""
+    numbers: str
+    """The numbers that it was given."""
+    checksums: dict[int, float]
+    """In a checked forward, one for each argument that every stage makes for itself."""
     written: list[int]
     """The arguments that it changed in place, if every stage makes those for itself."""
+    random_state: Any
+    """That of Python and NumPy afterwards, if it is a layer that has drawn from them."""
     outcome: bytes
     """What it returned and the edits that it made, with no tensor's values."""
 
@@ -50,14 +60,34 @@ class Call(NamedTuple):
         keywords = {name: _map(source_of, value) for name, value in self.kwargs.items()}
         return self.function(*_map(source_of, tuple(self.args)), **keywords)
 
+    @property
+    def numbers(self) -> str:
+        """An operation's integers are left out, since one may be this rank's device."""
+        kinds = (float, int, bool) if self.modules else (float,)
+        return repr(
+            [value for value in (*self.args, *self.kwargs.values()) if type(value) in kinds]
+        )
+
 
 class Trail:
     """The steps of one forward so far."""
 
-    def __init__(self, steps: list[Step], results: Results, path: int) -> None:
-        """`path` is a checksum of whatever else decides the way through the model."""
+    def __init__(
+        self,
+        steps: list[Step],
+        results: Results,
+        path: int,
+        weights: Container[int],
+        varying: dict[nn.Module, set[str]],
+        is_checked: bool,
+    ) -> None:
+        """`path` is a checksum of whatever else decides the way through the model.
+
+        `weights` has the ids of the parameters and saved buffers. `varying` is for `Snapshot`.
+        """
         self.steps, self._results, self._path = steps, results, path
-        self._taken = 0
+        self._weights, self._varying, self._is_checked = weights, varying, is_checked
+        self._taken, self._last_layer = 0, "its start"
 
     @property
     def is_replaying(self) -> bool:
@@ -67,11 +97,17 @@ class Trail:
         """Run the step, and return what the model's code is to see."""
         tensors = {at: t for at, t in enumerate(call.given) if isinstance(t, torch.Tensor)}
         versions = {at: version(t) for at, t in tensors.items() if self._is_everyones(t)}
-        snapshot = Snapshot(call.given, call.modules)
+        checked = [at for at in versions if self._is_checked and _is_plain(tensors[at])]
+        checksums = {at: _checksum(tensors[at]) for at in checked}
+        snapshot = Snapshot(call.given, call.modules, self._varying)
+        before = python_state() if call.modules else None
         output = call.run()
-        self._advance(call.name)
+        drawn = after if before and (after := python_state()) != before else None
+        self._advance(call)
         written = [at for at, was in versions.items() if version(tensors[at]) != was]
         self._note_writes(call, written)
+        # What a step fills may have come from `torch.empty`.
+        checksums = {at: checksum for at, checksum in checksums.items() if at not in written}
 
         handles = {id(source_of(tensor)): tensor for tensor in tensors.values()}
 
@@ -82,8 +118,9 @@ class Trail:
 
         output = _map(with_handle, output)
         kept = None if call.name == "register_hook" else output
+        outcome = self._dump((kept, snapshot.edits()), call)
         self.steps.append(
-            Step(call.name, len(call.given), written, self._dump((kept, snapshot.edits()), call))
+            Step(call.name, len(call.given), call.numbers, checksums, written, drawn, outcome)
         )
         return output
 
@@ -91,10 +128,11 @@ class Trail:
         step = self.steps[self._taken]
         if step.name != call.name:
             raise self.divergence(f"came to {call.name}")
-        if step.arguments != len(call.given):
-            raise self.divergence("had other arguments")
-        self._advance(call.name)
+        self._compare_arguments(step, call)
+        self._advance(call)
         self._note_writes(call, step.written)
+        if step.random_state:
+            set_python_state(step.random_state)
 
         def look_up(reference: int | tuple[Any, ...]) -> Any:
             if isinstance(reference, int):
@@ -113,12 +151,28 @@ class Trail:
             "depend on the batch, on tensors and on random numbers, but not on the rank."
         )
 
-    def _advance(self, name: str) -> None:
+    def _compare_arguments(self, step: Step, call: Call) -> None:
+        is_alike = (step.arguments, step.numbers) == (len(call.given), call.numbers) and all(
+            math.isclose(_checksum(call.given[at]), checksum, rel_tol=1e-4, abs_tol=1e-4)
+            for at, checksum in step.checksums.items()
+            if _is_plain(call.given[at])
+        )
+        if not is_alike:
+            where = call.name if call.modules else f"{call.name}, after {self._last_layer},"
+            raise AnyzeroError(
+                f"The model's forward gives {where} other arguments on this stage than on the one "
+                "that ran it. They may come from the rank, or from state that the end of the "
+                "previous forward left, which a pipeline's first stages cannot wait for. Put them "
+                "in the batch, or set them on every rank between batches."
+            )
+
+    def _advance(self, call: Call) -> None:
         self._taken += 1
-        self._path = zlib.crc32(name.encode(), self._path)
+        self._path = zlib.crc32(call.name.encode(), self._path)
+        self._last_layer = call.name if call.modules else self._last_layer
 
     def _is_everyones(self, tensor: torch.Tensor) -> bool:
-        is_weight = isinstance(tensor, nn.Parameter)
+        is_weight = isinstance(tensor, nn.Parameter) or id(tensor) in self._weights
         return not (is_weight or tensor.is_inference() or self._results.of(tensor))
 
     def _note_writes(self, call: Call, written: list[int]) -> None:
@@ -142,6 +196,20 @@ class Trail:
                 f"What {call.name} returns cannot be passed to the next stage. {error}. Return "
                 "tensors, in containers that can be pickled."
             ) from error
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is not torch.Tensor or value.layout is not torch.strided:
+        return False
+    return not (value.is_nested or value.is_meta or value.is_quantized)
+
+
+def _checksum(tensor: torch.Tensor) -> float:
+    """It depends on the values and on their order. It waits for the device."""
+    values = torch.real(tensor.detach()).flatten()
+    stride = len(values) // _SAMPLED_ELEMENTS | 1  # odd, or it might stay in one column
+    values = values[::stride].float().nan_to_num().clamp(-1e6, 1e6).asinh()  # masks are huge
+    return (values * torch.linspace(1, 2, len(values), device=values.device)).sum().item()
 
 
 def _map(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
