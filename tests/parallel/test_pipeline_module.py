@@ -1,7 +1,11 @@
 """DeepSpeed's `PipelineModule`, against the same layers in one process."""
 
+import os
+import socket
+import subprocess
 import warnings
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,10 +19,12 @@ from anyzero.errors import AnyzeroWarning, ConfigError
 from anyzero.pipe import DualPipeVModule, LayerSpec, PipelineModule, TiedLayerSpec
 from anyzero.runtime.pipe.topology import PipeModelDataParallelTopology
 from tests.mesh import megatron_model
+from tests.parallel import pipeline_script
 from tests.parallel.staged_models import WIDTH, WORDS, Block, loss_of
 from tests.parallel.support import Job, tokens_for
 from tests.parallel.test_stages import run_pipelines, train_batch
 from tests.support.parity import weights_of
+from tests.support.ranks import LOOPBACK
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import run_on
 
@@ -202,7 +208,7 @@ def the_engine_has_deepspeeds_members():
         [rank],
     )
     engine.reset_activation_shape()
-    train_batch(engine, [pair(0, i, 0) for i in range(3)])
+    assert train_batch(engine, [pair(0, i, 0) for i in range(3)]) == engine.agg_train_loss
     assert engine.get_additional_losses() == {"calls": 2}
 
 
@@ -216,6 +222,32 @@ def a_checkpoint_moves_to_other_stages(folder):
         resumed = other.new_engine()
         resumed.load_checkpoint(folder)
         torch.testing.assert_close(weights_of(resumed), saved, rtol=0, atol=0)
+
+
+def with_dropout():
+    return [*specs()[:-1], LayerSpec(nn.Dropout, 0.5), specs()[-1]]
+
+
+def the_layers_seeds_are_saved(folder):
+    case, batches = job(partial(model_for, with_dropout)), [pair(0, i, 0) for i in range(3)]
+    engine, resumed = case.new_engine(), case.new_engine()
+    train_batch(engine, batches)
+    engine.save_checkpoint(folder)
+    resumed.load_checkpoint(folder)
+    assert train_batch(resumed, batches) == train_batch(engine, batches)
+
+
+def unseeded_stages_drop_other_elements():
+    layers = [LayerSpec(nn.Embedding, WORDS, WIDTH), *[LayerSpec(nn.Dropout, 0.5)] * 2]
+    layers.append(LayerSpec(nn.Linear, WIDTH, WORDS))
+    engine = job(partial(model_for, layers.copy, seed_layers=False, partition_method="uniform"))
+    engine, draws = engine.new_engine(), []
+    dropout = getattr(engine.module, str(1 + dist.get_rank()))
+    dropout.register_forward_pre_hook(lambda *_: draws.append(torch.rand(()).item()))
+    torch.manual_seed(0)
+    train_batch(engine, [pair(0, i, 0) for i in range(3)])
+    dist.all_gather_object(everyone := [None, None], draws)
+    assert len({*everyone[0], *everyone[1]}) == 6
 
 
 def bad_arguments_are_refused():
@@ -241,7 +273,39 @@ def test_its_members_and_its_refusals(subtests, tmp_path):
         only_the_chosen_layers_are_checkpointed,
         deepspeeds_keys_act_or_warn,
         the_engine_has_deepspeeds_members,
-        partial(a_checkpoint_moves_to_other_stages, tmp_path),
+        partial(a_checkpoint_moves_to_other_stages, tmp_path / "stages"),
+        partial(the_layers_seeds_are_saved, tmp_path / "seeds"),
+        unseeded_stages_drop_other_elements,
         bad_arguments_are_refused,
     ]
     run_scenarios(subtests, partial(run_on, "shm", 2), scenarios)
+
+
+@pytest.mark.peer
+def test_a_script_gets_what_it_gets_from_deepspeed(tmp_path):
+    python = Path(__file__).parents[2] / ".venv-deepspeed/bin/python"
+    if not python.exists():
+        pytest.skip("there is no environment with DeepSpeed")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    launch = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+    path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
+    subprocess.run(
+        [*launch, pipeline_script.__file__, tmp_path],
+        env=os.environ | LOOPBACK | {"DS_ACCELERATOR": "cpu", "PATH": path},
+        check=True,
+        timeout=1200,
+    )
+    for rank, ours in enumerate(run_on("shm", 2, the_script_with_anyzero)):
+        theirs = torch.load(tmp_path / f"rank{rank}.pt")
+        assert ours.pop("facts") == theirs.pop("facts")
+        for case, numbers in theirs.items():
+            # DeepSpeed's last stage keeps a copy of a tied weight.
+            held = {name: value for name, value in numbers.items() if name in ours[case]}
+            assert ours[case].keys() == held.keys()
+            assert all(name.startswith("tied_modules") for name in numbers.keys() - held.keys())
+            torch.testing.assert_close(ours[case], held, rtol=1e-4, atol=1e-6)
+
+
+def the_script_with_anyzero():
+    return pipeline_script.main("anyzero")

@@ -55,6 +55,10 @@ class PipelineMembers:
         return self._engine.stage_id
 
     @property
+    def agg_train_loss(self) -> torch.Tensor | None:
+        return self._engine._last_loss
+
+    @property
     def agg_additional_losses(self) -> dict[str, torch.Tensor] | None:
         return self._engine.get_additional_losses()
 

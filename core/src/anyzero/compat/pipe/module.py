@@ -26,6 +26,7 @@ from anyzero.engine import activations
 from anyzero.engine.monitor.log import logger
 from anyzero.errors import AnyzeroError, ConfigError
 from anyzero.hal.accelerator import get_accelerator
+from anyzero.mesh.generators import Generator, register_generator
 from anyzero.mesh.param_spec import Box
 from anyzero.parallel.pipeline.holdings import Users, ranks_using
 from anyzero.parallel.pipeline.layers import LayerSequence
@@ -128,6 +129,8 @@ class PipelineModule(LayerSequence):
             self._empty_other_ranks_tensors()
         self.to(get_accelerator().current_device_name())
         self._stage, self._calls = self.stage_id, Counter[int]()
+        if seed_layers:
+            register_generator("layer_seeds", _saving(self._calls, self.num_stages), self)
 
     # ---- Running ---------------------------------------------------------------------------------
 
@@ -333,6 +336,16 @@ def _topology(given: ProcessTopology | None, stages: int | None) -> ProcessTopol
     if stages < 1 or (ranks := dist.get_world_size()) % stages:
         raise ConfigError(f"num_stages is {stages}. It must divide the number of ranks.")
     return PipeDataParallelTopology(stages, ranks // stages)
+
+
+def _saving(calls: Counter[int], stages: int) -> Generator:
+    """The layers' seeds follow from the count of micro-batches, which is alike on all stages."""
+
+    def restore(count: int) -> None:
+        for stage in range(stages):
+            calls[stage] = count
+
+    return Generator(lambda: max(calls.values(), default=0), restore)
 
 
 def _outline(spec: LayerSpec) -> nn.Module:
