@@ -63,13 +63,16 @@ class UlyssesSPDataLoaderAdapter:
         self._batches = None
         self._slices.clear()
         told: Any = self.dl if hasattr(self.dl, "set_epoch") else getattr(self.dl, "sampler", None)
-        if hasattr(told, "set_epoch"):
-            told.set_epoch(epoch)
+        # accelerate's loader does not tell a batch sampler that it has wrapped.
+        wrapped = getattr(getattr(self.dl, "batch_sampler", None), "batch_sampler", None)
+        for each in (told, wrapped):
+            if each is not None and hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
 
     # To resume within an epoch, accelerate makes a new DataLoader from these parts of the old one,
     # and skips some of what the batch sampler yields. So the slices take the place of indices.
 
-    sampler = None
+    sampler = prefetch_factor = None
 
     @property
     def batch_sampler(self) -> "UlyssesSPDataLoaderAdapter":
