@@ -149,14 +149,11 @@ def the_loader_gives_a_group_the_same_batches():
     assert len([engine(**batch).loss for batch in loader]) == len(data)
 
 
-def a_model_can_be_split_again_or_made_whole():
+def a_second_engine_keeps_the_split():
     job = job_of(2)
     model = job.new_engine().module
     again = replace(job, model=lambda: model)
     assert_matches(job, [run_steps(job, again.new_engine(), range(job.steps))])
-    engine, seen = replace(again, config={}).new_engine(), lengths_seen_by(model.lm_head)
-    engine(**plain(0, 0, dist.get_rank()))
-    assert seen == [LENGTH]
 
 
 def different_batches_are_refused():
@@ -235,7 +232,7 @@ ON_TWO_RANKS = [
     the_attention_function_can_be_wrapped_by_hand,
     a_multimodal_model_sees_its_images_whole,
     the_loader_gives_a_group_the_same_batches,
-    a_model_can_be_split_again_or_made_whole,
+    a_second_engine_keeps_the_split,
     different_batches_are_refused,
     slices_that_do_not_fit_are_refused,
     what_cannot_be_split_is_refused_unchanged,

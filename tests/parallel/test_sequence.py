@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from anyzero.errors import ConfigError
-from tests.parallel import sequence_calls
+from anyzero.optim.classes import Muon
+from tests.parallel import outside_code, sequence_calls
 from tests.parallel.flash_stand_in import flash_model
 from tests.parallel.sequences import (
     job_of,
@@ -38,6 +39,10 @@ LONG = {
     "original_max_position_embeddings": 8,
     "rope_parameters": {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [5] * 4},
 }
+WITHOUT_A_TP_PLAN = (
+    "bert biogpt bitnet ctrl ergo falcon gpt2 gpt_bigcode jetmoe mamba modernbert-decoder opt "
+    "persimmon roberta stablelm"
+).split()
 
 
 def heads(queries, keys):
@@ -76,6 +81,18 @@ def one_row(*place):
     return {name: value[:1] for name, value in packed(*place).items()}
 
 
+def muon(model):
+    hidden = [p for p in model.model.layers.parameters() if p.dim() > 1]
+    rest = [p for p in model.parameters() if not any(p is other for other in hidden)]
+    return Muon(
+        [{"params": hidden, "use_muon": True}, {"params": rest, "use_muon": False, "eps": 0.01}]
+    )
+
+
+def adafactor(model):
+    return torch.optim.Adafactor(model.parameters(), lr=0.02, eps=(1e-3, 1e-3))
+
+
 def between_the_norms(job, replicas):
     """The job, with clipping that only some of its steps reach."""
     norms = train_reference(job, replicas)[0].norms
@@ -92,6 +109,8 @@ def basics(size, replicas):
     return {
         **clipped.at_stages("SGD"),
         **replace(job, optimizer=adamw, tolerance=2e-3).at_stages("AdamW"),
+        **replace(job, optimizer=muon, tolerance=2e-3).at_stages("Muon"),
+        **replace(job, optimizer=adafactor, tolerance=2e-3).at_stages("Adafactor"),
         **offloaded.at_stages("offload", [3]),
         **replace(job, model=partial(checkpointed, False)).at_stages("checkpoints", [2, 3]),
         **replace(job, model=partial(checkpointed, True)).at_stages("reentrant", [3]),
@@ -119,6 +138,8 @@ def masks_and_models(size):
         "dynamic rotation": job(settings=DYNAMIC),
         "long rotation": job("phi3", LONG),
         "a balancing loss": job("mixtral", BALANCED, batch=padded),
+        "outside code": job(model=outside_code.harmless, batch=packed, stage=3, steps=2),
+        "outside code, balanced": job(model=partial(outside_code.harmless, "mixtral", **BALANCED)),
         "learned positions": job("gpt2", {"vocab_size": 61}),
         **{name: job(name) for name in ("qwen3", "gemma", "gemma3_text", "phi3", "deepseek_v3")},
     }
@@ -129,6 +150,7 @@ def whole_batches_only(size):
     return {
         "the script's own loss": job(loss=loss_from_logits, stage=2),
         "a classifier": job(model=classifier, loss=class_loss),
+        "the script's own head": job(model=outside_code.with_own_head),
         "LoRA": job(model=with_lora, stage=3),
         "fewer tokens than ranks": job(
             batch=partial(plain, length=size - 1), loss=sequence_calls.sum_of_logits
@@ -155,21 +177,25 @@ def run(subtests, setup, ranks, whole, sliced=None, calls=()):
 
 def test_two_ranks_match_one_process(subtests):
     jobs = masks_and_models(2) | {n: job for n, job in basics(2, 1).items() if "SGD" in n}
-    run(subtests, "shm", 2, jobs | whole_batches_only(2), jobs, sequence_calls.ON_TWO_RANKS)
+    calls = [*sequence_calls.ON_TWO_RANKS, *outside_code.ON_TWO_RANKS]
+    run(subtests, "shm", 2, jobs | whole_batches_only(2), jobs, calls)
 
 
 @pytest.mark.sweep
 def test_four_ranks_match_one_process(subtests):
     jobs = basics(4, 1) | masks_and_models(4)
-    jobs |= {f"two replicas, {name}": job for name, job in basics(2, 2).items()}
-    sliced = {name: job for name, job in jobs.items() if "AdamW" not in name}
-    run(subtests, "shm", 4, jobs | whole_batches_only(4), sliced)
+    replicated = {n: job for n, job in basics(2, 2).items() if "SGD" in n or job.stage == 3}
+    jobs |= {f"two replicas, {name}": job for name, job in replicated.items()}
+    sliced = {n: job for n, job in jobs.items() if "SGD" in n or job.batch in (packed, prompted)}
+    run(subtests, "shm", 4, jobs | whole_batches_only(4), sliced, [overflow_on_one_rank])
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("setup", ["shm", "gloo", "sim"])
 def test_each_setup_matches_one_process(subtests, setup):
     jobs = basics(2, 1) | {"idle rank": job_of(2, settings=heads(1, 1), batch=packed)}
+    if setup == "sim":  # on a device, Muon orthogonalises in fp16
+        jobs = {name: job for name, job in jobs.items() if job.optimizer is not muon}
     sliced = {name: job for name, job in jobs.items() if job.stage == 3}
     run(subtests, setup, 2, jobs, sliced, [overflow_on_one_rank])
 
@@ -181,7 +207,9 @@ def overflow_on_one_rank():
         job = job_of(2, config=fp16, stage=stage, steps=1, tolerance=1e-2)
         engine = job.new_engine()
         spoil = engine.module.model.layers[0].mlp.register_full_backward_hook(
-            lambda module, gradients, _: (gradients[0] * (torch.inf if dist.get_rank() else 1),)
+            lambda module, gradients, _: (
+                gradients[0] * (torch.inf if dist.get_rank() == 1 else 1),
+            )
         )
         run_steps(job, engine, [1])
         spoil.remove()
@@ -192,10 +220,12 @@ def overflow_on_one_rank():
 
 
 def train_or_refuse(job):
+    """In both conventions."""
     try:
-        return train(job)
+        whole = train(job)
     except ConfigError as error:
         return str(error)
+    return whole, train_on_slices(job)
 
 
 @pytest.mark.sweep
@@ -205,7 +235,7 @@ def test_every_model_is_right_or_is_refused_by_name(subtests):
     from tests.parallel.tiny import causal_architectures
 
     jobs, right = {}, []
-    for name in causal_architectures():
+    for name in dict.fromkeys([*causal_architectures(), *WITHOUT_A_TP_PLAN]):
         has_router = hasattr(CONFIG_MAPPING[name], "output_router_logits") and name != "flint"
         settings = {"output_router_logits": True} if has_router else {}
         jobs[name] = job_of(2, name, settings, batch=padded, steps=1)
@@ -215,8 +245,10 @@ def test_every_model_is_right_or_is_refused_by_name(subtests):
             classes = {type(module).__name__ for module in jobs[name].new_model().modules()}
             assert any(f"({kind})" in outcomes[0] for kind in classes), outcomes[0]
             assert outcomes[0] == outcomes[1]
+            print(f"{name}: {outcomes[0].split(': ')[1].split('. ')[0]}")
         else:
-            assert_matches(jobs[name], outcomes)
+            for of_each_rank in zip(*outcomes, strict=True):
+                assert_matches(jobs[name], of_each_rank)
             right.append(name)
 
     scenarios = {name: partial(train_or_refuse, job) for name, job in jobs.items()}

@@ -17,6 +17,9 @@ KEYWORD = "sequence_slices"
 """The keyword under which a decoder's layers hand its `SplitCall` on to attention. A checkpoint
 keeps a layer's keywords, so a recomputation gets its own call, whatever has run since."""
 
+UNMIXED = object()
+"""In place of a `SplitCall`, it makes attention treat each token by itself."""
+
 _SINKS = ("s_aux", "sinks")  # one value for each head
 _MARK = "is_slice_of_sequence"
 
@@ -57,7 +60,9 @@ def following_splits(attention: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(attention)
     def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if (call := kwargs.pop(KEYWORD, None)) is not None:
+        if (call := kwargs.pop(KEYWORD, None)) is UNMIXED:
+            return _unmixed(*args, **kwargs), None
+        if call is not None:
             return attend_by_heads(attention, call, module, *args, **kwargs)
         if is_marked_as_slice(kwargs.get("position_ids")):
             raise AnyzeroError(
@@ -68,6 +73,15 @@ def following_splits(attention: Callable[..., Any]) -> Callable[..., Any]:
 
     vars(attend)["follows_splits"] = True
     return attend
+
+
+def _unmixed(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """A result of attention's shape, which each token's own query, key and value all affect."""
+    key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
+    weights = torch.cosine_similarity(query, key, -1).to(value.dtype)
+    return (weights[..., None] * value).transpose(1, 2).contiguous()
 
 
 @never_compiled

@@ -55,6 +55,8 @@ class _Outline(NamedTuple):
     samples: int
     length: int
     positions: int
+    has_labels: int
+    has_shift_labels: int
     mask_dims: int
     mask_rows: int
     mask_columns: int
@@ -69,7 +71,8 @@ def join_slices(
     """
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     sides = (mask.dim(), *mask.shape[-2:]) if torch.is_tensor(mask) else (0, 0, 0)
-    own = (*tokens.shape[:2], 0 if positions is None else positions.size(-1), *sides)
+    labels = (int(arguments.get(name) is not None) for name in ("labels", "shift_labels"))
+    own = (*tokens.shape[:2], 0 if positions is None else positions.size(-1), *labels, *sides)
     outlines = [_Outline(*found) for found in exchange_numbers(communicator, own, tokens.device)]
     slices = Slices(communicator, tuple(outline.length for outline in outlines))
     _check(outlines, slices)
@@ -94,12 +97,17 @@ def _cut_dim(outline: _Outline, slices: Slices) -> int | None:
 
 def _check(outlines: list[_Outline], slices: Slices) -> None:
     """All ranks have the same outlines, so all raise or none does."""
-    kinds = {(o.samples, bool(o.positions), o.mask_dims, _cut_dim(o, slices)) for o in outlines}
-    if len(kinds) > 1 or 0 in slices.lengths:
+    kinds = {
+        (o.samples, bool(o.positions), o.has_labels, o.has_shift_labels, o.mask_dims)
+        for o in outlines
+    }
+    cuts = {_cut_dim(outline, slices) for outline in outlines}
+    if len(kinds) > 1 or len(cuts) > 1 or 0 in slices.lengths:
         shapes = ", ".join(f"{outline.samples} x {outline.length}" for outline in outlines)
         raise AnyzeroError(
             f"The ranks that share a sequence were given slices of {shapes} tokens. Each needs at "
-            "least one token of the same samples, and all or none need position_ids and a mask."
+            "least one token of the same samples, and all or none need position_ids, labels and "
+            "a mask."
         )
     whole = slices.whole_length
     for outline in outlines:

@@ -4,16 +4,19 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from typing import Any
 
 import torch
 from torch import nn
 
 from anyzero.errors import AnyzeroError
+from anyzero.parallel.randomness import RandomFork
 from anyzero.parallel.sequence import survey
+from anyzero.parallel.sequence._torch_private import without_function_modes
 from anyzero.parallel.sequence.attention import KEYWORD, SplitCall, following_splits
 from anyzero.parallel.sequence.batches import Arguments, is_per_token, tokens_in
+from anyzero.parallel.sequence.probe import require_no_mixing
 from anyzero.parallel.sequence.slices import Slices
 
 # The config of the decoder that is running on slices, and its call.
@@ -32,7 +35,7 @@ class SlicedDecoder:
         self._attention = survey.attention_modules(decoder)
         self._unproven = set(self._attention)
         self._rotations = list(filter(survey.has_length_dependent_rotation, decoder.children()))
-        self._parameters = set(inspect.signature(type(decoder).forward).parameters)
+        self._parameters = set(survey.arguments_of(decoder))
         self._implementations: set[str] = set()
         self._wrap_functions()
 
@@ -52,8 +55,17 @@ class SlicedDecoder:
                 raise AnyzeroError(f"Sequence parallelism cannot tell how to cut {name}.")
         has_masks = isinstance(arguments.get("attention_mask"), dict)
         call = SplitCall(slices, positions, frozenset(arguments) - self._parameters, has_masks)
-        with self._watching(call):
-            return forward(**arguments | own | {KEYWORD: call})
+        arguments = arguments | own | {KEYWORD: call}
+        with self._watching(call, len(tokens)), _own_random_stream(slices):
+            output = forward(**arguments)
+            self._probe(len(tokens), slices.own_length, self.module, (), arguments, forward=forward)
+            return output
+
+    @cached_property
+    def _unprobed(self) -> set[nn.Module]:
+        """Found at the first call, since scripts patch their models until then."""
+        outside = filter(survey.has_outside_code, self.module.modules())
+        return {module for module in outside if not survey.is_rotary(module)}
 
     def _wrap_functions(self) -> None:
         """At each call, since the model may have been given another attention function."""
@@ -71,11 +83,14 @@ class SlicedDecoder:
             names[name] = _for_the_whole_sequence(names[name])
 
     @contextmanager
-    def _watching(self, call: SplitCall) -> Iterator[None]:
+    def _watching(self, call: SplitCall, samples: int) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(_running.reset, _running.set((self.module.config, call)))
             for module in self._unproven:
                 stack.enter_context(module.register_forward_hook(partial(self._prove, call)))
+            for module in self._unprobed - {self.module}:
+                probe = partial(self._probe, samples, call.slices.own_length)
+                stack.enter_context(module.register_forward_hook(probe, with_kwargs=True))
             for module in self._rotations:
                 before = partial(_add_highest_position, call)
                 stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
@@ -91,6 +106,32 @@ class SlicedDecoder:
                 "Try another attn_implementation, or train it without sequence parallelism."
             )
         self._unproven.discard(module)
+
+    def _probe(
+        self,
+        samples: int,
+        length: int,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: Arguments,
+        output: object = None,
+        forward: Callable[..., Any] | None = None,
+    ) -> None:
+        if module in self._unprobed:
+            require_no_mixing(module, forward or module.forward, args, kwargs, samples, length)
+            self._unprobed.remove(module)
+
+
+@contextmanager
+def _own_random_stream(slices: Slices) -> Iterator[None]:
+    """Ranks that are seeded alike would otherwise drop the same elements of every slice."""
+    fork = RandomFork(slices.communicator.rank)
+    fork.enter()
+    try:
+        yield
+    finally:
+        with without_function_modes():  # a pipeline would take the draw for a step of the model's
+            fork.leave()
 
 
 def _for_the_whole_sequence(create_mask: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,8 +171,7 @@ def _add_highest_position(
     call: SplitCall, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """So that a rotary embedding picks the frequencies that the whole sequence calls for."""
-    names = list(inspect.signature(type(module).forward).parameters)[1:]
-    arguments = dict(zip(names, args, strict=False)) | kwargs
+    arguments = dict(zip(survey.arguments_of(module), args, strict=False)) | kwargs
     own = arguments["position_ids"]
     assert call.position_ids is not None
     highest = call.position_ids.max().to(own.dtype).expand(*own.shape[:-1], 1)

@@ -4,7 +4,6 @@ The sequence is cut where it enters the decoder. What comes before, such as the 
 into the text, sees all of it.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -16,11 +15,10 @@ from torch import nn
 from anyzero._torch_private import is_called_from
 from anyzero.errors import AnyzeroError
 from anyzero.parallel.communication import Communicator
-from anyzero.parallel.sequence import survey
+from anyzero.parallel.sequence import loss, survey
 from anyzero.parallel.sequence.attention import is_marked_as_slice
 from anyzero.parallel.sequence.batches import Arguments, join_slices, require_same_batch, tokens_in
 from anyzero.parallel.sequence.decoder import SlicedDecoder
-from anyzero.parallel.sequence.loss import has_loss_by_token, run_to_loss
 from anyzero.parallel.sequence.slices import Slices
 from anyzero.parallel.splitting import shares
 
@@ -56,6 +54,7 @@ class SplitModel:
         self._communicator, self.convention = communicator, convention
         self._decoder = SlicedDecoder(survey.decoder_of(model))
         self._call: _Call | None = None
+        self._has_loss_by_token: dict[nn.Module, bool] = {}
 
     @staticmethod
     def of(model: nn.Module) -> "SplitModel | None":
@@ -71,12 +70,6 @@ class SplitModel:
                 vars(module)["forward"] = _Forward(module)
             vars(module)[_SPLIT] = split
 
-    @staticmethod
-    def remove(model: nn.Module) -> None:
-        for module in model.modules():
-            if _SPLIT in vars(module):
-                vars(module)[_SPLIT] = None
-
     def run(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments) -> Any:
         if self._call is not None:
             return self._continue(module, forward, arguments, self._call)
@@ -84,17 +77,28 @@ class SplitModel:
             slices = self._slices_of_whole(module, arguments)
         else:
             slices, arguments = self._joined(module, arguments)
-        if slices is not None:
-            arguments = arguments | {"use_cache": False}
-        is_whole = self.convention is Convention.WHOLE
         try:
-            if slices is not None and is_whole and has_loss_by_token(module, forward, arguments):
-                self._call = _Call(slices)
-                return _as_asked(run_to_loss(module, forward, arguments, slices), module, arguments)
-            self._call = _Call(slices, gathers_output=is_whole)
-            return self._continue(module, forward, arguments, self._call)
+            self._call = _Call(slices)
+            if slices is None:
+                return forward(**arguments)
+            return self._run_split(module, forward, arguments | {"use_cache": False}, slices)
         finally:
             self._call = None
+
+    def _run_split(
+        self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, slices: Slices
+    ) -> Any:
+        is_whole = self.convention is Convention.WHOLE
+        if arguments.get("labels") is not None and module is not self._decoder.module:
+            if not is_whole:
+                return loss.run_to_own_loss(module, forward, arguments, slices)
+            if module not in self._has_loss_by_token:
+                self._has_loss_by_token[module] = loss.has_loss_by_token(module, forward)
+            if self._has_loss_by_token[module] and loss.asks_only_for_loss(module, arguments):
+                output = loss.run_to_loss(module, forward, arguments, slices)
+                return _as_asked(output, module, arguments)
+        self._call = _Call(slices, gathers_output=is_whole)
+        return self._continue(module, forward, arguments, self._call)
 
     def _continue(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, call: _Call
@@ -145,7 +149,7 @@ class SplitModel:
             )
         # The code around a multimodal model's decoder needs all the tokens.
         is_multimodal = module.config is not self._decoder.module.config
-        names = _parameter_names(module) if is_multimodal else []
+        names = survey.arguments_of(module) if is_multimodal else []
         return join_slices(self._communicator, tokens, arguments, set(names) - _LABELS)
 
 
@@ -157,15 +161,10 @@ class _Forward:
         self.__name__ = "forward"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (split := SplitModel.of(self._module)) is None:
-            return self.__wrapped__(*args, **kwargs)
-        names = _parameter_names(self._module)[: len(args)]
+        split: SplitModel = vars(self._module)[_SPLIT]
+        names = survey.arguments_of(self._module)[: len(args)]
         arguments = dict(**dict(zip(names, args, strict=True)), **kwargs)
         return split.run(self._module, self.__wrapped__, arguments)
-
-
-def _parameter_names(module: nn.Module) -> list[str]:
-    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def _is_generating() -> bool:

@@ -24,8 +24,7 @@ class SequenceSplitting:
     """The transformers models that are to run on slices. It cuts no tensor."""
 
     models: list[nn.Module]
-    convention: Convention | None
-    """`None` undoes an earlier split."""
+    convention: Convention
     specs: Mapping[torch.Tensor, ParamSpec] = field(default_factory=dict)
 
     @property
@@ -38,10 +37,7 @@ class SequenceSplitting:
 
     def apply_to(self, group: RankGroup) -> None:
         for model in self.models:
-            if self.convention is None:
-                SplitModel.remove(model)
-            else:
-                SplitModel.install(model, Communicator(group), self.convention)
+            SplitModel.install(model, Communicator(group), self.convention)
 
 
 def plan_sequence(
@@ -53,14 +49,12 @@ def plan_sequence(
     """
     if isinstance(mpu, SequenceGroups) and mpu.convention:
         return plan_models(model, mpu.convention)
-    splits = {inner: SplitModel.of(inner) for _, inner in survey.outermost_models(model)}
-    earlier = {inner: split.convention for inner, split in splits.items() if split}
-    by_config = [inner for inner, convention in earlier.items() if convention is Convention.WHOLE]
+    splits = [SplitModel.of(inner) for _, inner in survey.outermost_models(model)]
     is_asked, replicas = config.sequence_parallel_size > 1, config.data_parallel_size
     if is_asked and replicas not in (None, shape.size_of(DATA_AXES)):
         raise ConfigError(f"data_parallel_size is {replicas}, but the mesh is {shape}.")
     is_split_by_script = (
-        len(earlier) > len(by_config)
+        any(split and split.convention is not Convention.WHOLE for split in splits)
         or hasattr(mpu, "get_sequence_parallel_group")
         or (shape.size_of(["sp"]) > 1 and _has_distributed_attention(model))
     )
@@ -74,7 +68,7 @@ def plan_sequence(
                 "split the attention itself, as in DeepSpeed. To have that done for it, set "
                 "sequence_parallel_size alone."
             )
-    return SequenceSplitting(by_config, None) if by_config else None
+    return None
 
 
 def plan_models(model: nn.Module, convention: Convention) -> SequenceSplitting:

@@ -17,6 +17,7 @@ from torch import nn
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 MASKING = "transformers.masking_utils"
 
+_KNOWN_PACKAGES = frozenset({"torch", "transformers", "peft", "bitsandbytes", "anyzero"})
 _MIXING_MODULES = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.AvgPool1d, nn.MaxPool1d),
     *(nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.BatchNorm1d, nn.InstanceNorm1d),
@@ -30,6 +31,14 @@ _ALONG_A_SEQUENCE = frozenset(
 
 def is_transformers_model(module: object) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def has_outside_code(module: nn.Module) -> bool:
+    """Whether its class or its forward comes from a script, a hub repository or another library."""
+    code: list[Any] = [type(module), type(module).forward, vars(module).get("forward")]
+    code += [inspect.unwrap(each) for each in code[1:] if each]
+    origins = {str(getattr(each, "__module__", "")).partition(".")[0] for each in code if each}
+    return not origins <= _KNOWN_PACKAGES
 
 
 def outermost_models(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -58,16 +67,19 @@ def path_to_decoder(model: nn.Module) -> list[nn.Module]:
     return [m for m in model.modules() if is_transformers_model(m) and decoder in m.modules()]
 
 
+def modules_after_decoder(model: nn.Module) -> list[nn.Module]:
+    """The model itself and its heads."""
+    heads = [child for child in model.children() if not any(outermost_models(child))]
+    return [model, *(inner for head in heads for inner in head.modules())]
+
+
 def obstacles_after_decoder(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """Each module that keeps the model's head from running on slices, and why."""
-    path = path_to_decoder(model)
-    if len(path) == 1:
+    if len(path_to_decoder(model)) == 1:
         return
-    parameters = inspect.signature(type(model).forward).parameters
-    if "start_positions" in parameters or "argmax" in names_used_by(model):
+    if "start_positions" in arguments_of(model) or "argmax" in names_used_by(model):
         yield model, "picks tokens from the whole sequence"
-    heads = [c for c in model.children() if c not in path and not is_transformers_model(c)]
-    for module in (model, *(inner for head in heads for inner in head.modules())):
+    for module in modules_after_decoder(model):
         if reason := mixing_by(module):
             yield module, reason
 
@@ -82,7 +94,7 @@ def has_length_dependent_rotation(module: nn.Module) -> bool:
     kinds = vars(module).get("rope_type", {})
     kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
     return any("dynamic" in kind or kind == "longrope" for kind in kinds) or (
-        _is_rotary(module) and "max" in names_used_by(module)
+        is_rotary(module) and "max" in names_used_by(module)
     )
 
 
@@ -101,10 +113,12 @@ def obstacles_in(decoder: Any) -> Iterator[tuple[nn.Module, str]]:
         if "masked_fill" in names_used_by(module):
             yield module, "makes a mask of its own from the slice"
     for module in decoder.modules():
+        if getattr(module, "layerdrop", 0):
+            yield module, "has a layerdrop, so the ranks would skip different layers"
         is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
         if not is_container and attention_modules(module) and not _reads_its_keywords(module):
             yield module, "does not pass its keywords on to attention"
-    if "position_ids" not in inspect.signature(type(decoder).forward).parameters:
+    if "position_ids" not in arguments_of(decoder):
         yield decoder, "takes no position_ids, so it would count from the start of each slice"
     # It counts with arange only if it is given no positions.
     if operations := names_used_by(decoder) & _ALONG_A_SEQUENCE - {"arange"}:
@@ -115,20 +129,40 @@ def obstacles_in(decoder: Any) -> Iterator[tuple[nn.Module, str]]:
 
 def mixing_by(module: nn.Module) -> str | None:
     """How the module's own code makes a token depend on the others or on its place, if it does."""
-    if _is_rotary(module) or REGISTRY in names_used_by(module):
+    if is_rotary(module) or REGISTRY in names_used_by(module):
         is_named_so = False
     else:
         is_named_so = bool(_MIXING_NAMES.search(type(module).__name__))
     if isinstance(module, _MIXING_MODULES) or (is_named_so and not attention_modules(module)):
         return "mixes tokens, and not through transformers' AttentionInterface"
-    if not _is_rotary(module) and (operations := names_used_by(module) & _ALONG_A_SEQUENCE):
+    if not is_rotary(module) and (operations := names_used_by(module) & _ALONG_A_SEQUENCE):
         return _uses(operations)
     return None
 
 
 def globals_of(module: nn.Module) -> dict[str, Any]:
-    """Those of the file that defines the module's forward."""
-    return getattr(inspect.unwrap(type(module).forward), "__globals__", {})
+    """Those of the file that defines the module's forward, or the one that that extends."""
+    return getattr(inspect.unwrap(forwards_of(type(module))[-1]), "__globals__", {})
+
+
+def forwards_of(kind: type[nn.Module]) -> tuple[Callable[..., Any], ...]:
+    """The class's forward, and each of its bases' that the one before may call."""
+    found: list[Callable[..., Any]] = []
+    for base in kind.__mro__:
+        if (forward := vars(base).get("forward")) and (base is not nn.Module or not found):
+            found.append(forward)
+            if "forward" not in names_reached_from(forward, kind):
+                break
+    return tuple(found)
+
+
+def arguments_of(module: nn.Module) -> list[str]:
+    """The names of its forward's parameters. If that takes `*args`, they are a base's."""
+    for forward in forwards_of(type(module)):
+        parameters = inspect.signature(forward).parameters
+        if not any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
+            break
+    return list(parameters)[1:]
 
 
 def mask_functions_of(decoder: nn.Module) -> list[str]:
@@ -142,7 +176,8 @@ def mask_functions_of(decoder: nn.Module) -> list[str]:
 
 def names_used_by(module: nn.Module) -> frozenset[str]:
     """The names in its class's forward, and in the methods and neighbours that that calls."""
-    return names_reached_from(type(module).forward, type(module))
+    kind = type(module)
+    return frozenset().union(*(names_reached_from(each, kind) for each in forwards_of(kind)))
 
 
 @cache
@@ -181,7 +216,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _reads_its_keywords(module: nn.Module) -> bool:
-    return _reads_keywords(inspect.unwrap(type(module).forward))
+    return all(_reads_keywords(inspect.unwrap(each)) for each in forwards_of(type(module)))
 
 
 @cache
@@ -194,9 +229,9 @@ def _reads_keywords(function: Callable[..., Any]) -> bool:
     )
 
 
-def _is_rotary(module: nn.Module) -> bool:
+def is_rotary(module: nn.Module) -> bool:
     is_named_so = "Rotary" in type(module).__name__
-    return is_named_so and "position_ids" in inspect.signature(type(module).forward).parameters
+    return is_named_so and "position_ids" in arguments_of(module)
 
 
 def _uses(operations: frozenset[str]) -> str:
