@@ -13,10 +13,12 @@ import torch
 
 from anyzero.engine.activations.region import run_region
 from anyzero.errors import ConfigError
+from anyzero.hal.accelerator import get_host_accelerator
 from anyzero.parallel.splitting import shares
 
 _Function = Callable[..., torch.Tensor]
 _Parameters = Iterable[torch.Tensor] | None
+_HOLES_BYTES = 64 << 20
 
 
 class TiledMLP:
@@ -90,8 +92,37 @@ def sequence_tiled_compute(
 
 
 def _run_tile(function: _Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-    output: torch.Tensor = run_region(function, args, kwargs, on_host=False)
+    def compute(*args: Any, **kwargs: Any) -> torch.Tensor:
+        inputs = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
+        if not torch.compiler.is_compiling() and all(x.is_cpu for x in inputs):
+            _heap.trim_if_grown()
+        return function(*args, **kwargs)
+
+    output: torch.Tensor = run_region(compute, args, kwargs, on_host=False)
     return output
+
+
+class _Heap:
+    """The host's memory, from which tiles on the CPU come.
+
+    glibc often cannot put a tile's tensors where the last tile's were, and keeps those holes. Left
+    alone, they add up to the memory of all the tiles.
+    """
+
+    def __init__(self) -> None:
+        self._lowest = 0
+        """The least memory in use since the last trim."""
+
+    def trim_if_grown(self) -> None:
+        host = get_host_accelerator()
+        used = host.memory_allocated()
+        self._lowest = min(self._lowest, used)
+        if used > self._lowest + _HOLES_BYTES:
+            host.empty_cache()
+            self._lowest = host.memory_allocated()
+
+
+_heap = _Heap()
 
 
 def _checked(shards: int) -> int:
