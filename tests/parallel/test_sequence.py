@@ -238,6 +238,8 @@ def test_every_model_is_right_or_is_refused_by_name(subtests):
     for name in dict.fromkeys([*causal_architectures(), *WITHOUT_A_TP_PLAN]):
         has_router = hasattr(CONFIG_MAPPING[name], "output_router_logits") and name != "flint"
         settings = {"output_router_logits": True} if has_router else {}
+        if name == "bert":  # whose names for dropout the tiny models do not know
+            settings = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
         jobs[name] = job_of(2, name, settings, batch=padded, steps=1)
 
     def check(name, outcomes):

@@ -177,7 +177,7 @@ def mask_functions_of(decoder: nn.Module) -> list[str]:
 def names_used_by(module: nn.Module) -> frozenset[str]:
     """The names in its class's forward, and in the methods and neighbours that that calls."""
     kind = type(module)
-    return frozenset().union(*(names_reached_from(each, kind) for each in forwards_of(kind)))
+    return frozenset[str]().union(*(names_reached_from(each, kind) for each in forwards_of(kind)))
 
 
 @cache
