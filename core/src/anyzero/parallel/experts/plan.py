@@ -39,6 +39,8 @@ class ExpertPlan:
             self.specs |= layer.specs(ranks, rank)
         self.whole_blocks = [layer.block for layer in (*self._listed, *self._routed)]
         """Those whose ranks take different paths inside, so ZeRO must gather all of it first."""
+        self.meetings: dict[nn.Module, Callable[[], object]] = {}
+        """For each module that a script would call, what must come before ZeRO's first gather."""
 
     def apply(self, mesh: Mesh) -> None:
         group = ExpertGroup(mesh)
@@ -50,20 +52,20 @@ class ExpertPlan:
         copies = ExpertGroup(mesh, "expert_dp") if has_copies else None
         for listed in self._listed:
             ListedLayer(listed, group, copies)
+        self._wrap_outer_modules(group, mesh)
+
+    def _wrap_outer_modules(self, group: ExpertGroup, mesh: Mesh) -> None:
+        """Have the ranks meet as the model is called, and serve each other after `generate`.
+
+        A rank that runs alone would otherwise hang in some collective before the first experts.
+        """
         # Stage 3 may gather weights for every token, which a rank that only serves would not join.
-        keeps_step = self._config.zero_optimization.stage == 3
-        wrap_model(self._model, group, keeps_step and mesh.size == dist.get_world_size())
-
-
-def wrap_model(model: nn.Module, group: ExpertGroup, generates_in_step: bool) -> None:
-    """Have the ranks meet as the model is called, and serve each other at the end of `generate`.
-
-    A rank that runs alone would otherwise hang in some other collective before the first experts.
-    """
-    for layer, module in _above_blocks(model, group.names):
-        wrap(module, partial(_meet_first, group, Note(Place.MODEL, layer)))
-        if callable(getattr(type(module), "generate", None)):
-            wrap(module, partial(_generate, group, generates_in_step), "generate")
+        in_step = self._config.zero_optimization.stage == 3 and mesh.size == dist.get_world_size()
+        for layer, module in _above_blocks(self._model, group.names):
+            self.meetings[module] = partial(group.meet, Note(Place.MODEL, layer))
+            wrap(module, partial(_meet_first, self.meetings[module]))
+            if callable(getattr(type(module), "generate", None)):
+                wrap(module, partial(_generate, group, in_step), "generate")
 
 
 def _above_blocks(model: nn.Module, names: Sequence[str]) -> Iterator[tuple[int, nn.Module]]:
@@ -81,9 +83,9 @@ def _above_blocks(model: nn.Module, names: Sequence[str]) -> Iterator[tuple[int,
 
 
 def _meet_first(
-    group: ExpertGroup, note: Note, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    meet: Callable[[], object], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    group.meet(note)
+    meet()
     return forward(*args, **kwargs)
 
 

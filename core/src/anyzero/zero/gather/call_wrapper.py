@@ -27,6 +27,13 @@ from anyzero.zero.gather.gatherer import Gatherer
 from anyzero.zero.params.placeholder import keep_from_compiler, refuse_transformed
 from anyzero.zero.params.unit import Unit
 
+_BEFORE_GATHERING = "_before_gathering"
+
+
+def call_before_gathering(module: nn.Module, check: Callable[[], object]) -> None:
+    """Run `check` before a call of the module gathers weights, if no other module is running."""
+    vars(module)[_BEFORE_GATHERING] = check
+
 
 def wrap_calls(
     needs: Mapping[nn.Module, Sequence[Unit]],
@@ -111,6 +118,8 @@ class CallWrapper:
     def _enter(self, gatherer: Gatherer) -> "_HookedForward | None":
         if in_transform() and not gatherer.calls:
             refuse_transformed(self._module)
+        if self._units and not gatherer.calls and _BEFORE_GATHERING in vars(self._module):
+            vars(self._module)[_BEFORE_GATHERING]()
         call = gatherer.enter_forward(self._units)
         return _HookedForward(self._module, call) if forward_hooks(self._module) else None
 
