@@ -19,7 +19,8 @@ class MoE(nn.Module):
     """A router, and `num_experts` copies of `expert`, of which each token goes through `k`.
 
     It is built with all its experts, and works in one process. `initialize` then leaves each of
-    `ep_size` ranks a share. `use_tutel` and `enable_expert_tensor_parallelism` change nothing.
+    `ep_size` ranks a share. `use_tutel` changes nothing, and nor does
+    `enable_expert_tensor_parallelism`: an expert's own marks say whether it splits its tensors.
     """
 
     def __init__(
