@@ -1,6 +1,6 @@
 """Pair an optimizer's parameter groups with saved ones, by their members' names."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from anyzero.errors import CheckpointError
@@ -12,8 +12,12 @@ Members = Sequence[Sequence[str]]
 class Pairing:
     """A pairing of an optimizer's parameter groups with the saved groups that match them."""
 
-    def __init__(self, saved: Members, ours: Members) -> None:
-        self.saved_count = len(saved)
+    def __init__(self, saved: Members, ours: Members, of_experts: Collection[int] = ()) -> None:
+        """Each of our groups in `of_experts` may be a part of a saved one.
+
+        DeepSpeed's scripts move experts to groups of their own, and an import puts them back.
+        """
+        self.saved_count, self._of_experts = len(saved), of_experts
         self._saved = {name: index for index, names in enumerate(saved) for name in names}
         self._ours = [[name for name in names if name in self._saved] for names in ours]
         self._sources = {i: self._saved[names[0]] for i, names in enumerate(self._ours) if names}
@@ -24,8 +28,9 @@ class Pairing:
             self._sources.update(zip(unpaired, spare, strict=True))
 
     def require_same_groups(self) -> None:
-        first: dict[int, str] = {}
-        for names in self._ours:
+        taken: dict[int, str] = {}
+        for index, names in enumerate(self._ours):
+            first = {} if index in self._of_experts else taken
             for name in names:
                 other = first.setdefault(self._saved[name], name)
                 if other != names[0]:

@@ -221,7 +221,10 @@ class Loader:
         names: dict[torch.Tensor, str] = {
             param.parameter: saved.names[0] for param, saved in self._pairs.items()
         }
-        return Pairing(self._reader.manifest.groups, optimizer.members(names) if optimizer else [])
+        if not optimizer:
+            return Pairing(self._reader.manifest.groups, [])
+        of_experts = [i for i, group in enumerate(optimizer.param_groups) if group.get("moe")]
+        return Pairing(self._reader.manifest.groups, optimizer.members(names), of_experts)
 
     def _validate_optimizer_state(
         self, optimizer: ShardedOptimizer
