@@ -110,7 +110,7 @@ def flip_a_weight(folder):
         (lambda folder: os.truncate(folder / MODEL, 900), MODEL),
         (flip_a_weight, OPTIMIZER.format(1)),
         (as_torchscript, "TorchScript"),
-        (lambda folder: torch.save({"dp_world_size": 2}, folder / MODEL), "param_shapes"),
+        (lambda folder: torch.save({"dp_world_size": 2}, folder / MODEL), "buffer_names"),
         (lambda folder: (folder / "mp_rank_01_model_states.pt").touch(), "parallelism"),
         (lambda f: shutil.copy(f / OPTIMIZER.format(1), f / OPTIMIZER.format(2)), "another save"),
     ],
@@ -139,22 +139,26 @@ def train_on(folder):
     return results
 
 
-@pytest.mark.peer
-def test_deepspeeds_own_checkpoints_train_on_at_three_ranks(tmp_path):
-    python = REPOSITORY / ".venv-deepspeed/bin/python"
+def run_deepspeed(job, ranks, folder):
+    python = (REPOSITORY / ".venv-deepspeed").resolve() / "bin/python"
     if not python.exists():
         pytest.skip("there is no environment with DeepSpeed")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    launch = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+    launch = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
     path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
     subprocess.run(
-        [*launch, "-m", "tests.checkpoint.deepspeed_job", tmp_path],
+        [*launch, "-m", f"tests.checkpoint.{job}", folder],
         cwd=REPOSITORY,
         env=os.environ | LOOPBACK | {"DS_ACCELERATOR": "cpu", "PATH": path},
         check=True,
         timeout=1200,
     )
+
+
+@pytest.mark.peer
+def test_deepspeeds_own_checkpoints_train_on_at_three_ranks(tmp_path):
+    run_deepspeed("deepspeed_job", 2, tmp_path)
     for name in CASES:
         done = invoke("checkpoint", "import", tmp_path / name, tmp_path / f"{name}-ours")
         assert done.exit_code == 0, done.output

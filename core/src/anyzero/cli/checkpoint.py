@@ -6,6 +6,12 @@ from typing import Annotated
 
 import typer
 
+from anyzero.checkpoint.deepspeed.options import (
+    ExpertLayout,
+    ImportOptions,
+    parse_split,
+    parse_tied,
+)
 from anyzero.cli.terminal import (
     errors_as_messages,
     new_app,
@@ -72,10 +78,30 @@ def import_(
     source: Annotated[Path, typer.Argument(help="The folder that DeepSpeed saved to.")],
     out: Annotated[Path, typer.Argument(help="The folder to give to load_checkpoint.")],
     tag: Tag = None,
+    split: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN=HOW",
+            help="How tensor ranks had the tensors that match: a dimension, such as 1; one with "
+            "the proportions of fused parts, such as 0:4,1,1; whole; or first.",
+        ),
+    ] = None,
+    tied: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LAYER=KEY", help="A pipeline's tied layer, such as 0=embed."),
+    ] = None,
+    experts: Annotated[
+        ExpertLayout, typer.Option(help="How the model keeps the experts that AutoEP replaced.")
+    ] = ExpertLayout.stacked,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Leave out the optimizer and the scheduler.")
+    ] = False,
 ) -> None:
-    """Convert a checkpoint of DeepSpeed's stage 1, 2 or 3. No code from its pickles is run."""
+    """Convert a checkpoint of DeepSpeed's. No code from its pickles is run."""
     from anyzero.checkpoint.deepspeed.conversion import import_checkpoint
 
     with errors_as_messages(), warnings_as_messages():
-        written = import_checkpoint(source, out, tag)
+        splits, keys = list(map(parse_split, split or ())), dict(map(parse_tied, tied or ()))
+        options = ImportOptions(splits, keys, experts, weights_only)
+        written = import_checkpoint(source, out, tag, options)
     show_written(written)

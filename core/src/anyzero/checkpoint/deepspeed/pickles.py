@@ -15,7 +15,7 @@ import torch
 from anyzero.checkpoint.deepspeed import pickle_limits
 from anyzero.checkpoint.format.manifest import ITEM_SIZES
 from anyzero.checkpoint.progress import Progress
-from anyzero.errors import CheckpointError
+from anyzero.errors import CheckpointError, warn
 
 _MOST_EXPANDED_BYTES = 16 << 20
 
@@ -129,3 +129,14 @@ def foreign_in(value: Any) -> str | None:
         members = value.items() if isinstance(value, dict) else value
         return next(filter(None, map(foreign_in, members)), None)
     return "a function" if callable(value) else None
+
+
+def rebuilt(values: dict[str, Any], path: str) -> dict[str, Any]:
+    """The entries that could be unpickled without running code. It warns of the others."""
+    kept = {}
+    for key, value in values.items():
+        if origin := foreign_in([key, value]):
+            warn(f"{path}[{key!r}] is left out: it holds {origin}, which only code could rebuild.")
+        else:
+            kept[key] = value
+    return kept

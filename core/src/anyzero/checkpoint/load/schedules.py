@@ -1,7 +1,7 @@
 """Fit a saved scheduler's state to this run's scheduler. torch's would take any dict at all."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anyzero.checkpoint._torch_private import INNER_SCHEDULERS
@@ -41,6 +41,24 @@ def arranged(saved: Any, own: Any, pairing: Pairing) -> Any:
             state[key] = [arranged(*parts, pairing) for parts in zip(theirs, ours, strict=True)]
         elif _PER_GROUP.search(str(key)) and len(theirs) == pairing.saved_count:
             state[key] = pairing.arrange(theirs, ours)
+    return state
+
+
+def regrouped(origins: Sequence[tuple[Any, int, int]]) -> Any:
+    """One scheduler's state, for groups that come from several schedulers of one kind.
+
+    Each origin is a state, the number of a group in it, and how many groups that state has.
+    """
+    first, _, count = origins[0]
+    state = dict(first)
+    for key, values in first.items():
+        if key == INNER_SCHEDULERS:
+            state[key] = [
+                regrouped([(saved[key][part], group, n) for saved, group, n in origins])
+                for part in range(len(values))
+            ]
+        elif isinstance(values, list) and _PER_GROUP.search(str(key)) and len(values) == count:
+            state[key] = [saved[key][group] for saved, group, _ in origins]
     return state
 
 
