@@ -338,8 +338,16 @@ def test_transformers_models_with_each_other_kind(subtests):
     run_pipelines(subtests, "shm", 4, jobs)
 
 
+# Their first two layers have no router, without which transformers' balancing loss fails.
+WITH_A_ROUTER = {
+    "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
+    "flint": {"mlp_only_layers": []},
+}
+REFUSED_ARCHITECTURES = {"hrm_text": "which belongs to stage 0"}  # it cycles through its stacks
+
+
 def with_its_balancing_loss(architecture, **settings):
-    model = tiny_model(architecture, **settings)
+    model = tiny_model(architecture, **WITH_A_ROUTER.get(architecture, {}), **settings)
     if hasattr(model.config, "output_router_logits"):
         model.config.output_router_logits, model.router_aux_loss_coef = True, 0.5
     return model
@@ -355,7 +363,7 @@ def train_or_say_why_not(case):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("half", [0, 1])
-def test_every_causal_architecture_is_right(subtests, half):
+def test_every_causal_architecture_is_right_or_refused(subtests, half):
     from tests.parallel.tiny import causal_architectures
 
     names = {name for plan in ("tp", "ep", "pp") for name in causal_architectures(plan)}
@@ -370,8 +378,11 @@ def test_every_causal_architecture_is_right(subtests, half):
     jobs = {name: replace(job(makers[name]), accumulation=1) for name in list(makers)[half::2]}
 
     def check(name, outcomes):
-        assert not isinstance(outcomes[0], str), outcomes
-        assert_matches_in_the_mean(jobs[name], outcomes)
+        if name in REFUSED_ARCHITECTURES:
+            assert all(REFUSED_ARCHITECTURES[name] in outcome for outcome in outcomes), outcomes
+        else:
+            assert not isinstance(outcomes[0], str), outcomes[-1]
+            assert_matches_in_the_mean(jobs[name], outcomes)
 
     scenarios = {name: partial(train_or_say_why_not, case) for name, case in jobs.items()}
     run_scenarios(subtests, partial(run_on, "shm", 2), scenarios, check, timeout=1200)
