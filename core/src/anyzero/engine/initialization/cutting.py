@@ -70,7 +70,7 @@ class StartValues:
                     "nor given new values. Load the model without quantisation, or shard it with "
                     "ZeRO stage 3 alone."
                 )
-            if is_filled and tensor in specs.splits and tensor not in boxes:
+            if is_filled and tensor in specs.splits and _was_split(tensor, boxes, specs):
                 raise ConfigError(
                     f"{name} was split before initialize, so it must have its own values by then."
                 )
@@ -134,6 +134,9 @@ class StartValues:
                         _read(self._saved[tensor], box, values)
                     except Exception as error:
                         failure = error
+            elif tensor in specs.splits and _was_split(tensor, boxes, specs):
+                early = early_shard_of(tensor)
+                values = box.take(early.exact_values() if early else tensor.detach())
             else:
                 values = box.take(_as_on(sources.get(tensor) or 0, tensor, transport))
             _assign(tensor, values.to(tensor.device) if was_whole else values)
@@ -158,6 +161,11 @@ class StartValues:
             tensors[i]: next((rank for rank, its in enumerate(lacking) if i not in its), None)
             for i in sorted(set().union(*lacking))
         }
+
+
+def _was_split(tensor: torch.Tensor, boxes: Boxes, specs: ModelSpecs) -> bool:
+    """Whether the caller has split it. If it has a box too, that is a box of this rank's part."""
+    return tensor not in boxes or shape_of(tensor) != specs.splits[tensor].shape
 
 
 def _find_weights(model: nn.Module, checkpoint: str | os.PathLike[str] | Match) -> Match:
