@@ -82,6 +82,13 @@ def gathering_and_scattering():
             check_parts(dim, sizes)
 
 
+def gathering_in_several_rounds():
+    group, sizes = communicator(), [50_001, 50_000, 7]
+    whole = numbers(0, 3, 5, sum(sizes))
+    own = whole.split(sizes, -1)[group.rank].to(get_accelerator().current_device_name())
+    assert torch.equal(group.gather(own, -1, sizes).cpu(), whole)
+
+
 def exchanging():
     group = communicator()
     sizes = ROWS[group.rank], [row[group.rank] for row in ROWS]
@@ -139,6 +146,7 @@ def test_values_and_gradients_are_those_of_one_process(subtests, setup, env):
     scenarios = [
         copying_in_and_summing,
         gathering_and_scattering,
+        gathering_in_several_rounds,
         exchanging,
         recomputation_that_stops_before_the_wait,
         what_others_still_need_is_unchanged,

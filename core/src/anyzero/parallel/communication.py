@@ -17,6 +17,8 @@ from anyzero.mesh.mesh import RankGroup
 
 _Move: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
+_LEAST_ROUND_BYTES, _MOST_ROUNDS = 1 << 20, 8
+
 # For each world, by process group. Ranks collect garbage at different times, and connecting is
 # collective, so a connection lasts as long as its world.
 _connections = weakref.WeakKeyDictionary[Any, dict[Group, "_Connection"]]()
@@ -127,12 +129,20 @@ class Communicator:
         if parts.are_equal_blocks(whole):
             self.collectives.all_gather(whole, part.contiguous(), self.process_group).wait()
             return whole
+        # The blocks are a second copy, so a large tensor, such as logits, goes in several rounds.
+        rounds = min(max(whole.nbytes // _LEAST_ROUND_BYTES, 1), _MOST_ROUNDS)
+        rows, in_rows = whole.shape[: parts.dim].numel(), _Parts(1, parts.sizes)
+        wholes, own = (x.reshape(rows, *x.shape[parts.dim :]).chunk(rounds) for x in (whole, part))
+        for pair in zip(wholes, own, strict=True):
+            self._gather_in_blocks(in_rows, *pair)
+        return whole
+
+    def _gather_in_blocks(self, parts: "_Parts", whole: torch.Tensor, part: torch.Tensor) -> None:
         blocks = parts.new_blocks(part)
         parts.within(blocks)[self.rank].copy_(part)
         self.collectives.all_gather(blocks, blocks[self.rank], self.process_group).wait()
         for place, gathered in zip(parts.of(whole), parts.within(blocks), strict=True):
             place.copy_(gathered)
-        return whole
 
     def _sum_scatter(self, parts: "_Parts", whole: torch.Tensor) -> torch.Tensor:
         size, longest = parts.sizes[self.rank], max(parts.sizes)
