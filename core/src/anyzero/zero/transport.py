@@ -11,7 +11,7 @@ import torch
 
 from anyzero.errors import CommunicationError
 from anyzero.hal.accelerator import Accelerator
-from anyzero.hal.collectives import Group, Handle, SharedBuffer, Term
+from anyzero.hal.collectives import DONE, Group, Handle, SharedBuffer, Term
 from anyzero.mesh.mesh import Mesh, RankGroup
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero.agreement.interface import Agreement, Request, RequestKind, describe_mismatch
@@ -220,7 +220,11 @@ class Transport:
         self, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup
     ) -> Handle:
         collectives = self._collectives
-        if shard is whole:
+        if group.ranks.size == 1 < self.mesh.size:  # a library may copy it several times
+            handle = DONE
+            if shard is not whole:
+                shard.copy_(whole)
+        elif shard is whole:
             handle = collectives.all_reduce(whole, self._group(group.ranks))
         elif group.across is None:
             handle = collectives.reduce_scatter(shard, whole, self._group(group.ranks))

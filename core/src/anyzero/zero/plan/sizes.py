@@ -44,6 +44,13 @@ class Sizes:
         """The one rank along `pp` that has the parameter, if the others have nothing of it."""
         return self._boxes_of(parameter).pipeline_rank
 
+    def is_only_copy_of_expert(self, parameter: torch.Tensor) -> bool:
+        """Whether it is of experts that are divided among all the ranks that could shard it."""
+        specs = self._specs
+        if specs is None or "ep" not in specs.distribution_of(parameter).split_axes:
+            return False
+        return specs.mesh.size_of(["expert_dp"]) == 1
+
     def _boxes_of(self, parameter: torch.Tensor) -> _Boxes:
         if not (self._specs and (split := self._specs.splits.get(parameter))):
             return _Boxes(numel := shape_of(parameter).numel(), numel, None)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.zero.offload.places import Place
 from anyzero.zero.plan.external import external_parameters
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import low_precision
@@ -43,7 +44,7 @@ class UnitPlan:
 def plan_units(model: nn.Module, policy: Policy, specs: ModelSpecs | None = None) -> UnitPlan:
     sizes = Sizes(specs)
     size, total = sizes.mean, sizes.per_rank(model.parameters())
-    resident = _resident_parameters(model, policy, sizes.largest)
+    resident = _resident_parameters(model, policy, sizes)
     needs = dict(_scopes(model, _block_limit(total), size))
     taken, blocks = set(resident), []
     for parameters in needs.values():
@@ -81,7 +82,7 @@ def _largest_bucket(total: int, resident: int, policy: Policy) -> int:
     return max(min(total // FEWEST_BUCKETS, SMALL_BUCKET), large)
 
 
-def _resident_parameters(model: nn.Module, policy: Policy, size: _Size) -> Parameters:
+def _resident_parameters(model: nn.Module, policy: Policy, sizes: Sizes) -> Parameters:
     if not policy.shards_weights:
         return list(model.parameters())
     zero = policy.config.zero_optimization
@@ -90,9 +91,11 @@ def _resident_parameters(model: nn.Module, policy: Policy, size: _Size) -> Param
     scripted = {parameter for module in scripts for parameter in module.parameters()}
     resident, budget = [], zero.model_persistence_threshold
     for parameter in model.parameters():
-        numel = size([parameter])
+        numel = sizes.largest([parameter])
         is_small = numel < zero.param_persistence_threshold
-        if parameter in scripted or (is_small and numel <= budget):
+        if policy.weights_place is Place.DEVICE and sizes.is_only_copy_of_expert(parameter):
+            resident.append(parameter)  # its shard is all of it, so a gather would only copy it
+        elif parameter in scripted or (is_small and numel <= budget):
             resident.append(parameter)
             budget -= numel
     return resident
