@@ -1,6 +1,7 @@
 """Split a model in all the ways that its config asks for."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -17,10 +18,13 @@ from anyzero.mesh.param_spec import Box, ParamSpec
 from anyzero.parallel.pipeline.layers import LayerSequence
 from anyzero.parallel.pipeline.stage import StagedModel
 from anyzero.parallel.sequence.planning import plan_sequence
-from anyzero.parallel.splitting import Splitting, intersect
+from anyzero.parallel.splitting import Splitting, held_if, intersect
+from anyzero.zero.gather.call_wrapper import call_before_gathering
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.external import register_external_parameter
 from anyzero.zero.transport import Transport
+
+_SPLIT_TWICE = "param_specs= must be a dict of tensors that the config does not split too."
 
 
 def plan_splits(
@@ -69,11 +73,12 @@ class SplitPlan:
         if given is None and not self.specs:
             return
         if given is not None and self.specs:
-            if not isinstance(given, Mapping) or any(map(self._contradicts, given.items())):
-                raise ConfigError(
-                    "param_specs= must be a dict of tensors that the config does not split too."
-                )
-            given = {**self.specs, **given}
+            if not isinstance(given, Mapping):
+                raise ConfigError(_SPLIT_TWICE)
+            both = [tensor for tensor, _ in filter(self._is_split_twice, given.items())]
+            if not self._is_applied:
+                self.specs |= {t: _of_expert(given[t], self.specs[t]) for t in both}
+            given = {**self.specs, **given} | {tensor: self.specs[tensor] for tensor in both}
         specs.add(self._model, self.specs if given is None else given, self._shape_once_cut)
 
     def carry_out(
@@ -92,9 +97,11 @@ class SplitPlan:
                 for block in getattr(kind, "whole_blocks", ()):
                     for parameter in block.parameters():
                         register_external_parameter(block, parameter)
+                for module, meet in getattr(kind, "meetings", {}).items():
+                    call_before_gathering(module, meet)
             SplitRecord(self._model, self, self.specs, self._config, transport.mesh).keep()
 
-    def _contradicts(self, given: tuple[torch.Tensor, ParamSpec]) -> bool:
+    def _is_split_twice(self, given: tuple[torch.Tensor, ParamSpec]) -> bool:
         """The specs of a `PipelineModule`'s own split layers take its stages into account."""
         tensor, spec = given
         has_stages = isinstance(self._model, LayerSequence) and "pp" in spec.split_over
@@ -102,6 +109,20 @@ class SplitPlan:
 
     def _shape_once_cut(self, tensor: torch.Tensor) -> torch.Size:
         return torch.Size(self._boxes[tensor].sizes) if tensor in self._boxes else shape_of(tensor)
+
+
+def _of_expert(given: ParamSpec, planned: ParamSpec) -> ParamSpec:
+    """The spec of a tensor that the caller has split. The plan may only give it to one rank."""
+    if planned.split_over != ("ep",) or not isinstance(given, ParamSpec):
+        raise ConfigError(_SPLIT_TWICE)
+    assert planned.ranges is not None and planned.shape is not None
+    box, part = Box.of(planned.ranges), tuple(planned.shape)
+    has_all = bool(given.split_over) and tuple(given.shape or part) == part
+    if has_all or box not in (Box.whole(part), Box.nothing(part)):
+        raise ConfigError(_SPLIT_TWICE)
+    if given.offsets is not None:
+        given = replace(given, offsets=None, ranges=Box.at(given.offsets, part).ranges)
+    return intersect(given, held_if("ep", given.shape or part, not box.is_empty))
 
 
 def _plan_each_kind(
