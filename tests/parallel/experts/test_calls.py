@@ -1,6 +1,7 @@
 """Ranks that do not call a layer alike get the right result, or an error that names the layer."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -31,6 +32,22 @@ def evaluate_beside_a_barrier(job):
             engine.generate(tokens_for(9, 0, 0)[0], 2)
     dist.barrier()
     return run_steps(job, engine, range(job.steps))  # nothing has been lost
+
+
+def evaluate_a_model_with_its_own_weights(job):
+    """Stage 3 gathers those before the model's forward starts."""
+
+    def with_a_weight():
+        model = job.model()
+        model.unused = torch.nn.Parameter(torch.ones(8))
+        return model
+
+    engine = replace(job, model=with_a_weight).new_engine()
+    if dist.get_rank() == 0:
+        with pytest.raises(CommunicationError, match=f"{LAYER}.*Rank 1 is waiting for it"):
+            evaluate(engine)
+    dist.barrier()
+    torch.testing.assert_close(evaluate(engine), evaluate(job.new_model()))
 
 
 def evaluate_beside_training(job):
@@ -94,7 +111,9 @@ def evaluate_after_the_other_has_left():
 def test_ranks_that_differ_never_hang(subtests, setup):
     stacked, listed = job("stacked", 2, stage=3), job("listed", 2, stage=3)
     cases = [
-        (evaluate_beside_a_barrier, stacked),
+        (evaluate_beside_a_barrier, stacked)
+        if setup == "shm"
+        else (evaluate_a_model_with_its_own_weights, stacked),
         (evaluate_beside_a_save, listed) if setup == "shm" else (be_late, listed),
         (evaluate_beside_training, stacked),
         (call_another_layer, job("listed", 2)),

@@ -20,6 +20,7 @@ import anyzero
 from anyzero.errors import AnyzeroError, AnyzeroWarning, CommunicationError, ConfigError
 from anyzero.moe import utils
 from anyzero.moe.layer import MoE
+from tests.mesh import megatron_model
 from tests.parallel.experts import moe_peer
 from tests.parallel.experts.models import VOCABULARY, WIDTH, mlp, ragged_tokens, section
 from tests.parallel.support import Job, assert_matches, run_jobs, run_steps, tokens_for, train
@@ -221,19 +222,43 @@ CASES = {
 }
 
 
+def model_that_splits_its_experts(group=None):
+    expert = megatron_model.Layer(group, says_how=True)
+    del expert.group  # which could not be copied
+    model = Model([])
+    model.layers.append(MoE(WIDTH, expert, 3, 2, k=2, **NO_NOISE))
+    for number, each in enumerate(model.layers[0].deepspeed_moe.experts.deepspeed_experts):
+        each.group = group
+        each.down.data *= 1 + number
+    return model
+
+
+def train_with_an_mpu(job):
+    mpu = megatron_model.make_mpu(data=2, model=2)
+    split = replace(job, model=partial(job.model, mpu.get_model_parallel_group()))
+    return run_steps(job, split.new_engine(mpu=mpu), range(job.steps))
+
+
 def test_experts_with_copies_match_one_process(subtests):
     jobs = {name: job(2, stage=i % 4, **case) for i, (name, case) in enumerate(CASES.items())}
     jobs["size 4, by the config"] = job(1, stage=3, config=section(4))
     jobs["size 1"] = job(1, stage=3, batch=one_token)
-    run_jobs(subtests, "shm", 4, jobs)
+    scenarios = {name: partial(train, each) for name, each in jobs.items()}
+    jobs["an mpu"] = Job(model_that_splits_its_experts, loss=loss_of, stage=3)
+    scenarios["an mpu"] = partial(train_with_an_mpu, jobs["an mpu"])
+
+    def check(name, outcomes):
+        assert_matches(jobs[name], outcomes)
+
+    run_scenarios(subtests, partial(run_on, "shm", 4), scenarios, check)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("setup", "ranks", "size"), [("shm", 2, 2), ("shm", 4, 2), ("gloo", 4, 4), ("sim", 2, 2)]
+    ("setup", "ranks", "size", "stages"),
+    [("shm", 2, 2, (0, 1, 2, 3)), ("gloo", 4, 2, (3,)), ("sim", 2, 2, (3,))],
 )
-def test_every_case_matches_one_process(subtests, setup, ranks, size):
-    stages = (0, 1, 2, 3) if setup == "shm" else (3,)
+def test_every_case_matches_one_process(subtests, setup, ranks, size, stages):
     jobs = {f"{name}, {s}": job(size, stage=s, **CASES[name]) for name, s in product(CASES, stages)}
     run_jobs(subtests, setup, ranks, jobs)
 
@@ -244,6 +269,14 @@ def build_under_init(job):
             return job.model()
 
     return train(replace(job, model=model))
+
+
+def resume_with_another_size(first, folder):
+    before = run_steps(first, engine := first.new_engine(), range(1))
+    engine.save_checkpoint(folder)
+    (engine := job(1, stage=2).new_engine()).load_checkpoint(folder)
+    after = run_steps(first, engine, range(1, first.steps))
+    return after._replace(losses=before.losses + after.losses, norms=before.norms + after.norms)
 
 
 def generate_unevenly(job):
@@ -283,6 +316,7 @@ def test_on_two_ranks(subtests, tmp_path):
     each = job(2, stage=3)
     scenarios = {f.__name__: partial(f, each) for f in (build_under_init, generate_unevenly)}
     scenarios |= {f"monitor {n}": partial(monitor_loads, tmp_path / str(n), n) for n in (1, 2)}
+    scenarios["resume"] = partial(resume_with_another_size, each, tmp_path / "checkpoint")
     scenarios |= {"another layer": call_another_layer, "bad sizes": refuse_sizes}
 
     def check(name, outcomes):

@@ -39,6 +39,11 @@ def train_batch(engine, batches):
     return engine.train_batch({"input_ids": each, "labels": each} for each in batches)
 
 
+def same_samples_in_another_order(step, micro_step, rank):
+    """A pipeline reports the mean of its replicas' losses, so each must have the same."""
+    return tokens_for(step, (micro_step + rank) % 3, 0)
+
+
 def adafactor(model):
     return torch.optim.Adafactor(model.parameters())
 
@@ -172,6 +177,7 @@ def test_experts_combine_with_the_other_kinds(subtests):
             config={"pipeline": {"stages": 2, "split": "auto"}},
             accumulation=3,
             run_step=train_batch,
+            batch=same_samples_in_another_order,
             stage=3,
         ),
     }
