@@ -98,6 +98,11 @@ def test_tensor_ranks_are_joined_as_the_user_or_the_files_say(tmp_path):
     assert "mp_rank_01_optim_states.pt is missing" in refused(source, *RULES)
 
 
+def test_autoep_with_autotp_is_refused(tmp_path):
+    write(source := tmp_path / "theirs", 0, WHOLE, folding={"tp_size": 2})
+    assert "AutoEP and AutoTP together" in refused(source)
+
+
 def test_a_map_must_place_each_element_once(tmp_path):
     def with_map(second, shape=(4,), **keys):
         pieces = [{"shape": [2], "source": [at, [1]], "dest": [0, [1]]} for at in (0, second)]
