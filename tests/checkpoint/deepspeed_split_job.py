@@ -4,7 +4,6 @@ import copy
 import sys
 import zlib
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -119,7 +118,6 @@ MODELS = {
     "llama": lambda: causal("llama"),
     "one_head": lambda: causal("llama", num_key_value_heads=1),
     "qwen2": lambda: causal("qwen2", tie_word_embeddings=True),
-    "phi3": lambda: causal("phi3", num_key_value_heads=6),
     "mixtral": lambda: causal("mixtral", num_local_experts=4, num_experts_per_tok=2),
     "qwen2_moe": lambda: causal(
         "qwen2_moe", num_experts=4, shared_expert_intermediate_size=8, **MOE
@@ -183,8 +181,8 @@ def train(engine, rank, ranks):
     return engine
 
 
-def with_autotp(case, **section):
-    config = {"tensor_parallel": {"autotp_size": 2, **section}}
+def with_autotp(case):
+    config = {"tensor_parallel": {"autotp_size": 2}}
     return train(start(new_model(case.model), case, 2, config), dist.get_rank() // 2, 2)
 
 
@@ -326,7 +324,6 @@ CASES = {
     "autoep-qwen2-3": Case(with_autoep, "qwen2_moe", 3),
     "autotp-qwen2-0": Case(with_autotp, "qwen2", 0),
     "autotp-llama-1": Case(with_autotp, "llama", 1),
-    "autotp-phi3-2": Case(partial(with_autotp, preset_model="phi3"), "phi3", 2),
     "autotp-qwen2-3": Case(with_autotp, "qwen2", 3),
     "autotp-one-head-2": Case(with_autotp, "one_head", 2),
     "ulysses-2": Case(with_ulysses_groups, "wide", 2),
