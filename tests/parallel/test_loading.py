@@ -143,7 +143,6 @@ def test_the_model_is_never_whole_on_a_rank(tmp_path):
     save_file = pytest.importorskip("safetensors.torch").save_file
     save_file(Model(width=32, hidden=128, depth=12).state_dict(), tmp_path / "large.safetensors")
     for shares in run_on("gloo", 4, peaks, tmp_path):
-        print(shares)
         assert shares.pop("whole") >= 1
         assert max(shares.values()) < 0.5, shares  # a rank's own share is a quarter
 
