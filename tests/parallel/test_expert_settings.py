@@ -81,6 +81,13 @@ def refuse_bad_calls():
     tokens = torch.randn(2, 8, dtype=(torch.float32, torch.float64)[dist.get_rank()])
     with pytest.raises(AnyzeroError, match="different tokens"):
         experts(tokens, torch.zeros(2, 1, dtype=torch.int64), torch.ones(2, 1))
+    for change in (lambda x, y: y + x), (lambda x, y: y.tanh()):
+        model = Model("stacked")
+        experts = model.layers[1].mlp.experts
+        experts.forward = lambda x, *routes, f=experts.forward, g=change: g(x, 9 * f(x, *routes))
+        config = {"train_batch_size": 2} | section(2, expert_pattern="experts")
+        with pytest.raises(AnyzeroError, match=r"layers\.1\.mlp\.experts .* weighted sum"):
+            anyzero.initialize(model=model, config=config)[0](tokens_for(0, 0, 0))
 
 
 def monitor_loads(folder, kind):

@@ -27,6 +27,7 @@ from anyzero.parallel.splitting import cut, shares, unsplit_shape
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 _PLAIN_WEIGHTS = {f"{name}{suffix}" for name in _PROJECTIONS for suffix in ("", "_bias")}
 _PLAIN_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm")
+_ROUNDING = 0.02
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class StackedLayer:
         self._dispatcher = Dispatcher(found.name, found.count, group, self._stand_in)
         self._may_use_kernel = config.use_grouped_mm
         self._is_plain = _has_transformers_forward(found)
+        self._is_unproven = not self._is_plain and bool(self._dispatcher.own)
         self._signature = inspect.signature(found.module.forward)
         self._shared = None
         shared: Any = getattr(found.block, config.shared_experts_pattern, None)
@@ -91,7 +93,7 @@ class StackedLayer:
         else:
             compute = partial(self._call_module, forward, trained)
         tokens, choices, weights = args
-        return self._dispatcher(
+        output = self._dispatcher(
             tokens,
             choices,
             weights,
@@ -100,6 +102,9 @@ class StackedLayer:
             is_training=module.training,
             meanwhile=shared.run_early if shared and shared.are_due else None,
         )
+        if self._is_unproven:  # only now, so that an error leaves no rank in an exchange
+            self._require_weighted_sum(forward, tokens)
+        return output
 
     def _three_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         bound = self._signature.bind(*args, **kwargs)
@@ -139,23 +144,45 @@ class StackedLayer:
         self, forward: Callable[..., Any], trained: list[torch.Tensor], arrivals: Arrivals
     ) -> torch.Tensor:
         """The module's own code, for which each row is a token that has chosen one expert."""
-        rows, attributes = arrivals.rows, vars(self._module)
+        rows = arrivals.rows
         is_idle = not len(rows)
         for weight in trained:
             rows = anchor(rows, weight, lambda: is_idle)
         if is_idle:
             return rows
+        return self._call_locally(forward, rows, arrivals.experts, weight=1)
+
+    def _call_locally(
+        self, forward: Callable[..., Any], rows: torch.Tensor, experts: torch.Tensor, weight: float
+    ) -> torch.Tensor:
+        attributes = vars(self._module)
         count = attributes.get("num_experts")
         if count is not None:
-            attributes["num_experts"] = len(arrivals.counts)
+            attributes["num_experts"] = len(self._dispatcher.own)
         try:
-            results: torch.Tensor = forward(
-                rows, arrivals.experts.unsqueeze(1), rows.new_ones(len(rows), 1)
-            )
+            weights = rows.new_full((len(rows), 1), weight)
+            results: torch.Tensor = forward(rows, experts.unsqueeze(1), weights)
         finally:
             if count is not None:
                 attributes["num_experts"] = count
         return results
+
+    @torch.no_grad()
+    def _require_weighted_sum(self, forward: Callable[..., Any], tokens: torch.Tensor) -> None:
+        """The sender applies the weights, so half the weight must give half the result."""
+        accelerator, results = get_accelerator(), []
+        row = torch.linspace(-1, 2, tokens.shape[1], device=tokens.device).to(tokens.dtype)[None]
+        first, random_state = row.new_zeros(1, dtype=torch.int64), accelerator.get_rng_state()
+        for weight in 1, 0.5:
+            results.append(self._call_locally(forward, row.clone(), first, weight).float() / weight)
+            accelerator.set_rng_state(random_state)
+        if (results[0] - results[1]).norm() > _ROUNDING * results[0].norm():
+            raise AnyzeroError(
+                f"{self._found.name} does not return the weighted sum of its experts' results, so "
+                "they cannot be divided. Normalise the weights, and add any shared expert or "
+                "residual, outside that module."
+            )
+        self._is_unproven = False
 
     def _stand_in(self, note: Note) -> None:
         device = get_accelerator().current_device_name()
