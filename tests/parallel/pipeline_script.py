@@ -44,7 +44,9 @@ def batches():
 
 
 def train(library, pipe, arguments):
-    model = pipe.PipelineModule(layers_of(pipe), 2, loss_fn=loss_of, seed_layers=True, **arguments)
+    # DeepSpeed's own seed_fn fails on the NumPy integers that its balanced partitions give.
+    seeding = {"seed_layers": True, "seed_fn": torch.manual_seed}
+    model = pipe.PipelineModule(layers_of(pipe), 2, loss_fn=loss_of, **seeding, **arguments)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     config = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0}
     engine, *_ = library.initialize(model=model, optimizer=optimizer, config=config)
