@@ -1,4 +1,4 @@
-"""Count the bytes that a step really sends, over those of cluster_model.py. It prints JSON.
+"""Count the bytes that a step really sends, over those of the plan's model. It prints JSON.
 
     torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benchmarks/traffic.py
 
@@ -12,7 +12,8 @@ import os
 import torch
 import torch.distributed as dist
 
-from cluster_model import rings_of
+from anyzero.tools.plan.cluster import Group
+from anyzero.tools.plan.traffic import rings_of
 from engines import DTYPES, zero_step
 from harness import (
     Report,
@@ -35,7 +36,7 @@ def ratio(stage: int, group: int, args: argparse.Namespace, device: torch.device
         step(tokens)
     before = bytes_on_loopback()
     step(tokens)
-    expected = ranks * model_bytes * sum(ring.sent for ring in rings_of(stage, ranks, group))
+    expected = ranks * model_bytes * rings_of(stage, Group(ranks), group).sent
     return round((bytes_on_loopback() - before) / expected, 3)
 
 
