@@ -1,18 +1,13 @@
-"""Count a micro-batch's activations, by running its forward and backward on the meta device."""
+"""Count the bytes that a micro-batch keeps alive, by playing its trace back."""
 
-import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
 
 import torch
-from torch.nn import functional
+from torch import nn
 
-from anyzero.errors import ConfigError
-from anyzero.tools.plan._torch_private import TorchDispatchMode, tree_leaves
-
-_aten = torch.ops.aten
+from anyzero.tools.plan.trace import EndOfForward, Size, Source, Trace
 
 
 @dataclass(frozen=True)
@@ -35,122 +30,53 @@ They include temporaries, and a gradient until autograd hands it over. The first
 """
 
 
-def activations_of(
-    model: Any, batch: Batch, dtypes: Mapping[torch.Tensor, torch.dtype], device_is_host: bool
-) -> Activations:
-    """It leaves the model's tensors in those dtypes."""
-    recompute = getattr(model, "activation_checkpointing_enable", None)  # its newer name
-    if not (recompute := recompute or getattr(model, "gradient_checkpointing_enable", None)):
-        raise ConfigError(
-            "Activations depend on the architecture. Give its config.json, not a count."
-        )
-    for tensor, dtype in dtypes.items():
-        tensor.data = tensor.data.to(dtype)
-    live, peaks = _LiveBytes(), {}
+@dataclass
+class LiveBytes:
+    """What one micro-batch has alive, in the course of its forward and backward."""
 
-    def note_gradient(parameter: torch.Tensor) -> None:
-        parameter.grad = None  # as the engine does, once it has taken the values
-        peaks[parameter] = live.take_peak()
-
-    with ExitStack() as stack:
-        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
-            stack.enter_context(parameter.register_post_accumulate_grad_hook(note_gradient))
-        try:
-            if batch.recomputes:
-                recompute({"use_reentrant": False, "preserve_rng_state": False})
-            with _fused_attention(device_is_host), live:
-                _loss(model.train(), batch).backward()
-        except Exception as error:
-            raise ConfigError(
-                f"This model's activations cannot be worked out from tokens, labels and shapes "
-                f"alone. Leave out --sequence-length. {type(error).__name__}: {error}"
-            ) from error
-    return peaks
+    by_gradient: dict[torch.Tensor, int] = field(default_factory=dict)
+    """As `Activations`."""
+    before: dict[nn.Module, float] = field(default_factory=dict)
+    """As each module's forward first begins, in the order in which they do."""
+    peaks: dict[nn.Module, float] = field(default_factory=dict)
+    """The most, while each module is at work."""
+    kept: float = 0
+    """Between forward and backward."""
 
 
-def _loss(model: Any, batch: Batch) -> Any:
-    tokens = torch.empty(batch.size, batch.length, dtype=torch.int64, device="meta")
-    is_scorer = any("SequenceClassification" in type(m).__name__ for m in model.modules())
-    model.config.use_cache = False
-    loss = getattr(
-        model(input_ids=tokens, labels=tokens[:, 0] if is_scorer else tokens), "loss", None
-    )
-    if loss is None:
-        raise TypeError("it returns no loss. Name a class with a head in its architectures.")
-    return loss
+def play_back(
+    trace: Trace, samples: int, share_of: Callable[[Source], float] | None = None
+) -> LiveBytes:
+    """`share_of` gives the part of a tensor that the rank has, if the model is split."""
+
+    @cache
+    def factor_of(source: Source) -> float:
+        return (samples if source.is_per_sample else 1) * (share_of(source) if share_of else 1)
+
+    found, module = LiveBytes(), None
+    live = since_gradient = since_module = 0.0
+    for event in trace.events:
+        moment = live
+        if isinstance(event, Size):
+            moment = live = live + event.nbytes * factor_of(event.source)
+        elif isinstance(event, EndOfForward):
+            found.kept = live
+            if event.logits and share_of:
+                moment += _to_gather(event.logits, samples, share_of)
+        elif isinstance(event, nn.Module):
+            found.before.setdefault(module := event, live)
+            since_module = found.peaks.setdefault(module, live)
+        else:
+            found.by_gradient[event], since_gradient = round(since_gradient), live
+        if moment > since_gradient:
+            since_gradient = moment
+        if moment > since_module and module is not None:
+            found.peaks[module] = since_module = moment
+    return found
 
 
-class _LiveBytes(TorchDispatchMode):
-    """A count of the storages that ops have made, for as long as each lives."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._bytes = self._peak = 0
-        self._answers = weakref.WeakKeyDictionary[torch.UntypedStorage, bool]()
-
-    def take_peak(self) -> int:
-        peak, self._peak = self._peak, self._bytes
-        return peak
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Models check that all of an input is ordinary, or that any is not. Ours is ordinary.
-        if func.overloadpacket in (_aten.is_nonzero, _aten.item, _aten._local_scalar_dense) and (
-            args[0].untyped_storage() in self._answers
-        ):
-            return self._answers[args[0].untyped_storage()]
-        given = _storages((args, kwargs))
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in (_aten.all, _aten.any) and result.is_meta:
-            self._answers[result.untyped_storage()] = func.overloadpacket is _aten.all
-        for storage in _storages(result) - given:
-            self._bytes += storage.nbytes()
-            weakref.finalize(storage, self._free, storage.nbytes())
-        self._peak = max(self._peak, self._bytes)
-        return result
-
-    def _free(self, nbytes: int) -> None:
-        self._bytes -= nbytes
-
-
-def _storages(tree: Any) -> set[torch.UntypedStorage]:
-    return {t.untyped_storage() for t in tree_leaves(tree) if isinstance(t, torch.Tensor)}
-
-
-@contextmanager
-def _fused_attention(device_is_host: bool) -> Iterator[None]:
-    """The meta device would keep every score, which a real one's fused kernel never makes.
-
-    A torch function mode would not do, since it is off while backward recomputes.
-    """
-    plain = functional.scaled_dot_product_attention
-
-    def attend(
-        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, **more: Any
-    ) -> Any:
-        if device_is_host and dropout_p:  # the CPU's kernel has no dropout
-            return plain(query, key, value, attn_mask, dropout_p, **more)
-        bias = None if attn_mask is None else attn_mask.to(query.dtype)
-        return _FusedAttention.apply(query, key, value, bias)  # type: ignore[no-untyped-call]
-
-    functional.scaled_dot_product_attention = attend  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        functional.scaled_dot_product_attention = plain
-
-
-class _FusedAttention(torch.autograd.Function):
-    """The memory of a fused kernel: it keeps its inputs, its output and a number for each query."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Any, key: Any, value: Any, bias: Any) -> Any:
-        size, heads, length, _ = query.shape
-        output = query.new_empty(size, length, heads, value.shape[-1]).transpose(1, 2)
-        sums = query.new_empty(size, heads, length, dtype=torch.float32)
-        ctx.save_for_backward(query, key, value, bias, output, sums)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        inputs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-        return tuple(torch.empty_like(tensor) if needed else None for tensor, needed in inputs)
+def _to_gather(logits: Size, samples: int, share_of: Callable[[Source], float]) -> float:
+    """A model whose head is split returns whole logits. It receives them, and then joins them."""
+    of_whole_features = share_of(logits.source._replace(dim=None))
+    is_split = share_of(logits.source) < of_whole_features
+    return 2 * logits.nbytes * samples * of_whole_features if is_split else 0

@@ -52,12 +52,20 @@ class Machine:
             if present is not None and needed > present
         }
 
-    def __str__(self) -> str:
+    @property
+    def memory_of_rank(self) -> int:
+        """Its device's, or on the CPU its share of the host's."""
+        return self.device_memory or self.host_memory // self.ranks_per_host
+
+    def show_ranks(self) -> str:
         ranks = f"{self.ranks:,}, with {self.ranks_per_host:,} on each host"
+        return f"Ranks:  {1 if self.ranks == 1 else ranks}"
+
+    def __str__(self) -> str:
         device = "the CPU, so the host's memory is the device's"
         disk = f"{show_size(self.nvme_space)} in {self.nvme_path}"
         return (
-            f"Ranks:  {1 if self.ranks == 1 else ranks}\n"
+            f"{self.show_ranks()}\n"
             f"Device: {show_size(self.device_memory) if self.device_memory else device}\n"
             f"Host:   {show_size(self.host_memory)}, which its ranks share\n"
             f"NVMe:   {disk if self.nvme_path else 'none; --nvme-path names a folder'}"

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -74,12 +74,18 @@ def needs_of(
     has_kernels: bool = True,
     activations: Activations | None = None,
     sizes: BackendSizes = HOST_SIZES,
+    specs: ModelSpecs | None = None,
 ) -> Needs:
-    """`overlaps` is whether collectives run beside compute, as all but shared memory's do."""
+    """`overlaps` is whether collectives run beside compute, as all but shared memory's do.
+
+    A model that has been cut down to one rank's boxes comes with its `specs`.
+    """
+    specs = specs or ModelSpecs(MeshShape.data_parallel(ranks))
     steps = config["gradient_accumulation_steps"]
     policy = Policy(parse_config(config), steps, device_is_host, default_bucket_size=sizes.bucket)
+    policy = replace(policy, replicates_weights=specs.mesh.size_of(["dp_replicate"]) > 1)
     trainable = {p for p in model.parameters() if p.requires_grad}
-    blueprint = Blueprint(model, trainable, policy, ModelSpecs(MeshShape.data_parallel(ranks)))
+    blueprint = Blueprint(model, trainable, policy, specs)
     in_step = 0 if has_kernels else _peak_of_reference_step(blueprint, state_tensors)
     gathered = _gathered_bytes(blueprint, ranks, overlaps, sizes.prefetch)
     peak_of_backward = partial(_peak_of_backward, blueprint, model, overlaps, gathered)
@@ -194,10 +200,11 @@ def _owned(flat: FlatPlan, policy: Policy) -> int:
 def _units_in_backward(blueprint: Blueprint) -> list[list[FlatPlan]]:
     """Where weights stay whole, each bucket of gradients counts as a unit."""
     units = defaultdict[int, list[FlatPlan]](list)
-    for flat in blueprint.flats:
+    flats = [flat for flat in blueprint.flats if not flat.is_absent]
+    for flat in flats:
         if flat.unit is not None:
             units[flat.unit].append(flat)
-    return (list(units.values()) or [[flat] for flat in blueprint.flats if flat.trainable])[::-1]
+    return (list(units.values()) or [[flat] for flat in flats if flat.trainable])[::-1]
 
 
 def _whole_gradient_bytes(flats: Iterable[FlatPlan], policy: Policy) -> int:

@@ -6,12 +6,17 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import nn
+
+from anyzero.config import parse_config
 from anyzero.errors import ConfigError
 from anyzero.hal import ops
 from anyzero.tools.plan.activations import Batch
 from anyzero.tools.plan.adapters import Lora
+from anyzero.tools.plan.trace import Trace, trace_of
 from anyzero.zero.offload.places import Place
 from anyzero.zero.plan.policy import DTYPES
+from anyzero.zero.plan.precision import compute_dtypes
 
 _OPTIMIZERS: dict[str, type[ops.OpBuilder[Any]]] = {
     "AdamW": ops.AdamBuilder,
@@ -70,6 +75,17 @@ class Training:
     @property
     def state_tensors(self) -> int:
         return len(_OPTIMIZERS[self.optimizer]().load().state_names)
+
+    def trace(self, model: nn.Module, batch: Batch, device_is_host: bool) -> Trace:
+        """Run the model, which is on the meta device. It stays in the dtypes that it trains in."""
+        return trace_of(
+            model,
+            compute_dtypes(model, parse_config(self.config(Setup(0)))),
+            batch.size,
+            batch.length,
+            recomputes=batch.recomputes,
+            device_is_host=device_is_host,
+        )
 
     def config(self, setup: Setup, nvme_path: Path | None = None) -> dict[str, Any]:
         zero: dict[str, Any] = {"stage": setup.stage}

@@ -6,14 +6,12 @@ from dataclasses import replace
 
 from torch import nn
 
-from anyzero.config import parse_config
-from anyzero.tools.plan.activations import activations_of
+from anyzero.tools.plan.activations import play_back
 from anyzero.tools.plan.adapters import with_adapters
 from anyzero.tools.plan.machine import Machine, show_size
 from anyzero.tools.plan.models import count_parameters
 from anyzero.tools.plan.needs import Needs, needs_of
 from anyzero.tools.plan.setups import Setup, Training, fastest_first
-from anyzero.zero.plan.precision import compute_dtypes
 
 _HEADINGS = ["Stage", "Optimizer", "Weights", "Device", "(working)"]
 _LEGEND = """\
@@ -37,11 +35,9 @@ class Survey:
             model = with_adapters(model, training.lora)
         self._model, self._training, self._machine = model, training, machine
         self._activations = None
-        if training.batch:
-            dtypes = compute_dtypes(model, parse_config(training.config(Setup(0))))
-            self._activations = activations_of(
-                model, training.batch, dtypes, machine.device_is_host
-            )
+        if batch := training.batch:
+            trace = training.trace(model, batch, machine.device_is_host)
+            self._activations = play_back(trace, batch.size).by_gradient
         self.needs = {setup: self._needs_on(machine, setup) for setup in setups}
         self._shortages = {setup: machine.shortages(needs) for setup, needs in self.needs.items()}
         self.fastest = next((setup for setup, short in self._shortages.items() if not short), None)
