@@ -185,6 +185,9 @@ def whole_tensors_drop_alike_and_split_ones_do_not():
 
 def recomputing_replays_the_masks():
     expected = run_steps(*dropping_engine(), range(2))
+    if (device := anyzero.get_accelerator().device_type) != "cpu":
+        # torch's checkpoint restores a device's random state only if it has this flag, as CUDA has.
+        getattr(torch, device)._initialized = True
     for call in (
         partial(checkpoint, use_reentrant=False),
         partial(checkpoint, use_reentrant=True),
