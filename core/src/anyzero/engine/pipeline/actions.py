@@ -19,6 +19,7 @@ from anyzero.parallel.pipeline.stage import StagedModel, Tensors
 from anyzero.zero.backward import Scaling, backward_pass, widened
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.plan.precision import autocast_of, cast_inputs
+from anyzero.zero.reduce.gradient import FlatGradient
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Actions:
         self._autocast: Callable[[], AbstractContextManager[Any]]
         self._autocast = autocast_of(sharded.policy.config, sharded.transport.device.type)
         self._splits_backward = Kind.WEIGHTS in batch.schedule.kinds
-        self._places = {
+        self._places: dict[torch.Tensor, tuple[FlatGradient, int]] = {
             parameter: (gradient, position)
             for gradient in (sharded.reducer.gradients if self._splits_backward else ())
             for position, parameter in enumerate(gradient.flat.parameters)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -67,9 +67,11 @@ class WeightGradients(TorchFunctionMode):
         if not others:  # nothing waits for this product's backward
             return func(*args, **kwargs)
         if func is functional.linear and weight == 1 and not kwargs and _is_usual_linear(*args):
-            return _PostponingLinear.apply(self._collect, [args[1]], args[0], *args[2:])
+            arguments = self._collect, [args[1]], args[0], *args[2:]
+            return _PostponingLinear.apply(*arguments)  # type: ignore[no-untyped-call]
         call = partial(_Product.record, func, args, kwargs, weight, others)
-        return _Postponing.apply(call, self._collect, *(args[place] for place in others))
+        tensors = (args[place] for place in others)
+        return _Postponing.apply(call, self._collect, *tensors)  # type: ignore[no-untyped-call]
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -103,6 +105,10 @@ class WeightGradients(TorchFunctionMode):
 
 class _Product:
     """One call of an operation on a weight, with a graph that leads only to its arguments."""
+
+    _output: GradientEdge
+    _to_weight: GradientEdge
+    _to_others: list[GradientEdge]
 
     def __init__(self, weight: torch.Tensor) -> None:
         self._weight = weight
@@ -224,7 +230,9 @@ def _refuse_if_overwritten(tensors: list[torch.Tensor], earlier_versions: Any) -
         )
 
 
-def _differentiate(output: Any, inputs: Any, gradient: torch.Tensor, **options: Any) -> Any:
+def _differentiate(
+    output: Any, inputs: Any, gradient: torch.Tensor, **options: Any
+) -> Sequence[torch.Tensor]:
     return torch.autograd.grad([output], inputs, [gradient], **options)
 
 
@@ -234,7 +242,7 @@ def _keep(saved: list[torch.Tensor], tensor: torch.Tensor) -> int:
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.atleast_2d(tensor).flatten(0, -2)
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.reshape(1, -1)
 
 
 def _needs_gradient(value: object) -> bool:
