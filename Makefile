@@ -72,7 +72,7 @@ test-peer: $(VENV)/.tools $(PEER_VENV)/.ready ## Compare with DeepSpeed itself, 
 	$(BIN)/pytest -m peer tests/checkpoint tests/parallel
 
 test-hosts: $(VENV)/.tools ## Launch across network namespaces; needs root, ip and sshd
-	$(BIN)/pytest -m hosts tests/launch
+	$(BIN)/pytest -m hosts tests/launch tests/parallel/pipelines
 
 test-sycl: $(VENV)/.tools $(SYCL)/.ready ## Build the SYCL kernels and run them on the CPU
 	micromamba run --prefix "$(SYCL)" env LD_LIBRARY_PATH="$(SYCL)/lib" $(BIN)/pytest -m sycl tests/sycl

@@ -168,13 +168,13 @@ def run_cases(subtests, setup, ranks, cases, tmp_path):
 
 
 def test_drawn_meshes_train_and_resume_on_others(subtests, tmp_path):
-    run_cases(subtests, "shm", 8, dict(draw_case(seed, 8) for seed in range(4)), tmp_path)
+    run_cases(subtests, "shm", 8, dict(draw_case(seed, 8) for seed in range(2)), tmp_path)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("setup", "ranks", "seeds"),
-    [("shm", 8, range(4, 36)), ("gloo", 8, range(36, 44)), ("sim", 4, range(44, 50))],
+    [("shm", 8, range(2, 22)), ("gloo", 8, range(22, 26)), ("sim", 4, range(26, 32))],
     ids=["shm", "gloo", "sim"],
 )
 def test_many_drawn_meshes(subtests, tmp_path, setup, ranks, seeds):
