@@ -8,7 +8,7 @@ import pytest
 from tests.support.environments import launch_arguments
 from tests.test_examples import run
 
-SCRIPT = ("examples/parallel.py", "--steps=3")
+SCRIPT = ("examples/split_model.py", "--steps=3")
 
 
 def losses_in(output):

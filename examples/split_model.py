@@ -1,11 +1,11 @@
 """Train one unmodified model with any mix of parallelism. It needs `pip install transformers`.
 
-    torchrun --nproc-per-node 2 examples/parallel.py --tensor 2
-    torchrun --nproc-per-node 2 examples/parallel.py --pipeline 2 --stage 3
-    torchrun --nproc-per-node 4 examples/parallel.py --sequence 2 --experts 4
+    torchrun --nproc-per-node 2 examples/split_model.py --tensor 2
+    torchrun --nproc-per-node 2 examples/split_model.py --pipeline 2 --stage 3
+    torchrun --nproc-per-node 4 examples/split_model.py --sequence 2 --experts 4
 
 The ranks that the options leave over get different samples. A step has the same samples on any
-mesh, so every command prints the losses of `python examples/parallel.py`.
+mesh, so every command prints the losses of `python examples/split_model.py`.
 """
 
 import argparse
