@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
+import anyzero
 from anyzero.errors import AnyzeroError, ConfigError
+from anyzero.parallel.communication import Communicator
 from anyzero.runtime.sequence_parallel import parallel_state_sp
 from anyzero.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
 from anyzero.sequence.layer import DistributedAttention
@@ -95,6 +98,20 @@ def any_heads_and_lengths():
         attention(*[torch.ones(3, 1 + rank, 2, 4)] * 3, 1, None, True)
 
 
+def only_the_heads_pass_through_the_device():
+    """To read the slices' lengths from the device, the host would have to wait for it."""
+    device = anyzero.get_accelerator().current_device_name()
+    attention = DistributedAttention(attend, dist.group.WORLD)
+    own = [torch.ones(1, 2 + dist.get_rank(), 4, 4, device=device)] * 3
+    tolist, read = torch.Tensor.tolist, []
+    with (
+        patch.object(torch.Tensor, "tolist", lambda x: read.append(x.device.type) or tolist(x)),
+        patch.object(Communicator, "gather", side_effect=AssertionError),
+    ):
+        assert attention(*own, 0).shape == own[0].shape
+    assert set(read) <= {"cpu"}
+
+
 def adapter(batches):
     return UlyssesSPDataLoaderAdapter(batches, dist.get_rank(), None, dist.get_world_size(), "cpu")
 
@@ -149,4 +166,5 @@ def test_a_script_cuts_its_own_sequences(subtests, setup, ranks):
 
     scenarios = {way: partial(train, way, stage) for stage, way in enumerate(WAYS)}
     scenarios |= {call.__name__: call for call in CALLS if setup != "sim"}
+    scenarios["no wait"] = only_the_heads_pass_through_the_device
     run_scenarios(subtests, partial(run_on, setup, ranks), scenarios, check)

@@ -13,7 +13,7 @@ from anyzero.parallel.sequence.attention import SplitCall, attend_by_heads
 from anyzero.parallel.sequence.groups import SequenceGroups, communicator_of
 from anyzero.parallel.sequence.model import Convention
 from anyzero.parallel.sequence.planning import plan_models
-from anyzero.parallel.sequence.slices import Slices, exchange_numbers
+from anyzero.parallel.sequence.slices import Slices
 
 _made: list[SequenceGroups] = []
 
@@ -56,7 +56,7 @@ class UlyssesSPAttentionHF(nn.Module):
         if self.disable_in_eval and not module.training:
             return self.attn(*inputs, **kwargs)
         communicator = communicator_of(self.process_group)
-        found = exchange_numbers(communicator, [query.size(2)], query.device)
+        found = communicator.exchange_numbers([query.size(2)])
         slices = Slices(communicator, tuple(length for (length,) in found))
         call = SplitCall(slices, passed_on=frozenset(["shift_labels"]))
         return attend_by_heads(self.attn, call, *inputs, **kwargs)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 from anyzero._torch_private import never_compiled
-from anyzero.hal.accelerator import Accelerator, get_accelerator
+from anyzero.hal.accelerator import Accelerator, get_accelerator, get_host_accelerator
 from anyzero.hal.accelerator.interface import priority_stream
 from anyzero.hal.collectives import DONE, Collectives, Group, Handle
+from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import RankGroup
 
 _Move: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
@@ -98,6 +99,18 @@ class Communicator:
             partial(start, tuple(receive_sizes), tuple(send_sizes)),
         )
         return partial(_wait_for_rows, _Departure.apply(x, trip), trip)
+
+    @never_compiled
+    def exchange_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's numbers, of which all have as many. It never waits for the device."""
+        if self.size == 1:
+            return [list(numbers)]
+        with torch.inference_mode(False):
+            if (host := self._connection.host_collectives) is None:
+                return Coordinator.of(self.process_group).exchange(list(numbers))
+            table = torch.tensor([numbers] * self.size, dtype=torch.int64, device="cpu")
+            host.all_gather(table, table[self.rank], self.process_group).wait()
+        return table.tolist()
 
     @never_compiled
     def _apply(self, x: torch.Tensor, forward: _Move, backward: _Move) -> torch.Tensor:
@@ -208,12 +221,21 @@ class _Connection:
     """
 
     def __init__(self, accelerator: Accelerator, group: RankGroup) -> None:
-        self.accelerator = accelerator
+        self.accelerator, self._process_group = accelerator, group.process_group
         self.collectives: Collectives = accelerator.create_collectives()
         self.side_stream = priority_stream(accelerator)
         if group.size > 1:  # a group's first call takes all its ranks, and a send takes only two
             greeting = torch.zeros(1, device=accelerator.current_device_name())
             self.collectives.all_reduce(greeting, group.process_group).wait()
+
+    @cached_property
+    def host_collectives(self) -> Collectives | None:
+        """Those for tensors on the host, or `None` if the group's library serves only a device."""
+        if torch.device(self.accelerator.current_device_name()).type == "cpu":
+            return self.collectives
+        if "cpu:" in dist.get_backend_config(self._process_group):
+            return get_host_accelerator().create_collectives()
+        return None
 
 
 def _connection_of(group: RankGroup) -> _Connection:

@@ -7,7 +7,7 @@ import torch
 
 from anyzero.errors import AnyzeroError
 from anyzero.parallel.communication import Communicator
-from anyzero.parallel.sequence.slices import Slices, exchange_numbers
+from anyzero.parallel.sequence.slices import Slices
 
 Arguments: TypeAlias = dict[str, Any]
 
@@ -37,8 +37,8 @@ def require_same_batch(
         if torch.is_tensor(value) and value.dim() == 2 and not value.is_floating_point():
             weights = torch.arange(value.numel(), device=tokens.device) % _PRIME + 1
             checksum = 31 * checksum + (value.to(tokens.device).flatten() * weights).sum()
-    shape = torch.tensor(tokens.shape[:2], device=tokens.device)
-    found = exchange_numbers(communicator, torch.cat([shape, checksum[None]]), tokens.device)
+    # It waits for the device once a forward, as transformers does when it makes the masks.
+    found = communicator.exchange_numbers([*tokens.shape[:2], int(checksum)])
     if any(other != found[0] for other in found):
         raise AnyzeroError(
             "The ranks that share a sequence were given different batches. With "
@@ -73,7 +73,7 @@ def join_slices(
     sides = (mask.dim(), *mask.shape[-2:]) if torch.is_tensor(mask) else (0, 0, 0)
     labels = (int(arguments.get(name) is not None) for name in ("labels", "shift_labels"))
     own = (*tokens.shape[:2], 0 if positions is None else positions.size(-1), *labels, *sides)
-    outlines = [_Outline(*found) for found in exchange_numbers(communicator, own, tokens.device)]
+    outlines = [_Outline(*found) for found in communicator.exchange_numbers(own)]
     slices = Slices(communicator, tuple(outline.length for outline in outlines))
     _check(outlines, slices)
     whole = {

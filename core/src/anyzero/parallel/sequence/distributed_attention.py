@@ -10,7 +10,7 @@ from anyzero._torch_private import never_compiled
 from anyzero.errors import AnyzeroError, ConfigError
 from anyzero.parallel.sequence.groups import communicator_of
 from anyzero.parallel.sequence.heads import HeadExchange
-from anyzero.parallel.sequence.slices import Slices, exchange_numbers
+from anyzero.parallel.sequence.slices import Slices
 
 
 class DistributedAttention(nn.Module):
@@ -77,7 +77,7 @@ class DistributedAttention(nn.Module):
     ) -> tuple[HeadExchange, Sequence[torch.Tensor]]:
         communicator = communicator_of(self.spg)
         own = [query.size(1), key.size(1), len(query), *query.shape[2:], *value.shape[2:]]
-        found = exchange_numbers(communicator, own, query.device)
+        found = communicator.exchange_numbers(own)
         if any(other[2:] != own[2:] for other in found):
             raise AnyzeroError(
                 "The ranks gave DistributedAttention different numbers of samples or heads. Only "

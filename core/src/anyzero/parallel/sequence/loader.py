@@ -16,7 +16,6 @@ from anyzero.parallel.communication import Communicator
 from anyzero.parallel.sequence.attention import mark_as_slice
 from anyzero.parallel.sequence.batches import Arguments, is_per_token, shifted
 from anyzero.parallel.sequence.groups import communicator_of
-from anyzero.parallel.sequence.slices import exchange_numbers
 from anyzero.parallel.splitting import shares
 
 
@@ -153,7 +152,7 @@ def _exchange(communicator: Communicator, messages: list[bytes]) -> list[bytes]:
     """Send each rank its message, and return each rank's for this one."""
     device = torch.device(get_accelerator().current_device_name())
     sent = [len(message) for message in messages]
-    coming = [sizes[communicator.rank] for sizes in exchange_numbers(communicator, sent, device)]
+    coming = [sizes[communicator.rank] for sizes in communicator.exchange_numbers(sent)]
     outgoing = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8).to(device)
     buffer = bytearray(sum(coming))
     torch.frombuffer(buffer, dtype=torch.uint8).copy_(communicator.exchange(outgoing, sent, coming))

@@ -1,6 +1,5 @@
 """One batch's sequences, as the ranks of a group share them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,21 +22,17 @@ class Slices:
     def whole_length(self) -> int:
         return sum(self.lengths)
 
+    @property
+    def start(self) -> int:
+        """The place of this rank's first token in the whole sequence."""
+        return sum(self.lengths[: self.communicator.rank])
+
     def cut(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
         """This rank's slice. The rest of `whole` gets no gradient from this rank."""
-        start = sum(self.lengths[: self.communicator.rank])
-        return whole.narrow(dim, start, self.own_length).contiguous()
+        return whole.narrow(dim, self.start, self.own_length).contiguous()
 
     def gather(self, own: torch.Tensor, dim: int) -> torch.Tensor:
         """All the slices, joined. Each gets the sum of the ranks' gradients."""
         if own.dtype is torch.bool:  # which not every library sends
             return self.gather(own.to(torch.uint8), dim).bool()
         return self.communicator.gather(own, dim, self.lengths, sums_gradients=True)
-
-
-def exchange_numbers(
-    communicator: Communicator, numbers: Sequence[int] | torch.Tensor, device: torch.device
-) -> list[list[int]]:
-    """Every rank's numbers, of which all have as many. It waits for the device."""
-    own = torch.as_tensor(numbers, dtype=torch.int64, device=device)
-    return communicator.gather(own[None], 0, [1] * communicator.size).tolist()
