@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy, dropout, pad
 
 from anyzero.errors import AnyzeroError, AnyzeroWarning, ConfigError
 from anyzero.runtime.sequence_parallel.ulysses_sp import TiledMLP
@@ -31,6 +31,38 @@ class Applying(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+class ShiftingInTraining(nn.Module):
+    def forward(self, x):
+        return dropout(MIXINGS["a shift"](x), 0.3) if self.training else x
+
+
+class Gated(nn.Module):
+    """Its function has no effect until the gate has been trained."""
+
+    def __init__(self, function, gate=lambda weight, x: weight.tanh().to(x) * x, shape=(40,)):
+        super().__init__()
+        self.function, self.gate = function, gate
+        self.weight = nn.Parameter(torch.zeros(shape))
+
+    def forward(self, x):
+        return x + self.gate(self.weight, self.function(x))
+
+
+class Noisy(nn.Module):
+    """It has noise of several kinds, counts its tokens, and leaves a loss for the script."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("tokens", torch.zeros(()))
+        self.penalty = None
+
+    def forward(self, x):
+        self.tokens += x.size(1)
+        self.penalty = x.square().mean()
+        jitter = torch.empty_like(x).uniform_(0.5, 1.5)
+        return dropout(x * jitter + torch.randn_like(x), 0.5, self.training)
 
 
 def subclassed(module, change=lambda output: output):
@@ -100,6 +132,36 @@ def mixing_in_outside_code_is_refused():
         model(**own_slice(BATCH, dist.get_rank(), 2))
 
 
+def engine_with(activation, **fields):
+    model = tiny_model()
+    model.model.layers[1].mlp.act_fn = activation
+    return job_of(2, model=lambda: model, **fields).new_engine()
+
+
+def mixing_that_has_not_begun_is_refused():
+    engine = engine_with(ShiftingInTraining())
+    engine.eval()(**BATCH)
+    with pytest.raises(AnyzeroError, match="ShiftingInTraining mixes tokens"):
+        engine.train()(**BATCH)
+    shift = MIXINGS["a shift"]
+    for stage, gated in [(3, Gated(shift)), (1, Gated(shift, lambda w, x: x @ w.T, (40, 40)))]:
+        with pytest.raises(AnyzeroError, match="Gated mixes tokens"):
+            engine_with(gated, stage=stage)(**BATCH)
+
+
+def the_probe_leaves_harmless_code_as_it_was():
+    noisy, gated = Noisy(), Gated(torch.sin, lambda weight, x: weight.expand(x.shape) * x)
+    engine = engine_with(nn.Sequential(noisy, gated))
+    subclassed(engine.model.layers[1])
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        patch.setenv("LOCAL_RANK", "0")
+        warnings.simplefilter("error", AnyzeroWarning)
+        engine.backward(engine(**BATCH).loss + noisy.penalty)
+    assert noisy.tokens == 7 - dist.get_rank()
+    assert noisy.penalty.requires_grad
+    assert not gated.weight.any()
+
+
 def only_code_that_cannot_be_probed_is_warned_of():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCAL_RANK", "0")
@@ -108,10 +170,12 @@ def only_code_that_cannot_be_probed_is_warned_of():
             with warnings.catch_warnings():
                 warnings.simplefilter("error", AnyzeroWarning)
                 engine(**BATCH)
-        engine = job_of(2).new_engine()
-        engine.model.layers[0].mlp.act_fn = Applying(lambda x: x.view(2, 7 - dist.get_rank(), -1))
-        with pytest.warns(AnyzeroWarning, match="could not confirm that Applying"):
-            engine(**BATCH)
+        for function in [
+            lambda x: x.view(2, 7 - dist.get_rank(), -1),
+            lambda x: x * torch.randint(9, x.shape),
+        ]:
+            with pytest.warns(AnyzeroWarning, match="could not confirm that Applying"):
+                engine_with(Applying(function))(**BATCH)
 
 
 def labels_that_were_cut_unshifted_all_count():
@@ -143,11 +207,11 @@ def each_slice_has_its_own_dropout():
     masks, gradients = [], []
     for checkpoints in (False, True):
         model = job_of(2, settings={"attention_dropout": 0.5}).new_model()
-        model.model.layers[0].mlp.act_fn = dropout = nn.Dropout()
+        model.model.layers[0].mlp.act_fn = dropping = nn.Dropout()
         if checkpoints:
             model.activation_checkpointing_enable({"use_reentrant": False})
         else:
-            dropout.register_forward_hook(lambda _, __, output: masks.append(output[0, :6] == 0))
+            dropping.register_forward_hook(lambda _, __, output: masks.append(output[0, :6] == 0))
         register(model)
         own = own_slice(plain(0, 0, 0), dist.get_rank(), 2)
         for _ in range(2):
@@ -166,6 +230,8 @@ def each_slice_has_its_own_dropout():
 
 ON_TWO_RANKS = [
     mixing_in_outside_code_is_refused,
+    mixing_that_has_not_begun_is_refused,
+    the_probe_leaves_harmless_code_as_it_was,
     only_code_that_cannot_be_probed_is_warned_of,
     labels_that_were_cut_unshifted_all_count,
     a_loss_that_would_shift_twice_is_refused,

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import anyzero
 from anyzero.errors import AnyzeroError, AnyzeroWarning, ConfigError
@@ -185,7 +186,7 @@ def what_cannot_be_split_is_refused_unchanged():
     for make, problem in [
         (partial(tiny_model, "qwen3_next"), r"layers\.0\.linear_attn \(Qwen3NextGatedDeltaNet\)"),
         (partial(tiny_model, "lfm2_moe"), r"conv \(Conv1d\) mixes tokens"),
-        (partial(tiny_model, "llama4_text"), r"\(Llama4TextAttention\) calls arange"),
+        (partial(tiny_model, "falcon", alibi=True), r"\(FalconModel\) calls cumsum"),
         (partial(tiny_model, "bloom"), "AttentionInterface"),
         (partial(nn.Linear, 2, 2), "DistributedAttention"),
     ]:
@@ -208,6 +209,25 @@ def an_attention_that_goes_its_own_way_is_refused():
     engine.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
     with pytest.raises(AnyzeroError, match="LlamaAttention has attended within one slice"):
         engine(**BATCH)
+
+
+def a_recomputation_that_loses_its_slice_is_refused():
+    """StableLM's layers drop unknown keywords, so only their positions tell of the slice."""
+    model, own = tiny_model("stablelm"), TOKENS[:, :4]
+    register(model)
+    layer = model.model.layers[0]
+    forward = layer.forward
+
+    def checkpointed(states, position_ids, **kwargs):
+        def run(states, positions):
+            return forward(states, position_ids=positions, **kwargs)
+
+        return checkpoint(run, states, position_ids, use_reentrant=True)
+
+    model(own).logits.sum().backward()
+    layer.forward = checkpointed
+    with pytest.raises(AnyzeroError, match="recomputed with a copy of its position_ids"):
+        model(own).logits.sum().backward()
 
 
 def deepspeeds_mesh_leaves_the_model_to_the_script():
@@ -238,4 +258,5 @@ ON_TWO_RANKS = [
     what_cannot_be_split_is_refused_unchanged,
     an_attention_that_goes_its_own_way_is_refused,
     deepspeeds_mesh_leaves_the_model_to_the_script,
+    a_recomputation_that_loses_its_slice_is_refused,
 ]

@@ -39,6 +39,9 @@ LONG = {
     "original_max_position_embeddings": 8,
     "rope_parameters": {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [5] * 4},
 }
+# Its second layer scales queries by their place, and its first attends within chunks.
+LLAMA_4 = {"no_rope_layers": [1, 0], "floor_scale": 2, "attn_scale": 1.0, "attention_chunk_size": 5}
+NO_DROPOUT_IN_BERT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 WITHOUT_A_TP_PLAN = (
     "bert biogpt bitnet ctrl ergo falcon gpt2 gpt_bigcode jetmoe mamba modernbert-decoder opt "
     "persimmon roberta stablelm"
@@ -49,8 +52,8 @@ def heads(queries, keys):
     return {"num_attention_heads": queries, "num_key_value_heads": keys, "hidden_size": 24}
 
 
-def checkpointed(is_reentrant):
-    model = tiny_model()
+def checkpointed(is_reentrant, architecture="llama", **settings):
+    model = tiny_model(architecture, **settings)
     model.activation_checkpointing_enable({"use_reentrant": is_reentrant})
     return model
 
@@ -140,6 +143,11 @@ def masks_and_models(size):
         "a balancing loss": job("mixtral", BALANCED, batch=padded),
         "outside code": job(model=outside_code.harmless, batch=packed, stage=3, steps=2),
         "outside code, balanced": job(model=partial(outside_code.harmless, "mixtral", **BALANCED)),
+        "dropped keywords": job(model=partial(checkpointed, True, "stablelm"), batch=packed),
+        "dropped keywords, outside code": job(model=partial(outside_code.harmless, "nemotron")),
+        "counted queries": job(model=partial(checkpointed, False, "llama4_text", **LLAMA_4)),
+        "an encoder": job("bert", NO_DROPOUT_IN_BERT, batch=padded),
+        "falcon": job("falcon", batch=padded),
         "learned positions": job("gpt2", {"vocab_size": 61}),
         **{name: job(name) for name in ("qwen3", "gemma", "gemma3_text", "phi3", "deepseek_v3")},
     }
@@ -161,6 +169,16 @@ def whole_batches_only(size):
     }
 
 
+ONLY_IN_SWEEPS = {
+    *("SGD, stage 1", "packed, eager", "a window", "a soft cap", "one key head", "uneven heads"),
+    *("long rotation", "an encoder", "falcon", "qwen3", "gemma", "gemma3_text", "phi3"),
+}
+ALSO_IN_SLICES = [
+    *("SGD, stage 3", "a slice with no labels", "packed", "a mask for each head"),
+    *("flash, packed", "a balancing loss", "dropped keywords"),
+]
+
+
 def run(subtests, setup, ranks, whole, sliced=None, calls=()):
     """Train the jobs of `whole` by the config's key, and those of `sliced` in DeepSpeed's way."""
     sliced = {f"{name}, in slices": job for name, job in (sliced or {}).items()}
@@ -177,8 +195,10 @@ def run(subtests, setup, ranks, whole, sliced=None, calls=()):
 
 def test_two_ranks_match_one_process(subtests):
     jobs = masks_and_models(2) | {n: job for n, job in basics(2, 1).items() if "SGD" in n}
+    whole = {name: job for name, job in jobs.items() if name not in ONLY_IN_SWEEPS}
+    sliced = {name: jobs[name] for name in ALSO_IN_SLICES}
     calls = [*sequence_calls.ON_TWO_RANKS, *outside_code.ON_TWO_RANKS]
-    run(subtests, "shm", 2, jobs | whole_batches_only(2), jobs, calls)
+    run(subtests, "shm", 2, whole | whole_batches_only(2), sliced, calls)
 
 
 @pytest.mark.sweep
@@ -198,6 +218,14 @@ def test_each_setup_matches_one_process(subtests, setup):
         jobs = {name: job for name, job in jobs.items() if job.optimizer is not muon}
     sliced = {name: job for name, job in jobs.items() if job.stage == 3}
     run(subtests, setup, 2, jobs, sliced, [overflow_on_one_rank])
+
+
+@pytest.mark.sweep
+def test_the_other_masks_and_models_match_on_two_ranks(subtests):
+    jobs = masks_and_models(2)
+    whole = {name: job for name, job in jobs.items() if name in ONLY_IN_SWEEPS}
+    sliced = {name: job for name, job in jobs.items() if name not in ALSO_IN_SLICES}
+    run(subtests, "shm", 2, whole, sliced)
 
 
 def overflow_on_one_rank():
@@ -239,7 +267,7 @@ def test_every_model_is_right_or_is_refused_by_name(subtests):
         has_router = hasattr(CONFIG_MAPPING[name], "output_router_logits") and name != "flint"
         settings = {"output_router_logits": True} if has_router else {}
         if name == "bert":  # whose names for dropout the tiny models do not know
-            settings = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+            settings = NO_DROPOUT_IN_BERT
         jobs[name] = job_of(2, name, settings, batch=padded, steps=1)
 
     def check(name, outcomes):

@@ -14,9 +14,10 @@ from anyzero.errors import AnyzeroError
 from anyzero.parallel.randomness import RandomFork
 from anyzero.parallel.sequence import survey
 from anyzero.parallel.sequence._torch_private import without_function_modes
+from anyzero.parallel.sequence.adapters import attach_call
 from anyzero.parallel.sequence.attention import KEYWORD, SplitCall, following_splits
 from anyzero.parallel.sequence.batches import Arguments, is_per_token, tokens_in
-from anyzero.parallel.sequence.probe import require_no_mixing
+from anyzero.parallel.sequence.probe import SeenCall, require_no_mixing
 from anyzero.parallel.sequence.slices import Slices
 
 # The config of the decoder that is running on slices, and its call.
@@ -36,6 +37,9 @@ class SlicedDecoder:
         self._unproven = set(self._attention)
         self._rotations = list(filter(survey.has_length_dependent_rotation, decoder.children()))
         self._parameters = set(survey.arguments_of(decoder))
+        self._drops_keywords = survey.drops_keywords(decoder)
+        self._probed: set[tuple[nn.Module, bool]] = set()
+        """Each module with its `training`, since it may run other code in each mode."""
         self._implementations: set[str] = set()
         self._wrap_functions()
 
@@ -56,13 +60,17 @@ class SlicedDecoder:
         has_masks = isinstance(arguments.get("attention_mask"), dict)
         call = SplitCall(slices, positions, frozenset(arguments) - self._parameters, has_masks)
         arguments = arguments | own | {KEYWORD: call}
+        if self._drops_keywords:
+            attach_call(arguments["position_ids"], call)
         with self._watching(call, len(tokens)), _own_random_stream(slices):
             output = forward(**arguments)
-            self._probe(len(tokens), slices.own_length, self.module, (), arguments, forward=forward)
+            if self._needs_probe(self.module):
+                seen = SeenCall(forward, (), arguments, len(tokens), slices.own_length)
+                self._probe(self.module, seen)
             return output
 
     @cached_property
-    def _unprobed(self) -> set[nn.Module]:
+    def _outside_code(self) -> set[nn.Module]:
         """Found at the first call, since scripts patch their models until then."""
         outside = filter(survey.has_outside_code, self.module.modules())
         return {module for module in outside if not survey.is_rotary(module)}
@@ -88,8 +96,8 @@ class SlicedDecoder:
             stack.callback(_running.reset, _running.set((self.module.config, call)))
             for module in self._unproven:
                 stack.enter_context(module.register_forward_hook(partial(self._prove, call)))
-            for module in self._unprobed - {self.module}:
-                probe = partial(self._probe, samples, call.slices.own_length)
+            for module in filter(self._needs_probe, self._outside_code - {self.module}):
+                probe = partial(self._probe_after, samples, call.slices.own_length)
                 stack.enter_context(module.register_forward_hook(probe, with_kwargs=True))
             for module in self._rotations:
                 before = partial(_add_highest_position, call)
@@ -107,19 +115,25 @@ class SlicedDecoder:
             )
         self._unproven.discard(module)
 
-    def _probe(
+    def _needs_probe(self, module: nn.Module) -> bool:
+        return module in self._outside_code and (module, module.training) not in self._probed
+
+    def _probe_after(
         self,
         samples: int,
         length: int,
         module: nn.Module,
         args: tuple[Any, ...],
         kwargs: Arguments,
-        output: object = None,
-        forward: Callable[..., Any] | None = None,
+        output: object,
     ) -> None:
-        if module in self._unprobed:
-            require_no_mixing(module, forward or module.forward, args, kwargs, samples, length)
-            self._unprobed.remove(module)
+        is_in_other_probe = _running.get() is None  # which has a context of its own
+        if self._needs_probe(module) and not is_in_other_probe:
+            self._probe(module, SeenCall(module.forward, args, kwargs, samples, length))
+
+    def _probe(self, module: nn.Module, seen: SeenCall) -> None:
+        require_no_mixing(module, seen)
+        self._probed.add((module, module.training))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from anyzero._torch_private import is_called_from
 from anyzero.errors import AnyzeroError
 from anyzero.parallel.communication import Communicator
 from anyzero.parallel.sequence import loss, survey
+from anyzero.parallel.sequence.adapters import adapt_attention
 from anyzero.parallel.sequence.attention import is_marked_as_slice
 from anyzero.parallel.sequence.batches import Arguments, join_slices, require_same_batch, tokens_in
 from anyzero.parallel.sequence.decoder import SlicedDecoder
@@ -23,7 +24,6 @@ from anyzero.parallel.sequence.slices import Slices
 from anyzero.parallel.splitting import shares
 
 _SPLIT = "_sequence_split"
-_CACHES = ("cache", "past_key_values")
 _LABELS = {"labels", "shift_labels"}
 
 
@@ -64,6 +64,8 @@ class SplitModel:
     def install(model: nn.Module, communicator: Communicator, convention: Convention) -> None:
         """Split the model, or change how it is split."""
         split = SplitModel(model, communicator, convention)
+        if _SPLIT not in vars(decoder := survey.decoder_of(model)):
+            adapt_attention(decoder)
         for module in survey.path_to_decoder(model):
             if _SPLIT not in vars(module):
                 # Not a hook, since peft calls `forward` itself.
@@ -172,7 +174,7 @@ def _is_generating() -> bool:
 
 
 def _has_cache(arguments: Arguments) -> bool:
-    return any(arguments.get(name) is not None for name in _CACHES)
+    return any(arguments.get(name) is not None for name in survey.CACHES)
 
 
 def _asks_for(name: str, module: nn.Module, arguments: Arguments) -> bool:

@@ -16,6 +16,8 @@ from torch import nn
 
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 MASKING = "transformers.masking_utils"
+CACHES = ("cache", "past_key_values")
+"""The names that transformers has had for the argument."""
 
 _KNOWN_PACKAGES = frozenset({"torch", "transformers", "peft", "bitsandbytes", "anyzero"})
 _MIXING_MODULES = (
@@ -115,13 +117,15 @@ def obstacles_in(decoder: Any) -> Iterator[tuple[nn.Module, str]]:
     for module in decoder.modules():
         if getattr(module, "layerdrop", 0):
             yield module, "has a layerdrop, so the ranks would skip different layers"
-        is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
-        if not is_container and attention_modules(module) and not _reads_its_keywords(module):
-            yield module, "does not pass its keywords on to attention"
+    for module in _dropping_keywords(decoder):
+        if module in attention or "position_ids" not in arguments_of(module):
+            yield module, "passes neither its keywords nor position_ids on to attention"
     if "position_ids" not in arguments_of(decoder):
         yield decoder, "takes no position_ids, so it would count from the start of each slice"
-    # It counts with arange only if it is given no positions.
-    if operations := names_used_by(decoder) & _ALONG_A_SEQUENCE - {"arange"}:
+    harmless = {"arange"}  # with which it counts only if it is given no positions
+    if vars(decoder).get("use_alibi") is False:
+        harmless.add("cumsum")  # Falcon's, which only serves ALiBi
+    if operations := names_used_by(decoder) & _ALONG_A_SEQUENCE - harmless:
         yield decoder, _uses(operations)
     if names_used_by(decoder).isdisjoint(mask_functions_of(decoder)):
         yield decoder, "does not make its masks with transformers' functions"
@@ -135,9 +139,27 @@ def mixing_by(module: nn.Module) -> str | None:
         is_named_so = bool(_MIXING_NAMES.search(type(module).__name__))
     if isinstance(module, _MIXING_MODULES) or (is_named_so and not attention_modules(module)):
         return "mixes tokens, and not through transformers' AttentionInterface"
-    if not is_rotary(module) and (operations := names_used_by(module) & _ALONG_A_SEQUENCE):
-        return _uses(operations)
-    return None
+    operations = names_used_by(module) & _ALONG_A_SEQUENCE
+    if counts_from_cache(module):
+        operations -= {"arange"}
+    return _uses(operations) if operations and not is_rotary(module) else None
+
+
+def counts_from_cache(module: nn.Module) -> bool:
+    """Whether it is Llama 4's attention, which numbers its queries from its cache's length on."""
+    return {"attn_temperature_tuning", "get_seq_length"} <= names_used_by(module)
+
+
+def drops_keywords(decoder: nn.Module) -> bool:
+    """Whether a keyword that the decoder is given may not reach attention."""
+    return any(True for _ in _dropping_keywords(decoder))
+
+
+def _dropping_keywords(decoder: nn.Module) -> Iterator[nn.Module]:
+    for module in decoder.modules():
+        is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if not is_container and attention_modules(module) and not _reads_its_keywords(module):
+            yield module
 
 
 def globals_of(module: nn.Module) -> dict[str, Any]:
