@@ -20,7 +20,7 @@ RATE = 0.1
 # The size of sp and the stage, before and after the checkpoint.
 CASES = [
     pytest.param("with_trainer", (2, 3), (1, 2), marks=pytest.mark.clients),
-    pytest.param("with_trainer", (1, 1), (2, 2), marks=pytest.mark.clients),
+    pytest.param("with_trainer", (1, 1), (2, 2), marks=pytest.mark.sweep),
     pytest.param("with_accelerate", (2, 2), (1, 3), marks=pytest.mark.clients),
     pytest.param("with_trainer", (2, 0), (2, 1), marks=pytest.mark.sweep),
     pytest.param("with_accelerate", (1, 0), (2, 3), marks=pytest.mark.sweep),
