@@ -82,6 +82,7 @@ def test_a_very_long_sequence_is_split():
     assert sizes["sp"] >= 8 and "Without sequence parallelism, nothing fits" in said
 
 
+@pytest.mark.sweep
 def test_a_large_mixture_gets_its_experts_divided():
     line = f"{GPUS} --ranks 2048 --global-batch 15360 --sequence-length 4096 --recompute"
     sizes, said = plan("671B", line)
