@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from anyzero.errors import AnyzeroError
-from anyzero.hal.accelerator import get_accelerator, get_host_accelerator
+from anyzero.hal.accelerator import get_accelerator
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import global_ranks_of
 from anyzero.parallel.communication import Communicator
@@ -45,11 +44,7 @@ class BatchCheck:
 
     def __init__(self, communicator: Communicator) -> None:
         self._communicator, self._accelerator = communicator, get_accelerator()
-        self._group, self._host = communicator.process_group, None
-        if torch.device(self._accelerator.current_device_name()).type == "cpu":
-            self._host = communicator.collectives
-        elif "cpu:" in dist.get_backend_config(self._group):
-            self._host = get_host_accelerator().create_collectives()
+        self._group = communicator.process_group
         self._verdicts = deque[tuple[Any, torch.Tensor]]()
         """Those that are on their way from the device, each with the event of its arrival."""
 
@@ -69,7 +64,7 @@ class BatchCheck:
                 hash(tuple(map(digest, states))),
                 self._earlier_values_differed(),
             )
-            everyone = self._exchange(own)
+            everyone = [_Facts(*facts) for facts in self._communicator.exchange_numbers(own)]
             if any(facts.earlier_values_differed for facts in everyone):
                 self._verdicts.clear()
                 self._refuse("different values in an earlier forward, whose step is skipped")
@@ -84,13 +79,6 @@ class BatchCheck:
                 self._take_first_ranks(states)
             on_device = [x for x in tensors if not x.is_cpu]
             return self._compare_on_device(_checksum(on_device)) if on_device else None
-
-    def _exchange(self, own: _Facts) -> list[_Facts]:
-        if self._host is None:  # the group's library serves only the device
-            return [_Facts(*facts) for facts in Coordinator.of(self._group).exchange(own)]
-        table = torch.tensor([own] * self._communicator.size, device="cpu")
-        self._host.all_gather(table, table[self._communicator.rank], self._group).wait()
-        return [_Facts(*facts) for facts in table.tolist()]
 
     def _compare_on_device(self, checksum: torch.Tensor) -> torch.Tensor:
         everyone = self._communicator.gather(checksum[None], 0, [1] * self._communicator.size)
