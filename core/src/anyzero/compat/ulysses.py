@@ -52,7 +52,7 @@ class UlyssesSPAttentionHF(nn.Module):
         **kwargs: Any,
     ) -> Any:
         """The mask is `None`, or that of the whole sequence."""
-        inputs = (module, query, key, value, attention_mask, *args)
+        inputs: tuple[Any, ...] = (module, query, key, value, attention_mask, *args)
         if self.disable_in_eval and not module.training:
             return self.attn(*inputs, **kwargs)
         communicator = communicator_of(self.process_group)

@@ -98,7 +98,7 @@ class Communicator:
             partial(start, tuple(send_sizes), tuple(receive_sizes)),
             partial(start, tuple(receive_sizes), tuple(send_sizes)),
         )
-        return partial(_wait_for_rows, _Departure.apply(x, trip), trip)
+        return partial(_wait_for_rows, _Departure.apply(x, trip), trip)  # type: ignore[no-untyped-call]
 
     @never_compiled
     def exchange_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
@@ -114,7 +114,7 @@ class Communicator:
 
     @never_compiled
     def _apply(self, x: torch.Tensor, forward: _Move, backward: _Move) -> torch.Tensor:
-        return x if self.size == 1 else _Collective.apply(x, forward, backward)
+        return x if self.size == 1 else _Collective.apply(x, forward, backward)  # type: ignore[no-untyped-call]
 
     def _parts(self, x: torch.Tensor, dim: int, sizes: Sequence[int], is_whole: bool) -> "_Parts":
         if len(sizes) != self.size or x.size(dim) != (sum(sizes) if is_whole else sizes[self.rank]):
@@ -259,7 +259,7 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _Collective.apply(gradient, *ctx.transposed), None, None
+        return _Collective.apply(gradient, *ctx.transposed), None, None  # type: ignore[no-untyped-call]
 
 
 class _Transfer:
@@ -320,7 +320,7 @@ class _RoundTrip:
 
 @never_compiled
 def _wait_for_rows(ticket: torch.Tensor, trip: _RoundTrip) -> torch.Tensor:
-    rows: torch.Tensor = _Arrival.apply(ticket, trip)
+    rows: torch.Tensor = _Arrival.apply(ticket, trip)  # type: ignore[no-untyped-call]
     return rows
 
 

@@ -106,7 +106,7 @@ def attend_by_heads(
         )
     heads = query.size(1)
     exchange = HeadExchange(call.slices, heads, key.size(1))
-    whole = exchange.to_heads(*(tensor.transpose(1, 2) for tensor in (query, key, value)))
+    whole = exchange.to_heads(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     query, key, value = (tensor.transpose(1, 2) for tensor in whole)
     own = slice(exchange.own_heads.start, exchange.own_heads.stop)
     if torch.is_tensor(attention_mask) and attention_mask.dim() == 4 and attention_mask.size(1) > 1:

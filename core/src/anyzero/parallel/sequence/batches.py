@@ -1,6 +1,5 @@
 """A model's arguments: what the ranks of a group must agree on before they run it."""
 
-from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -63,7 +62,7 @@ class _Outline(NamedTuple):
 
 
 def join_slices(
-    communicator: Communicator, tokens: torch.Tensor, arguments: Arguments, names: Collection[str]
+    communicator: Communicator, tokens: torch.Tensor, arguments: Arguments, names: set[str]
 ) -> tuple[Slices, Arguments]:
     """From each rank's own slice, the lengths, and the arguments with masks and positions whole.
 

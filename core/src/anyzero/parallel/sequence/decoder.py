@@ -50,7 +50,7 @@ class SlicedDecoder:
         assert tokens is not None
         if positions is None:
             positions = torch.arange(slices.whole_length, device=tokens.device)[None]
-        own = {"position_ids": slices.cut(positions, -1), "use_cache": False}
+        own: Arguments = {"position_ids": slices.cut(positions, -1), "use_cache": False}
         for name in self._parameters & arguments.keys() - {"attention_mask", "position_ids"}:
             value = arguments[name]
             if is_per_token(value, len(tokens), slices.whole_length):

@@ -69,7 +69,7 @@ class HeadExchange:
         route = _Route(self._slices, [self._outputs], [(self._query_heads, output.size(3))])
         if not self._outputs[self._rank]:
             output = output[:, :, :0]
-        (own,) = _ToSlices.apply(route, output.transpose(0, 1).flatten(2))
+        (own,) = _ToSlices.apply(route, output.transpose(0, 1).flatten(2))  # type: ignore[no-untyped-call]
         return own  # type: ignore[no-any-return]
 
 
@@ -77,7 +77,7 @@ def _send_heads(
     slices: Slices, tensors: Sequence[torch.Tensor], runs: Sequence[Sequence[range]]
 ) -> list[torch.Tensor]:
     route = _Route(slices, runs, [(tensor.size(2), tensor.size(3)) for tensor in tensors])
-    return route.heads_in(_ToHeads.apply(route, *tensors), slices.communicator.rank)
+    return route.heads_in(_ToHeads.apply(route, *tensors), slices.communicator.rank)  # type: ignore[no-untyped-call]
 
 
 class _Route:
@@ -100,7 +100,7 @@ class _Route:
         """Each tensor's view of a block of that rank's heads."""
         parts = zip(block.split(self._widths_at(rank), 2), self._runs, self._shapes, strict=True)
         return [
-            part.unflatten(2, (len(runs[rank]), size)).transpose(0, 1)  # type: ignore[no-untyped-call]
+            part.unflatten(2, (len(runs[rank]), size)).transpose(0, 1)
             for part, runs, (_, size) in parts
         ]
 
@@ -165,7 +165,7 @@ class _ToHeads(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *_ToSlices.apply(ctx.route, gradient)
+        return None, *_ToSlices.apply(ctx.route, gradient)  # type: ignore[no-untyped-call]
 
 
 class _ToSlices(torch.autograd.Function):
@@ -176,4 +176,4 @@ class _ToSlices(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
-        return None, _ToHeads.apply(ctx.route, *gradients)
+        return None, _ToHeads.apply(ctx.route, *gradients)  # type: ignore[no-untyped-call]

@@ -39,7 +39,7 @@ class WithoutZeroWeights(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._from_weights = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._from_weights = WeakIdKeyDictionary()
         """What has been computed from parameters alone, such as `gate.tanh()`. For each, whether
         its values may have been repeated for every token."""
 
@@ -66,7 +66,7 @@ class WithoutZeroWeights(TorchFunctionMode):
         is_plain_weight = self._is_weight(x) and x.is_floating_point() and x.element_size() > 1
         if not is_plain_weight or not x.numel() or x.any():
             return x
-        if self._from_weights.get(x):  # type: ignore[no-untyped-call]
+        if self._from_weights.get(x):
             return torch.full_like(x, 0.5)
         values = torch.arange(x.numel(), device=x.device).cos().view(x.shape)
         is_matrix = is_product and x.dim() > 1

@@ -202,8 +202,13 @@ def names_used_by(module: nn.Module) -> frozenset[str]:
     return frozenset[str]().union(*(names_reached_from(each, kind) for each in forwards_of(kind)))
 
 
-@cache
 def names_reached_from(start: Callable[..., Any], owner: type) -> frozenset[str]:
+    """The names in the function, and in the owner's methods and the neighbours that it calls."""
+    return _names_reached_from(start, owner)
+
+
+@cache
+def _names_reached_from(start: Callable[..., Any], owner: type) -> frozenset[str]:
     names: set[str] = set()
     waiting = [start]
     while waiting:
