@@ -65,7 +65,8 @@ def micro_batches(engine: anyzero.Engine, windows: torch.Tensor, step: int) -> l
 def train_step(engine: anyzero.Engine, batches: list[Batch]) -> torch.Tensor:
     """Take one step, and return its mean loss over all ranks."""
     if hasattr(engine, "train_batch"):  # a pipeline orders the micro-batches itself
-        return engine.train_batch(iter(batches))
+        mean: torch.Tensor = engine.train_batch(iter(batches))
+        return mean
     total = torch.zeros((), device=engine.device)
     for batch in batches:
         loss = engine(**batch).loss

@@ -39,6 +39,7 @@ BUILT_KEYS = {
     "config checkpoint.tag_validation": 'key, by default "warn"',
     "config gradient_allreduce_op": 'key, by default "mean"',
     "config managed_gradient_accumulation": "key, by default true",
+    "config sequence_parallel_size": "key, by default 1",
 }
 
 
@@ -77,6 +78,8 @@ def only_extends(name, old, new):
     """Whether the change builds what was not built, or adds optional arguments at the end."""
     if old == "not built" or (old, new) == ("key", BUILT_KEYS.get(name)):
         return True
+    if old.startswith("command "):  # an argument in brackets is optional
+        return re.sub(r"\[(\w+)]", r"\1", new) == old
     if not (old.startswith("def(") and new.startswith("def(")):
         return False
     (old_order, old_others), (new_order, new_others) = parameters_of(old), parameters_of(new)

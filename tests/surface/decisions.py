@@ -26,13 +26,15 @@ ONLY_THESE_MEMBERS = {
 
 _MADE_ONLY_BY_ANYZERO = (
     "anyzero.Engine anyzero.comm.Work anyzero.conformance.* anyzero.ops.IOHandle "
-    "anyzero.ops.IORequest anyzero.ops.OpenFile engine.footprint()"
+    "anyzero.ops.IORequest anyzero.ops.OpenFile engine.footprint() deepspeed.PipelineEngine"
 ).split()
 _WITHHELD = [
     *(f"{kind}.__init__" for kind in _MADE_ONLY_BY_ANYZERO),
     "*.model_config",  # pydantic's
     "anyzero.ops.IORequest.owners",
     "anyzero.ops.OpenFile.descriptors",
+    "deepspeed.PipelineEngine.staged",
+    *(f"*.PipelineModule.{name}" for name in ("has_cut_values", "mesh_sizes", "placement")),
     "ANYZERO_LAUNCHER_PORT",  # these two pass between anyzero's own processes
     "ANYZERO_PYTHON",
     "ANYZERO_SIM_*",  # the simulator is not released
