@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 from anyzero._torch_private import forward_hooks, version, view_base
 from anyzero.parallel.experts.wrapping import wrap
+
+_RESHAPES = ("ViewBackward0", "ReshapeAliasBackward0", "UnsafeViewBackward0")
 
 
 class SharedExperts:
@@ -22,7 +25,7 @@ class SharedExperts:
         self._module, self._forward = shared, shared.forward
         self._input: torch.Tensor | None = None
         """The block's, while it runs and has not called the shared experts."""
-        self._version = 0
+        self._conditions: object = None
         self._output: object = None
         wrap(block, self._around_block)
         wrap(shared, self._around_shared)
@@ -46,7 +49,7 @@ class SharedExperts:
 
     def run_early(self) -> None:
         assert self._input is not None
-        self._version, self._output = _version_of(self._input), self._forward(self._input)
+        self._conditions, self._output = _conditions(self._input), self._forward(self._input)
 
     def _around_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         first = next(iter((*args, *kwargs.values())), None)
@@ -59,8 +62,9 @@ class SharedExperts:
     def _around_shared(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given, output = self._input, self._output
         self._input = self._output = None
-        has_run = given is not None and isinstance(output, torch.Tensor)
-        if has_run and len(args) == 1 and not kwargs and _version_of(given) == self._version:
+        if given is None or not isinstance(output, torch.Tensor):
+            return forward(*args, **kwargs)
+        if len(args) == 1 and not kwargs and _conditions(given) == self._conditions:
             if args[0] is given:
                 return output
             if _has_same_rows(args[0], given) and output.shape == given.shape:
@@ -68,8 +72,12 @@ class SharedExperts:
         return forward(*args, **kwargs)
 
 
-def _version_of(x: torch.Tensor) -> int:
-    return 0 if x.is_inference() else version(x)
+def _conditions(x: torch.Tensor) -> object:
+    """What else could change a result: edits to `x`, `no_grad` and autocast."""
+    device = x.device.type
+    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    edits = 0 if x.is_inference() else version(x)
+    return edits, torch.is_grad_enabled(), is_cast and torch.get_autocast_dtype(device)
 
 
 def _has_same_rows(view: object, x: torch.Tensor) -> bool:
@@ -78,4 +86,17 @@ def _has_same_rows(view: object, x: torch.Tensor) -> bool:
         return False
     layouts = [(t.storage_offset(), t.numel(), t.shape[-1], t.requires_grad) for t in (view, x)]
     is_dense = view.is_contiguous() and x.is_contiguous()
-    return (base is x or base is view_base(x)) and is_dense and layouts[0] == layouts[1]
+    if not ((base is x or base is view_base(x)) and is_dense and layouts[0] == layouts[1]):
+        return False
+    # An autograd function that changes only the gradient returns a view too.
+    is_recorded = x.requires_grad and torch.is_grad_enabled()
+    return not is_recorded or _before_reshapes(view) == _before_reshapes(x)
+
+
+def _before_reshapes(x: torch.Tensor) -> tuple[object, int]:
+    """The place in autograd's graph to which the gradient of `x` goes unchanged."""
+    node: Any
+    node, output = get_gradient_edge(x)[:2]
+    while node.name() in _RESHAPES:
+        node, output = node.next_functions[0]
+    return node, output
