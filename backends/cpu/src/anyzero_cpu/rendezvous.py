@@ -41,6 +41,8 @@ def find_placement(group: Group, network: Collectives, wants_shared_memory: bool
     size, *other_sizes = {len(list(ranks)) for _, ranks in groupby(hosts)}
     if other_sizes or size == 1 < len(hosts):
         return Placement(hosts, None)
+    # A group of one sends nothing. Its channel only saves copies, as it would between hosts.
+    wants_shared_memory |= len(hosts) == 1 < dist.get_world_size()
     local_rank = dist.get_rank(group) % size
     first, channel, invitation = dist.get_rank(group) - local_rank, None, Invitation()
     with suppress(*UNAVAILABLE):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from anyzero.hal.accelerator import get_accelerator
+from anyzero.hal.accelerator import get_accelerator, get_host_accelerator
 from anyzero.parallel.experts.dispatch import Arrivals
 
 _ALIGNMENT = 16  # bytes, of the rows that torch's grouped product reads and writes
@@ -30,7 +30,7 @@ def grouped_linear(
     if may_use_kernel and _kernel_takes(rows, weights):
         matrices = weights if is_transposed else weights.mT
         return torch.nn.functional.grouped_mm(rows, matrices, offs=arrivals.ends)
-    result: torch.Tensor = _Products.apply(rows, weights, arrivals.counts, is_transposed)
+    result: torch.Tensor = _Products.apply(rows, weights, arrivals.counts, is_transposed)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -61,7 +61,7 @@ class _Products(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             of_rows = _multiply(gradient, weights.mT if ctx.is_transposed else weights, counts)
         if ctx.needs_input_grad[1]:
-            of_weights = weights.new_empty(weights.shape)
+            of_weights = _new_gradient(weights)
             left, right = (rows, gradient) if ctx.is_transposed else (gradient, rows)
             parts = _split(left, counts), _split(right, counts), of_weights.unbind()
             for lefts, rights, total in zip(*parts, strict=True):
@@ -70,6 +70,16 @@ class _Products(torch.autograd.Function):
                 else:
                     total.zero_()
         return of_rows, of_weights, None, None
+
+
+def _new_gradient(weights: torch.Tensor) -> torch.Tensor:
+    """The host's backend gives it huge pages. Ordinary ones take longer to get than to fill."""
+    gradient = weights.new_empty(weights.shape)
+    if gradient.is_cpu and gradient.numel():
+        pool = get_host_accelerator().create_storage_pool()
+        pool.discard(gradient.untyped_storage())
+        pool.allocate(gradient.untyped_storage(), gradient.nbytes)
+    return gradient
 
 
 def _multiply(rows: torch.Tensor, matrices: torch.Tensor, counts: list[int]) -> torch.Tensor:
