@@ -81,6 +81,10 @@ def refuse_bad_calls():
     tokens = torch.randn(2, 8, dtype=(torch.float32, torch.float64)[dist.get_rank()])
     with pytest.raises(AnyzeroError, match="different tokens"):
         experts(tokens, torch.zeros(2, 1, dtype=torch.int64), torch.ones(2, 1))
+    for number in -1, 5:  # on one rank, and yet both are told
+        choices = torch.tensor([[0], [number * dist.get_rank()]])
+        with pytest.raises(AnyzeroError, match=r"layers\.0\.mlp\.experts has 4 experts, but"):
+            experts(tokens.float(), choices, torch.ones(2, 1))
     for change in (lambda x, y: y + x), (lambda x, y: y.tanh()):
         model = Model("stacked")
         experts = model.layers[1].mlp.experts
@@ -88,6 +92,19 @@ def refuse_bad_calls():
         config = {"train_batch_size": 2} | section(2, expert_pattern="experts")
         with pytest.raises(AnyzeroError, match=r"layers\.1\.mlp\.experts .* weighted sum"):
             anyzero.initialize(model=model, config=config)[0](tokens_for(0, 0, 0))
+
+
+def refuse_experts_that_started_at_zero():
+    model, tokens = Model("stacked"), tokens_for(0, 0, 0)
+    experts = model.layers[1].mlp.experts
+    experts.forward = lambda x, chosen, weights, f=experts.forward: f(x, chosen, weights / weights)
+    nn.init.zeros_(experts.down)
+    config = {"train_batch_size": 2} | section(2, expert_pattern="experts")
+    engine = anyzero.initialize(model=model, config=config)[0]
+    engine(tokens)
+    nn.init.normal_(experts.down)
+    with pytest.raises(AnyzeroError, match="weighted sum"):
+        engine(tokens)
 
 
 def monitor_loads(folder, kind):
@@ -116,6 +133,7 @@ def test_on_two_ranks(subtests, tmp_path):
     scenarios = {kind: partial(train, each) for kind, each in jobs.items()}
     scenarios |= {f"monitor {kind}": partial(monitor_loads, tmp_path, kind) for kind in jobs}
     scenarios |= {"bad models": refuse_bad_models, "bad calls": refuse_bad_calls}
+    scenarios["zeros"] = refuse_experts_that_started_at_zero
 
     def check(name, outcomes):
         if name in jobs:

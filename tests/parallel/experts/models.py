@@ -27,6 +27,17 @@ class Stacked(nn.Module):
         return output
 
 
+class StackedWithChild(Stacked):
+    """A rank whose experts have no tokens never calls the child, which ZeRO would gather."""
+
+    def __init__(self, experts):
+        super().__init__(experts)
+        self.inner = nn.Sequential(nn.Linear(WIDTH, 500), nn.Linear(500, WIDTH))
+
+    def forward(self, x, choices, weights):
+        return super().forward(self.inner(x), choices, weights)
+
+
 def mlp():
     return nn.Sequential(nn.Linear(WIDTH, 12), nn.Tanh(), nn.Linear(12, WIDTH))
 
@@ -48,17 +59,17 @@ class Mixture(nn.Module):
         super().__init__()
         self.kind, self.choose = kind, choose
         self.router = nn.Linear(WIDTH, experts)
-        is_stacked = kind == "stacked"
-        self.experts = (
-            Stacked(experts) if is_stacked else nn.ModuleList(mlp() for _ in range(experts))
-        )
+        if kind.startswith("stacked"):
+            self.experts = (Stacked if kind == "stacked" else StackedWithChild)(experts)
+        else:
+            self.experts = nn.ModuleList(mlp() for _ in range(experts))
         self.shared_experts = mlp()
 
     def forward(self, x, tokens):
         scores = self.router(x).softmax(-1)
         choices = self.choose(scores, tokens)
         weights = scores.gather(1, choices)
-        if self.kind == "stacked":
+        if isinstance(self.experts, Stacked):
             return self.experts(x, choices, weights) + self.shared_experts(x)
         output = 0 * weights.sum() + torch.zeros_like(x)
         for index, expert in enumerate(self.experts):
@@ -78,12 +89,12 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, kind, experts=4, choose=by_router, reentrant=None, trained=""):
+    def __init__(self, kind, experts=4, choose=by_router, reentrant=None, trained="", depth=2):
         """`trained` is in the names of what is not frozen. `reentrant` asks for checkpoints."""
         super().__init__()
         self.reentrant = reentrant
         self.embedding = nn.Embedding(VOCABULARY, WIDTH)
-        self.layers = nn.ModuleList(Block(kind, experts, choose) for _ in range(2))
+        self.layers = nn.ModuleList(Block(kind, experts, choose) for _ in range(depth))
         self.head = nn.Linear(WIDTH, VOCABULARY)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(trained in name)

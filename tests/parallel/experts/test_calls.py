@@ -107,20 +107,20 @@ def evaluate_after_the_other_has_left():
             evaluate(engine)
 
 
-@pytest.mark.parametrize("setup", ["shm", "gloo"])
+@pytest.mark.parametrize("setup", ["shm", pytest.param("gloo", marks=pytest.mark.sweep)])
 def test_ranks_that_differ_never_hang(subtests, setup):
     stacked, listed = job("stacked", 2, stage=3), job("listed", 2, stage=3)
     cases = [
-        (evaluate_beside_a_barrier, stacked)
-        if setup == "shm"
-        else (evaluate_a_model_with_its_own_weights, stacked),
-        (evaluate_beside_a_save, listed) if setup == "shm" else (be_late, listed),
+        (evaluate_beside_a_barrier, stacked),
+        (evaluate_beside_a_save, listed),
         (evaluate_beside_training, stacked),
         (call_another_layer, job("listed", 2)),
         (call_a_layer_once_more, job("stacked", 2)),
         (generate_unevenly, stacked),
         (generate_unevenly, listed),
     ]
+    if setup == "gloo":  # each takes seconds
+        cases += [(evaluate_a_model_with_its_own_weights, stacked), (be_late, listed)]
     scenarios = {f"{f.__name__}, {each.model.args[0]}": partial(f, each) for f, each in cases}
 
     def check(name, outcomes):
@@ -130,6 +130,6 @@ def test_ranks_that_differ_never_hang(subtests, setup):
     run_scenarios(subtests, partial(run_on, setup, 2), scenarios, check)
 
 
-@pytest.mark.parametrize("setup", ["shm", "gloo"])
+@pytest.mark.parametrize("setup", ["shm", pytest.param("gloo", marks=pytest.mark.sweep)])
 def test_a_rank_that_has_left_is_noticed(setup):
     run_on(setup, 2, evaluate_after_the_other_has_left)

@@ -7,7 +7,6 @@ import socket
 import subprocess
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -120,6 +119,15 @@ def test_the_residual_form_mixes_in_the_given_expert():
     layer, x = new_layer(use_residual=True, drop_tokens=False), torch.randn(9, WIDTH)
     shares, routed = layer.coefficient(x).softmax(1), by_formula(layer, x, 1, None)[0]
     torch.testing.assert_close(layer(x)[0], shares[:, :1] * routed + shares[:, 1:] * layer.mlp(x))
+
+
+def test_an_idle_expert_keeps_its_statistics():
+    layer = new_layer(expert=lambda: nn.Sequential(mlp(), nn.BatchNorm2d(1)))
+    output, _, counts = layer(torch.randn(1, WIDTH))
+    output.sum().backward()
+    norms = [expert[1] for expert in layer.deepspeed_moe.experts.deepspeed_experts]
+    assert [norm.num_batches_tracked for norm in norms] == counts.tolist()
+    assert all(norm.training and norm.weight.grad is not None for norm in norms)
 
 
 def test_bad_arguments_are_named():
@@ -240,7 +248,8 @@ def train_with_an_mpu(job):
 
 
 def test_experts_with_copies_match_one_process(subtests):
-    jobs = {name: job(2, stage=i % 4, **case) for i, (name, case) in enumerate(CASES.items())}
+    sample = "DeepSpeed's groups", "uneven shares", "idle experts", "ragged batches"
+    jobs = {name: job(2, stage=stage, **CASES[name]) for stage, name in enumerate(sample)}
     jobs["size 4, by the config"] = job(1, stage=3, config=section(4))
     jobs["size 1"] = job(1, stage=3, batch=one_token)
     scenarios = {name: partial(train, each) for name, each in jobs.items()}
@@ -255,11 +264,14 @@ def test_experts_with_copies_match_one_process(subtests):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("setup", "ranks", "size", "stages"),
-    [("shm", 2, 2, (0, 1, 2, 3)), ("gloo", 4, 2, (3,)), ("sim", 2, 2, (3,))],
+    ("setup", "ranks", "size"), [("shm", 2, 2), ("shm", 4, 4), ("gloo", 4, 2), ("sim", 2, 2)]
 )
-def test_every_case_matches_one_process(subtests, setup, ranks, size, stages):
-    jobs = {f"{name}, {s}": job(size, stage=s, **CASES[name]) for name, s in product(CASES, stages)}
+def test_every_case_matches_one_process(subtests, setup, ranks, size):
+    """In all but the first setup, the cases take the stages in turn."""
+    jobs = {}
+    for index, (name, case) in enumerate(CASES.items()):
+        for stage in range(4) if (setup, ranks) == ("shm", 2) else [index % 4]:
+            jobs[f"{name}, stage {stage}"] = job(size, stage=stage, **case)
     run_jobs(subtests, setup, ranks, jobs)
 
 

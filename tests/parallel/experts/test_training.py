@@ -60,12 +60,16 @@ def test_experts_with_copies_match_one_process(subtests):
     )
     crowded = job("stacked", 4, model={"experts": 3}, stage=3)
     others = {"calling all": calling_all, "hpZ": within_groups, "crowded": crowded}
-    run_jobs(subtests, "shm", 4, jobs_for(4, 2, first_stage=3) | others)
+    sample = dict(list(jobs_for(4, 2, first_stage=3).items())[1::3])
+    run_jobs(subtests, "shm", 4, sample | others)
 
 
 @pytest.mark.parametrize("setup", ["gloo", "sim"])
 def test_other_transports_match_one_process(subtests, setup):
     jobs = {kind: job(kind, 2, stage=3, **CASES["checkpoints"]) for kind in KINDS}
+    idle_rank = {"choose": to_one_expert, "depth": 1}
+    jobs["a child"] = job("stacked, with a child", 2, model=idle_rank, stage=3)
+    jobs["accumulation"] = job("stacked", 2, stage=2, **CASES["accumulation"])
     run_jobs(subtests, setup, 2, jobs)
 
 

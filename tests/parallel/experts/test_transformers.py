@@ -17,6 +17,7 @@ from tests.support.setups import run_on
 pytest.importorskip("transformers")
 
 NAMED = "mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "olmoe"
+HAS_GROUPED_MM = hasattr(torch.nn.functional, "grouped_mm")
 AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
 BF16 = {"bf16": {"enabled": True}}
 ALL_CHOSEN = {"num_experts_per_tok": 4}
@@ -104,7 +105,7 @@ def run_shared_experts_early():
     block, order = job("deepseek_v3").new_engine().module.model.layers[1].mlp, []
     block.shared_experts.down_proj.register_forward_hook(lambda *_: order.append("shared"))
     block.experts.act_fn.register_forward_hook(lambda *_: order.append("routed"))
-    block(torch.randn(2, 5, 32))
+    block(torch.randn(2, 5, 32, requires_grad=True))
     assert order == ["shared", "routed"]
 
 
@@ -125,38 +126,56 @@ def generate_unevenly(job):
     engine.destroy()
 
 
-def test_named_models_match_one_process_and_generate(subtests):
-    jobs = {name: job(name, stage=index % 4) for index, name in enumerate(NAMED)}
-    jobs |= {
-        "shared experts, checkpointed": job("deepseek_v3", model=checkpointed, optimizer=adamw),
-        "balancing loss": job("mixtral", settings={"output_router_logits": True}, stage=3),
-        "uneven": job("gpt_oss", settings={"num_local_experts": 3}, stage=2),
-        "LoRA": job("qwen3_moe", model=with_lora, stage=3),
-        "LoRA, transposed": job("gpt_oss", model=with_lora, settings={"num_local_experts": 3}),
-        "autocast": job("gpt_oss", settings=ALL_CHOSEN, config=AUTOCAST, tolerance=0.05),
-        "bf16": job("qwen3_moe", settings=ALL_CHOSEN, config=BF16, tolerance=0.05, stage=3),
-        "Adafactor": job("olmoe", optimizer=adafactor, stage=2),
-        "a vendor's kernel": job("qwen3_moe", model=with_registered_kernel),
-    }
-    scenarios = {name: partial(train, each) for name, each in jobs.items()}
-    if hasattr(torch.nn.functional, "grouped_mm"):
-        for name in "qwen3_moe", "gpt_oss":
-            scenarios[f"{name}, grouped"] = partial(train_with_grouped_kernel, jobs[name])
-            jobs[f"{name}, grouped"] = jobs[name]
-    streamed = {"zero_optimization": {"generation_gathered_bytes": 0}}
-    generating = {
-        "generate": job("deepseek_v3"),
-        "generate with LoRA": job("qwen3_moe", model=with_lora),
-        "generate, streamed": job("mixtral", stage=3, config=streamed),
-    }
-    scenarios |= {name: partial(generate_unevenly, each) for name, each in generating.items()}
-    scenarios |= {"overlap": run_shared_experts_early, "a copy": copy_the_model}
+def run_on_two_ranks(subtests, jobs, others):
+    """`others` are scenarios. One that has a job's name trains it in its own way."""
+    scenarios = {name: partial(train, each) for name, each in jobs.items()} | others
 
     def check(name, outcomes):
         if name in jobs:
             assert_matches(jobs[name], outcomes)
 
     run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios, check, timeout=400)
+
+
+def with_grouped_kernel(each):
+    return partial(train_with_grouped_kernel if HAS_GROUPED_MM else train, each)
+
+
+def test_named_models_match_one_process_and_generate(subtests):
+    jobs = {name: job(name, stage=index % 4) for index, name in enumerate(NAMED)}
+    jobs |= {
+        "shared experts, checkpointed": job("deepseek_v3", model=checkpointed, optimizer=adamw),
+        "LoRA": job("qwen3_moe", model=with_lora, stage=3),
+        "grouped": job("gpt_oss", stage=3),
+    }
+    others = {
+        "grouped": with_grouped_kernel(jobs["grouped"]),
+        "generate": partial(generate_unevenly, job("deepseek_v3")),
+        "overlap": run_shared_experts_early,
+        "a copy": copy_the_model,
+    }
+    run_on_two_ranks(subtests, jobs, others)
+
+
+@pytest.mark.sweep
+def test_named_models_match_with_other_settings(subtests):
+    jobs = {
+        "balancing loss": job("mixtral", settings={"output_router_logits": True}, stage=3),
+        "uneven": job("gpt_oss", settings={"num_local_experts": 3}, stage=2),
+        "LoRA, transposed": job("gpt_oss", model=with_lora, settings={"num_local_experts": 3}),
+        "autocast": job("gpt_oss", settings=ALL_CHOSEN, config=AUTOCAST, tolerance=0.05),
+        "bf16": job("qwen3_moe", settings=ALL_CHOSEN, config=BF16, tolerance=0.05, stage=3),
+        "Adafactor": job("olmoe", optimizer=adafactor, stage=2),
+        "a vendor's kernel": job("qwen3_moe", model=with_registered_kernel),
+        "grouped": job("qwen3_moe"),
+    }
+    streamed = {"zero_optimization": {"generation_gathered_bytes": 0}}
+    others = {
+        "grouped": with_grouped_kernel(jobs["grouped"]),
+        "generate with LoRA": partial(generate_unevenly, job("qwen3_moe", model=with_lora)),
+        "generate, streamed": partial(generate_unevenly, job("mixtral", stage=3, config=streamed)),
+    }
+    run_on_two_ranks(subtests, jobs, others)
 
 
 def test_a_layer_waits_for_the_device_once():
@@ -181,7 +200,7 @@ def test_experts_combine_with_the_other_kinds(subtests):
             stage=3,
         ),
     }
-    run_jobs(subtests, "shm", 4, jobs)
+    run_jobs(subtests, "gloo", 4, jobs)  # where shared experts run early
 
 
 @pytest.mark.sweep

@@ -72,8 +72,14 @@ class Dispatcher:
         own, own_counts = slice(self.own.start, self.own.stop), on_host[self._group.rank].tolist()
         send_sizes = [sum(own_counts[share.start : share.stop]) for share in self._shares]
         receive_sizes, totals = on_host[:, own].sum(1).tolist(), on_host.sum(0).tolist()
+        *_, dropped, invalid = totals
+        if invalid:
+            raise AnyzeroError(
+                f"{self._name} has {self._experts} experts, but tokens have chosen others. Their "
+                f"numbers must be from 0 to {self._experts - 1}, or {self._experts} for no expert."
+            )
         if is_training:
-            self.load.add(totals[:-1], dropped=totals[-1])
+            self.load.add(totals[: self._experts], dropped)
 
         order = order[: sum(send_sizes)]
         sent = _rows_for(tokens, choices, order)
@@ -115,11 +121,11 @@ def dispatch_locally(
 ) -> torch.Tensor:
     """What a `Dispatcher` returns, for a rank that has all the experts."""
     order, counts = _sort(choices, experts)
-    *totals, dropped = counts.tolist()
+    *totals, dropped, _ = counts.tolist()
     if load:
         load.add(totals, dropped)
     order = order[: sum(totals)]
-    ends = counts[:-1].cumsum(0, dtype=torch.int32)
+    ends = counts[:experts].cumsum(0, dtype=torch.int32)
     rows = _rows_for(tokens, choices, order)
     results = compute(Arrivals(rows, totals, ends, choices.flatten()[order]))
     return _weighted_sum(results.to(tokens.dtype), order, weights)
@@ -137,9 +143,13 @@ def _check(name: str, tokens: torch.Tensor, choices: torch.Tensor, weights: torc
 
 
 def _sort(choices: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The order that sorts the choices, and how many each expert has. The dropped come last."""
-    chosen = choices.flatten().long().clamp(max=experts)
-    counts = chosen.new_zeros(experts + 1)
+    """The order that sorts the choices, and how many each expert has.
+
+    After the experts come two more kinds: the dropped choices, and then the invalid ones.
+    """
+    chosen, invalid = choices.flatten().long(), experts + 1
+    chosen = chosen.masked_fill(chosen < 0, invalid).clamp_(max=invalid)
+    counts = chosen.new_zeros(invalid + 1)
     counts.scatter_add_(0, chosen, torch.ones_like(chosen))  # `bincount` waits for the device
     return chosen.argsort(stable=True), counts
 
@@ -178,7 +188,7 @@ def _by_expert(
 
 def _put(rows: torch.Tensor, places: torch.Tensor, length: int) -> torch.Tensor:
     """That many rows, which are zero but at those places."""
-    result: torch.Tensor = _Put.apply(rows, places, length)
+    result: torch.Tensor = _Put.apply(rows, places, length)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -46,7 +46,7 @@ def find_experts(model: nn.Module, config: ExpertParallel) -> list[Found]:
 
 def _plan_of(model: nn.Module) -> dict[str, str]:
     """The plans of all the transformers models in it, by the names that their modules have here."""
-    plan = {}
+    plan: dict[str, str] = {}
     for prefix, module in model.named_modules():
         if isinstance(own := vars(module).get("_ep_plan"), Mapping):
             plan |= {f"{prefix}.{key}".lstrip("."): style for key, style in own.items()}

@@ -54,7 +54,7 @@ class _Message(NamedTuple):
 
     def encode(self) -> list[int]:
         *numbers, dtype, shape = self.note
-        return [self.model, self.records_graph, *numbers, DTYPES.index(dtype), *shape]  # type: ignore[list-item]
+        return [self.model, self.records_graph, *numbers, DTYPES.index(dtype), *shape]
 
     @staticmethod
     def decode(numbers: list[int]) -> "_Message":

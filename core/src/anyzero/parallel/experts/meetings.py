@@ -112,7 +112,7 @@ class MeetingPoint:
         report = json.dumps(own).encode() if own else b""
         if (job := self._job()) is None or not (own or self._published):
             return
-        store = store_of(job)
+        store: Any = store_of(job)
         if report != self._published:
             store.set(self._own_key, report)
             self._published, self._last_seen = report, []

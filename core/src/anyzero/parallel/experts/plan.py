@@ -37,7 +37,11 @@ class ExpertPlan:
         self.specs: dict[torch.Tensor, ParamSpec] = {}
         for layer in found:
             self.specs |= layer.specs(ranks, rank)
-        self.whole_blocks = [layer.block for layer in (*self._listed, *self._routed)]
+        self.whole_blocks = [
+            *(layer.module for layer in self._stacked),
+            *(layer.block for layer in self._listed),
+            *(layer.block for layer in self._routed),
+        ]
         """Those whose ranks take different paths inside, so ZeRO must gather all of it first."""
         self.meetings: dict[nn.Module, Callable[[], object]] = {}
         """For each module that a script would call, what must come before ZeRO's first gather."""

@@ -3,7 +3,8 @@
 No loop of the model's own calls them, so a layer takes one exchange, as with stacked weights.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -64,8 +65,9 @@ class ExpertList(nn.Module):
             # An idle expert gets a row of zeros, and so a gradient of zeros. Its copies then all
             # have gradients, which come in the same order.
             given = rows if len(rows) else nn.functional.pad(rows, (0, 0, 0, 1))
-            # Autograd forbids changing a part of a split tensor in place, as an expert may.
-            result = self.call_expert(members[index], given.clone())
+            with nullcontext() if len(rows) else _keeping_buffers(members[index]):
+                # Autograd forbids changing a part of a split tensor in place, as an expert may.
+                result = self.call_expert(members[index], given.clone())
             if result.shape != given.shape:
                 raise AnyzeroError(
                     f"Expert {index} turned tokens of the shape {list(given.shape)} into "
@@ -78,6 +80,21 @@ class ExpertList(nn.Module):
         device = get_accelerator().current_device_name()
         tokens = torch.empty(note.shape, dtype=note.dtype, device=device)
         self(tokens, tokens.new_empty(0, 1, dtype=torch.int64), tokens.new_empty(0, 1))
+
+
+@contextmanager
+def _keeping_buffers(expert: nn.Module) -> Iterator[None]:
+    """Its modules that have buffers, such as a batch norm's statistics, only evaluate meanwhile."""
+    learning = [
+        each for each in expert.modules() if each.training and list(each.buffers(recurse=False))
+    ]
+    for module in learning:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in learning:
+            module.training = True
 
 
 @dataclass(frozen=True)

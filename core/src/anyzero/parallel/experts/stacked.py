@@ -137,7 +137,8 @@ class StackedLayer:
             may_use_kernel=self._may_use_kernel,
         )
         if module.has_bias:
-            return results + getattr(module, f"{name}_bias")[arrivals.experts].to(results.dtype)
+            biases: torch.Tensor = getattr(module, f"{name}_bias")
+            return results + biases[arrivals.experts].to(results.dtype)
         return results
 
     def _call_module(
@@ -176,13 +177,14 @@ class StackedLayer:
         for weight in 1, 0.5:
             results.append(self._call_locally(forward, row.clone(), first, weight).float() / weight)
             accelerator.set_rng_state(random_state)
+        torch.clear_autocast_cache()  # it may now have copies of weights that take no gradient
         if (results[0] - results[1]).norm() > _ROUNDING * results[0].norm():
             raise AnyzeroError(
                 f"{self._found.name} does not return the weighted sum of its experts' results, so "
                 "they cannot be divided. Normalise the weights, and add any shared expert or "
                 "residual, outside that module."
             )
-        self._is_unproven = False
+        self._is_unproven = not results[0].any()  # experts that start at zero show nothing yet
 
     def _stand_in(self, note: Note) -> None:
         device = get_accelerator().current_device_name()

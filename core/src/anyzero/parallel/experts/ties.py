@@ -10,7 +10,7 @@ def tie(
     x: torch.Tensor, *earlier: torch.Tensor, on_backward: Callable[[], object] | None = None
 ) -> torch.Tensor:
     """`x`. A backward that comes to it calls `on_backward`, and goes on to `earlier` too."""
-    tied: torch.Tensor = _Tie.apply(on_backward, x, *earlier)
+    tied: torch.Tensor = _Tie.apply(on_backward, x, *earlier)  # type: ignore[no-untyped-call]
     return tied
 
 
@@ -20,7 +20,7 @@ def anchor(x: torch.Tensor, weight: torch.Tensor, wants_zeros: Callable[[], bool
     ZeRO reduces gradients as they come, so they must come in one order, whatever each rank did in
     between. If it `wants_zeros` by then, the weight has a gradient even if nothing used it.
     """
-    anchored: torch.Tensor = _Anchor.apply(x, weight, wants_zeros)
+    anchored: torch.Tensor = _Anchor.apply(x, weight, wants_zeros)  # type: ignore[no-untyped-call]
     return anchored
 
 
