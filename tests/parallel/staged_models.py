@@ -360,6 +360,59 @@ class HookedFeatures(Plain):
         return super().forward(input_ids, labels) + sum(x.mean() for x in self.features.values())
 
 
+class Keeping(Plain):
+    """Hooks keep a statistic of its first two blocks, with no gradient, in one of several ways."""
+
+    count = 0
+
+    def __init__(self, way, is_read):
+        super().__init__()
+        self.way, self.is_read = way, is_read
+        self.by_block, self.total, self.by_kind = {}, torch.zeros(()), {}
+        for block in self.blocks[:2] if is_read else self.blocks:
+            block.register_forward_hook(self.keep)
+
+    def keep(self, block, args, output):
+        spread = output.detach().std()
+        if self.way == "a global list":
+            PENALTIES.append(spread.item())
+        elif self.way == "a dict":
+            self.by_block[block] = spread
+        elif self.way == "a dict of lists":
+            self.by_kind.setdefault("spread", []).append(spread)
+        elif self.way == "a tensor":
+            self.total.add_(spread)
+        else:
+            Keeping.count += 1
+
+    def kept(self):
+        lists = [PENALTIES, self.by_block.values(), *self.by_kind.values()]
+        return sum(map(sum, lists)) + self.total + Keeping.count
+
+    def forward(self, input_ids, labels):
+        PENALTIES.clear()
+        self.by_kind, Keeping.count = {}, 0
+        loss = super().forward(input_ids, labels)
+        return loss * self.kept() if self.is_read else loss
+
+
+KEEPING = ("a global list", "a dict", "a dict of lists", "a tensor", "a class's attribute")
+TABLES = {}
+
+
+class Caching(Block):
+    def forward(self, x, mask):
+        if x.shape[1] not in TABLES:
+            TABLES[x.shape[1]] = torch.linspace(0, 1, x.shape[1]).unsqueeze(-1)
+        return super().forward(x + TABLES[x.shape[1]], mask)
+
+
+class GlobalCache(Plain):
+    """Whichever block first needs a table makes it for all."""
+
+    block = Caching
+
+
 class CallingBack(Block):
     def forward(self, x, report):
         report(x.square().mean())
@@ -371,12 +424,16 @@ class Closure(Plain):
 
     block = CallingBack
 
+    def __init__(self, convert=torch.clone):
+        super().__init__()
+        self.convert = convert
+
     def forward(self, input_ids, labels):
         x, total = self.embed(input_ids), 0
 
         def report(penalty):
             nonlocal total
-            total = total + penalty
+            total = total + self.convert(penalty)
 
         for block in self.blocks:
             x = block(x, report)
@@ -475,6 +532,7 @@ CARRIED = {
     "nested": Nested,
     "hooks": Hooked,
     "state": Stateful,
+    "a global cache": GlobalCache,
     "frozen start": frozen_start,
     **{f"{way} checkpoint": partial(Checkpointed, way) for way in ("ours", "reentrant", "torch's")},
 }

@@ -150,6 +150,28 @@ def a_hook_that_comes_later_is_noticed():
         train_batch(engine, batches)
 
 
+def a_loss_cannot_read_what_earlier_stages_kept():
+    makers = [partial(models.Keeping, way, is_read=True) for way in models.KEEPING]
+    for model in (*makers, partial(models.Closure, torch.Tensor.item)):
+        for call in ("train_batch", "eval_batch"):
+            engine = job(model, split=["blocks.2"]).new_engine()
+            with pytest.raises(AnyzeroError, match=r"blocks.\d leaves a value outside its output"):
+                getattr(engine, call)(labelled(0, i, 0) for i in range(3))
+
+
+def a_log_has_its_own_stages_values():
+    """The last micro-batch is a checked one."""
+    batches = [labelled(0, i, 0) for i in range(2)]
+    for way in models.KEEPING:
+        case = job(partial(models.Keeping, way, is_read=False), split=["blocks.2"])
+        whole, engine = case.new_model(), replace(case, accumulation=2).new_engine()
+        losses = [own_loss(whole, batch) for batch in batches]
+        expected = whole.kept()
+        torch.testing.assert_close(train_batch(engine, batches), sum(losses).detach() / 2)
+        dist.all_gather_object(everyone := [None, None], engine.module.kept())
+        torch.testing.assert_close(sum(everyone), expected)
+
+
 def only_the_first_stage_needs_data():
     case = job(models.Plain)
     batches = [labelled(0, i, 0) for i in range(3)]
@@ -219,6 +241,8 @@ def test_what_crosses_between_stages_and_what_is_refused(subtests):
         each_stage_has_its_own_random_numbers,
         measured_times_move_the_cut,
         a_hook_that_comes_later_is_noticed,
+        a_loss_cannot_read_what_earlier_stages_kept,
+        a_log_has_its_own_stages_values,
         only_the_first_stage_needs_data,
         an_unread_skip_is_dropped_unless_it_is_asked_for,
         other_ranks_layers_are_empty_and_refuse_calls,

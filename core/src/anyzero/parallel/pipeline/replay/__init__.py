@@ -9,4 +9,6 @@ A stage records its steps on a *trail*, and stops when the model calls a later s
 sends on the trail, with the results that the model's code still refers to. The next stage *replays*
 the trail: each of those steps returns at once what it returned before, with stand-ins for the
 tensors that were not sent. Where the trail ends, the stage starts to compute.
+
+What a layer leaves elsewhere cannot be replayed, so a few *checked* forwards look for it.
 """

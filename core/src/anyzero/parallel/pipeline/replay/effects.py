@@ -67,6 +67,11 @@ class Snapshot:
         return {n: new[n] for n in names if n in new and type(new[n]) in _SIMPLE} | stashed
 
 
+def is_replayed_attribute(value: Any) -> bool:
+    """Whether later stages see it too, when a layer sets its own attribute to it."""
+    return type(value) in _SIMPLE or bool(tensors_in([value]))
+
+
 def replay_edits(
     edits: list[Edit], given: Sequence[Any], modules: Sequence[nn.Module], undoing: ExitStack
 ) -> None:

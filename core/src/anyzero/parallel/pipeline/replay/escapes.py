@@ -7,7 +7,6 @@ ends, it searches all that the model's code can reach for tensors that this forw
 
 import contextvars
 import gc
-import sys
 from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -19,10 +18,7 @@ from torch.autograd.function import BackwardCFunction
 from anyzero._torch_private import next_node_number, node_number
 from anyzero.errors import AnyzeroError
 from anyzero.parallel.pipeline.replay.operations import is_ours
-
-# Their globals keep nothing for a model's loss. The search would spend most of its time there.
-_LIBRARIES = sys.stdlib_module_names | {"anyzero", "numpy", "torch", "transformers"}
-_STAGE = f"{__package__}.stage"
+from anyzero.parallel.pipeline.replay.reach import is_library, variables_of_the_forward
 
 
 class EscapeWatch:
@@ -38,7 +34,8 @@ class EscapeWatch:
 
     def check(self, is_followed: Callable[[torch.Tensor], object]) -> None:
         """Raise if the model's code can reach a new tensor of which later stages know nothing."""
-        roots = [*self._model.modules(), *_variables_of_the_forward(), contextvars.copy_context()]
+        variables = variables_of_the_forward().values()
+        roots = [*self._model.modules(), *variables, contextvars.copy_context()]
         new = range(self._first_node, next_node_number())
         for tensor in _tensors_reached_from([*roots, *map(vars, self._model.modules())]):
             if tensor.grad_fn and node_number(tensor.grad_fn) in new and not is_followed(tensor):
@@ -57,15 +54,6 @@ class EscapeWatch:
         return f"The code after {self._calls[-1][0]}" if self._calls else "The forward"
 
 
-def _variables_of_the_forward() -> Iterator[Any]:
-    """Those of each function of the model's that is running."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (module := frame.f_globals.get("__name__")) != _STAGE:
-        if not _is_library(module):
-            yield from (frame.f_globals, *frame.f_locals.values())
-        frame = frame.f_back
-
-
 def _tensors_reached_from(roots: list[Any]) -> Iterator[torch.Tensor]:
     seen: dict[int, Any] = {}
     while found := {id(item): item for item in roots if id(item) not in seen}:
@@ -80,12 +68,7 @@ def _is_searched(item: Any) -> bool:
     if kind is dict or kind is list or kind is tuple:
         return True
     if issubclass(kind, ModuleType):
-        return not _is_library(object.__getattribute__(item, "__dict__").get("__name__"))
+        return not is_library(object.__getattribute__(item, "__dict__").get("__name__"))
     if issubclass(kind, (type, FunctionType)):
-        return not _is_library(getattr(item, "__module__", None))
+        return not is_library(getattr(item, "__module__", None))
     return not (issubclass(kind, (torch.Tensor, BackwardCFunction, FrameType)) or is_ours(item))
-
-
-def _is_library(module: object) -> bool:
-    name = module if isinstance(module, str) else ""
-    return name.partition(".")[0] in _LIBRARIES and not name.startswith("transformers.models.")

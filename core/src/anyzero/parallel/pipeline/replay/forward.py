@@ -18,6 +18,7 @@ from anyzero.parallel.pipeline.layout.timing import LayerClock
 from anyzero.parallel.pipeline.replay import operations
 from anyzero.parallel.pipeline.replay.effects import collected_outputs, set_for_now
 from anyzero.parallel.pipeline.replay.escapes import EscapeWatch
+from anyzero.parallel.pipeline.replay.reach import variables_of_the_forward
 from anyzero.parallel.pipeline.replay.results import Result, Results, is_cut_off, note_read
 from anyzero.parallel.pipeline.replay.trail import Call, Trail
 
@@ -186,6 +187,8 @@ class StageForward(TorchFunctionMode):
 
     def _end(self) -> None:
         if self.alive is None:
+            if self._watch:
+                variables_of_the_forward()  # frames keep what they last showed, until asked again
             self.alive = list(self._results.alive())
             if self._watch:
                 self._watch.check(self._results.of)

@@ -1,6 +1,7 @@
 """One stage of an unmodified model, and what it sends to the next."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -20,6 +21,8 @@ from anyzero.parallel.pipeline.random_streams import (
 from anyzero.parallel.pipeline.replay.effects import set_for_now
 from anyzero.parallel.pipeline.replay.escapes import EscapeWatch
 from anyzero.parallel.pipeline.replay.forward import StageForward, StageLayout
+from anyzero.parallel.pipeline.replay.leftovers import Leftovers
+from anyzero.parallel.pipeline.replay.reach import Path, Reach
 from anyzero.parallel.pipeline.replay.results import Result, Results, has_values, plain
 from anyzero.parallel.pipeline.replay.state import StateGuard
 from anyzero.parallel.pipeline.replay.trail import Step, Trail
@@ -63,13 +66,15 @@ class ReplayingStage:
         self.unwanted: set[int] = set()
         """The keys of the results that it need not send."""
         self._varying: dict[nn.Module, set[str]] = {}
-        self._trained = 0
+        self._written: set[Path] = set()
+        self._forwards = Counter[bool]()
+        """How many it has run with gradients, and how many without."""
 
     def forward(self, batch: Any, received: Tensors) -> Any:
         layout = self._layout()
         if layout.number == 0 and layout.is_last:
             return _call(self._model, batch)
-        message = unpack(received) if layout.number else self._first_message()
+        message = unpack(received) if layout.number else self._first_message(layout)
         batch = unpack(message.batch) if layout.number else batch
         # The model may change its batch in place.
         onward = (
@@ -77,7 +82,10 @@ class ReplayingStage:
         )
         results = Results(message.results, self.read)
         path, is_checked = _path_of(batch, self._model.training), message.is_checked
-        trail = Trail(message.steps, results, path, layout.tensors, self._varying, is_checked)
+        leftovers = None
+        if is_checked:
+            leftovers = Leftovers(Reach(self._model, layout.layers), layout.tensors, self._written)
+        trail = Trail(message.steps, results, path, layout.tensors, self._varying, leftovers)
         with (
             self._state.guarding(layout.number, reads_values=is_checked),
             random_stream_of(layout.number),
@@ -88,6 +96,8 @@ class ReplayingStage:
             if message.random_state:
                 undoing.callback(set_python_state, start)
                 set_python_state(message.random_state)
+            if leftovers:
+                undoing.callback(leftovers.check)
             watch = EscapeWatch(self._model) if is_checked else None
             forward = StageForward(layout, trail, results, watch)
             output = forward.run(partial(_call, self._model, batch))
@@ -102,12 +112,12 @@ class ReplayingStage:
         aliases = message.aliases + _aliases(sent)
         return pack(_Message(onward, trail.steps, sent, aliases, drawn, is_checked))
 
-    def _first_message(self) -> _Message:
-        """The second micro-batch is checked too, since it meets what the first left behind."""
+    def _first_message(self, layout: StageLayout) -> _Message:
+        """Checks come in pairs, since the second meets what the first left behind."""
         is_checked = False
-        if torch.is_grad_enabled():
-            is_checked = self._trained == 1 or self._trained % _CHECKED_EVERY == 0
-            self._trained += 1
+        if not layout.clock:  # they would be timed too
+            is_checked = self._forwards[torch.is_grad_enabled()] % _CHECKED_EVERY < 2
+            self._forwards[torch.is_grad_enabled()] += 1
         return _Message([], [], {}, [], None, is_checked)
 
     def _prepare_opened(self, undoing: ExitStack) -> None:

@@ -4,7 +4,7 @@ import math
 import pickle
 import zlib
 from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ from anyzero.errors import AnyzeroError
 from anyzero.parallel.pipeline.packing import dump, load
 from anyzero.parallel.pipeline.random_streams import python_state, set_python_state
 from anyzero.parallel.pipeline.replay.effects import Snapshot, replay_edits
+from anyzero.parallel.pipeline.replay.leftovers import Leftovers
+from anyzero.parallel.pipeline.replay.reach import Path
 from anyzero.parallel.pipeline.replay.results import (
     Description,
     Results,
@@ -38,6 +40,8 @@ class Step(NamedTuple):
     """In a checked forward, one for each argument that every stage makes for itself."""
     written: list[int]
     """The arguments that it changed in place, if every stage makes those for itself."""
+    left: list[Path]
+    """In a checked forward, the other places that it wrote to, if it is a layer."""
     random_state: Any
     """That of Python and NumPy afterwards, if it is a layer that has drawn from them."""
     outcome: bytes
@@ -79,14 +83,15 @@ class Trail:
         path: int,
         weights: Container[int],
         varying: dict[nn.Module, set[str]],
-        is_checked: bool,
+        leftovers: Leftovers | None,
     ) -> None:
         """`path` is a checksum of whatever else decides the way through the model.
 
         `weights` has the ids of the parameters and saved buffers. `varying` is for `Snapshot`.
+        Only a checked forward has `leftovers`.
         """
         self.steps, self._results, self._path = steps, results, path
-        self._weights, self._varying, self._is_checked = weights, varying, is_checked
+        self._weights, self._varying, self._leftovers = weights, varying, leftovers
         self._taken, self._last_layer = 0, "its start"
 
     @property
@@ -97,11 +102,13 @@ class Trail:
         """Run the step, and return what the model's code is to see."""
         tensors = {at: t for at, t in enumerate(call.given) if isinstance(t, torch.Tensor)}
         versions = {at: version(t) for at, t in tensors.items() if self._is_everyones(t)}
-        checked = [at for at in versions if self._is_checked and _is_plain(tensors[at])]
+        checked = [at for at in versions if self._leftovers and _is_plain(tensors[at])]
         checksums = {at: _checksum(tensors[at]) for at in checked}
         snapshot = Snapshot(call.given, call.modules, self._varying)
         before = python_state() if call.modules else None
-        output = call.run()
+        leftovers = self._leftovers if call.modules else None
+        with leftovers.noting(call.given, call.modules) if leftovers else nullcontext([]) as left:
+            output = call.run()
         drawn = after if before and (after := python_state()) != before else None
         self._advance(call)
         written = [at for at, was in versions.items() if version(tensors[at]) != was]
@@ -120,7 +127,7 @@ class Trail:
         kept = None if call.name == "register_hook" else output
         outcome = self._dump((kept, snapshot.edits()), call)
         self.steps.append(
-            Step(call.name, len(call.given), call.numbers, checksums, written, drawn, outcome)
+            Step(call.name, len(call.given), call.numbers, checksums, written, left, drawn, outcome)
         )
         return output
 
@@ -142,6 +149,9 @@ class Trail:
 
         output, edits = load(step.outcome, look_up)
         replay_edits(edits, call.given, call.modules, undoing)
+        for path in step.left:
+            assert self._leftovers is not None
+            self._leftovers.set_tripwire(path, call.name, undoing)
         return output
 
     def divergence(self, instead: str) -> AnyzeroError:
