@@ -40,7 +40,9 @@ class PipelineEngine(Engine):
         self.stage_id, self.num_stages = ranks.rank, ranks.size
         """This rank's place along `pp`, and the size of that axis."""
         self._links = Links(transport, ranks, _peers_of(staged, ranks.rank))
-        self._pipeline, self._replicas = Communicator(ranks), Communicator(mesh.group(DATA_AXES))
+        self._replicas = Communicator(mesh.group(DATA_AXES))
+        self._sharing_loss = Communicator(mesh.group(["pp"] if repeats_loss else ["pp", "sp"]))
+        """The ranks whose parts of a micro-batch's loss add up to it."""
         self._copies_of_loss = mesh.shape.size_of([*DATA_AXES, "tp", *["sp"] * repeats_loss])
         self._data: Iterator[Any] | None = None if loader is None else repeated(loader)
         self._batch_fn: Callable[[Any], Any] | None = None
@@ -244,7 +246,7 @@ class PipelineEngine(Engine):
 
     def _each_loss(self, losses: list[torch.Tensor], count: int) -> list[torch.Tensor]:
         own = torch.stack(losses).float() if losses else torch.zeros(count, device=self.device)
-        return list(self._pipeline.sum(own))
+        return list(self._sharing_loss.sum(own))
 
     def _mean_output(self, outputs: list[Any]) -> torch.Tensor:
         if not all(torch.is_tensor(each) and each.shape == outputs[0].shape for each in outputs):
