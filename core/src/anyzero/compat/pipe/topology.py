@@ -16,7 +16,8 @@ class ProcessTopology:
 
     def __init__(self, axes: Sequence[str], dims: Sequence[int]) -> None:
         self.axes, self.dims = axes, dims
-        self.ProcessCoord: Any = namedtuple("ProcessCoord", axes)  # type: ignore[misc]
+        make_class: Any = namedtuple  # the fields are not known until now
+        self.ProcessCoord = make_class("ProcessCoord", axes)
         self._coordinates = [self.ProcessCoord(*place) for place in product(*map(range, dims))]
         self.mapping = {place: rank for rank, place in enumerate(self._coordinates)}
 

@@ -18,7 +18,8 @@ def enter_graph(tensors: Tensors) -> tuple[Tensors, Tensors]:
     chosen = {i: t for i, t in enumerate(tensors) if t is not None and t.requires_grad}
     if chosen:
         anchor = next(iter(chosen.values())).new_empty(0).requires_grad_()
-        for place, alias in zip(chosen, _Entry.apply(anchor, chosen, gradients), strict=True):
+        aliases = _Entry.apply(anchor, chosen, gradients)  # type: ignore[no-untyped-call]
+        for place, alias in zip(chosen, aliases, strict=True):
             entered[place] = alias
     return entered, gradients
 

@@ -48,7 +48,7 @@ class WeightGradients(TorchFunctionMode):
 
     def __init__(self, parameters: Container[torch.Tensor]) -> None:
         """The gradients of those parameters may wait. They must stay whole until `compute`."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._parameters = parameters
         self._waiting = deque[_Product | _LinearProduct]()
         self._is_collecting = False
@@ -233,7 +233,8 @@ def _refuse_if_overwritten(tensors: list[torch.Tensor], earlier_versions: Any) -
 def _differentiate(
     output: Any, inputs: Any, gradient: torch.Tensor, **options: Any
 ) -> Sequence[torch.Tensor]:
-    return torch.autograd.grad([output], inputs, [gradient], **options)
+    gradients: Sequence[torch.Tensor] = torch.autograd.grad([output], inputs, [gradient], **options)
+    return gradients
 
 
 def _keep(saved: list[torch.Tensor], tensor: torch.Tensor) -> int:

@@ -29,7 +29,7 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
 
 def outside_mode(mode: overrides.TorchFunctionMode) -> AbstractContextManager[Any]:
     """A context in which the mode sees no operation, unless another has been entered inside it."""
-    if overrides._get_current_function_mode() is mode:  # type: ignore[no-untyped-call]
+    if overrides._get_current_function_mode() is mode:
         return overrides._pop_mode_temporarily()
     return nullcontext()
 
@@ -39,5 +39,7 @@ def enclosing_region() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     found = None
     while frame:
-        frame, found = frame.f_back, frame if frame.f_code in _REGIONS else found
+        if frame.f_code in _REGIONS:
+            found = frame
+        frame = frame.f_back
     return found

@@ -29,14 +29,14 @@ def random_stream_of(stage: int) -> Iterator[None]:
 
 def python_state() -> Any:
     """That of Python's and NumPy's generators. Their draws cannot be seen, so it is passed on."""
-    name, keys, *rest = np.random.get_state()  # type: ignore[misc]
+    name, keys, *rest = np.random.get_state()
     return random.getstate(), (name, keys.tobytes(), *rest)  # type: ignore[attr-defined]
 
 
 def set_python_state(state: Any) -> None:
-    name, keys, *rest = state[1]
+    name, keys, position, has_gauss, gauss = state[1]
     random.setstate(state[0])
-    np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), *rest))
+    np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), position, has_gauss, gauss))
 
 
 def reseed_python() -> None:

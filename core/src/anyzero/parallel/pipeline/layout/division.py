@@ -80,9 +80,9 @@ class Division:
         config = getattr(self.model, "config", None)
         config = getattr(config, "text_config", config)
         layers = {p for p in uses if isinstance(p, nn.Module) and p not in order.opened}
-        costs = {layer: cost_of(layer, config) for layer in layers}
+        costs: dict[Part, int] = {layer: cost_of(layer, config) for layer in layers}
         pieces = [0, *places[1:], *after, len(uses)]
-        sums = [sum(costs.get(part, 0) for part in uses[a:b]) for a, b in pairwise(pieces)]  # type: ignore[arg-type]
+        sums = [sum(costs.get(part, 0) for part in uses[a:b]) for a, b in pairwise(pieces)]
         return [pieces[bound] for bound in even_bounds(sums, self.stages)[1:-1]]
 
     def _named_starts(self, order: Order, cuts: list[nn.Module]) -> list[int]:

@@ -133,6 +133,7 @@ class _Reader(ast.NodeVisitor):
     def _bind(self, target: ast.expr, value: ast.expr) -> None:
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Call):
             function = getattr(value.func, "id", getattr(value.func, "attr", ""))
+            sources: dict[str, list[ast.expr]]
             sources = {"zip": value.args, "enumerate": value.args[:1], "items": [value]}
             for pair in zip(target.elts[::-1], sources.get(function, [])[::-1], strict=False):
                 self._bind(*pair)
@@ -155,5 +156,6 @@ def _path(node: ast.expr) -> tuple[ast.expr, list[str]]:
     """`a.b.c` as `a`, and the names after it."""
     names: list[str] = []
     while isinstance(node, ast.Attribute):
-        node, names = node.value, [node.attr, *names]
+        names.insert(0, node.attr)
+        node = node.value
     return node, names

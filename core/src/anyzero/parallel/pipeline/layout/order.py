@@ -76,8 +76,8 @@ class Order:
         unrolled: list[Part] = []
         for number in range(rounds):
             for part in parts:
-                items: list[Part] = [*lists.get(part, [])] or [part]
-                unrolled += [items[number]] if len(items) == rounds else items
+                used: list[Part] = [*lists.get(part, [])] or [part]
+                unrolled += [used[number]] if len(used) == rounds else used
         return unrolled
 
     def _items(self, part: Part) -> list[nn.Module] | None:

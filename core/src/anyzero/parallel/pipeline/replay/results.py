@@ -163,7 +163,7 @@ def note_read(tensor: torch.Tensor) -> None:
     if type(tensor) is _Unread:
         vars(tensor)[_ON_READ]()
         del vars(tensor)[_ON_READ]
-        tensor.__class__ = torch.Tensor
+        tensor.__class__ = torch.Tensor  # type: ignore[assignment]
 
 
 def has_values(tensor: torch.Tensor) -> bool:
