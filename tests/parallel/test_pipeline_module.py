@@ -22,7 +22,7 @@ from tests.mesh import megatron_model
 from tests.parallel import pipeline_script
 from tests.parallel.staged_models import WIDTH, WORDS, Block, loss_of
 from tests.parallel.support import Job, tokens_for
-from tests.parallel.test_stages import run_pipelines, train_batch
+from tests.parallel.test_stages import in_two_parts, part_of, run_pipelines, train_batch
 from tests.support.parity import weights_of
 from tests.support.ranks import LOOPBACK
 from tests.support.scenarios import run_scenarios
@@ -129,7 +129,8 @@ def job(model=None, zero=1, config=None, **arguments):
     )
 
 
-def test_it_trains_as_its_layers_do_in_one_process(subtests):
+@in_two_parts
+def test_it_trains_as_its_layers_do_in_one_process(subtests, part):
     torchs = partial(checkpoint, use_reentrant=True)  # the first layer's input needs no gradient
     jobs = {
         "by parameters": job(zero=0),
@@ -143,7 +144,8 @@ def test_it_trains_as_its_layers_do_in_one_process(subtests):
         "layers that split their own tensors": job(megatron_pipeline),
         "zero.Init": job(built_inside_init, zero=3),
     }
-    run_pipelines(subtests, "shm", 4, jobs)
+    sample = ["by type, at stage 3", "a V", "checkpoints", "layers that split their own tensors"]
+    run_pipelines(subtests, "shm", 4, part_of(jobs, part, sample))
 
 
 class Noting(Block):

@@ -78,6 +78,17 @@ def run_pipelines(subtests, setup, ranks, jobs, others=(), timeout=400):
     run_scenarios(subtests, partial(run_on, setup, ranks), scenarios, check, timeout=timeout)
 
 
+in_two_parts = pytest.mark.parametrize(
+    "part", ["sample", pytest.param("the_rest", marks=pytest.mark.sweep)]
+)
+
+
+def part_of(jobs, part, sample):
+    """The jobs that `sample` names, or the rest."""
+    assert set(sample) <= jobs.keys()
+    return {name: case for name, case in jobs.items() if (name in sample) == (part == "sample")}
+
+
 def first_batch(case):
     return train_batch(case.new_engine(), [case.batch(0, i, 0) for i in range(case.accumulation)])
 
@@ -85,20 +96,32 @@ def first_batch(case):
 # ---- Plain models --------------------------------------------------------------------------------
 
 
-def test_each_habit_trains_as_in_one_process(subtests):
+@in_two_parts
+def test_each_habit_trains_as_in_one_process(subtests, part):
     jobs = {name: job(model, 3) for name, model in models.CARRIED.items()}
     jobs["named modules"] = job(models.Plain, 3, split=["blocks.1.outer", "head"])
     jobs["a shared module"] = job(models.HiddenReuse, 3, shared=["embed"])
-    run_pipelines(subtests, "shm", 3, jobs)
+    sample = ["skips", "gathered losses", "in place", "hooks", "state", "a global cache"]
+    run_pipelines(subtests, "shm", 3, part_of(jobs, part, sample))
 
 
-def test_with_zero_and_with_two_stages_on_a_rank(subtests):
+def each_loss_has_the_shares_of_all_slices():
+    engine = replace(job(models.Plain), mesh={"pp": 2, "sp": 2}).new_engine()
+    batches = [labelled(0, i, 0) for i in range(3)]
+    each = engine.eval_batch(iter(batches), reduce_output=None)
+    torch.testing.assert_close(sum(each) / 3, engine.eval_batch(iter(batches)))
+
+
+@in_two_parts
+def test_with_zero_and_with_two_stages_on_a_rank(subtests, part):
     jobs = {}
     for name in ("own parameters", "side modules", "gathered losses", "torch's checkpoint"):
         jobs[f"{name}, stage 3"] = job(models.CARRIED[name], zero=3)
         jobs[f"{name}, in a V"] = job(models.CARRIED[name], zero=2, schedule="zero_bubble_v")
     jobs["in place, interleaved"] = job(models.InPlace, schedule="interleaved")
-    run_pipelines(subtests, "shm", 4, jobs)
+    sample = ["own parameters, stage 3", "side modules, in a V"]
+    others = [each_loss_has_the_shares_of_all_slices] if part == "sample" else []
+    run_pipelines(subtests, "shm", 4, part_of(jobs, part, sample), others)
 
 
 def test_on_the_simulated_device(subtests):
@@ -328,7 +351,8 @@ def a_measured_split_can_be_used():
     torch.testing.assert_close(first_batch(job(LLAMA, split=split)), first_batch(case))
 
 
-def test_transformers_models(subtests):
+@in_two_parts
+def test_transformers_models(subtests, part):
     jobs = {
         "llama by its plan": job(LLAMA, batch=padded, split="pp_plan"),
         "llama by names": job(LLAMA, batch=padded, split=["model.layers.1.mlp"]),
@@ -345,8 +369,9 @@ def test_transformers_models(subtests):
         "hidden states": job(WithHiddenStates),
         "t5": job(t5, schedule="interleaved"),
     }
-    others = [generate_and_no_loss_are_refused, a_measured_split_can_be_used]
-    run_pipelines(subtests, "shm", 2, jobs, others)
+    sample = ["tied llama by its blocks", "gpt2 by its blocks", "qwen3_moe by its plan"]
+    other = generate_and_no_loss_are_refused if part == "sample" else a_measured_split_can_be_used
+    run_pipelines(subtests, "shm", 2, part_of(jobs, part, sample), [other])
 
 
 @pytest.mark.sweep
