@@ -301,6 +301,8 @@ def test_a_script_gets_what_it_gets_from_deepspeed(tmp_path):
     for rank, ours in enumerate(run_on("shm", 2, the_script_with_anyzero)):
         theirs = torch.load(tmp_path / f"rank{rank}.pt")
         assert ours.pop("facts") == theirs.pop("facts")
+        # Checkpoints change nothing here. DeepSpeed's change the seeds, and so the dropout.
+        theirs["checkpoints"] = theirs["by parameters"]
         for case, numbers in theirs.items():
             # DeepSpeed's last stage keeps a copy of a tied weight.
             held = {name: value for name, value in numbers.items() if name in ours[case]}
