@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import anyzero
 from anyzero.checkpoint.export.lazy import Computed
-from anyzero.errors import AnyzeroWarning, CheckpointError, ConfigError
+from anyzero.errors import CheckpointError, ConfigError
 from anyzero.utils import groups
 from tests.mesh.megatron_model import make_mpu, members, own_loss
 from tests.parallel.support import Job, assert_matches, run_steps, tokens_for
@@ -108,7 +108,9 @@ def jobs(folder):
     }
 
 
-@pytest.mark.parametrize(("setup", "ranks"), [("shm", 4), ("sim", 2)])
+@pytest.mark.parametrize(
+    ("setup", "ranks"), [("shm", 4), pytest.param("sim", 2, marks=pytest.mark.sweep)]
+)
 def test_every_start_trains_as_one_process_does(subtests, tmp_path, setup, ranks):
     torch.save(JOB.new_model().state_dict(), tmp_path / "weights.pt")
     cases = jobs(tmp_path)
@@ -122,27 +124,34 @@ def test_every_start_trains_as_one_process_does(subtests, tmp_path, setup, ranks
     run_scenarios(subtests, partial(run_on, setup, ranks), scenarios, check)
 
 
-def peaks(folder):
+def peaks(folder, names):
     sizes = {"width": 32, "hidden": 128, "depth": 12}
     whole = sum(p.nbytes for p in Model(**sizes).parameters())
     config = CONFIG | {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+    starts = {
+        "whole": (Model, None),
+        "zero.Init": (under_init, None),
+        "meta": (on_meta, None),
+        "checkpoint": (on_meta, folder / "large.safetensors"),
+    }
     shares = {}
-    for name, build, checkpoint in (
-        ("whole", Model, None),
-        ("zero.Init", under_init, None),
-        ("meta", on_meta, None),
-        ("checkpoint", on_meta, folder / "large.safetensors"),
-    ):
+    for name in ("whole", *names):
+        build, checkpoint = starts[name]
         with HeldBytes() as live:
             anyzero.initialize(model=build(**sizes), config=config, checkpoint=checkpoint)
         shares[name] = live.peak / whole
     return shares
 
 
-def test_the_model_is_never_whole_on_a_rank(tmp_path):
+@pytest.mark.parametrize(
+    "starts",
+    [["meta"], pytest.param(["zero.Init", "checkpoint"], marks=pytest.mark.sweep)],
+    ids=str,
+)
+def test_the_model_is_never_whole_on_a_rank(tmp_path, starts):
     save_file = pytest.importorskip("safetensors.torch").save_file
     save_file(Model(width=32, hidden=128, depth=12).state_dict(), tmp_path / "large.safetensors")
-    for shares in run_on("gloo", 4, peaks, tmp_path):
+    for shares in run_on("gloo", 4, peaks, tmp_path, starts):
         assert shares.pop("whole") >= 1
         assert max(shares.values()) < 0.5, shares  # a rank's own share is a quarter
 
@@ -231,12 +240,26 @@ def what_meta_has_lost_is_refused():
             anyzero.initialize(model=model, config=CONFIG)
 
 
-def a_constructor_that_cannot_be_repeated_draws_a_warning():
+def a_constructor_that_cannot_be_repeated_is_refused():
+    class ZeroLinear(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.weight.data.zero_()
+
+    class Resettable(ZeroLinear):
+        def reset_parameters(self):
+            nn.init.zeros_(self.weight)
+            nn.init.ones_(self.bias)
+
+    for name, build in (("Block", partial(Block, 8, 11)), ("ZeroLinear", ZeroLinear)):
+        with torch.device("meta"):
+            model = nn.Sequential(Model(), build())
+        with pytest.raises(ConfigError, match=f"{name} was built on the meta device"):
+            anyzero.initialize(model=model, config=CONFIG)
     with torch.device("meta"):
-        model = nn.Sequential(Block(8, 11))
-    warns = pytest.warns(AnyzeroWarning, match="Block was built on the meta device")
-    with nullcontext() if dist.get_rank() else warns:
-        anyzero.initialize(model=model, config=CONFIG)
+        model[1] = Resettable()
+    weights = weights_of(anyzero.initialize(model=model, config=CONFIG)[0])
+    assert weights["1.weight"].eq(0).all() and weights["1.bias"].eq(1).all()
 
 
 def a_split_layer_cannot_be_resized_or_replaced():
@@ -336,7 +359,7 @@ def test_optimizers_changes_and_refusals(subtests, tmp_path):
         a_second_initialize_keeps_the_split,
         a_layer_can_be_unfrozen_but_not_added,
         what_meta_has_lost_is_refused,
-        a_constructor_that_cannot_be_repeated_draws_a_warning,
+        a_constructor_that_cannot_be_repeated_is_refused,
         a_split_layer_cannot_be_resized_or_replaced,
         a_student_learns_from_teachers_on_other_meshes,
         real_tensors_among_meta_ones_are_kept,

@@ -2,8 +2,8 @@
 
 The constructor's own values are lost. So each module is asked for them again, children first: by
 `_init_weights` inside a transformers model, and elsewhere by `reset_parameters`. Whatever shows
-that this would not give what the constructor gave is refused. Where nothing could show it, there
-is a warning.
+that this would not give what the constructor gave is refused. So is a class whose constructor
+may have done what nothing could show, unless it has such a method of its own.
 """
 
 import math
@@ -20,7 +20,7 @@ from anyzero._torch_private import version
 from anyzero.checkpoint.export.description import transformers_model_in
 from anyzero.config.zero_schema import Offload
 from anyzero.engine.initialization import meta
-from anyzero.errors import ConfigError, warn
+from anyzero.errors import ConfigError
 from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.init.construction import Construction
 from anyzero.zero.params.placeholder import make_placeholder
@@ -49,7 +49,7 @@ def draw_values(
     steps, blank = list(_steps(model, None, set())), set(tensors)
     with transport.coordinator.failing_together():
         _refuse_other_inits(model, steps, blank)
-        _warn_of_constructors(model, steps, blank)
+        _refuse_constructors(model, blank)
     drawing = _Drawing(steps, blank)
     try:
         with transport.together("initialize(), drawing the weights"):
@@ -146,20 +146,39 @@ def _refuse_other_inits(model: nn.Module, steps: list[_Step], blank: set[torch.T
                 )
 
 
-def _warn_of_constructors(model: nn.Module, steps: list[_Step], blank: set[torch.Tensor]) -> None:
-    """A class with no `reset_parameters` may have given its layers other values than their own."""
-    covered = {inner for step in steps if step.initialise for inner in step.module.modules()}
+def _refuse_constructors(model: nn.Module, blank: set[torch.Tensor]) -> None:
+    """A constructor may have given its layers other values than their own, and left no trace."""
+    answered_for = set[nn.Module]()
     for module in model.modules():
-        is_torchs = type(module).__init__.__module__.startswith("torch.nn.")
-        uncovered = module not in covered and not is_torchs
-        if uncovered and not blank.isdisjoint(_outside_transformers(module)):
-            warn(
-                f"{type(module).__name__} was built on the meta device, and has no "
-                "reset_parameters(). Its layers get their default values, and any that its "
-                "constructor assigned, or wrote through .data, are lost. Give it a "
-                "reset_parameters() that sets them, or an empty one if the defaults are right."
+        kind, constructor = type(module), _definer(type(module), "__init__")
+        if module in answered_for or _is_from(constructor, "torch", "peft"):
+            continue
+        if transformers_model_in(module) is module:
+            method, tensors = "_init_weights", module.parameters()
+            is_own = not _is_from(_definer(kind, method), "transformers")
+            is_answered_for = is_own or _is_from(constructor, "transformers")
+        else:
+            method, tensors = "reset_parameters", _outside_transformers(module)
+            # An inherited one knows nothing of what a subclass's constructor does.
+            is_answered_for = any(issubclass(_definer(kind, n), constructor) for n in _RESETS)
+        if is_answered_for:
+            answered_for.update(module.modules())
+        elif not blank.isdisjoint(tensors):
+            raise ConfigError(
+                f"{kind.__name__} was built on the meta device, and has no {method}() of its own. "
+                "So any values that its constructor assigned, or wrote through .data, would be "
+                "lost. Give it one that sets them, or that changes nothing if its layers' default "
+                "values are right. Or pass checkpoint=, or build the model under zero.Init."
             )
-            return
+
+
+def _definer(kind: type, method: str) -> type:
+    """The class that it has the method from, or `object` if it has none."""
+    return next((base for base in kind.__mro__ if method in vars(base)), object)
+
+
+def _is_from(kind: type, *libraries: str) -> bool:
+    return kind.__module__.partition(".")[0] in libraries
 
 
 def _outside_transformers(module: nn.Module) -> Iterator[torch.Tensor]:
