@@ -294,6 +294,20 @@ class CentredMlp(Mlp):
         return self.down(hidden - hidden.mean(-1, keepdim=True))
 
 
+class CentredWithDropout(Mlp):
+    """Its dropout is on even in evaluation, which must not hide the mean. It drops nothing."""
+
+    def forward(self, x):
+        hidden = functional.dropout(self.gate(x) * self.up(x), 1e-12)
+        return self.down(hidden - hidden.mean(-1, keepdim=True))
+
+
+class CentredWithNoise(Mlp):
+    def forward(self, x):
+        hidden = self.gate(x) * self.up(x)
+        return self.down(hidden - hidden.mean(-1, keepdim=True) + 0 * torch.rand_like(hidden))
+
+
 class GatedByInput(Mlp):
     """Its input would get only this rank's part of a gradient."""
 
@@ -480,6 +494,10 @@ def changes_after_the_split_are_refused():
 def test_plans_that_would_be_wrong_are_mended_or_refused(subtests):
     scenarios = {
         "a mean": partial(features_that_mix_are_gathered, CentredMlp, "combines features"),
+        "a mean behind dropout": partial(
+            features_that_mix_are_gathered, CentredWithDropout, "combines features"
+        ),
+        "noise": partial(features_that_mix_are_gathered, CentredWithNoise, "even in evaluation"),
         "a whole input": partial(features_that_mix_are_gathered, GatedByInput, "its input 0"),
         "dropout": whole_activations_are_dropped_alike_between_split_layers,
         "no effect": what_has_no_effect_is_named,

@@ -18,13 +18,14 @@ import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from anyzero._torch_private import map_tensors
 from anyzero.parallel.splitting import unsplit_shape
@@ -89,6 +90,8 @@ class Rehearsal:
         flaw = None
         if uncalled := [name for name in self.region.layers if not whole.given[name]]:
             flaw = f"its forward does not call {uncalled[0]}"
+        elif whole.is_random:
+            flaw = "it draws random numbers even in evaluation, so no split of it can be checked"
         elif outer:
             flaw = f"{outer[0]} is used both on split activations and on whole ones"
         elif mixed := [n for n in inner if not (n in self._parameters or n.startswith(_ROTARY))]:
@@ -174,7 +177,9 @@ class Rehearsal:
         if seed is not None:
             _start_training(copy)
         before = torch.get_rng_state()
-        results = [x for x in tree_leaves(copy(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+        with _WithoutDropout() if seed is None else nullcontext():
+            returned = copy(*args, **kwargs)
+        results = [x for x in tree_leaves(returned) if isinstance(x, torch.Tensor)]
         # An attention's other results, such as its weights, are for the rank's own heads.
         given[""] = results[:1] if self.region.is_attention else results
         return _Run(given, sources, not torch.equal(before, torch.get_rng_state()))
@@ -207,17 +212,32 @@ class Trial:
             own = runs_of(layout.segments[self._row], rank)
             for name, inputs in self._whole.given.items():
                 expected = [take(x, -1, own) for x in inputs] if name == self._row else inputs
-                if not self._are_alike(split.given[name], expected):
+                if not _are_alike(split.given[name], expected):
                     return (
                         "it combines features that different ranks would have, so "
                         f"{f'the input of {name}' if name else 'its result'} would be wrong"
                     )
         return None
 
-    def _are_alike(self, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
-        if [x.shape for x in found] != [x.shape for x in expected]:
-            return False
-        return self._whole.is_random or all(map(are_close, found, expected))
+
+class _WithoutDropout(TorchFunctionMode):
+    """Some modules drop elements even in evaluation, and then no two runs could be compared."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if "dropout" in name and args:
+            return args[0]
+        if name == "scaled_dot_product_attention" and len(args) > 4:
+            args = (*args[:4], 0.0, *args[5:])
+        elif name == "scaled_dot_product_attention":
+            kwargs = {**kwargs, "dropout_p": 0.0}
+        return func(*args, **kwargs)
+
+
+def _are_alike(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
+    return len(found) == len(expected) and all(map(are_close, found, expected))
 
 
 def are_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
