@@ -74,7 +74,7 @@ def arrange(
         )
     job = global_ranks_of(process_group)
     for order in permutations(axis for axis in ("pp", "dp", "sp", "tp") if axis in sizes):
-        arranged = {axis: sizes[axis] for axis in order}
+        arranged: dict[str, int] = {axis: sizes[axis] for axis in order}
         if _has_groups(MeshShape(arranged), everyone, job):
             return arranged
     raise ConfigError(

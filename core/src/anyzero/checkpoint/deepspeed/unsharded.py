@@ -51,7 +51,7 @@ def _parameters_of(saved: State, index: int, weights: Weights) -> Iterator[tuple
         for name in _recognised(flat, weights, index):
             shape = weights[name].shape
             shaped = {key: Scattered(shape, [state[key]], offset) for key in keys}
-            master = Scattered(shape, [flat], offset)
+            master: Values = Scattered(shape, [flat], offset)
             yield name, Saved(master, index, shaped, plain_state(state, keys, group))
             offset += numel(master)
         return

@@ -190,7 +190,7 @@ class _SavingHook(_Hook):
                 state[key] = torch.empty(shape, dtype=tensor.dtype, device="meta")
                 continue
             source = _sources.get((id(state), id(tensor)))
-            if not source or getattr(state.get(source.key), "source", None) is not source:
+            if source is None or getattr(state.get(source.key), "source", None) is not source:
                 source = _sources[id(state), id(tensor)] = _Source(tensor, boxes, key)
             state[key] = _Entry.of(source, shape, tensor.dtype)
 

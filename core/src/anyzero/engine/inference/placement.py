@@ -138,9 +138,8 @@ def _load(model: nn.Module, match: Match, device: str, but_not: Container[torch.
 
 
 def _read(saved: Lazy) -> torch.Tensor:
-    if (
-        byte_count(saved) >= _WORTH_RETURNING
-    ):  # the heap would keep the holes that earlier ones left
+    # The heap would keep the holes that earlier ones left.
+    if byte_count(saved) >= _WORTH_RETURNING:
         get_host_accelerator().empty_cache()
     return saved.contiguous()
 

@@ -59,7 +59,7 @@ class TensorGroup:
     def guard(self, output: torch.Tensor) -> torch.Tensor:
         """If the batches differ, make the gradient that comes back through this tensor NaN."""
         if self.verdict is not None and output.requires_grad:
-            output.register_hook(self.verdict.add)  # type: ignore[no-untyped-call]
+            output.register_hook(self.verdict.add)
             self.verdict = None
         return output
 

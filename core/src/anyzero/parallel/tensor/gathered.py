@@ -59,7 +59,7 @@ class Gathered(torch.Tensor):
 
     @staticmethod
     def of(local: torch.Tensor, division: Division) -> "Gathered":
-        gathered: Gathered = _AsWhole.apply(local, division)
+        gathered: Gathered = _AsWhole.apply(local, division)  # type: ignore[no-untyped-call]
         gathered._local, gathered._division = local, division
         gathered._fetch = partial(division.gather, local)
         gathered._whole = gathered._viewed = None
@@ -185,7 +185,7 @@ def _cross_entropy(
     logits = local.to(torch.promote_types(local.dtype, torch.float32))
     counts = target != ignore_index
     is_here, index = local_indices(target.where(counts, 0), own, size)
-    log_total, of_target = _RowSummary.apply(logits, index[:, None])
+    log_total, of_target = _RowSummary.apply(logits, index[:, None])  # type: ignore[no-untyped-call]
     of_target = of_target.where(is_here, 0)
     if label_smoothing:
         of_target = torch.lerp(of_target, logits.sum(1) / size, label_smoothing)

@@ -145,7 +145,8 @@ class Region:
         """The sizes of each layer's parts: as the plan gives them, and as its width suggests."""
         width = self.row.width
         keys = width * self.heads.keys // self.heads.queries
-        given, guessed = {}, {}
+        given: dict[str, tuple[int, ...]] = {}
+        guessed: dict[str, tuple[int, ...]] = {}
         for name, layer in self.layers.items():
             parts = layer.rule.parts
             given[name] = (layer.width // parts,) * parts if isinstance(parts, int) else parts
@@ -191,7 +192,7 @@ class Region:
         sizes |= set(self.heads) - {1}
         keys = self.heads.keys, self.heads.keys * self.head_size
         shapes = {name: unsplit_shape(self.owner.get_parameter(name)) for name in inner}
-        possible = {}
+        possible: dict[str, tuple[int, Segment]] = {}
         for name, shape in shapes.items():
             for dim, size in enumerate(shape):
                 segment = self._segment(size, size in keys) if size in sizes else None
@@ -214,12 +215,11 @@ class Region:
     ) -> list[dict[tuple[str, str], Any]]:
         queries, keys = (len(each[rank]) for each in self.heads.of_each_rank(self.ranks))
         counts = {self.heads.keys: keys, self.heads.queries: queries} if self.is_attention else {}
-        widths = {}
+        widths: dict[int, int] = {}
         for parts in segments.values():
             widths |= {part.size: len(part.used[rank]) for part in parts}
             widths[sum(part.size for part in parts)] = sum(len(part.used[rank]) for part in parts)
-        heads: dict[tuple[str, str], Any] = {}
-        inner, outer, configs = {}, {}, {}
+        heads, inner, outer, configs = (dict[tuple[str, str], Any]() for _ in range(4))
         for path, holder in self._holders.items():
             for name, value in vars(holder).items():
                 if name == "config" and hasattr(value, "num_attention_heads") and counts:

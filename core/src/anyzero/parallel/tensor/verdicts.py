@@ -133,7 +133,7 @@ def _likely_inner(region: Region, rules: Mapping[str, Rule]) -> list[str]:
     ]
 
 
-def description_of(owner: nn.Module) -> Hashable:
+def description_of(owner: nn.Module) -> tuple[Any, ...]:
     """All that could make the owner compute differently, but for its place in the model."""
     return tuple(
         (
