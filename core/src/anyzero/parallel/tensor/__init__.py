@@ -11,7 +11,7 @@
 | `planning` | Puts those together into specs and changes of the modules |
 | `forwards` | What the split modules run |
 | `gathered` | Logits and weights that look whole, and the loss on split logits |
-| `batches` | Checks that a group's ranks have the same batch |
+| `batches` | Checks that a group's ranks have the same batch, and are in the same call |
 """
 
 from anyzero.parallel.tensor.planning import plan_section, plan_tensor

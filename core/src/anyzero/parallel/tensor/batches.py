@@ -3,6 +3,8 @@
 Shapes are compared on the host before any layer runs, since collectives of unequal sizes could
 hang. So are the values of host tensors. Those on a device are compared there, and nothing waits
 for the verdict: it makes the gradients NaN, so the step is skipped, and a later forward raises.
+
+The ranks meet in the same way before a backward and a step, so they notice one that has skipped it.
 """
 
 import re
@@ -19,11 +21,13 @@ from anyzero.errors import AnyzeroError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.mesh import global_ranks_of
+from anyzero.parallel.calls import Call, require_same_call
 from anyzero.parallel.communication import Communicator
 from anyzero.parallel.randomness import digest
 
 _MOST_COMPARED = 1 << 18  # of a larger tensor, evenly spaced elements are
 _CACHE = re.compile(r"past|cache|inference_?params", re.IGNORECASE)
+_CALLS = list(Call)
 _ADVICE = (
     "The ranks that share a layer must be given the same batch. Choose samples by engine.dp_rank "
     "and engine.dp_world_size, not by the global rank, and seed any random augmentation alike."
@@ -31,12 +35,13 @@ _ADVICE = (
 
 
 class _Facts(NamedTuple):
-    """What each rank tells the others before a forward, each as one number."""
+    """What each rank tells the others before a call, each as one number."""
 
-    shapes: int
-    host_values: int
-    random_states: int
-    earlier_values_differed: int
+    call: int
+    shapes: int = 0
+    host_values: int = 0
+    random_states: int = 0
+    earlier_values_differed: int = 0
 
 
 class BatchCheck:
@@ -45,6 +50,7 @@ class BatchCheck:
     def __init__(self, communicator: Communicator) -> None:
         self._communicator, self._accelerator = communicator, get_accelerator()
         self._group = communicator.process_group
+        self._ranks = global_ranks_of(self._group)
         self._verdicts = deque[tuple[Any, torch.Tensor]]()
         """Those that are on their way from the device, each with the event of its arrival."""
 
@@ -59,12 +65,13 @@ class BatchCheck:
         with torch.inference_mode(False), torch.no_grad():
             states = [torch.get_rng_state(), self._accelerator.get_rng_state()]
             own = _Facts(
+                _CALLS.index(Call.FORWARD),
                 zlib.crc32(repr(shapes).encode()),
                 int(_checksum([x for x in tensors if x.is_cpu])),
                 hash(tuple(map(digest, states))),
                 self._earlier_values_differed(),
             )
-            everyone = [_Facts(*facts) for facts in self._communicator.exchange_numbers(own)]
+            everyone = self._exchange(own)
             if any(facts.earlier_values_differed for facts in everyone):
                 self._verdicts.clear()
                 self._refuse("different values in an earlier forward, whose step is skipped")
@@ -79,6 +86,18 @@ class BatchCheck:
                 self._take_first_ranks(states)
             on_device = [x for x in tensors if not x.is_cpu]
             return self._compare_on_device(_checksum(on_device)) if on_device else None
+
+    def roll_call(self, call: Call) -> None:
+        """Raise on every rank unless all are in that call, which is not a forward. Collective."""
+        with torch.inference_mode(False):
+            self._exchange(_Facts(_CALLS.index(call)))
+
+    def _exchange(self, own: _Facts) -> list[_Facts]:
+        everyone = [_Facts(*facts) for facts in self._communicator.exchange_numbers(own)]
+        require_same_call(
+            {rank: _CALLS[facts.call] for rank, facts in zip(self._ranks, everyone, strict=True)}
+        )
+        return everyone
 
     def _compare_on_device(self, checksum: torch.Tensor) -> torch.Tensor:
         everyone = self._communicator.gather(checksum[None], 0, [1] * self._communicator.size)
@@ -106,8 +125,8 @@ class BatchCheck:
 
     def _refuse(self, difference: str) -> None:
         raise AnyzeroError(
-            f"Ranks {global_ranks_of(self._group)} are one tensor group, but got different "
-            f"batches: {difference}. {_ADVICE}"
+            f"Ranks {self._ranks} are one tensor group, but got different batches: "
+            f"{difference}. {_ADVICE}"
         )
 
 

@@ -16,6 +16,7 @@ from anyzero.errors import ConfigError, warn
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.mesh import Mesh
 from anyzero.mesh.param_spec import ParamSpec
+from anyzero.parallel.calls import Call
 from anyzero.parallel.communication import Communicator
 from anyzero.parallel.splitting import cut, unsplit_shape
 from anyzero.parallel.tensor import forwards
@@ -57,9 +58,12 @@ class TensorSplitting:
         self.head_counts: dict[str, list[int]] = {}
         """For each attention, how many query heads each rank has."""
         self.warnings: dict[str, str] = {}
+        self.roll_call: Callable[[Call], None] | None = None
+        """Once it is applied: what checks that all the ranks of the group are in one call."""
 
     def apply(self, mesh: Mesh) -> None:
         group = TensorGroup(Communicator(mesh.group(["tp"])))
+        self.roll_call = group.batches.roll_call
         compile_callees_only(forwards.CallerForward.__call__)
         for module, name, value in self.attributes:
             vars(module)[name] = value
@@ -327,7 +331,8 @@ class _Planner:
                     yield _Alone(name, [(_weight(module), dim)], segment, accept)
 
     def _split_embedding(self, name: str, dim: int, segment: Segment) -> None:
-        module, caller = self._modules[name], caller_of(self._model, name.rpartition(".")[0])
+        module: Any = self._modules[name]
+        caller = caller_of(self._model, name.rpartition(".")[0])
         self._cut(_weight(module), dim, [segment])
         forward = forwards.FeaturesForward if dim else forwards.VocabularyForward
         self._splitting.forwards.append(partial(forward, module, segment=segment))
