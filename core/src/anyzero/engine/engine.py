@@ -17,6 +17,7 @@ from anyzero.checkpoint.load.loader import LoadOptions
 from anyzero.checkpoint.state.components import Components, TrainState
 from anyzero.config import BatchSizes
 from anyzero.engine import footprint, offloaded_states
+from anyzero.engine.boundaries import BoundaryCheck
 from anyzero.engine.monitor.monitor import Monitor, StepReport
 from anyzero.errors import AnyzeroError, ConfigError, warn
 from anyzero.optim import scheduling
@@ -43,6 +44,7 @@ class Engine(nn.Module):
         lr_scheduler: Any,
         batch_sizes: BatchSizes,
         config: dict[str, Any],
+        boundary_check: BoundaryCheck | None = None,
     ) -> None:
         super().__init__()
         self.module = module
@@ -59,7 +61,7 @@ class Engine(nn.Module):
         self._accumulation, self._settings = sharded.accumulation, sharded.policy.config
         self._autocast = autocast_of(self._settings, self.device.type)
         self._train_state = TrainState(self._accumulation)
-        self._checkpointer = Checkpointer(sharded)
+        self._checkpointer, self._boundary_check = Checkpointer(sharded), boundary_check
         self._monitor = Monitor(module, sharded)
         self._last_update: PendingOutcome | None = None
         """That of the last call of `step`, if it ended an accumulation."""
@@ -81,6 +83,8 @@ class Engine(nn.Module):
         """Add the loss's gradients to those accumulated. Return its share of the accumulation."""
         loss_scale = self._training_optimizer().loss_scale
         divisor = self.gradient_accumulation_steps() if scale_wrt_gas else 1
+        if self._boundary_check:
+            self._boundary_check.before_backward()
         self._monitor.note_loss(loss, is_divided=not scale_wrt_gas)
         with self._phase("backward"):
             self._sharded.offloader.reload(State.lp_params)
@@ -104,6 +108,8 @@ class Engine(nn.Module):
         if not self._accumulation.at_boundary:
             self._accumulation.end_micro_step()
             return
+        if self._boundary_check:
+            self._boundary_check.before_update()
         steps = self.global_steps + 1
         update = self._update(optimizer, lr_kwargs or {})
         if not self._monitor.reports(steps):

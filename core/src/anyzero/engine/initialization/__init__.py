@@ -14,7 +14,9 @@ from anyzero.comm import Group
 from anyzero.comm.process_group import DEFAULT_PORT, init_distributed, require_one_backend
 from anyzero.config import BatchSizes, ConfigSource, parse_config, read_config
 from anyzero.engine import activations, monitor
+from anyzero.engine.boundaries import BoundaryCheck
 from anyzero.engine.engine import Engine
+from anyzero.engine.initialization.accelerate_state import adapt_load_state
 from anyzero.engine.initialization.arguments import choose_optimizer, data_loader, one_config
 from anyzero.engine.initialization.checks import (
     check_model,
@@ -194,12 +196,14 @@ def initialize(
         lr_scheduler = lr_scheduler(optimizer)
     parts = model, sharded, stepper, lr_scheduler, batch_sizes, document
     if splits.staged is None:
-        engine = Engine(*parts)
+        is_split = runs_one_program(shape, specs)
+        engine = Engine(*parts, BoundaryCheck(sharded, splits.kinds) if is_split else None)
     else:
         engine = PipelineEngine(
             *parts, staged=splits.staged, repeats_loss=splits.repeats_loss, loader=loader
         )
     separate_state_for_writers(engine)
+    adapt_load_state()
     return engine, stepper, loader, lr_scheduler
 
 
