@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from unittest.mock import patch
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs, init_empty_weights
@@ -134,7 +135,6 @@ def with_accelerate(base, folder, stage, size, resume=None):
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(tokens(), MICRO))
     if resume:
         accelerator.load_state(f"{resume}/state")
-        accelerator.step = 0  # it counts the old mesh's micro-batches, and new ranks get none
         loader = accelerator.skip_first_batches(loader, RESUME_AT * steps)
     norms = []
     for batch in loader:
@@ -273,6 +273,16 @@ def start_from_meta(base):
         drawn, loaded, plain = (AutoModelForCausalLM.from_config(description) for _ in range(3))
     engine = deepspeed.initialize(model=loaded, config=config, checkpoint=base)[0]
     assert_has_weights(engine.module, weights_in(base))
+
+    class WithOwnConstructor(type(plain)):
+        def __init__(self, description):
+            super().__init__(description)
+            self.get_output_embeddings().weight.data.zero_()
+
+    with torch.device("meta"):
+        changed = WithOwnConstructor(AutoConfig.from_pretrained(base))
+    with pytest.raises(ConfigError, match=r"WithOwnConstructor .* no _init_weights\(\) of its own"):
+        deepspeed.initialize(model=changed, config=config)
 
     torch.manual_seed(0)
     plain.to_empty(device="cpu").initialize_weights()

@@ -40,10 +40,11 @@ def reference(run, models):
 @pytest.mark.parametrize(
     ("client", "first", "second"),
     [
-        ("trainer", (4, 1, 2), (2, 3, 1)),
-        ("trainer", (2, 3, 2), (4, 2, 2)),
-        ("accelerate", (4, 3, 2), (2, 0, 2)),
-        pytest.param("accelerate", (2, 1, 1), (4, 2, 4), marks=pytest.mark.sweep),
+        ("trainer", (2, 3, 2), (2, 1, 1)),
+        pytest.param("trainer", (4, 1, 2), (2, 3, 1), marks=pytest.mark.sweep),
+        pytest.param("trainer", (2, 3, 2), (4, 2, 2), marks=pytest.mark.sweep),
+        ("accelerate", (2, 1, 1), (4, 2, 4)),  # more ranks, and a longer accumulation
+        pytest.param("accelerate", (4, 3, 2), (2, 0, 2), marks=pytest.mark.sweep),
     ],
     ids=str,
 )
@@ -77,23 +78,19 @@ def sampled_and_swept(*sample):
     return pytest.mark.parametrize("cases", cases)
 
 
-@sampled_and_swept(
-    ("a stage-3 config", "tensor"), ("zero.Init", "experts"), ("checkpoint=", "pipeline")
-)
+@sampled_and_swept(("a stage-3 config", "tensor"), ("checkpoint=", "pipeline"))
 def test_loading_never_holds_the_whole_model(run, models, cases):
     for shares in run(4, "peaks", models, [("whole", "experts"), *cases]):
         assert shares.pop(("whole", "experts")) >= 1
         assert max(shares.values()) < 0.65, shares  # a quarter, and copies of one layer's experts
 
 
-@sampled_and_swept(
-    ("a stage-3 config", "experts"), ("zero.Init", "pipeline"), ("checkpoint=", "tensor")
-)
+@sampled_and_swept(("zero.Init", "experts"))
 def test_a_loaded_model_trains_as_one_process_does(run, models, cases):
     run(4, "train_after_loading", models / "mixtral", cases)
 
 
-@pytest.mark.parametrize("split", ["experts", "pipeline"])
+@pytest.mark.parametrize("split", ["experts", pytest.param("pipeline", marks=pytest.mark.sweep)])
 def test_a_rank_reads_only_its_own_part(run, models, split):
     shares = run(4, "share_read", models / "deep-mixtral", split)
     assert sum(shares) == pytest.approx(1) and max(shares) < 0.3, shares
@@ -119,6 +116,10 @@ def test_other_architectures_start_in_every_way(run, tmp_path, architecture):
 
 def test_init_inference_splits_the_model(run, models):
     run(2, "infer", models / "llama")
+
+
+@pytest.mark.sweep
+def test_init_inference_splits_tensors_and_experts_at_once(run, models):
     run(4, "infer_with_experts", models / "mixtral")
 
 

@@ -89,8 +89,7 @@ class BatchCheck:
 
     def roll_call(self, call: Call) -> None:
         """Raise on every rank unless all are in that call, which is not a forward. Collective."""
-        with torch.inference_mode(False):
-            self._exchange(_Facts(_CALLS.index(call)))
+        self._exchange(_Facts(_CALLS.index(call)))
 
     def _exchange(self, own: _Facts) -> list[_Facts]:
         everyone = [_Facts(*facts) for facts in self._communicator.exchange_numbers(own)]
