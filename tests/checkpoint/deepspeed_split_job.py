@@ -305,7 +305,9 @@ class Case(NamedTuple):
 
 
 OWN_OPTIMIZER = {"optimizer": {"type": "AdamW", "params": ADAMW | {"torch_adam": True}}}
-BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 4}}
+BF16 = {"bf16": {"enabled": True}}
+# With any other scale, the moments that DeepSpeed saves at stage 0 are too small by that scale.
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 0}}
 DATA_FIRST = {"use_data_before_expert_parallelism": True}
 BY_HAND = ("--split=*.fused.*=0:1,1", "--split=*.down.weight=1", "--split=*=whole")
 CASES = {
