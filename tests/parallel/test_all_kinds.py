@@ -107,10 +107,11 @@ class Case:
     second: Layout
 
 
-def draw_case(seed, most_ranks):
+def draw_case(seed, most_ranks, **settings):
     generator = random.Random(seed)
     name, is_tied = generator.choice(list(OPTIMIZERS)), generator.random() < 0.5
-    model = partial(tiny_model, "qwen3_moe", num_hidden_layers=6, tie_word_embeddings=is_tied)
+    settings |= {"num_hidden_layers": 6, "tie_word_embeddings": is_tied}
+    model = partial(tiny_model, "qwen3_moe", **settings)
     job = Job(model, optimizer=OPTIMIZERS[name], clipping=generator.choice([0, 1.0]), steps=3)
     first, second = draw_layout(generator, most_ranks), draw_layout(generator, most_ranks)
     title = f"seed {seed}, {name}{', tied' * is_tied}: {first}, then {second}"
@@ -178,7 +179,9 @@ def test_drawn_meshes_train_and_resume_on_others(subtests, tmp_path):
     ids=["shm", "gloo", "sim"],
 )
 def test_many_drawn_meshes(subtests, tmp_path, setup, ranks, seeds):
-    cases = dict(draw_case(seed, ranks) for seed in seeds)
+    # The simulated device lacks an operator of transformers' grouped experts.
+    settings = {"experts_implementation": "eager"} if setup == "sim" else {}
+    cases = dict(draw_case(seed, ranks, **settings) for seed in seeds)
     if setup == "sim":  # on a device, Muon orthogonalises in fp16
         cases = {title: case for title, case in cases.items() if case.job.optimizer is not muon}
     run_cases(subtests, setup, ranks, cases, tmp_path)
