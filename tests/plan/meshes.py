@@ -25,10 +25,12 @@ def llama(width, hidden, layers, heads, key_heads, words):
 
 _SMALL = llama(128, 384, 4, 4, 2, 512) | {"attn_implementation": "eager"}
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_Z_LOSS = {"model_type": "bamba", "attn_layer_indices": [0, 1, 2, 3], "z_loss_coefficient": 0.0}
 MODELS = {
     "small": _SMALL,
     "small tied": _SMALL | {"tie_word_embeddings": True, "vocab_size": 2048},
     "small mixture": _SMALL | _EXPERTS | {"model_type": "qwen3_moe", "num_hidden_layers": 2},
+    "small with its own loss": _SMALL | _Z_LOSS | {"vocab_size": 4096},
     "28M": llama(512, 1408, 8, 8, 4, 4096),
     "1B": llama(2048, 8192, 16, 32, 8, 128256) | {"tie_word_embeddings": True},
     "8B": llama(4096, 14336, 32, 32, 8, 128256),

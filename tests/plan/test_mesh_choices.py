@@ -40,6 +40,8 @@ def plan(model, options):
     checked = invoke("config", "check", WRITTEN)
     assert checked.exit_code == 0 and "Warning" not in checked.output, checked.output
     config = json.loads(WRITTEN.read_text())
+    if "--global-batch" in options and "--trainer" not in options:
+        assert f"--global-batch {config['train_batch_size']} " in options
     sizes = {
         "pp": config.get("pipeline", {}).get("stages"),
         "sp": config.get("sequence_parallel_size"),
@@ -76,6 +78,7 @@ def test_tensors_are_split_within_a_host():
     assert zero["stage3_gather_16bit_weights_on_model_save"]
 
 
+@pytest.mark.sweep
 def test_a_very_long_sequence_is_split():
     line = f"{GPUS} --ranks 32 --global-batch 1 --sequence-length 524288 --recompute"
     sizes, said = plan("8B", line)
@@ -109,6 +112,7 @@ def test_when_nothing_fits_it_says_what_would():
     assert run("small", f"{line} {float(number) + 0.1}{unit}").exit_code == 0
 
 
+@pytest.mark.sweep
 def test_adapters_are_planned_and_a_4_bit_base_is_not_split_by_tensor():
     line = "--ranks 2 --global-batch 4 --sequence-length 64"
     assert plan("small", f"{line} --lora 4 --tp 2")[0] == {"tp": 2}
@@ -126,10 +130,12 @@ def test_the_bounds_never_rule_out_the_best(tmp_path):
     for each in search.strategies:
         most = 1.001 * search.timing.step(each).total
         assert search.timing.bound_if_even(each) <= most >= search.timing.bound(each), each
+        assert search.timing.bound_of_passes(each) <= most, each
         assert search.memory.bound_if_even(each) <= 1.01 * search.memory.bound(each), each
     for each in search.strategies[::10]:
         assert search.memory.bound(each) <= 1.01 * search.memory.peak(each).device, each
-    assert score(search.fastest()) == min(map(score, search.strategies))
+    for wanted in (lambda _: True, lambda s: s.tp > 1, lambda s: s.pp == 4, lambda s: s.stage == 3):
+        assert score(search.fastest(wanted)) == min(map(score, filter(wanted, search.strategies)))
 
 
 def test_a_long_step_is_estimated_as_if_all_of_it_were_simulated(tmp_path, monkeypatch):

@@ -34,6 +34,7 @@ ON_TWO = {
     "tp": ("small", 4, {"tp": 2, "micro_batch": 4}, {}),
     "tp, bf16, recomputed": ("small", 4, {"tp": 2}, {"dtype": "bf16", "recomputes": True}),
     "sp": ("small", 4, {"sp": 2, "stage": 3, "micro_batch": 4}, {}),
+    "sp, whole logits": ("small with its own loss", 4, {"sp": 2, "micro_batch": 4}, {}),
     "ep": ("small mixture", 8, {"ep": 2, "stage": 1, "micro_batch": 4}, {}),
     "ep, stage 3": ("small mixture", 4, {"ep": 2, "stage": 3}, {"dtype": "bf16"}),
     "1f1b, tied": ("small tied", 8, {"pp": 2, "schedule": "1f1b"}, {}),
@@ -50,12 +51,22 @@ ON_FOUR = {
     "dp, ep": ("small mixture", 8, {"ep": 2, "stage": 2}, {}),
     "tp, ep": ("small mixture", 4, {"ep": 2, "tp": 2, "stage": 1}, {}),
 }
+# The architecture and the options, for configs that are written and then trained.
+WRITTEN = {
+    "a slow network": ("llama", "--ranks-per-host 2 --network-bandwidth 1Mbit/s"),
+    "sp and tp": ("llama", "--dp 1 --sp 2 --tp 2"),
+    "groups": ("llama", "--dp 4 --hpz 2"),
+    "a pipeline at stage 3": ("gpt2", "--pp 2 --dp 2 --stage 3 --schedule zero_bubble"),
+    "a pipeline of experts": ("qwen3_moe", "--pp 2 --ep 2 --schedule interleaved"),
+}
+SAMPLE = {"tp", "sp, whole logits", "ep", "zero_bubble", "pp, tp", "a slow network", "sp and tp"}
 
 
 @pytest.fixture(autouse=True)
 def ranks_have_transformers(monkeypatch):
     models = (
-        f"transformers.models.{name}.modeling_{name}" for name in ("auto", "llama", "qwen3_moe")
+        f"transformers.models.{name}.modeling_{name}"
+        for name in ("auto", "bamba", "llama", "qwen3_moe")
     )
     fork_after_importing(monkeypatch, *models, "tests.parallel.tiny")
 
@@ -115,8 +126,20 @@ def planned(cases, ranks, folder, measure):
     return needs, scenarios
 
 
-def test_each_ranks_peak_is_within_15_percent_of_the_allocators(subtests, tmp_path):
-    needs, scenarios = planned(ON_TWO, 2, tmp_path, peak_of_the_allocator)
+def chosen(cases, in_sample):
+    """CI runs a sample of the cases, and the sweeps run the others."""
+    return {name: case for name, case in cases.items() if (name in SAMPLE) == in_sample}
+
+
+sample_and_rest = pytest.mark.parametrize(
+    "in_sample",
+    [pytest.param(True, id="sample"), pytest.param(False, id="rest", marks=pytest.mark.sweep)],
+)
+
+
+@sample_and_rest
+def test_each_ranks_peak_is_within_15_percent_of_the_allocators(subtests, tmp_path, in_sample):
+    needs, scenarios = planned(chosen(ON_TWO, in_sample), 2, tmp_path, peak_of_the_allocator)
 
     def check(name, peaks):
         assert [each.device for each in needs[name]] == pytest.approx(peaks, rel=0.15)
@@ -146,16 +169,11 @@ def job_as_written(folder, architecture, options):
     )
 
 
-def test_four_ranks_hold_the_planned_state_and_train_as_one_process(subtests, tmp_path):
-    needs, scenarios = planned(ON_FOUR, 4, tmp_path, footprint)
-    lines = [
-        ("llama", "--ranks-per-host 2 --network-bandwidth 1Mbit/s"),
-        ("llama", "--dp 1 --sp 2 --tp 2"),
-        ("llama", "--dp 4 --hpz 2"),
-        ("gpt2", "--pp 2 --dp 2 --stage 3 --schedule zero_bubble"),
-        ("qwen3_moe", "--pp 2 --ep 2 --schedule interleaved"),
-    ]
-    jobs = {" ".join(line): job_as_written(tmp_path, *line) for line in lines}
+@sample_and_rest
+def test_four_ranks_hold_the_planned_state_and_train_as_one_process(subtests, tmp_path, in_sample):
+    needs, scenarios = planned(chosen(ON_FOUR, in_sample), 4, tmp_path, footprint)
+    lines = chosen(WRITTEN, in_sample)
+    jobs = {name: job_as_written(tmp_path, *line) for name, line in lines.items()}
 
     def check(name, results):
         if name in needs:

@@ -86,6 +86,10 @@ class Trace:
     for_weights: dict[nn.Module, list[Size]] = field(default_factory=dict)
     """The tensors that must wait if a module's weight gradients do."""
 
+    @property
+    def logits(self) -> Size | None:
+        return next(event.logits for event in self.events if isinstance(event, EndOfForward))
+
 
 def trace_of(
     model: Any,

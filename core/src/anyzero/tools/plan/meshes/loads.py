@@ -11,7 +11,7 @@ from anyzero.parallel.pipeline.schedules.schedule import Kind
 from anyzero.parallel.sequence.survey import attention_modules
 from anyzero.tools.plan.meshes.splits import Cut, Shares, Splits
 from anyzero.tools.plan.stand_ins import is_stacked_experts
-from anyzero.tools.plan.trace import EndOfForward, Product, Trace
+from anyzero.tools.plan.trace import Product, Trace
 
 
 @dataclass
@@ -39,6 +39,8 @@ class Work:
 
     flops: float = 0
     """For one whole sequence, as are all the amounts that grow with the micro-batch."""
+    unsliced_flops: float = 0
+    """Those of a head that every rank along `sp` runs on the whole sequence."""
     activation_bytes: float = 0
     weight_bytes: float = 0
     """What is read and written whatever the size of the micro-batch."""
@@ -50,7 +52,7 @@ class Work:
     rings: float = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class Load:
     """What one stage asks of a rank."""
 
@@ -72,7 +74,7 @@ class Loads:
     def __init__(self, splits: Splits, trace: Trace) -> None:
         self._splits, self._trace = splits, trace
         self._attentions = attention_modules(splits.model)
-        self._logits = next(e.logits for e in trace.events if isinstance(e, EndOfForward))
+        self._logits = trace.logits
         # The result of the experts' last product has a row for each token that came to them.
         self._routed = {
             product.module: product.result.nbytes
@@ -101,7 +103,7 @@ class Loads:
             load_of[module].expert_layers += 1
         if self._logits and shares.tensor.features(self._logits.source) < 1:
             _add_rings(loads[-1].work[Kind.FORWARD], 1, self._logits.nbytes)
-        return [loads[loads.index(load)] for load in loads]
+        return [next(first for first in loads if vars(first) == vars(load)) for load in loads]
 
     def _add_work(self, load_of: dict[nn.Module, Load], shares: Shares) -> None:
         for (module, kind), count in self._trace.launches.items():
@@ -116,7 +118,11 @@ class Loads:
                 work.weight_bytes += own
         for product in self._trace.products:
             load = load_of[product.module]
-            load.work[product.kind].flops += product.flops * _share_of(product, shares.tensor)
+            work, flops = load.work[product.kind], product.flops * _share_of(product, shares.tensor)
+            if any(map(shares.is_unsliced, (*product.operands, product.result.source))):
+                work.unsliced_flops += flops
+            else:
+                work.flops += flops
             _add_sums(load, product, shares.tensor)
 
 

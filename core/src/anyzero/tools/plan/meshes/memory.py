@@ -1,10 +1,10 @@
 """Count the memory that a strategy takes at its peak, on the rank that needs the most."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
+from operator import le
 from typing import NamedTuple
 
 import torch
@@ -45,6 +45,10 @@ class _Moment(NamedTuple):
     waiting: tuple[tuple[int, int], ...]
     """Each stage, with how many are waiting for their weight gradients."""
 
+    def is_within(self, other: "_Moment") -> bool:
+        """Whether another of the same stage has at least as many of everything."""
+        return all(map(le, self.kept + self.waiting, other.kept + other.waiting))
+
 
 class Memory:
     """The counts for one model on one machine.
@@ -62,6 +66,7 @@ class Memory:
         self.on_rank, self._state = cache(self._on_rank), cache(self._state_of_each_rank)
         self._live, self._live_per_sample = cache(self._play_back), cache(self._play_back_sample)
         self._per_sample, self.bound = cache(self._activations_per_sample), cache(self._bound)
+        self._stages_per_sample = cache(self._stage_bytes_per_sample)
 
     def bound_if_even(self, strategy: Strategy) -> float:
         """The quickest bound. It takes the stages to be equal."""
@@ -76,10 +81,13 @@ class Memory:
         return max(self._bound_on_each_rank(strategy))
 
     def peak(self, strategy: Strategy) -> Needs:
-        """A pipeline's ends have its largest weights, so they are counted whatever their bound."""
+        return max(self.on_fullest_ranks(strategy), key=lambda needs: needs.device)
+
+    def on_fullest_ranks(self, strategy: Strategy) -> Iterator[Needs]:
+        """On the one with the highest bound, and on a pipeline's ends, which have large weights."""
         bounds = self._bound_on_each_rank(strategy)
-        ranks = {bounds.index(max(bounds)), 0, strategy.pp - 1}
-        return max((self.on_rank(strategy, rank) for rank in ranks), key=lambda n: n.device)
+        for rank in dict.fromkeys([bounds.index(max(bounds)), 0, strategy.pp - 1]):
+            yield self.on_rank(strategy, rank)
 
     def _on_rank(self, strategy: Strategy, rank: int) -> Needs:
         """`rank` is along `pp`."""
@@ -118,12 +126,12 @@ class Memory:
         loads = self._loads.of(placement.stages, strategy.tp)
         loans = [loads[stage].borrowed for stage in placement.stages_of(rank) if rank]
         borrowed = sum(each.nbytes + each.trained * _FP32 for each in loans)
-        return _most_alive(moments, stages, _weights_wait(strategy)) + borrowed
+        return _most_alive(moments, stages, strategy.weights_wait) + borrowed
 
     def _bound_on_each_rank(self, strategy: Strategy) -> list[float]:
         order, ranks, samples = strategy.order, strategy.pp, strategy.slicing.samples
         count = min(strategy.accumulation, 2 * ranks)
-        per_sample = self._per_sample(order, ranks, count, strategy.tp, _weights_wait(strategy))
+        per_sample = self._per_sample(order, ranks, count, strategy.tp, strategy.weights_wait)
         states = self._state(order, ranks, strategy.sharding)
         return [state + samples * each for state, each in zip(states, per_sample, strict=True)]
 
@@ -153,10 +161,13 @@ class Memory:
         self, order: Order, ranks: int, micro_batches: int, tp: int, weights_wait: bool
     ) -> list[float]:
         """By rank."""
-        count, shares = order.placement(ranks).stages, self._splits.shares(tp, ep=1)
-        stages = self._stages(count, self._live_per_sample(tp), shares, samples=1)
+        stages = self._stages_per_sample(order.placement(ranks).stages, tp)
         moments = _moments(order, ranks, micro_batches)
         return [_most_alive(own, stages, weights_wait) for own in moments]
+
+    def _stage_bytes_per_sample(self, count: int, tp: int) -> list[_StageBytes]:
+        shares = self._splits.shares(tp, ep=1)
+        return self._stages(count, self._live_per_sample(tp), shares, samples=1)
 
     def _play_back(self, slicing: Slicing) -> LiveBytes:
         shares = self._splits.shares(slicing.tp, slicing.ep, slicing.sp)
@@ -187,12 +198,7 @@ class Memory:
         ]
 
 
-def _weights_wait(strategy: Strategy) -> bool:
-    """A weight's gradient can wait only if the weight stays whole."""
-    return strategy.order.is_zero_bubble and strategy.stage < 3
-
-
-def _most_alive(moments: set[_Moment], stages: list[_StageBytes], weights_wait: bool) -> float:
+def _most_alive(moments: list[_Moment], stages: list[_StageBytes], weights_wait: bool) -> float:
     def alive(moment: _Moment) -> float:
         own = stages[moment.stage]
         total = own.peak + sum(count * stages[stage].kept for stage, count in moment.kept)
@@ -205,12 +211,14 @@ def _most_alive(moments: set[_Moment], stages: list[_StageBytes], weights_wait: 
 
 
 @cache
-def _moments(order: Order, ranks: int, micro_batches: int) -> list[set[_Moment]]:
-    """For each rank, the different states in which the schedule has it begin a backward."""
+def _moments(order: Order, ranks: int, micro_batches: int) -> list[list[_Moment]]:
+    """For each rank, the moments at which the schedule may have it hold the most."""
     schedule, found = order.make(ranks, micro_batches), []
     splits = Kind.WEIGHTS in schedule.kinds
-    for actions in schedule.actions:
-        kept, waiting, moments = Counter[int](), Counter[int](), set()
+    for rank, actions in enumerate(schedule.actions):
+        stages = schedule.placement.stages_of(rank)
+        kept, waiting = dict.fromkeys(stages, 0), dict.fromkeys(stages, 0)
+        moments: dict[int, list[_Moment]] = {stage: [] for stage in stages}
         for kind, stage, _ in actions:
             if kind is Kind.FORWARD:
                 kept[stage] += 1
@@ -218,10 +226,19 @@ def _moments(order: Order, ranks: int, micro_batches: int) -> list[set[_Moment]]
                 waiting[stage] -= 1
             else:
                 kept[stage] -= 1
-                moments.add(_Moment(stage, tuple(kept.items()), tuple(waiting.items())))
+                moment = _Moment(stage, tuple(kept.items()), tuple(waiting.items()))
+                _add_if_fuller(moments[stage], moment)
                 waiting[stage] += splits
-        found.append(moments)
+        found.append(list({moment for own in moments.values() for moment in own}))
     return found
+
+
+def _add_if_fuller(moments: list[_Moment], moment: _Moment) -> None:
+    """While a pipeline fills or drains, each moment is within the next or the last."""
+    if moments and moments[-1].is_within(moment):
+        moments[-1] = moment
+    elif not (moments and moment.is_within(moments[-1])):
+        moments.append(moment)
 
 
 @contextmanager

@@ -149,17 +149,20 @@ def _reasons(search: Search, best: Strategy) -> Iterator[str]:
             f"{LEAST_GAIN:.0%} of the time.{split}"
         )
     if best.pp > 1 and best.order.schedule != "1f1b":
-        plain = otherwise("With 1f1b", lambda s: s.mesh == best.mesh and s.order.schedule == "1f1b")
+        plain = otherwise(
+            "With 1f1b", lambda s: s.sizes == best.sizes and s.order.schedule == "1f1b"
+        )
         yield f"{best.order}: It has smaller bubbles than 1f1b.{plain}"
     if best.dp * best.sp > 1:
         lower = otherwise(
-            "On this mesh at a lower stage", lambda s: s.mesh == best.mesh and s.stage < best.stage
+            "On this mesh at a lower stage",
+            lambda s: s.sizes == best.sizes and s.stage < best.stage,
         )
         yield f"Stage {best.stage}: {_STAGES[best.stage]}{lower}"
     if best.hpz:
         where = _where(search, Group(best.hpz, best.tp))
         without = otherwise(
-            "Without groups", lambda s: s.mesh == best.mesh and s.stage == 3 and not s.hpz
+            "Without groups", lambda s: s.sizes == best.sizes and s.stage == 3 and not s.hpz
         )
         yield f"hpZ {best.hpz}: Weights are gathered among only {best.hpz} ranks, {where}.{without}"
 
@@ -188,7 +191,8 @@ def _otherwise(search: Search, best: Strategy, condition: str, wanted: Wanted) -
         if (smallest := search.smallest(wanted)) is None:
             return ""
         needed = show_size(search.memory.peak(smallest).device)
-        return f" {condition}, nothing fits: a rank would need about {needed}."
+        usable = show_size(round(search.usable_memory))
+        return f" {condition}, nothing fits: it would take about {needed} of the usable {usable}."
     ours, theirs = search.timing.step(best), search.timing.step(other)
     text = f" {condition}, the best step takes {show_seconds(theirs.total)}"
     extra, name = max((getattr(theirs, name) - getattr(ours, name), name) for name in _ACTIVITIES)

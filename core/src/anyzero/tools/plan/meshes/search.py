@@ -4,8 +4,9 @@ import heapq
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
-from itertools import count
+from functools import cache
+from itertools import count, product
+from typing import NamedTuple
 
 from torch import nn
 
@@ -17,6 +18,7 @@ from anyzero.tools.plan.meshes.loads import Loads
 from anyzero.tools.plan.meshes.memory import Memory
 from anyzero.tools.plan.meshes.splits import Splits
 from anyzero.tools.plan.meshes.strategies import (
+    Order,
     Request,
     Strategy,
     orders_for,
@@ -34,6 +36,18 @@ LEAST_GAIN = 0.03
 _LEAST_GAIN_OF_STAGE = 0.01  # for each above the first, whose hooks the estimates leave out
 
 Wanted = Callable[[Strategy], bool]
+
+
+class _Candidate(NamedTuple):
+    """A strategy in the search's queue, with the least time that it may yet turn out to take."""
+
+    seconds: float
+    least_memory: float
+    """It breaks ties, and so does the next."""
+    place: tuple[int, int]
+    refinements: int
+    """How often `seconds` has been worked out again, more closely."""
+    strategy: Strategy
 
 
 class Search:
@@ -57,80 +71,106 @@ class Search:
             model = with_adapters(model, training.lora)
         batch = replace(training.batch, size=_marker_for(model, self._length))
         trace = training.trace(model, batch, machine.device_is_host)
-        self._splits = splits = Splits(model)
+        self._splits = splits = Splits(model, trace.logits)
         loads = Loads(splits, trace)
         self.memory = Memory(splits, loads, trace, training, machine)
         self.timing = Timing(splits, loads, training, machine, cluster)
         self._excesses: dict[tuple[int, ...], float] = {}
+        """By how much the real count has exceeded the bound, for strategies with those units."""
         self.refusals: dict[str, str] = {}
         """For each axis that the model cannot have at all, what `initialize` would say."""
-        self.strategies = list(self._strategies())
+        self._meshes = sorted(self._strategies_by_mesh(), key=self._bound_of_mesh)
+        self._candidates = cache(self._candidates_on)
+        self.strategies = [strategy for mesh in self._meshes for strategy in mesh]
         if not self.strategies:
             raise ConfigError(self._why_there_is_none())
 
     def fastest(self, wanted: Wanted = lambda _: True) -> Strategy | None:
-        """Of those that fit. Whichever may be fastest is always judged next, and more closely."""
-        queue = self._by_time.copy()
-        while queue:
-            _, place, rounds, strategy = heapq.heappop(queue)
-            if not (wanted(strategy) and self._may_fit(strategy)):
+        """The fastest of the wanted strategies that fit.
+
+        Whichever may still be the fastest is judged next, and more closely. A mesh's strategies
+        join the queue only once nothing in it can beat that mesh's bound.
+        """
+        queue: list[_Candidate] = []
+        for index, mesh in enumerate(self._meshes):
+            if any(map(wanted, mesh)):
+                if found := self._first_to_fit(queue, self._bound_of_mesh(mesh)):
+                    return found
+                for candidate in self._candidates(index):
+                    if wanted(candidate.strategy):
+                        heapq.heappush(queue, candidate)
+        return self._first_to_fit(queue, math.inf)
+
+    def smallest(self, wanted: Wanted = lambda _: True) -> Strategy | None:
+        """The one with the least bound on its memory, whether or not it fits."""
+        best, to_beat, memory = None, math.inf, self.memory
+        for strategy in sorted(filter(wanted, self.strategies), key=memory.bound_if_even):
+            if memory.bound_if_even(strategy) >= to_beat:
+                break
+            if (bound := self._least_memory(strategy)) < to_beat:
+                best, to_beat = strategy, bound
+        return best
+
+    def _first_to_fit(self, queue: list[_Candidate], to_beat: float) -> Strategy | None:
+        """Work through the queue, for as long as its first may take less than those seconds."""
+        estimates = self.timing.bound, lambda strategy: self.timing.step(strategy).total
+        while queue and queue[0].seconds < to_beat:
+            candidate = heapq.heappop(queue)
+            strategy, done = candidate.strategy, candidate.refinements
+            if self._least_memory(strategy) > self.usable_memory:
                 continue
-            if rounds < 2:
-                seconds = (
-                    self.timing.step(strategy).total if rounds else self.timing.bound(strategy)
-                )
-                heapq.heappush(queue, (seconds * handicap(strategy), place, rounds + 1, strategy))
+            if done < len(estimates):
+                seconds = estimates[done](strategy) * handicap(strategy)
+                heapq.heappush(queue, candidate._replace(seconds=seconds, refinements=done + 1))
             elif self._fits(strategy):
                 return strategy
         return None
 
-    def smallest(self, wanted: Wanted = lambda _: True) -> Strategy | None:
-        """The one with the least bound on its memory, whether or not it fits."""
-        best, to_beat = None, math.inf
-        for bound, strategy in self._by_memory:
-            if bound >= to_beat:
-                break
-            if wanted(strategy) and self.memory.bound(strategy) < to_beat:
-                best, to_beat = strategy, self.memory.bound(strategy)
-        return best
+    def _bound_of_mesh(self, mesh: list[Strategy]) -> float:
+        """None of its strategies is faster. A sample costs least in the largest micro-batch."""
+        largest = max(mesh, key=lambda strategy: strategy.micro_batch)
+        return self.timing.bound_of_passes(largest) * handicap(largest._replace(stage=0))
 
-    @cached_property
-    def _by_memory(self) -> list[tuple[float, Strategy]]:
-        bounds = ((self.memory.bound_if_even(each), each) for each in self.strategies)
-        return sorted(bounds, key=lambda pair: pair[0])
+    def _candidates_on(self, mesh: int) -> list[_Candidate]:
+        """Those strategies of the mesh with that index which the quickest bound lets fit."""
+        found = []
+        for index, strategy in enumerate(self._meshes[mesh]):
+            if (least_memory := self.memory.bound_if_even(strategy)) <= self.usable_memory:
+                seconds = self.timing.bound_if_even(strategy) * handicap(strategy)
+                found.append(_Candidate(seconds, least_memory, (mesh, index), 0, strategy))
+        return found
 
-    @cached_property
-    def _by_time(self) -> list[tuple[float, int, int, Strategy]]:
-        """A heap of bounds, each with a place that breaks ties and how often it was refined."""
-        return sorted(
-            (self.timing.bound_if_even(each) * handicap(each), place, 0, each)
-            for place, (least_memory, each) in enumerate(self._by_memory)
-            if least_memory <= self.usable_memory
-        )
-
-    def _may_fit(self, strategy: Strategy) -> bool:
-        excess = self._excesses.get(_units_of(strategy), 0)
-        return self.memory.bound(strategy) + excess <= self.usable_memory
+    def _least_memory(self, strategy: Strategy) -> float:
+        return self.memory.bound(strategy) + self._excesses.get(_units_of(strategy), 0)
 
     def _fits(self, strategy: Strategy) -> bool:
         """The count is slow, so one that fails warns of the others that have the same units."""
-        needs = self.memory.peak(strategy)
-        if needs.device > self.usable_memory:
-            excess = min(needs.working, needs.device - self.memory.bound(strategy))
-            self._excesses[_units_of(strategy)] = excess
-        return needs.device <= self.usable_memory
+        for needs in self.memory.on_fullest_ranks(strategy):
+            if needs.device > self.usable_memory:
+                excess = min(needs.working, needs.device - self.memory.bound(strategy))
+                self._excesses[_units_of(strategy)] = max(0, excess)
+                return False
+        return True
 
-    def _strategies(self) -> Iterator[Strategy]:
-        request, machine = self.request, self.machine
+    def _strategies_by_mesh(self) -> Iterator[list[Strategy]]:
+        request, heads = self.request, self._splits.attention.query_heads
         pps, sps, tps, eps = map(self._sizes, ("pp", "sp", "tp", "ep"))
-        heads = self._splits.attention.query_heads
-        for tp in tps:
+        orders = {pp: self._orders(pp) for pp in pps}
+        for pp, sp, tp, ep in product(pps, sps, tps, eps):
             # Uneven shares of the heads work, but the estimates are for even ones.
-            for sp in (sp for sp in sps if sp in (1, request.sp) or heads % (sp * tp) == 0):
-                for pp, ep in ((pp, ep) for pp in pps for ep in eps):
-                    for strategy in strategies_of(request, machine, pp, sp, tp, ep):
-                        if not self._splits.refusal("pp", pp * strategy.order.stages_per_rank):
-                            yield strategy
+            if sp not in (1, request.sp) and heads % (sp * tp):
+                continue
+            if mesh := list(strategies_of(request, self.machine, orders[pp], pp, sp, tp, ep)):
+                yield mesh
+
+    def _orders(self, pp: int) -> list[Order]:
+        """The schedules for which the model has enough blocks."""
+        if pp == 1:
+            return [Order()]
+        orders = orders_for(self.request.schedule, self.request.stages_per_rank)
+        return [
+            each for each in orders if not self._splits.refusal("pp", each.placement(pp).stages)
+        ]
 
     def _sizes(self, axis: str) -> list[int]:
         """Those that the model can be split by."""
@@ -176,7 +216,7 @@ def handicap(strategy: Strategy) -> float:
 
 def _units_of(strategy: Strategy) -> tuple[int, ...]:
     """What decides the size of its whole gradients and gathered weights."""
-    return strategy.pp, strategy.tp, strategy.ep, strategy.stage
+    return strategy.pp, strategy.tp, strategy.ep, strategy.stage, strategy.accumulation > 1
 
 
 def _marker_for(model: nn.Module, length: int) -> int:

@@ -4,7 +4,8 @@ The first rank of a group gets whatever does not divide, so its share stands for
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
@@ -19,11 +20,13 @@ from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.param_spec import Box, ParamSpec
 from anyzero.parallel.pipeline.holdings import specs_of
 from anyzero.parallel.pipeline.layout.division import Division
+from anyzero.parallel.sequence.loss import has_loss_by_token
+from anyzero.parallel.sequence.survey import outermost_models
 from anyzero.parallel.splitting import intersect
 from anyzero.parallel.tensor.forwards import GatheredColumnForward
 from anyzero.tools.plan.meshes.strategies import Strategy, section_for
 from anyzero.tools.plan.stand_ins import is_stacked_experts
-from anyzero.tools.plan.trace import Source
+from anyzero.tools.plan.trace import Size, Source
 
 
 class Cut:
@@ -62,12 +65,21 @@ class Shares:
     tensor: Cut
     experts: Cut
     sp: int = 1
+    unsliced: Source | None = None
+    """That of the logits, if every rank along `sp` has all of them."""
 
     def __call__(self, source: Source) -> float:
         if not source.is_per_sample:
             return self.tensor.share(source.weight) * self.experts.share(source.weight)
+        if not source.is_per_token:
+            return 1
         # As many tokens come to a rank's experts as it sends to others', so ep changes nothing.
-        return self.tensor.features(source) / self.sp if source.is_per_token else 1
+        return self.tensor.features(source) / (1 if self.is_unsliced(source) else self.sp)
+
+    def is_unsliced(self, source: Source) -> bool:
+        if self.unsliced is None or not source.is_per_token:
+            return False
+        return source.weight is self.unsliced.weight and source.dim == self.unsliced.dim
 
 
 class Stages(NamedTuple):
@@ -90,8 +102,10 @@ class Attention(NamedTuple):
 class Splits:
     """One model's plans. Each is made when it is first needed."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, logits: Size | None) -> None:
         self.model = model
+        self._unsliced = logits.source if logits and not _has_sliced_head(model) else None
+        self._intersect = cache(intersect)  # the same specs come up in layer after layer
         self.cut, self.stages = cache(self._cut), cache(self._stages)
         self.refusal = cache(self._refusal)
         config = model.config.get_text_config()
@@ -108,7 +122,7 @@ class Splits:
         self.expert_share = cache(self._expert_share)
 
     def shares(self, tp: int, ep: int, sp: int = 1) -> Shares:
-        return Shares(self.cut("tp", tp), self.cut("ep", ep), sp)
+        return Shares(self.cut("tp", tp), self.cut("ep", ep), sp, self._unsliced)
 
     def specs(self, strategy: Strategy, pipeline_rank: int) -> dict[torch.Tensor, ParamSpec]:
         """What `initialize` would cut the model by, for the first rank of that stage."""
@@ -118,12 +132,17 @@ class Splits:
             shapes = {tensor: tuple(tensor.shape) for tensor in users}
             kinds.append(specs_of(users, shapes, strategy.placement, pipeline_rank))
         tensors = dict.fromkeys(tensor for specs in kinds for tensor in specs)
-        return {t: reduce(intersect, (own[t] for own in kinds if t in own)) for t in tensors}
+        return {t: reduce(self._intersect, (own[t] for own in kinds if t in own)) for t in tensors}
 
     def _refusal(self, axis: str, size: int) -> str | None:
         """What `initialize` would say against that size. For `pp`, it counts stages."""
+        if axis == "sp" and size > 2:  # what it checks is alike for every size
+            return self.refusal(axis, 2)
         try:
-            self.stages(size) if axis == "pp" else self.cut(axis, size)
+            if axis == "pp":
+                self.stages(size)
+            else:
+                self.cut(axis, size)
         except ConfigError as error:
             return str(error)
         return None
@@ -135,7 +154,8 @@ class Splits:
         if size == 1:
             return Cut()
         shape = MeshShape({"dp": size, "ep": size} if axis == "ep" else {axis: size})
-        return Cut(SplitPlan(self.model, parse_config(section_for(axis, size)), shape, rank=0))
+        with _one_thread():
+            return Cut(SplitPlan(self.model, parse_config(section_for(axis, size)), shape, rank=0))
 
     def _stages(self, count: int) -> Stages:
         if count == 1:
@@ -146,6 +166,22 @@ class Splits:
         for layer, stages in division.layers.items():
             of_module |= dict.fromkeys(layer.modules(), min(stages))
         return Stages(of_module, division.tensor_users())
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """A tensor plan rehearses on small tensors. On busy cores, threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _has_sliced_head(model: nn.Module) -> bool:
+    """Otherwise sequence parallelism gathers the decoder's output, and runs the head on all."""
+    return all(has_loss_by_token(inner, inner.forward) for _, inner in outermost_models(model))
 
 
 def _first_of(config: Any, *names: str) -> int | None:

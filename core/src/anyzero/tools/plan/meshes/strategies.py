@@ -121,22 +121,31 @@ class Strategy(NamedTuple):
         return tuple(compress(("pp", "sp", "tp", "ep"), are_used))
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.pp, self.dp, self.sp, self.tp, self.ep
+
+    @property
     def mesh(self) -> dict[str, int]:
         axes = ("pp", "dp", "sp", "tp", "ep")
-        return {a: getattr(self, a) for a in axes if getattr(self, a) > 1} or {"dp": 1}
+        return {a: size for a, size in zip(axes, self.sizes, strict=True) if size > 1} or {"dp": 1}
 
     @property
     def placement(self) -> Placement:
         return self.order.placement(self.pp)
 
     @property
-    def sharding(self) -> "Sharding":
+    def sharding(self) -> Sharding:
         shards = self.dp * self.sp
         return Sharding(shards, self.tp, self.ep, self.stage, self.hpz, self.accumulation > 1)
 
     @property
-    def slicing(self) -> "Slicing":
+    def slicing(self) -> Slicing:
         return Slicing(self.micro_batch, self.sp, self.tp, self.ep)
+
+    @property
+    def weights_wait(self) -> bool:
+        """Whether their gradients are left for later, as they can be only if they stay whole."""
+        return self.order.is_zero_bubble and self.stage < 3
 
     @property
     def enough_micro_batches(self) -> int:
@@ -155,6 +164,8 @@ class Strategy(NamedTuple):
         batch = replace(training.batch, size=self.micro_batch)
         training = replace(training, accumulation=self.accumulation, batch=batch)
         config = (training.trainer_config if for_trainer else training.config)(Setup(self.stage))
+        if not for_trainer:  # so that it is refused on a number of ranks that would change it
+            config = {"train_batch_size": self.dp * self.micro_batch * self.accumulation} | config
         zero = config["zero_optimization"]
         if self.hpz:
             zero["zero_hpz_partition_size"] = self.hpz
@@ -250,9 +261,9 @@ def sizes_to_try(request: Request, machine: Machine, axis: str) -> list[int]:
 
 
 def strategies_of(
-    request: Request, machine: Machine, pp: int, sp: int, tp: int, ep: int
+    request: Request, machine: Machine, orders: list[Order], pp: int, sp: int, tp: int, ep: int
 ) -> Iterator[Strategy]:
-    """All that there are with those sizes."""
+    """All that there are with those schedules and sizes."""
     dp, rest = divmod(machine.ranks, pp * sp * tp)
     if rest or request.dp not in (None, dp) or request.global_batch % dp or dp * sp % ep:
         return
@@ -263,8 +274,7 @@ def strategies_of(
         is_allowed &= request.accumulation in (None, samples // size)
         if is_allowed and (not batches or size >= 2 * batches[-1][0]):  # near ones differ little
             batches.append((size, samples // size))
-    schedules = orders_for(request.schedule, request.stages_per_rank) if pp > 1 else [Order()]
-    for zero, order, batch in product(_zeros(request, machine, pp, dp, sp, tp), schedules, batches):
+    for zero, order, batch in product(_zeros(request, machine, pp, dp, sp, tp), orders, batches):
         yield Strategy(pp, dp, sp, tp, ep, *zero, order, *batch)
 
 

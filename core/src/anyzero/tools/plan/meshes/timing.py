@@ -59,7 +59,7 @@ class _StageTimes(NamedTuple):
 class Timing:
     """The estimates for one model on one cluster.
 
-    A step's estimate simulates its schedule, which is slow. So there are two quicker bounds, with
+    A step's estimate simulates its schedule, which is slow. So there are quicker bounds, with
     which a search can rule most strategies out.
     """
 
@@ -73,11 +73,16 @@ class Timing:
         self._bytes_to_update = 2 * _FP32 * (1 + training.state_tensors) + 2 * self._itemsize
         self.step, self.bound = cache(self._step), cache(self._bound)
         self._stages, self._length = cache(self._each_stage), cache(self._length_of_schedule)
+        self._passes, self._zero = cache(self._each_pass), cache(self._zero_of_load)
         self._whole_passes = cache(self._passes_of_whole_model)
         self._whole_zero = cache(self._zero_of_whole_model)
 
+    def bound_of_passes(self, strategy: Strategy) -> float:
+        """The quickest bound: only forwards and backwards, with no ZeRO and no bubbles."""
+        return strategy.accumulation * sum(self._whole_passes(strategy.slicing)) / strategy.pp
+
     def bound_if_even(self, strategy: Strategy) -> float:
-        """The quickest bound. It takes the stages to be equal."""
+        """A tighter one, which has those too. It takes the stages to be equal."""
         forward, backward = self._whole_passes(strategy.slicing)
         traffic, update = self._whole_zero(strategy.sharding)
         *waits, at_end = self._waits(traffic, forward, backward, strategy)
@@ -88,22 +93,18 @@ class Timing:
         return (strategy.accumulation * each + at_end + update) / strategy.pp + idle
 
     def _bound(self, strategy: Strategy) -> float:
-        """A tighter one: each rank waits for its first forward, and then never again."""
-        stages, placement, latency = (
-            self._stages(strategy),
-            strategy.placement,
-            self._send(strategy),
-        )
+        """The tightest: each rank waits for its first forward, and then never again."""
+        placement, latency = strategy.placement, self._send(strategy)
         busy, ends, wait = [0.0] * strategy.pp, [0.0] * strategy.pp, 0.0
-        for stage, times in enumerate(stages):
-            busy[rank := placement.rank_of(stage)] += (
-                strategy.accumulation * times.micro_batch.total
-            )
+        for stage, times in enumerate(self._stages(strategy)):
+            rank = placement.rank_of(stage)
+            busy[rank] += strategy.accumulation * times.micro_batch.total
             ends[rank] += times.end_of_step.total
             if stage < strategy.pp:
                 busy[rank] += wait
                 wait += times.actions[Kind.FORWARD] + latency
-                wait += 0 if strategy.order.is_zero_bubble else times.actions[Kind.BACKWARD]
+                if not strategy.order.is_zero_bubble:  # its last backward must travel back too
+                    wait += times.actions[Kind.BACKWARD] + latency
         return max(busy) + max(ends)
 
     def _step(self, strategy: Strategy) -> Seconds:
@@ -139,9 +140,8 @@ class Timing:
     def _each_stage(self, strategy: Strategy) -> list[_StageTimes]:
         placement = strategy.placement
         loads = self._loads.of(placement.stages, strategy.tp)
-        different = {id(load): load for load in loads}
-        found = {key: self._times_of(load, strategy) for key, load in different.items()}
-        stages = [found[id(load)] for load in loads]
+        found = {load: self._times_of(load, strategy) for load in set(loads)}
+        stages = [found[load] for load in loads]
         for stage, load in enumerate(loads):
             if load.borrowed.nbytes and placement.rank_of(stage) != 0:
                 loan = load.borrowed.nbytes + load.borrowed.trained_bytes  # there, and back
@@ -151,15 +151,14 @@ class Timing:
         return stages
 
     def _times_of(self, load: Load, strategy: Strategy) -> _StageTimes:
-        passes = [self._pass(load, kind, strategy.slicing) for kind in Kind]
+        passes = self._passes(load, strategy.slicing)
         forward, backward, weights = (each.total for each in passes)
         traffic, update = self._zero(load, strategy.sharding, strategy.order.stages_per_rank)
         in_forward, in_backward, at_end = self._waits(
             traffic, forward, backward + weights, strategy
         )
         weights += in_backward
-        # A weight's gradient can wait only if the weight stays whole.
-        if not (strategy.order.is_zero_bubble and strategy.stage < 3):
+        if not strategy.weights_wait:
             backward, weights = backward + weights, 0
         return _StageTimes(
             {Kind.FORWARD: forward + in_forward, Kind.BACKWARD: backward, Kind.WEIGHTS: weights},
@@ -180,12 +179,15 @@ class Timing:
 
     def _passes_of_whole_model(self, slicing: Slicing) -> tuple[float, float]:
         (load,) = self._loads.of(1, slicing.tp)
-        forward, backward, weights = (self._pass(load, kind, slicing).total for kind in Kind)
+        forward, backward, weights = (each.total for each in self._passes(load, slicing))
         return forward, backward + weights
 
     def _zero_of_whole_model(self, sharding: Sharding) -> tuple[Traffic, float]:
         (load,) = self._loads.of(1, sharding.tp)
-        return self._zero(load, sharding, stages_per_rank=1)
+        return self._zero(load, sharding, 1)
+
+    def _each_pass(self, load: Load, slicing: Slicing) -> list[Seconds]:
+        return [self._pass(load, kind, slicing) for kind in Kind]
 
     def _pass(self, load: Load, kind: Kind, slicing: Slicing) -> Seconds:
         """Without ZeRO's collectives. Nothing overlaps the others."""
@@ -197,7 +199,8 @@ class Timing:
         if kind is Kind.WEIGHTS:  # each gradient is read, and added to the sum so far
             trained = load.dense.trained + of_experts * load.experts.trained
             nbytes += trained * (self._itemsize + _FP32)
-        compute = samples * work.flops / cluster.device_speed + nbytes / cluster.memory_bandwidth
+        flops = samples * work.flops + slicing.micro_batch * work.unsliced_flops
+        compute = flops / cluster.device_speed + nbytes / cluster.memory_bandwidth
         launches = work.launches * cluster.launch_latency
         compute = compute + launches if self._machine.device_is_host else max(compute, launches)
         if kind is Kind.WEIGHTS:
@@ -216,7 +219,9 @@ class Timing:
         count = heads.query_heads / slicing.tp + max(heads.key_heads / slicing.tp, slicing.sp)
         return tokens * count * (heads.key_size + heads.value_size) * self._itemsize
 
-    def _zero(self, load: Load, sharding: Sharding, stages_per_rank: int) -> tuple[Traffic, float]:
+    def _zero_of_load(
+        self, load: Load, sharding: Sharding, stages_per_rank: int
+    ) -> tuple[Traffic, float]:
         """The traffic, and the time of the optimizer's update."""
         experts = load.experts.scaled(self._splits.expert_share(sharding.ep))
         traffics, updated = [], 0.0
