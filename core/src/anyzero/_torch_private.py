@@ -33,6 +33,7 @@ __all__ = [
     "has_own_dispatch",
     "in_backward",
     "in_custom_function",
+    "in_dispatch_mode",
     "in_reverse_transform",
     "in_transform",
     "is_called_from",
@@ -169,6 +170,11 @@ def in_backward() -> bool:
 def backward_number() -> int:
     """What tells the running backward from every other. It is -1 outside of any."""
     return torch._C._current_graph_task_id()
+
+
+def in_dispatch_mode() -> bool:
+    """Whether something sees every operator and may keep its result, as a selective checkpoint."""
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def in_transform() -> bool:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
-from anyzero._torch_private import never_compiled
+from anyzero._torch_private import in_dispatch_mode, never_compiled
 from anyzero.hal.accelerator import Accelerator, get_accelerator, get_host_accelerator
 from anyzero.hal.accelerator.interface import priority_stream
 from anyzero.hal.collectives import DONE, Collectives, Group, Handle
@@ -30,7 +30,7 @@ class Communicator:
 
     All ranks make the same calls in the same order, in backward too. So a tensor must require a
     gradient on all of them or on none, and each must use the result, even if it is empty.
-    No call changes its argument. In a group of one, each returns it.
+    No call changes its argument unless told that it may. In a group of one, each returns it.
     """
 
     def __init__(self, group: RankGroup) -> None:
@@ -42,13 +42,19 @@ class Communicator:
     def __deepcopy__(self, memo: object) -> "Communicator":
         return self  # a copy of a model talks to the same ranks
 
-    def copy_in(self, x: torch.Tensor) -> torch.Tensor:
-        """`x`, which all ranks have and each uses in its own way. Backward sums the gradients."""
-        return self._apply(x, _same, self._sum) if x.requires_grad else x
+    def copy_in(self, x: torch.Tensor, *, in_place: bool = False) -> torch.Tensor:
+        """`x`, which all ranks have and each uses in its own way. Backward sums the gradients.
 
-    def sum(self, x: torch.Tensor) -> torch.Tensor:
-        """The ranks' sum, which they all use in the same way. Backward passes the gradient on."""
-        return self._apply(x, self._sum, _same)
+        It may sum them `in_place` if every use of the result makes a new tensor for its gradient.
+        """
+        return self._apply(x, _same, self._summing(in_place)) if x.requires_grad else x
+
+    def sum(self, x: torch.Tensor, *, in_place: bool = False) -> torch.Tensor:
+        """The ranks' sum, which they all use in the same way. Backward passes the gradient on.
+
+        It may be made `in_place` if nothing else has `x`, and autograd has not saved it.
+        """
+        return self._apply(x, self._summing(in_place), _same)
 
     def gather(
         self, x: torch.Tensor, dim: int, sizes: Sequence[int], *, sums_gradients: bool = False
@@ -124,9 +130,14 @@ class Communicator:
             )
         return _Parts(dim % x.dim(), sizes)
 
-    def _sum(self, x: torch.Tensor) -> torch.Tensor:
-        # Not in place: autograd gives one gradient to several nodes, and may have saved an input.
-        total = x.clone(memory_format=torch.contiguous_format)
+    def _summing(self, in_place: bool) -> _Move:
+        return _FirstInPlace(self._sum) if in_place else self._sum
+
+    def _sum(self, x: torch.Tensor, in_place: bool = False) -> torch.Tensor:
+        if in_place and _may_overwrite(x):
+            total = x.detach()
+        else:  # autograd gives one gradient to several nodes, and may have saved an input
+            total = x.clone(memory_format=torch.contiguous_format)
         if total.numel():
             self.collectives.all_reduce(total, self.process_group).wait()
         return total
@@ -184,6 +195,22 @@ class Communicator:
 
 def _same(x: torch.Tensor) -> torch.Tensor:
     return x
+
+
+def _may_overwrite(x: torch.Tensor) -> bool:
+    is_plain = type(x) is torch.Tensor and x.is_contiguous() and not x.is_inference()
+    return is_plain and not in_dispatch_mode()
+
+
+class _FirstInPlace:
+    """A sum whose first call is in place. Later ones, for higher derivatives, get any tensor."""
+
+    def __init__(self, add_up: Callable[[torch.Tensor, bool], torch.Tensor]) -> None:
+        self._add_up, self._is_first = add_up, True
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        in_place, self._is_first = self._is_first, False
+        return self._add_up(x, in_place)
 
 
 class _Parts:

@@ -40,11 +40,14 @@ class TensorGroup:
         return self  # a copy of a model talks to the same ranks
 
     def copy_in(self, x: torch.Tensor) -> torch.Tensor:
-        """As the communicator's. Layers that are given one tensor share one all-reduce."""
+        """As the communicator's. Layers that are given one tensor share one all-reduce.
+
+        Only linear layers use the result, and their gradients for it are new tensors.
+        """
         if not (x.requires_grad and torch.is_grad_enabled()):
             return x
         if self._input is None or self._input[0] is not x or self._input[1] != version(x):
-            self._input = x, version(x), self.communicator.copy_in(x)
+            self._input = x, version(x), self.communicator.copy_in(x, in_place=True)
         return self._input[2]
 
     def is_within_model(self, was_within: bool) -> bool:
@@ -279,7 +282,8 @@ class HeadForward(_LinearForward):
     _was_within_model = False
 
     def _run(self, x: torch.Tensor, layer: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        logits = Gathered.of(layer(self._group.communicator.copy_in(x)), self._features)
+        x = self._group.communicator.copy_in(x, in_place=True)
+        logits = Gathered.of(layer(x), self._features)
         self._was_within_model = self._group.is_within_model(self._was_within_model)
         return logits if self._was_within_model else logits.whole()
 
@@ -288,6 +292,7 @@ class RowForward(_LinearForward):
     """From this rank's features to a whole output."""
 
     def __init__(self, layer: Layer, group: TensorGroup, segments: Sequence[Segment]) -> None:
+        self._is_patched = "forward" in vars(layer.module)
         for module in layer.output_biases():
             PartialForward(module, group, ["bias"])
         super().__init__(layer, group, segments)
@@ -295,7 +300,9 @@ class RowForward(_LinearForward):
     def _run(self, x: torch.Tensor, layer: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         output = layer(x)
         self._group.end_region()
-        return self._group.communicator.sum(output)
+        # A hook on a layer within peft's wrapper, or another library's forward, may have kept it.
+        is_only_ours = not (self._has_adapter or self._is_patched)
+        return self._group.communicator.sum(output, in_place=is_only_ours)
 
 
 class ScatteredRowForward(RowForward):
