@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import anyzero
 from anyzero import checkpointing
 from anyzero.errors import AnyzeroError, AnyzeroWarning, ConfigError
 from anyzero.hal.collectives import Collectives
+from anyzero.utils import safe_get_full_grad, safe_set_full_grad
+from anyzero.zero.sharded_param import sharded_param_of
 from tests.parallel.plain_model import (
     HIDDEN,
     VOCABULARY,
@@ -30,7 +32,7 @@ from tests.parallel.plain_model import (
 )
 from tests.parallel.support import assert_matches, run_steps, tokens_for, train, train_reference
 from tests.support.parity import weights_of
-from tests.support.scenarios import run_scenarios
+from tests.support.scenarios import for_each, run_scenarios
 from tests.support.setups import run_on
 
 TOKENS = tokens_for(0, 0, 0)
@@ -154,6 +156,46 @@ def test_logits_and_traffic(subtests):
         layers_that_share_an_input_share_an_all_reduce,
         modules_keep_their_classes_and_names_and_can_be_copied,
     ]
+    run_scenarios(subtests, partial(run_on, "shm", 2), scenarios)
+
+
+# ---- Memory --------------------------------------------------------------------------------------
+
+
+def gradients_take_no_memory_until_backward(stage):
+    engine = replace(job_for(), stage=stage, accumulation=1).new_engine()
+    weight = engine.blocks[0].mlp.up.weight
+    gradients = sharded_param_of(weight).model.reducer.gradients
+    for _ in range(2):
+        loss = engine(TOKENS)
+        # The norm within the attention has its gradient summed over the ranks, so that one stays.
+        assert all(bool(each.whole.nbytes) == bool(each.flat.group.summed) for each in gradients)
+        counted = engine.footprint().gradients
+        engine.backward(loss)
+        assert sum(gradient.whole.nbytes for gradient in gradients) == counted > 0
+        engine.step()
+    assert safe_get_full_grad(weight) is None
+    safe_set_full_grad(weight, given := torch.ones(HIDDEN, WIDTH))
+    torch.testing.assert_close(safe_get_full_grad(weight), given)
+    gradient = next(each for each in gradients if each.flat is sharded_param_of(weight).flat)
+    expected = (view := gradient.shard[:]).clone()
+    engine.backward(0 * engine(TOKENS))
+    engine.step()
+    assert torch.equal(view, expected)
+
+
+def sums_leave_what_a_selective_checkpoint_keeps():
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    contexts = partial(create_selective_checkpoint_contexts, products)
+    call = partial(checkpoint, use_reentrant=False, context_fn=contexts)
+    job = job_for(call=call)
+    found, expected = (run_steps(j, j.new_engine(), range(2)) for j in (job, job_for()))
+    torch.testing.assert_close(found.weights, expected.weights)
+
+
+def test_memory(subtests):
+    scenarios = for_each([0, 1], gradients_take_no_memory_until_backward)
+    scenarios["selective checkpoint"] = sums_leave_what_a_selective_checkpoint_keeps
     run_scenarios(subtests, partial(run_on, "shm", 2), scenarios)
 
 

@@ -39,6 +39,8 @@ def measure(model: ShardedModel, optimizer_state: Iterable[Array]) -> Footprint:
     masters = [flat.master for flat in model.flats if flat.master is not flat.shard]
     weights = _bytes_behind((flat.shard for flat in model.flats), device)
     shards = _bytes_behind((gradient.shard for gradient in gradients), device)
+    released = (g.whole for g in gradients if g.keeps_whole and not g.whole.is_allocated)
+    shards[Place.DEVICE] += sum(whole.tensor.nbytes for whole in released)  # backward needs them
     optimizer = _bytes_behind([*masters, *optimizer_state], device)
     places = weights + shards + optimizer
     unreduced = sum(gradient.whole.nbytes for gradient in gradients if not gradient.keeps_whole)

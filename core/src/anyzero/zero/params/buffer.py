@@ -54,6 +54,15 @@ class WholeBuffer:
             self._pool.free(self.storage)
             self.is_allocated = False
 
+    def discard(self) -> None:
+        """As `free`, but any tensor may have the memory next, since the pool does not keep it.
+
+        The storage always stays the same one, so it keeps its memory if it cannot be resized.
+        """
+        if self.nbytes and self.storage.resizable():  # it has none while it is offloaded
+            self._pool.discard(self.storage)
+            self.is_allocated = False
+
     @property
     def nbytes(self) -> int:
         return self.storage.nbytes()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from anyzero._torch_private import COUNTS_STORAGE_USERS
 from anyzero.hal.collectives import DONE, Handle
 from anyzero.hal.ops.checks import FLOATS
 from anyzero.zero.agreement.interface import Request, RequestKind
@@ -47,6 +48,10 @@ class FlatGradient:
             self.shard = self.whole.tensor if flat.owns_all else self.whole.tensor[flat.shard_range]
         else:
             self.shard = self._new_shard(policy.gradient_shard_dtype(flat.dtype))
+        self._own_views = self.whole.outside_views
+        is_unshared = flat.group.ranks.size == 1 < transport.mesh.size and not flat.group.summed
+        is_on_device = flat.places.optimizer is Place.DEVICE
+        self._may_release = self.keeps_whole and is_unshared and is_on_device
         self.used: set[int] = set()
         """The positions that have had a gradient on this rank since the last step."""
         self.history: list[tuple[int, ...]] = []
@@ -151,6 +156,8 @@ class FlatGradient:
     def _finish_transfers(self) -> None:
         self.flat.context.offloader.reload(State.lp_grads)
         self.finish_reducing()
+        if self._may_release:
+            self.whole.allocate()
 
     def _share_of_the_sum(self) -> slice:
         """The part of the reduced gradient that this rank, and no other, adds to the next sum."""
@@ -262,6 +269,8 @@ class FlatGradient:
     def gradient_of(self, position: int) -> LocalSlice:
         """This rank's share of what has been reduced. It is still scaled as the loss was."""
         self._totals = None  # the caller may write
+        if self._may_release:
+            self.whole.allocate()
         return LocalSlice(self.flat.layout.segments[position], self.flat.shard_range, [self.shard])
 
     def overwrite(self, position: int, values: torch.Tensor) -> None:
@@ -345,3 +354,13 @@ class FlatGradient:
         self._is_expected = False
         if not self.keeps_whole:
             self.whole.free()
+
+    def release(self) -> None:
+        """Leave a cleared gradient's memory to the activations, until backward comes to this flat.
+
+        It does so where the model is split and no other rank shares the flat, so that no transfer
+        can be using the memory. A view that the script still holds keeps it too.
+        """
+        may_release = self._may_release and COUNTS_STORAGE_USERS
+        if may_release and self.whole.outside_views <= self._own_views:
+            self.whole.discard()

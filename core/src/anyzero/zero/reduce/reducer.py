@@ -95,6 +95,7 @@ class Reducer:
         ]
         discard = partial(_discard, weakref.ref(changes))
         self._hooks += [p.register_post_accumulate_grad_hook(discard) for p in untrained]
+        self._release_gradients()
 
     @property
     def reduces_now(self) -> bool:
@@ -232,6 +233,7 @@ class Reducer:
         for gradient in self.gradients:
             gradient.clear()
             self._arrived[gradient].clear()
+        self._release_gradients()
 
     def detach(self) -> None:
         """Let go of the flats. Unless it is cleared first, the accumulation may go on in others."""
@@ -312,6 +314,12 @@ class Reducer:
         self.script_max_norm = min(max_norm, self.script_max_norm or max_norm)
 
     # ---- Internals -------------------------------------------------------------------------------
+
+    def _release_gradients(self) -> None:
+        """With accumulation it would save nothing, since later forwards run beside them."""
+        if self._accumulation.accumulation_steps == 1:
+            for gradient in self.gradients:
+                gradient.release()
 
     def _drop_new_gradients(self, only: Collection[torch.Tensor] | None) -> None:
         """Discard what has come since the last micro-step, or warn that it cannot be done."""
