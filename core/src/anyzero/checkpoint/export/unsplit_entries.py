@@ -192,6 +192,7 @@ class _SavingHook(_Hook):
             source = _sources.get((id(state), id(tensor)))
             if source is None or getattr(state.get(source.key), "source", None) is not source:
                 source = _sources[id(state), id(tensor)] = _Source(tensor, boxes, key)
+            assert source is not None
             state[key] = _Entry.of(source, shape, tensor.dtype)
 
 

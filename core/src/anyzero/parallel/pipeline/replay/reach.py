@@ -64,7 +64,7 @@ class Reach:
     def search(self, modules: Iterable[nn.Module]) -> list[Holder]:
         """All that a layer with those modules might change, each by its shortest path."""
         roots = self._roots([*self._outer, *modules])
-        waiting = deque(((label,), item) for label, item in roots.items())
+        waiting = deque[tuple[Path, Any]](((label,), item) for label, item in roots.items())
         found: dict[int, Holder] = {}
         while waiting:
             path, item = waiting.popleft()
@@ -159,7 +159,7 @@ def name_of_place(path: Path) -> str:
 def variables_of_the_forward() -> dict[Any, Any]:
     """The locals and the globals of each function of the model's that is running."""
     frame: FrameType | None = sys._getframe(1)
-    variables = {}
+    variables: dict[Any, Any] = {}
     while frame and (module := frame.f_globals.get("__name__")) != _STAGE:
         if not is_library(module):
             function = frame.f_code.co_name, frame.f_code.co_firstlineno

@@ -4,7 +4,7 @@ import math
 import pickle
 import zlib
 from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -107,7 +107,10 @@ class Trail:
         snapshot = Snapshot(call.given, call.modules, self._varying)
         before = python_state() if call.modules else None
         leftovers = self._leftovers if call.modules else None
-        with leftovers.noting(call.given, call.modules) if leftovers else nullcontext([]) as left:
+        noting: AbstractContextManager[Any] = nullcontext([])
+        if leftovers:
+            noting = leftovers.noting(call.given, call.modules)
+        with noting as left:
             output = call.run()
         drawn = after if before and (after := python_state()) != before else None
         self._advance(call)
