@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from anyzero.checkpoint.format.manifest import VERSION
 from anyzero.errors import AnyzeroError, CommunicationError
 from anyzero.mesh._torch_private import store_of
 from anyzero.zero import GatheredParameters
@@ -118,7 +119,7 @@ def enlarge(content):
 
 
 FORGERIES = {
-    "Upgrade anyzero": lambda content: content.update(version=2, files="elsewhere"),
+    "Upgrade anyzero": lambda content: content.update(version=VERSION + 1, files="elsewhere"),
     "pattern": lambda content: content["files"].update({"../a.safetensors": first_file(content)}),
     "35184372088832 elements": enlarge,
     "do not fit": lambda content: first_file(content)["pieces"][0].update(stop=1 << 50),
