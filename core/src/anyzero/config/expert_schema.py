@@ -1,10 +1,9 @@
 """The `expert_parallel` section."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, model_validator
+from pydantic import model_validator
 
 from anyzero.config.section import (
     AmountHint,
@@ -12,17 +11,10 @@ from anyzero.config.section import (
     Count,
     HintMark,
     NotBuiltMark,
+    RegularExpression,
     Section,
     SwitchHint,
 )
-
-
-def _regular_expression(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"Input should be a regular expression ({error})") from None
-    return pattern
 
 
 def _other_routing(*harmless: object) -> NotBuiltMark:
@@ -40,7 +32,7 @@ class ExpertParallel(Section):
     """Divide each layer's experts among ranks. Unless it is given, `autoep_size` switches it on."""
     autoep_size: Count = 1
     """How many ranks share a layer's experts."""
-    moe_layer_pattern: Annotated[str, AfterValidator(_regular_expression)] | None = None
+    moe_layer_pattern: RegularExpression | None = None
     """A regular expression for the names of the modules that have experts as a child."""
     expert_pattern: str | None = None
     """The name of that child. By default it is the one in the model's `ep_plan`, or `experts`."""

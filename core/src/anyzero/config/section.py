@@ -1,6 +1,7 @@
 """What every section of the config has in common, and the classes that a key can be in."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -108,6 +109,17 @@ def _location(path: Path) -> Path:
 
 
 DtypeName = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
+
+
+def _regular_expression(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"Input should be a regular expression ({error})") from None
+    return text
+
+
+RegularExpression = Annotated[str, AfterValidator(_regular_expression)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Stage = Annotated[

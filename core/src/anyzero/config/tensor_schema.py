@@ -1,19 +1,10 @@
 """The `tensor_parallel` section."""
 
-import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
-from anyzero.config.section import Count, HintMark, Index, Section, switched_on
-
-
-def _pattern(text: str) -> str:
-    try:
-        re.compile(text)
-    except re.error as error:
-        raise ValueError(f"Input should be a regular expression ({error})") from None
-    return text
+from anyzero.config.section import Count, HintMark, Index, RegularExpression, Section, switched_on
 
 
 def _lower(word: object) -> object:
@@ -26,7 +17,6 @@ def _ignored(feature: str, instead: str) -> HintMark:
 
 _SECOND_SIZE = HintMark("a second size", lambda size: size not in (None, 1), "Set autotp_size.")
 _GROUPS_HERE = _ignored("taking groups from the config", "Give initialize an mpu=.")
-_Pattern = Annotated[str, AfterValidator(_pattern)]
 Preset = Literal["llama", "bloom", "chatglm", "mixtral", "deepseek_v2", "qwen2", "phi3"]
 
 
@@ -35,7 +25,7 @@ class LayerSpec(Section):
 
     model_config = ConfigDict(extra="forbid")
 
-    patterns: list[_Pattern]
+    patterns: list[RegularExpression]
     """Regular expressions, which must match from the start of a parameter's name."""
     partition_type: Annotated[Literal["column", "row", "skip"], BeforeValidator(_lower)] = "column"
     shape: list[int | list[Count]] | None = None
