@@ -182,7 +182,7 @@ def train(engine, rank, ranks):
 
 
 def with_autotp(case):
-    config = {"tensor_parallel": {"autotp_size": 2}}
+    config = {"tensor_parallel": {"autotp_size": 2, **case.config.get("tensor_parallel", {})}}
     return train(start(new_model(case.model), case, 2, config), dist.get_rank() // 2, 2)
 
 
@@ -310,6 +310,13 @@ BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 0}}
 DATA_FIRST = {"use_data_before_expert_parallelism": True}
 BY_HAND = ("--split=*.fused.*=0:1,1", "--split=*.down.weight=1", "--split=*=whole")
+COLUMN = {"partition_type": "column"}
+FUSED_LAYERS = [
+    {"patterns": [r".*1\.fused\.weight$"], **COLUMN, "shape": [2, -1], "partition_dim": 0},
+    {"patterns": [r".*2\.fused\.weight$"], **COLUMN, "shape": [2, -1, WIDTH], "partition_dim": 1},
+    {"patterns": [r".*\.down\.weight$"], "partition_type": "row"},
+]
+FUSED = {"partition_config": {"use_default_specs": False, "layer_specs": FUSED_LAYERS}}
 CASES = {
     "pipeline-1": Case(with_pipeline, "layers", 1),
     "pipeline-0": Case(with_pipeline, "layers", 0, options=("--tied=0=embed",)),
@@ -328,6 +335,7 @@ CASES = {
     "autotp-llama-1": Case(with_autotp, "llama", 1),
     "autotp-qwen2-3": Case(with_autotp, "qwen2", 3),
     "autotp-one-head-2": Case(with_autotp, "one_head", 2),
+    "fused-autotp-2": Case(with_autotp, "wide", 2, {"tensor_parallel": FUSED}),
     "ulysses-2": Case(with_ulysses_groups, "wide", 2),
 }
 

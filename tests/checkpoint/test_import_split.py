@@ -82,7 +82,7 @@ def test_tensor_ranks_are_joined_as_the_user_or_the_files_say(tmp_path):
     assert_identical(imported(source, *RULES), WHOLE)
     assert "among 2 ranks: *.qkv, *.down, *.up, *.norm." in refused(source)
     assert "0.up should be the same" in refused(source, *RULES[:2], RULES[3])
-    assert "0.down has the shapes [[2, 3], [2, 2]]" in refused(source, "--split=*=0")
+    assert "0.down has the shapes [[2, 3], [2, 2]]" in refused(source, RULES[0], "--split=*=0")
     assert "Give a pattern" in refused(source, "--split=*=rows")
     assert imported(source, "--split=*.up=first", *RULES)["0.up"].tolist() == [0, 1]
 
@@ -117,6 +117,59 @@ def test_a_map_must_place_each_element_once(tmp_path):
     assert "should be the same" in refused(*with_map(0, shape=[2]))
     assert "too small" in refused(*with_map(2, dest=[1, [1]]))
     assert "scaled or permuted" in refused(*with_map(2, scale=0.5))
+
+
+def test_a_tensor_that_may_be_fused_is_not_plainly_joined_unless_the_user_insists(tmp_path):
+    source = write_tensor_ranks(tmp_path / "theirs")
+    assert "0.qkv may be a fused" in refused(source, "--split=*.qkv=0", *RULES)
+    unbroken = torch.cat([parts_of(rank)["0.qkv"] for rank in (0, 1)])
+    assert torch.equal(imported(source, "--split=*.qkv=0:1", *RULES)["0.qkv"], unbroken)
+    for info in (
+        {"parameter_with_sub_params": [{"patterns": [r"^0\.up$"]}]},
+        {"autotp_unsupported_parameter_patterns": {r"^0\.up$": "its blocks are interleaved"}},
+    ):
+        assert "0.up may be a fused" in refused(write_tensor_ranks(source, info), *RULES)
+
+
+def write_mapped(folder, parts, view, runs):
+    """`runs` has each rank's runs along the view's last dimension but one."""
+    whole, ranks = torch.empty(view), {}
+    for rank, own in enumerate(runs):
+        shard, pieces, at = torch.empty(*view[:-2], sum(map(len, own)), view[-1]), [], 0
+        for run in own:
+            source, dest = whole.narrow(-2, run.start, len(run)), shard.narrow(-2, at, len(run))
+            places = [[each.storage_offset(), list(each.stride())] for each in (source, dest)]
+            pieces.append({"shape": list(source.shape), "source": places[0], "dest": places[1]})
+            at += len(run)
+        ranks[rank] = {"shard_shape": list(shard.shape), "pieces": pieces}
+    params = {r"^0\.qkv$": {"logical_shape": view, "ranks": ranks}}
+    for rank, part in enumerate(parts):
+        info = {"affine_map": {"version": 1, "params": params}}
+        write_stage_1(folder, rank, {"0.qkv": part}, universal_checkpoint_info=info)
+    return folder
+
+
+def test_a_fused_projection_is_joined_by_its_map_whatever_the_user_says(tmp_path):
+    source, whole = tmp_path / "theirs", WHOLE["0.qkv"]
+    runs = [[range(2 * r, 2 * r + 2), range(4 + r, 5 + r), range(6 + r, 7 + r)] for r in (0, 1)]
+    parts = [parts_of(rank)["0.qkv"] for rank in (0, 1)]
+    write_mapped(source, parts, [8, 3], runs)
+    for options in ([], ["--split=*=whole"], ["--split=*=0:1"]):
+        assert_identical(imported(source, *options), {"0.qkv": whole})
+    assert "does not fit" in refused(write_mapped(source, [p.T for p in parts], [8, 3], runs))
+
+    # The rows are viewed as two blocks, each of which is cut unevenly.
+    parts = [whole[[0, 1, 2, 4, 5, 6]], whole[[3, 7]]]
+    write_mapped(source, parts, [2, 4, 3], [[range(3)], [range(3, 4)]])
+    assert_identical(imported(source), {"0.qkv": whole})
+
+    # Both ranks have the keys and the values.
+    runs = [[range(2 * r, 2 * r + 2), range(4, 8)] for r in (0, 1)]
+    parts = [whole[[*queries, *rest]] for queries, rest in runs]
+    assert_identical(imported(write_mapped(source, parts, [8, 3], runs)), {"0.qkv": whole})
+    parts[1][-1] += 1
+    assert "should be the same" in refused(write_mapped(source, parts, [8, 3], runs))
+    assert_identical(imported(source, "--split=*=first"), {"0.qkv": whole})
 
 
 def test_the_stages_copies_of_a_tied_module_must_agree(tmp_path):

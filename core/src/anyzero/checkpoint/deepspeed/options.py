@@ -23,8 +23,8 @@ class Cut(NamedTuple):
     """A tensor that was cut along a dimension. In a fused one, each part was cut on its own."""
 
     dim: int
-    parts: Sequence[int] = (1,)
-    """The parts' sizes, in proportion."""
+    parts: Sequence[int] = ()
+    """The parts' sizes, in proportion. It is empty if nothing says whether the tensor is fused."""
 
 
 class Copied(NamedTuple):
@@ -51,8 +51,9 @@ def parse_split(text: str) -> tuple[str, Cut | Copied]:
     pattern, _, how = text.rpartition("=")
     if pattern and how in ("whole", "first"):
         return pattern, Copied(must_agree=how == "whole")
-    if pattern and (match := re.fullmatch(r"(\d+)(?::([1-9]\d*(?:,[1-9]\d*)+))?", how)):
-        return pattern, Cut(int(match[1]), [int(size) for size in (match[2] or "1").split(",")])
+    if pattern and (match := re.fullmatch(r"(\d+)(?::([1-9]\d*(?:,[1-9]\d*)*))?", how)):
+        sizes = match[2].split(",") if match[2] else ()
+        return pattern, Cut(int(match[1]), [int(size) for size in sizes])
     raise CheckpointError(
         f"--split is {text!r}. Give a pattern of names and how they were split, such as "
         "'*.down.weight=1', '*.qkv.*=0:4,1,1' or '*=whole'."

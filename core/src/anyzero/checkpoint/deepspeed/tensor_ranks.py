@@ -15,11 +15,14 @@ from anyzero.checkpoint.deepspeed.tensors import (
     are_equal,
     index_of,
     rearranged,
+    reshaped,
     strides_of,
 )
 from anyzero.errors import CheckpointError
 
 _SHOWN, _LONGEST_NAME, _MOST_CHOICES = 12, 300, 3
+_FUSED_NAME = re.compile(r"qkv|query_key_value|w_pack|c_attn|gate_up|dense_h_to_4h", re.IGNORECASE)
+"""The names by which AutoTP knows projections that may be fused."""
 _KINDS: dict[str, Cut | Copied | None] = {
     "tp_replicated_parameter_patterns": Copied(),
     "parameter_to_average_patterns": None,
@@ -38,7 +41,11 @@ class _Record:
     def __init__(self, state: State) -> None:
         info = state.get("universal_checkpoint_info") or {}
         maps = info.get("affine_map") or {}
-        self.maps = maps.get("params", {}) if maps.get("version") == 1 else {}
+        self._maps = maps.get("params", {}) if maps.get("version") == 1 else {}
+        self._fused = {
+            *info.get("autotp_unsupported_parameter_patterns", ()),
+            *(p for each in info.get("parameter_with_sub_params", ()) for p in each["patterns"]),
+        }
         # AutoTP has such lists too, but they do not tell of every fused projection.
         section = state.get("ds_config", {}).get("tensor_parallel", {})
         is_megatrons = not (section.get("autotp_size") or "parameter_with_sub_params" in info)
@@ -48,9 +55,16 @@ class _Record:
             for pattern in (info.get(key, ()) if is_megatrons else ())
         ]
 
+    def map_of(self, name: str) -> Mapping[str, Any] | None:
+        found: Mapping[str, Any] | None = self._maps.get(_pattern_for(name))
+        return found
+
+    def may_be_fused(self, name: str) -> bool:
+        return bool(_FUSED_NAME.search(name)) or _pattern_for(name) in self._fused
+
     def split_of(self, name: str, parts: Sequence[Saved]) -> Cut | Copied | None:
         if parts[0].is_buffer:  # neither of the two splits any
-            return Copied() if self.maps or self._patterns else None
+            return Copied() if self._maps or self._patterns else None
         if not self._patterns or len(name) > _LONGEST_NAME:
             return None
         for pattern, how in self._patterns:
@@ -72,8 +86,16 @@ def joined(
     record, result, unknown = _Record(state), {}, []
     for name in ranks[0]:
         parts, how = [rank[name] for rank in ranks], options.split_of(name)
-        if how is None and (blocks := record.maps.get(f"^{re.escape(name)}$")):
-            result[name] = _mapped(name, parts, blocks)
+        # A map of a cut is exact. A tensor that AutoTP calls whole may have been cut by the script.
+        if (described := record.map_of(name)) and (how is None or _is_cut(described)):
+            result[name] = _mapped(name, parts, described, how != Copied(must_agree=False))
+        elif isinstance(how, Cut) and not how.parts and record.may_be_fused(name):
+            raise CheckpointError(
+                f"{name} may be a fused projection, whose rows a plain join would mix up. If each "
+                "rank had its share of each block, give the blocks' sizes, as in --split "
+                f"'PATTERN={how.dim}:4,1,1' for queries, keys and values, or '{how.dim}:1,1' for "
+                f"gate and up. If each had one unbroken part, pass '{how.dim}:1'."
+            )
         elif (how := how or record.split_of(name, parts)) is None:
             unknown.append(name)
         elif isinstance(how, Cut):
@@ -87,51 +109,73 @@ def joined(
         raise CheckpointError(
             f"The checkpoint does not say how {len(unknown)} of its tensors were split among "
             f"{len(ranks)} ranks: {', '.join(kinds[:_SHOWN])}{', ...' * (len(kinds) > _SHOWN)}. "
-            "Pass --split 'PATTERN=DIM' for those that were cut along a dimension, and then "
-            "--split '*=whole' for the rest."
+            "Pass --split 'PATTERN=DIM' for those that were cut along a dimension, or "
+            "'PATTERN=DIM:SIZES' if they are fused, and then --split '*=whole' for the rest."
         )
     return result
 
 
 def _concatenated(name: str, parts: Sequence[Saved], cut: Cut) -> Saved:
-    dim, shapes, total = cut.dim, [list(part.weights.shape) for part in parts], sum(cut.parts)
+    dim, shares = cut.dim, cut.parts or (1,)
+    shapes, total = [list(part.weights.shape) for part in parts], sum(shares)
     rest = {(*shape[:dim], *shape[dim + 1 :]) for shape in shapes}
     if len(rest) > 1 or any(len(shape) <= dim or shape[dim] % total for shape in shapes):
-        fused = f", in parts of {list(cut.parts)}" * (len(cut.parts) > 1)
+        fused = f", in parts of {list(shares)}" * (len(shares) > 1)
         raise CheckpointError(
             f"{name} has the shapes {shapes} on the tensor ranks, so it was not cut along "
             f"dimension {dim}{fused}. Say how it was with --split."
         )
     blocks, end = [], 0
-    for index, share in enumerate(cut.parts):
+    for index, share in enumerate(shares):
         for rank, shape in enumerate(shapes):
             corner, sizes, strides = [0] * len(shape), shape.copy(), strides_of(shape)
             corner[dim], sizes[dim] = end, shape[dim] // total * share
-            offset = shape[dim] // total * sum(cut.parts[:index]) * strides[dim]
+            offset = shape[dim] // total * sum(shares[:index]) * strides[dim]
             blocks.append(Block(corner, sizes, rank, offset, strides))
             end += sizes[dim]
     return rearranged(parts, [*shapes[0][:dim], end, *shapes[0][dim + 1 :]], blocks)
 
 
-def _mapped(name: str, parts: Sequence[Saved], described: Mapping[str, Any]) -> Saved:
+def _is_cut(described: Mapping[str, Any]) -> bool:
+    shapes = (list(own["shard_shape"]) for own in described["ranks"].values())
+    return any(shape != list(described["logical_shape"]) for shape in shapes)
+
+
+def _mapped(
+    name: str, parts: Sequence[Saved], described: Mapping[str, Any], copies_must_agree: bool
+) -> Saved:
     """By AutoTP's map. Several ranks may have a block, such as a head of keys."""
     shape, blocks = described["logical_shape"], dict[Any, Block]()
     for rank, part in enumerate(parts):
         own = described["ranks"][rank]
         pieces = [piece for piece in own["pieces"] if all(piece["shape"])]
         counts = sum(math.prod(map(int, piece["shape"])) for piece in pieces)
-        if not counts == math.prod(map(int, own["shard_shape"])) == math.prod(part.weights.shape):
+        stored = _as_stored(own["shard_shape"], len(part.weights.shape))
+        if counts != math.prod(stored) or stored != list(part.weights.shape):
             raise ValueError(f"the map of {name} does not fit rank {rank}'s part")
         for piece in pieces:
             position, strides = piece["source"]
             if piece.get("scale", 1) != 1 or list(strides) != strides_of(shape):
                 raise CheckpointError(f"{name} was scaled or permuted, which cannot be imported.")
             block = Block(index_of(position, shape), piece["shape"], rank, *piece["dest"])
-            if (first := blocks.setdefault(block.box, block)) is not block:
+            first = blocks.setdefault(block.box, block)
+            if copies_must_agree and first is not block:
                 _require_equal(name, _alone(first, parts), _alone(block, parts))
     if len(blocks) == 1 and list(parts[0].weights.shape) == list(shape):
         return parts[0]
-    return rearranged(parts, shape, list(blocks.values()))
+    whole = rearranged(parts, shape, list(blocks.values()))
+    return reshaped(whole, _as_stored(shape, len(parts[0].weights.shape)))
+
+
+def _as_stored(view: Sequence[int], dims: int) -> list[int]:
+    """A map may view a layer's rows as several dimensions, such as heads and their features."""
+    sizes, rows = list(map(int, view)), len(view) - dims + 1
+    return [math.prod(sizes[:rows]), *sizes[rows:]] if rows > 1 else sizes
+
+
+def _pattern_for(name: str) -> str:
+    """The key under which AutoTP records a parameter."""
+    return f"^{re.escape(name)}$"
 
 
 def _alone(block: Block, parts: Sequence[Saved]) -> Values:

@@ -96,6 +96,16 @@ class Joined:
         return values
 
 
+class Reshaped:
+    """The same elements in the same order, under another shape."""
+
+    def __init__(self, values: Values, shape: Sequence[int]) -> None:
+        self.shape, self.dtype, self._values = torch.Size(shape), values.dtype, values
+
+    def read(self, span: slice) -> torch.Tensor:
+        return self._values.read(span)
+
+
 @dataclass(frozen=True)
 class Saved:
     """A parameter or a buffer that DeepSpeed saved, with its optimizer state."""
@@ -120,6 +130,11 @@ def rearranged(parts: Sequence[Saved], shape: Sequence[int], blocks: Sequence[Bl
     shaped = {key: Joined(shape, blocks, [p.shaped[key] for p in parts]) for key in first.shaped}
     weights = Joined(shape, blocks, [part.weights for part in parts])
     return replace(first, weights=weights, shaped=shaped)
+
+
+def reshaped(saved: Saved, shape: Sequence[int]) -> Saved:
+    shaped = {key: Reshaped(values, shape) for key, values in saved.shaped.items()}
+    return replace(saved, weights=Reshaped(saved.weights, shape), shaped=shaped)
 
 
 def numel(values: Values) -> int:
