@@ -115,6 +115,16 @@ def full_values_are_the_unsplit_models():
     assert torch.equal(utils.safe_get_full_fp32_param(ours), -values)
 
 
+def a_box_that_had_no_gradient_reads_as_zeros():
+    engine = split_engine(PLAIN, 1)
+    engine.backward(engine(batch(0, 0, engine.dp_rank)))
+    engine.step()
+    weight, is_first_box = engine.layers[0].down.weight, dist.get_rank() % 2 == 0
+    engine.backward(engine.head.bias.sum() + (weight.sum() if is_first_box else 0))
+    first, second = utils.safe_get_full_grad(weight).tensor_split([30], dim=1)
+    assert (first == 1).all() and not second.any()
+
+
 def the_saved_weights_load_into_the_unsplit_model(folder):
     engine = split_engine(PLAIN, 1, {"broadcast_buffers": True})
     train(engine, PLAIN)
@@ -194,6 +204,7 @@ def likely_mistakes_are_pointed_out():
 def test_the_rest_of_the_engine_knows_of_the_split(subtests, tmp_path):
     scenarios = [
         full_values_are_the_unsplit_models,
+        a_box_that_had_no_gradient_reads_as_zeros,
         partial(the_saved_weights_load_into_the_unsplit_model, tmp_path),
         an_overflow_on_one_rank_stops_every_rank,
         the_loader_gives_the_ranks_of_a_layer_the_same_samples,

@@ -44,8 +44,10 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     with _reduced(owner, "safe_get_full_grad") as gradient:
         if not gradient or not any(coordinator.exchange(owner.position in gradient.used)):
             return None
-        values = owner.unsplit(owner.flat.assemble(gradient.gradient_of(owner.position)))
-        return values.float() / owner.model.reducer.loss_scale
+        own = owner.flat.assemble(gradient.gradient_of(owner.position))
+        if not gradient.is_reduced:  # only other boxes have a gradient, and this buffer is stale
+            own.zero_()
+        return owner.unsplit(own).float() / owner.model.reducer.loss_scale
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
