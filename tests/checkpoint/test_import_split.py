@@ -98,6 +98,22 @@ def test_tensor_ranks_are_joined_as_the_user_or_the_files_say(tmp_path):
     assert "mp_rank_01_optim_states.pt is missing" in refused(source, *RULES)
 
 
+def test_a_config_that_was_saved_as_its_path(tmp_path):
+    source = tmp_path / "theirs"
+    for rank in (0, 1):
+        write_stage_1(source, rank, parts_of(rank), ds_config="ds_config.json")
+    assert_identical(imported(source, *RULES), WHOLE)
+
+    # Four data ranks have a flat in two partitions, and only the config says which are the pairs.
+    source, keys = tmp_path / "experts", {"dp_world_size": 4, "mp_world_size": 1}
+    write_stage_1(source, 0, WHOLE, ds_config="ds_config.json", **keys)
+    state = torch.load(source / "zero_pp_rank_0_mp_rank_00_optim_states.pt")
+    state["optimizer_state_dict"]["ds_zero_partition_groups"] = [{"partition_count": 2}]
+    for rank in range(4):
+        torch.save(state, source / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+    assert "which ranks shared each expert" in refused(source)
+
+
 def test_autoep_with_autotp_is_refused(tmp_path):
     write(source := tmp_path / "theirs", 0, WHOLE, folding={"tp_size": 2})
     assert "AutoEP and AutoTP together" in refused(source)

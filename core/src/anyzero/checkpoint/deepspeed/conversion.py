@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anyzero.checkpoint.deepspeed.files import Files, State
+from anyzero.checkpoint.deepspeed.files import Files, State, config_of
 from anyzero.checkpoint.deepspeed.model import UnsplitModel
 from anyzero.checkpoint.deepspeed.options import ImportOptions
 from anyzero.checkpoint.deepspeed.pickles import rebuilt
@@ -67,7 +67,7 @@ class _Conversion:
             global_samples=first.get("global_samples", 0),
             skipped_steps=first["skipped_steps"],
             micro_steps=first["global_steps"]
-            * int(first.get("ds_config", {}).get("gradient_accumulation_steps", 1)),
+            * int(config_of(first).get("gradient_accumulation_steps", 1)),
         )
         groups = [
             [plain_name(name) for name, each in saved.items() if each.group == group]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from anyzero.checkpoint.deepspeed.files import ModelRank
+from anyzero.checkpoint.deepspeed.files import ModelRank, config_of
 from anyzero.checkpoint.deepspeed.options import ExpertLayout
 from anyzero.checkpoint.deepspeed.partitions import Trained
 from anyzero.checkpoint.deepspeed.tensors import (
@@ -33,7 +33,7 @@ class Experts:
         model = rank.models[0]
         self.tensors: dict[str, Any] = {n: v for file in rank.experts for n, v in file.items()}
         """Those of the files of single experts, which stage 3 does not write."""
-        self._config = model.get("ds_config", {}).get("expert_parallel", {})
+        self._config = config_of(model).get("expert_parallel", {})
         self._stacked: dict[str, int] = {}
         """The number of experts in each of AutoEP's layers, by the prefix of its names."""
         for layer in model.get("ds_autoep_layers") or model.get("autoep_layers") or ():

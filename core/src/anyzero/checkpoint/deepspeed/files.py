@@ -20,6 +20,12 @@ _PATTERNS = {
 }
 
 
+def config_of(model: State) -> State:
+    """The config in a model's file. It is empty if an older DeepSpeed saved only its path."""
+    config = model.get("ds_config")
+    return config if isinstance(config, dict) else {}
+
+
 @dataclass(frozen=True)
 class ModelRank:
     """What the ranks that held one stage's, and one tensor rank's, part of the model saved."""

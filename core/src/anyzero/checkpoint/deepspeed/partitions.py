@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyzero.checkpoint.deepspeed.files import ModelRank, State
+from anyzero.checkpoint.deepspeed.files import ModelRank, State, config_of
 from anyzero.checkpoint.deepspeed.tensors import Saved, Scattered
+from anyzero.errors import CheckpointError
 
 
 class Trained(NamedTuple):
@@ -61,8 +62,13 @@ class Partitions:
             count = first["partition_count"][flat]
         if count < 1 or len(everyone) % count:
             raise ValueError(f"{len(everyone)} ranks cannot have flats in {count} partitions")
-        expert_ranks = len(everyone) // count
-        if self._model.get("ds_config", {}).get("use_data_before_expert_parallelism"):
+        expert_ranks, config = len(everyone) // count, config_of(self._model)
+        if not config and min(count, expert_ranks) > 1:
+            raise CheckpointError(
+                "This checkpoint does not have its config, which says which ranks shared each "
+                "expert. Load it in DeepSpeed with the config as a dict, and save it again."
+            )
+        if config.get("use_data_before_expert_parallelism"):
             return [everyone[rank * count : (rank + 1) * count] for rank in range(expert_ranks)]
         return [everyone[rank::expert_ranks] for rank in range(expert_ranks)]
 

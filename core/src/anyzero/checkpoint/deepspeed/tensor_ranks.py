@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anyzero.checkpoint.deepspeed.files import State
+from anyzero.checkpoint.deepspeed.files import State, config_of
 from anyzero.checkpoint.deepspeed.options import Copied, Cut, ImportOptions
 from anyzero.checkpoint.deepspeed.tensors import (
     Block,
@@ -47,7 +47,7 @@ class _Record:
             *(p for each in info.get("parameter_with_sub_params", ()) for p in each["patterns"]),
         }
         # AutoTP has such lists too, but they do not tell of every fused projection.
-        section = state.get("ds_config", {}).get("tensor_parallel", {})
+        section = config_of(state).get("tensor_parallel", {})
         is_megatrons = not (section.get("autotp_size") or "parameter_with_sub_params" in info)
         self._patterns = [
             (_compiled(pattern), how)
