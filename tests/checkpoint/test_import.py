@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import socket
-import subprocess
 import zipfile
 from pathlib import Path
 
@@ -22,7 +20,8 @@ from tests.checkpoint.support import (
 )
 from tests.cli.commands import invoke
 from tests.support.parity import weights_of
-from tests.support.ranks import LOOPBACK, run_ranks
+from tests.support.peer import run_deepspeed
+from tests.support.ranks import run_ranks
 
 REPOSITORY = Path(__file__).parents[2]
 MODEL, OPTIMIZER = "mp_rank_00_model_states.pt", "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
@@ -139,26 +138,9 @@ def train_on(folder):
     return results
 
 
-def run_deepspeed(job, ranks, folder):
-    python = (REPOSITORY / ".venv-deepspeed").resolve() / "bin/python"
-    if not python.exists():
-        pytest.skip("there is no environment with DeepSpeed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    launch = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
-    path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
-    subprocess.run(
-        [*launch, "-m", f"tests.checkpoint.{job}", folder],
-        cwd=REPOSITORY,
-        env=os.environ | LOOPBACK | {"DS_ACCELERATOR": "cpu", "PATH": path},
-        check=True,
-        timeout=1200,
-    )
-
-
 @pytest.mark.peer
 def test_deepspeeds_own_checkpoints_train_on_at_three_ranks(tmp_path):
-    run_deepspeed("deepspeed_job", 2, tmp_path)
+    run_deepspeed("tests.checkpoint.deepspeed_job", 2, tmp_path)
     for name in CASES:
         done = invoke("checkpoint", "import", tmp_path / name, tmp_path / f"{name}-ours")
         assert done.exit_code == 0, done.output

@@ -23,9 +23,9 @@ from tests.checkpoint.deepspeed_split_job import (
     new_model,
 )
 from tests.checkpoint.models import ADAMW, decay
-from tests.checkpoint.test_import import run_deepspeed
 from tests.cli.commands import invoke
 from tests.support.parity import weights_of
+from tests.support.peer import run_deepspeed
 from tests.support.scenarios import for_each, run_scenarios
 from tests.support.setups import run_on
 
@@ -38,7 +38,8 @@ SPLITS = {
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    run_deepspeed("deepspeed_split_job", 4, folder := tmp_path_factory.mktemp("deepspeed"))
+    folder = tmp_path_factory.mktemp("deepspeed")
+    run_deepspeed("tests.checkpoint.deepspeed_split_job", 4, folder)
     return folder
 
 

@@ -1,11 +1,7 @@
 """DeepSpeed's `PipelineModule`, against the same layers in one process."""
 
-import os
-import socket
-import subprocess
 import warnings
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +20,7 @@ from tests.parallel.staged_models import WIDTH, WORDS, Block, loss_of
 from tests.parallel.support import Job, tokens_for
 from tests.parallel.test_stages import in_two_parts, part_of, run_pipelines, train_batch
 from tests.support.parity import weights_of
-from tests.support.ranks import LOOPBACK
+from tests.support.peer import run_deepspeed
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import run_on
 
@@ -285,19 +281,7 @@ def test_its_members_and_its_refusals(subtests, tmp_path):
 
 @pytest.mark.peer
 def test_a_script_gets_what_it_gets_from_deepspeed(tmp_path):
-    python = Path(__file__).parents[2] / ".venv-deepspeed/bin/python"
-    if not python.exists():
-        pytest.skip("there is no environment with DeepSpeed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    launch = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
-    path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
-    subprocess.run(
-        [*launch, pipeline_script.__file__, tmp_path],
-        env=os.environ | LOOPBACK | {"DS_ACCELERATOR": "cpu", "PATH": path},
-        check=True,
-        timeout=1200,
-    )
+    run_deepspeed(pipeline_script.__name__, 2, tmp_path)
     for rank, ours in enumerate(run_on("shm", 2, the_script_with_anyzero)):
         theirs = torch.load(tmp_path / f"rank{rank}.pt")
         assert ours.pop("facts") == theirs.pop("facts")

@@ -2,9 +2,6 @@
 
 import csv
 import math
-import os
-import socket
-import subprocess
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +21,7 @@ from tests.parallel.experts import moe_peer
 from tests.parallel.experts.models import VOCABULARY, WIDTH, mlp, ragged_tokens, section
 from tests.parallel.support import Job, assert_matches, run_jobs, run_steps, tokens_for, train
 from tests.support.parity import adamw, sgd
-from tests.support.ranks import LOOPBACK
+from tests.support.peer import run_deepspeed
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import run_on
 
@@ -347,19 +344,7 @@ def run_peers_cases():
 
 @pytest.mark.peer
 def test_it_gives_deepspeeds_results_from_the_same_weights_and_seeds(subtests, tmp_path):
-    python = REPOSITORY / ".venv-deepspeed/bin/python"
-    if not python.exists():
-        pytest.skip("there is no environment with DeepSpeed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    launch = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
-    path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
-    subprocess.run(
-        [*launch, moe_peer.__file__, tmp_path],
-        env=os.environ | LOOPBACK | {"DS_ACCELERATOR": "cpu", "PATH": path},
-        check=True,
-        timeout=600,
-    )
+    run_deepspeed(moe_peer.__name__, 2, tmp_path)
     theirs = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
     ours = run_on("shm", 2, run_peers_cases)
     for name, drops in theirs[0]:
