@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from anyzero.compat.paths import EXPORTS
 from anyzero.tools.scaffold import write_backend
 from tests.support.environments import REPOSITORY
 from tests.support.markdown import PAGES, code_blocks
@@ -63,6 +64,7 @@ def private_names():
     """Gives the private ones among the names that a source uses."""
     promised = {re.sub("^deepspeed", "anyzero", name) for name in entries(SNAPSHOT.read_text())}
     packages = {*MODULES, *LIGHTNING_MODULES, "anyzero.compat", "anyzero.hal"}
+    packages |= {f"anyzero.{path}" for path in EXPORTS if path}  # DeepSpeed's import paths
 
     def is_public(name):
         owner, _, last = name.rpartition(".")
