@@ -159,6 +159,10 @@ def new_trainer(inputs, folder, recipe, stage, scorer):
         model, args=config, train_dataset=data, eval_dataset=data.select(range(4)), **arguments
     )
     trainer.remove_callback(PrinterCallback)
+    if recipe.quantised and stage is None:
+        # On such a CPU, an evaluation repacks bitsandbytes' weights, and later gradients are wrong.
+        for module in trainer.model.modules():
+            module.support_avx512bf16_for_cpu = False
     return trainer
 
 
