@@ -111,7 +111,12 @@ def load(folder, job, kind="AutoModelForCausalLM"):
     options = {"dtype": job.dtype}
     if job.quantisation:
         options["quantization_config"] = transformers.BitsAndBytesConfig(**job.quantisation)
-    return getattr(transformers, kind).from_pretrained(folder / job.base, **options)
+    model = getattr(transformers, kind).from_pretrained(folder / job.base, **options)
+    if not any(hasattr(parameter, "ds_shape") for parameter in model.parameters()):
+        # On such a CPU, bitsandbytes repacks a plain model's weights to evaluate, and fails at it.
+        for module in model.modules():
+            module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def adapted(model, job):
