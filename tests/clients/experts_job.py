@@ -7,22 +7,15 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from tests.clients.support import (
     ADAM,
     BATCH,
-    CLIP,
     MICRO,
     RESUME_AT,
-    STEPS,
+    TRAINING,
     assert_same_weights,
     tokens,
     train_plainly,
 )
-from tests.clients.trainer_job import AUTO, HELD_OUT, examples, logged
+from tests.clients.trainer_job import AUTO, HELD_OUT, examples, logged, weights_in
 from tests.parallel.tiny import tiny_model
-
-
-def weights_in(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return model.state_dict()
 
 
 def compare_models(trained, folder):
@@ -48,20 +41,12 @@ def train(base, folder, stage, size, resume=None):
     arguments = TrainingArguments(
         folder,
         deepspeed=AUTO | {"zero_optimization": zero, "expert_parallel": {"autoep_size": size}},
-        use_cpu=True,
-        max_steps=STEPS,
-        per_device_train_batch_size=MICRO,
-        per_device_eval_batch_size=MICRO,
         gradient_accumulation_steps=BATCH // (MICRO * dist.get_world_size()),
         learning_rate=ADAM["lr"],
         lr_scheduler_type="constant",
         adam_beta2=ADAM["betas"][1],
         adam_epsilon=ADAM["eps"],
-        max_grad_norm=CLIP,
-        train_sampling_strategy="sequential",
-        logging_steps=1,
-        save_steps=RESUME_AT,
-        disable_tqdm=True,
+        **TRAINING,
     )
     model = AutoModelForCausalLM.from_pretrained(base)
     trainer = Trainer(model, arguments, train_dataset=examples(tokens()))

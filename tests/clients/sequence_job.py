@@ -6,7 +6,17 @@ from accelerate.utils import DeepSpeedSequenceParallelConfig, InitProcessGroupKw
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from tests.clients.support import ACCUMULATION, BATCH, CLIP, MICRO, RANKS, RESUME_AT, STEPS, tokens
+from tests.clients.support import (
+    ACCUMULATION,
+    BATCH,
+    CLIP,
+    MICRO,
+    RANKS,
+    RESUME_AT,
+    STEPS,
+    TRAINING,
+    tokens,
+)
 
 RATE = 0.1
 HELD_OUT = tokens(8, seed=2)
@@ -38,18 +48,10 @@ def with_trainer(base, folder, size, stage, checkpoint=None):
         folder,
         deepspeed=config(stage),
         parallelism_config=parallelism(size),
-        use_cpu=True,
-        max_steps=STEPS,
-        per_device_train_batch_size=MICRO,
-        per_device_eval_batch_size=MICRO,
         gradient_accumulation_steps=accumulation(size),
         optim="sgd",
         learning_rate=RATE,
-        max_grad_norm=CLIP,
-        train_sampling_strategy="sequential",
-        logging_steps=1,
-        save_steps=RESUME_AT,
-        disable_tqdm=True,
+        **TRAINING,
     )
     model = AutoModelForCausalLM.from_pretrained(base)
     trainer = Trainer(model, arguments, train_dataset=examples(tokens()))

@@ -29,12 +29,12 @@ from tests.clients.support import (
     CLIP,
     MICRO,
     RESUME_AT,
-    STEPS,
+    TRAINING,
     assert_same_weights,
     tokens,
     train_plainly,
 )
-from tests.clients.trainer_job import AUTO, HELD_OUT, examples, logged
+from tests.clients.trainer_job import AUTO, HELD_OUT, examples, logged, weights_in
 from tests.parallel.support import tokens_for
 from tests.parallel.tiny import tiny_model
 from tests.support.live_bytes import HeldBytes
@@ -56,12 +56,6 @@ def write_models(folder):
         torch.manual_seed(0)
         model = tiny_model(architecture, **settings)
         (model.bfloat16() if "deep" in name else model).save_pretrained(folder / name)
-
-
-def weights_in(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return model.state_dict()
 
 
 def arrays_of(state):
@@ -95,20 +89,12 @@ def with_trainer(base, folder, stage, size, resume=None):
     arguments = TrainingArguments(
         folder,
         deepspeed=config_of(stage, size),
-        use_cpu=True,
-        max_steps=STEPS,
-        per_device_train_batch_size=MICRO,
-        per_device_eval_batch_size=MICRO,
         gradient_accumulation_steps=accumulation_for(size),
         learning_rate=ADAM["lr"],
         lr_scheduler_type="constant",
         adam_beta2=ADAM["betas"][1],
         adam_epsilon=ADAM["eps"],
-        max_grad_norm=CLIP,
-        train_sampling_strategy="sequential",
-        logging_steps=1,
-        save_steps=RESUME_AT,
-        disable_tqdm=True,
+        **TRAINING,
     )
     model = AutoModelForCausalLM.from_pretrained(base)
     trainer = Trainer(model, arguments, train_dataset=examples(tokens()))

@@ -10,6 +10,18 @@ RANKS, MICRO, ACCUMULATION, STEPS, RESUME_AT = 2, 2, 2, 6, 3
 BATCH = RANKS * MICRO * ACCUMULATION
 ADAM = {"lr": 0.01, "betas": (0.9, 0.95), "eps": 1e-5, "weight_decay": 0.1}
 CLIP = 0.5
+TRAINING = {
+    "use_cpu": True,
+    "max_steps": STEPS,
+    "per_device_train_batch_size": MICRO,
+    "per_device_eval_batch_size": MICRO,
+    "max_grad_norm": CLIP,
+    "train_sampling_strategy": "sequential",
+    "logging_steps": 1,
+    "save_steps": RESUME_AT,
+    "disable_tqdm": True,
+}
+"""The `TrainingArguments` that every job of the Trainer has."""
 
 
 def tokens(count=STEPS * BATCH, seed=1):

@@ -8,7 +8,14 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
 
 from anyzero.tools.plan.setups import Setup, Training
-from tests.clients.support import ACCUMULATION, ADAM, CLIP, MICRO, RESUME_AT, STEPS, record, tokens
+from tests.clients.support import (
+    ACCUMULATION,
+    ADAM,
+    RESUME_AT,
+    TRAINING,
+    record,
+    tokens,
+)
 
 AUTO = {
     **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu"], "auto"),
@@ -74,21 +81,13 @@ def new_trainer(base, case, folder):
     arguments = TrainingArguments(  # before the model, so that it loads under zero.Init
         folder,
         deepspeed=CONFIGS[case] if case == "planned" else AUTO | CONFIGS[case],
-        use_cpu=True,
-        max_steps=STEPS,
-        per_device_train_batch_size=MICRO,
-        per_device_eval_batch_size=MICRO,
         gradient_accumulation_steps=ACCUMULATION,
         learning_rate=ADAM["lr"],
         adam_beta2=ADAM["betas"][1],
         adam_epsilon=ADAM["eps"],
         weight_decay=ADAM["weight_decay"],
-        max_grad_norm=CLIP,
         warmup_steps=2,
-        train_sampling_strategy="sequential",
-        logging_steps=1,
-        save_steps=RESUME_AT,
-        disable_tqdm=True,
+        **TRAINING,
         **OPTIONS.get(case, {}),
     )
     model = AutoModelForCausalLM.from_pretrained(base)
@@ -96,6 +95,12 @@ def new_trainer(base, case, folder):
     assert is_sharded == (CONFIGS[case]["zero_optimization"]["stage"] == 3)
     model = with_lora(model) if case == "lora" else model
     return Trainer(model, arguments, train_dataset=examples(tokens()))
+
+
+def weights_in(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.state_dict()
 
 
 def logged(trainer, key):
