@@ -11,6 +11,7 @@ from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Distribution
 from anyzero.zero.offload.places import Place, Places
 from anyzero.zero.owners import shape_of
+from anyzero.zero.plan.blocks import block_size
 from anyzero.zero.plan.layout import Layout
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import compute_dtypes
@@ -107,11 +108,12 @@ class Blueprint:
         flats = []
         for (dtype, trainable, distribution, holder), members in kinds.items():
             shards = self.specs.mesh.size_of(distribution.shard_axes)
+            block = block_size(self.policy.config, trainable=trainable)
             nominal = (("", torch.Size([self._sizes.mean([p])])) for p in members)
             flat = FlatPlan(
                 parameters=members,
-                layout=Layout(((self._names[p], shape_of(p)) for p in members), shards),
-                nominal_size=Layout(nominal, shards).size,
+                layout=Layout(((self._names[p], shape_of(p)) for p in members), shards, block),
+                nominal_size=Layout(nominal, shards, block).size,
                 distribution=distribution,
                 dtype=dtype,
                 order=min(self._orders[p] for p in members),

@@ -1,5 +1,6 @@
 """Where each parameter lies in a flat buffer, and which part of that buffer a rank owns."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -34,14 +35,17 @@ class Segment:
 class Layout:
     """The places of a flat's parameters: end to end, and padded to make equal shards."""
 
-    def __init__(self, shapes: Iterable[tuple[str, torch.Size]], ranks: int) -> None:
+    def __init__(
+        self, shapes: Iterable[tuple[str, torch.Size]], ranks: int, block_size: int = 1
+    ) -> None:
+        """Each parameter and each shard starts at a multiple of `block_size`."""
         self.segments: list[Segment] = []
-        end = 0
+        end, alignment = 0, math.lcm(ALIGNMENT, block_size)
         for name, shape in shapes:
-            start = _round_up(end, ALIGNMENT)
+            start = _round_up(end, alignment)
             end = start + shape.numel()
             self.segments.append(Segment(name, shape, start, end))
-        self.size = _round_up(max(end, 1), ranks * ALIGNMENT)
+        self.size = _round_up(max(end, 1), ranks * alignment)
         self.shard_size = self.size // ranks
 
     def shard(self, index: int) -> slice:
