@@ -184,7 +184,6 @@ def test_a_hint_or_a_feature_that_is_switched_off_is_never_refused(document):
         ("hybrid_engine.inference_tp_size", 2, "tensor parallelism"),
         ("memory_breakdown", True, "logging each phase's memory"),
         ("nebula", {"enabled": True}, "Nebula"),
-        ("sparse_gradients", True, "sending gradients sparsely"),
         ("zero_optimization.enable_sanity_checks", True, "comparing ranks' inputs"),
         ("zero_optimization.offload_optimizer.super_offload", True, "SuperOffload"),
         ("zero_optimization.reflow", {}, "Reflow"),

@@ -40,6 +40,7 @@ BUILT_KEYS = {
     "config gradient_allreduce_op": 'key, by default "mean"',
     "config managed_gradient_accumulation": "key, by default true",
     "config sequence_parallel_size": "key, by default 1",
+    "config sparse_gradients": "key, by default false",
 }
 
 

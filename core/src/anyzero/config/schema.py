@@ -296,6 +296,8 @@ class Config(Section):
     bf16: Bf16 = Field(default=Bf16(), validation_alias=AliasChoices("bf16", "bfloat16"))
     communication_data_type: DtypeName | None = None
     """What gradients are sent in. By default, the weights' dtype."""
+    sparse_gradients: bool = False
+    """Send only the used rows of every embedding's gradient, as `sparse=True` does for one."""
     data_types: DataTypes = DataTypes()
     dataloader_drop_last: bool = False
     """Whether the loader that `training_data=` makes drops a short last batch."""
@@ -367,7 +369,6 @@ class Config(Section):
     nebula: Annotated[Any, HintMark("Nebula", instead=_BACKGROUND)] = None
     prescale_gradients: SwitchHint = None
     seq_parallel_communication_data_type: AnyHint = None
-    sparse_gradients: Annotated[bool | None, HintMark("sending gradients sparsely")] = None
     timers: SectionHint = None
     use_data_before_expert_parallelism: SwitchHint = None
     vocabulary_size: AmountHint = None

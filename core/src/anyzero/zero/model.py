@@ -37,6 +37,7 @@ from anyzero.zero.plan.units import Parameters
 from anyzero.zero.reduce.accumulation import AccumulationState
 from anyzero.zero.reduce.offloaded import make_gradient
 from anyzero.zero.reduce.reducer import Reducer
+from anyzero.zero.reduce.rows import RowReduction, sparse_tables
 from anyzero.zero.transport import Transport, summary
 from anyzero.zero.updates.weights import WeightUpdates, gather_at_once
 
@@ -332,6 +333,9 @@ class ShardedModel:
             for module in model.modules():
                 guard_load_state_dict(module)
         gradients = [make_gradient(flat) for flat in self.flats if flat.trainable]
+        if tables := sparse_tables(model, self.policy.config.sparse_gradients):
+            for gradient in gradients:
+                gradient.rows = RowReduction.of(gradient.flat, tables)
         needs = _units_by_module(blueprint.units.needs, self._units)
         prefetcher = Prefetcher(list(dict.fromkeys(self._units.values())), self.policy, transport)
         self.gatherer = Gatherer(needs, prefetcher, is_trained=bool(gradients))

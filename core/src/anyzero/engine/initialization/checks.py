@@ -22,7 +22,7 @@ from anyzero.zero.plan.precision import check_autocast
 _SHARED_SECTIONS = set(
     "zero_optimization bf16 fp16 torch_autocast data_types communication_data_type "
     "gradient_clipping optimizer scheduler broadcast_buffers ranks_may_diverge "
-    "gradient_allreduce_op managed_gradient_accumulation hybrid_engine "
+    "sparse_gradients gradient_allreduce_op managed_gradient_accumulation hybrid_engine "
     "tensor_parallel sequence_parallel_size expert_parallel pipeline".split()
 )
 

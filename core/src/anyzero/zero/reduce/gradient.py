@@ -17,6 +17,7 @@ from anyzero.zero.params.buffer import WholeBuffer
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
 from anyzero.zero.reduce.local import LocalGradient
+from anyzero.zero.reduce.rows import RowReduction
 
 
 class Snapshot(NamedTuple):
@@ -65,6 +66,8 @@ class FlatGradient:
         self._reduces_terms = can_reduce_terms and dtype in FLOATS and not flat.owns_all
         # The host has no launches to save, and copies a gradient best while it is in the cache.
         self._copies_together = not policy.device_is_host and not self._reduces_terms
+        self.rows: RowReduction | None = None
+        """What reduces it in the transport's place, if it has embeddings with sparse gradients."""
         self._reduction: tuple[Handle, torch.Tensor] | None = None
         self._totals: torch.Tensor | None = None
         self._served_aside = deque[torch.Tensor]()
@@ -186,7 +189,7 @@ class FlatGradient:
             if self._reduces_terms:
                 transport.reduce_terms(flat.name, result, [], flat.group)
             else:
-                transport.reduce(flat.name, result, whole, flat.group).wait()
+                (self.rows or transport).reduce(flat.name, result, whole, flat.group).wait()
             self._served_aside.append(whole[self._share_of_the_sum()].to("cpu", copy=True))
 
     @torch.no_grad()
@@ -228,7 +231,7 @@ class FlatGradient:
             self._reduction, self._totals = (DONE, result), totals if is_direct else None
         else:
             self._reduction = (
-                transport.reduce(name, result, self._local.take_whole(), group),
+                (self.rows or transport).reduce(name, result, self._local.take_whole(), group),
                 result,
             )
 
