@@ -36,7 +36,8 @@ add_compile_options(-Wall -Wextra)
 
 # No link-time optimisation, which could move one path's instructions into another.
 pybind11_add_module(anyzero_cpu_native NO_EXTRAS
-                    csrc/bindings.cpp csrc/file_io.cpp csrc/ops.cpp csrc/thread_pool.cpp)
+                    csrc/bindings.cpp csrc/codec.cpp csrc/file_io.cpp csrc/ops.cpp
+                    csrc/thread_pool.cpp)
 set_target_properties(anyzero_cpu_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(anyzero_cpu_native PRIVATE Threads::Threads)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -45,9 +46,10 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 function(add_simd_path name)
-  add_library(anyzero_cpu_${name} OBJECT csrc/kernels.cpp)
+  add_library(anyzero_cpu_${name} OBJECT csrc/kernels.cpp csrc/codec_kernels.cpp)
   target_compile_definitions(anyzero_cpu_${name} PRIVATE
-                             ANYZERO_PATH=${name}_kernels ANYZERO_PATH_NAME="${name}")
+                             ANYZERO_PATH=${name}_kernels ANYZERO_PATH_NAME="${name}"
+                             ANYZERO_CODEC=${name}_codec)
   # Without contraction, every path and every compiler rounds alike.
   target_compile_options(anyzero_cpu_${name} PRIVATE -O3 -fno-math-errno -ffp-contract=off ${ARGN})
   target_link_libraries(anyzero_cpu_native PRIVATE anyzero_cpu_${name})

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "codec.h"
 #include "file_io.h"
 #include "ops.h"
 #include "simd_paths.h"
@@ -58,6 +59,22 @@ void bind_kernels(py::module_& module) {
         std::vector<const char*> terms;
         for (const Address address : addresses) terms.push_back(at(address));
         sum(kernels, threads, at(output), terms, dtype, length);
+      },
+      ReleaseGil());
+}
+
+void bind_codec(py::module_& module) {
+  module.def(
+      "encode",
+      [](const Kernels& kernels, int threads, const CodecArguments& call, NoiseArgument noise) {
+        encode(kernels, threads, codec_call(call), rounding_of(noise));
+      },
+      ReleaseGil());
+
+  module.def(
+      "decode",
+      [](const Kernels& kernels, int threads, const CodecArguments& call, float factor, bool adds) {
+        decode(kernels, threads, codec_call(call), {factor, adds});
       },
       ReleaseGil());
 }
@@ -191,6 +208,7 @@ void bind_linux(py::module_& module) {
 
 PYBIND11_MODULE(_native, module) {
   anyzero::bind_kernels(module);
+  anyzero::bind_codec(module);
   anyzero::bind_files(module);
 #ifdef __linux__
   anyzero::bind_linux(module);

@@ -1,6 +1,7 @@
 // CMake compiles this file once for each SIMD path, naming the path in ANYZERO_PATH.
 #include "kernels.h"
 
+#include "codec.h"
 #include "lanes.h"
 
 namespace anyzero {
@@ -122,6 +123,6 @@ void multiply(void* output, const void* values, float factor, Dtype dtype, size_
 
 }  // namespace
 
-const Kernels ANYZERO_PATH = {ANYZERO_PATH_NAME, step, norm, sum, multiply};
+const Kernels ANYZERO_PATH = {ANYZERO_PATH_NAME, step, norm, sum, multiply, &ANYZERO_CODEC};
 
 }  // namespace anyzero

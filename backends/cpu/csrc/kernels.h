@@ -20,6 +20,8 @@ struct Norm {
   }
 };
 
+struct CodecKernels;
+
 // Each works on the elements [begin, end), and gives an element the same result in any range.
 struct Kernels {
   const char* name;
@@ -28,6 +30,7 @@ struct Kernels {
   // Adds in fp32, in the order of `sources`. `output` may be one of them.
   void (*sum)(void* output, const void* const* sources, int source_count, Dtype, size_t count);
   void (*multiply)(void* output, const void* values, float factor, Dtype, size_t count);
+  const CodecKernels* codec;
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

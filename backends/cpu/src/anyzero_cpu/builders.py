@@ -60,6 +60,31 @@ class NativeNorm(_Kernel, ops.NormOp):
         )
 
 
+class NativeCodec(_Kernel, ops.CodecOp):
+    """The block codec in C++."""
+
+    def run_encode(
+        self,
+        values: torch.Tensor,
+        encoded: torch.Tensor,
+        format: ops.BlockFormat,
+        noise: ops.Noise | None,
+    ) -> None:
+        call = ops.codec_arguments(values, encoded, format, int(self._dtypes[values.dtype]))
+        self._module.encode(self._kernels, self.threads, call, noise)
+
+    def run_decode(
+        self,
+        encoded: torch.Tensor,
+        values: torch.Tensor,
+        format: ops.BlockFormat,
+        factor: float,
+        add: bool,
+    ) -> None:
+        call = ops.codec_arguments(values, encoded, format, int(self._dtypes[values.dtype]))
+        self._module.decode(self._kernels, self.threads, call, factor, add)
+
+
 class NativeAsyncIO(ops.AsyncIOOp):
     """File I/O on the compiled module's threads, past the page cache where it can be."""
 
@@ -115,6 +140,13 @@ class NormBuilder(ops.NormBuilder):
 
     def load_native(self) -> ops.NormOp:
         return NativeNorm()
+
+
+class CodecBuilder(ops.CodecBuilder):
+    """The builder of `NativeCodec`."""
+
+    def load_native(self) -> ops.CodecOp:
+        return NativeCodec()
 
 
 class AsyncIOBuilder(ops.AsyncIOBuilder):

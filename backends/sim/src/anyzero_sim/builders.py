@@ -86,6 +86,35 @@ class _Norm(ops.NormOp):
         self._host_op(*_launch("norm", [values], [totals]))
 
 
+class _Codec(ops.CodecOp):
+    """The codec's kernels."""
+
+    device_type = DEVICE_TYPE
+
+    @cached_property
+    def _host_op(self) -> Any:
+        return _on_host("CodecBuilder")
+
+    def run_encode(
+        self,
+        values: torch.Tensor,
+        encoded: torch.Tensor,
+        format: ops.BlockFormat,
+        noise: ops.Noise | None,
+    ) -> None:
+        self._host_op.run_encode(*_launch("encode", [values], [encoded]), format, noise)
+
+    def run_decode(
+        self,
+        encoded: torch.Tensor,
+        values: torch.Tensor,
+        format: ops.BlockFormat,
+        factor: float,
+        add: bool,
+    ) -> None:
+        self._host_op.run_decode(*_launch("decode", [encoded], [values]), format, factor, add)
+
+
 class AdamBuilder(ops.AdamBuilder):
     """The builder of Adam's kernel."""
 
@@ -119,3 +148,10 @@ class NormBuilder(ops.NormBuilder):
 
     def load_native(self) -> ops.NormOp:
         return _if_simulated(_Norm())
+
+
+class CodecBuilder(ops.CodecBuilder):
+    """The builder of the codec's kernels."""
+
+    def load_native(self) -> ops.CodecOp:
+        return _if_simulated(_Codec())

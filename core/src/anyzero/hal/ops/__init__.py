@@ -4,11 +4,13 @@ from anyzero.hal.ops.builders import (
     AdagradBuilder,
     AdamBuilder,
     AsyncIOBuilder,
+    CodecBuilder,
     LionBuilder,
     NormBuilder,
     SgdBuilder,
 )
 from anyzero.hal.ops.cmake import CMakeBuild
+from anyzero.hal.ops.codec import BlockFormat, CodecOp, Noise, codec_arguments
 from anyzero.hal.ops.files import AsyncIOOp, IOHandle, IORequest, OpenFile
 from anyzero.hal.ops.interface import (
     AdagradGroup,
@@ -30,6 +32,7 @@ from anyzero.hal.ops.operators import OperatorAdam, TorchFusedAdam, TorchNorm
 from anyzero.hal.ops.pointers import (
     PointerAdagrad,
     PointerAdam,
+    PointerCodec,
     PointerKernels,
     PointerLion,
     PointerNorm,
@@ -46,13 +49,17 @@ __all__ = [
     "AdamOp",
     "AsyncIOBuilder",
     "AsyncIOOp",
+    "BlockFormat",
     "CMakeBuild",
     "Chunk",
+    "CodecBuilder",
+    "CodecOp",
     "IOHandle",
     "IORequest",
     "LionBuilder",
     "LionGroup",
     "LionOp",
+    "Noise",
     "NormBuilder",
     "NormOp",
     "OpBuilder",
@@ -60,6 +67,7 @@ __all__ = [
     "OperatorAdam",
     "PointerAdagrad",
     "PointerAdam",
+    "PointerCodec",
     "PointerKernels",
     "PointerLion",
     "PointerNorm",
@@ -72,5 +80,6 @@ __all__ = [
     "StepOp",
     "TorchFusedAdam",
     "TorchNorm",
+    "codec_arguments",
     "step_addresses",
 ]

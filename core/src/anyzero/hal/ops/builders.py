@@ -1,6 +1,8 @@
 """One builder for each op. As they stand, they load the references."""
 
 from anyzero.hal.ops import reference
+from anyzero.hal.ops.codec import CodecOp
+from anyzero.hal.ops.codec_reference import ReferenceCodec
 from anyzero.hal.ops.files import AsyncIOOp, ReferenceAsyncIO
 from anyzero.hal.ops.interface import AdagradOp, AdamOp, LionOp, NormOp, OpBuilder, SgdOp
 
@@ -52,6 +54,13 @@ class NormBuilder(OpBuilder[NormOp]):
 
     name = "norm"
     load_reference = reference.ReferenceNorm
+
+
+class CodecBuilder(OpBuilder[CodecOp]):
+    """The builder of the block codec."""
+
+    name = "codec"
+    load_reference = ReferenceCodec
 
 
 class AsyncIOBuilder(OpBuilder[AsyncIOOp]):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from anyzero.hal.ops.cmake import CMakeBuild
+from anyzero.hal.ops.codec import BlockFormat, CodecOp, Noise, codec_arguments
 from anyzero.hal.ops.interface import (
     AdagradOp,
     AdamOp,
@@ -150,3 +151,29 @@ class PointerNorm(_PointerOp, NormOp):
             workspace.data_ptr(),
             totals.data_ptr(),
         )
+
+
+class PointerCodec(_PointerOp, CodecOp):
+    """The block codec, as one launch of the module's `encode` or `decode`."""
+
+    def __init__(self, kernels: PointerKernels) -> None:
+        super().__init__(kernels)
+        if not hasattr(self._native, "encode"):
+            raise kernels.unusable("have no codec")
+
+    def run_encode(
+        self, values: torch.Tensor, encoded: torch.Tensor, format: BlockFormat, noise: Noise | None
+    ) -> None:
+        call = codec_arguments(values, encoded, format, self._dtypes[values.dtype])
+        self._launch(self._native.encode, values.device, call, noise)
+
+    def run_decode(
+        self,
+        encoded: torch.Tensor,
+        values: torch.Tensor,
+        format: BlockFormat,
+        factor: float,
+        add: bool,
+    ) -> None:
+        call = codec_arguments(values, encoded, format, self._dtypes[values.dtype])
+        self._launch(self._native.decode, values.device, call, factor, add)
