@@ -8,7 +8,7 @@ import torch
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.moving import reload_before_forward, weight_arrays
-from anyzero.zero.offload.arrays import Array
+from anyzero.zero.offload.arrays import Array, stored
 from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.params.buffer import WholeBuffer
 
@@ -32,7 +32,7 @@ def offload_states(
             flat.commit_edits()
         if place == "cpu":
             for state in states:
-                arrays = _arrays(state, model, optimizer)
+                arrays = map(stored, _arrays(state, model, optimizer))
                 tensors = (array for array in arrays if isinstance(array, torch.Tensor))
                 model.offloader.offload(state, tensors, pinned)
         if State.lp_params in states and any(flat.resident for flat in model.flats):

@@ -45,6 +45,8 @@ class TensorRange(NamedTuple):
     """All of its bytes, if they are less than a chunk and at hand."""
     box: int | None = None
     """If positions count in a box of the tensor, that box's number in the manifest."""
+    encoded: manifest.Tensor | None = None
+    """If its values are the bytes of a tensor's records, that tensor."""
 
     @staticmethod
     def whole(name: str, tensor: torch.Tensor) -> "TensorRange":
@@ -57,6 +59,8 @@ class TensorRange(NamedTuple):
 
     def description(self) -> Any:
         """Its tensor's entry in the manifest."""
+        if self.encoded:
+            return self.encoded.model_dump()
         return {"dtype": tensor_file.dtype_name(self.dtype), "shape": list(self.shape)}
 
     def split(self, max_bytes: int) -> list[slice]:

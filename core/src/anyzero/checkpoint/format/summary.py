@@ -38,7 +38,7 @@ def summarize(path: Path, tag: str | None) -> dict[str, Any]:
             {
                 "names": p.names,
                 "frozen": p.frozen,
-                "weights": p.weights and manifest.tensors[p.weights].model_dump(),
+                "weights": p.weights and manifest.tensors[p.weights].model_dump(exclude_none=True),
             }
             for p in parameters
         ],
@@ -61,6 +61,8 @@ def as_text(summary: dict[str, Any]) -> str:
     for parameter in parameters:
         weights = parameter["weights"]
         held = f"{weights['dtype']} {weights['shape']}" if weights else "excluded"
+        if encoding := weights and weights.get("encoding"):
+            held += f", as {encoding['element']} in blocks of {encoding['block_size']}"
         frozen = ", frozen" if parameter["frozen"] else ""
         lines.append(f"  {' = '.join(parameter['names'])}: {held}{frozen}")
     return "\n".join(lines)

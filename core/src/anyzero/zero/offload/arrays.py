@@ -1,4 +1,4 @@
-"""Flat arrays in any place: tensors, and stretches of a file that are sliced as tensors are."""
+"""Flat arrays that are sliced as tensors are: in memory or in a file, and plain or encoded."""
 
 import mmap
 from pathlib import Path
@@ -10,7 +10,9 @@ from anyzero.hal.accelerator import get_host_accelerator
 from anyzero.hal.accelerator.interface import builder_for
 from anyzero.hal.collectives import Handle
 from anyzero.hal.ops import AsyncIOBuilder
+from anyzero.hal.ops.codec import BlockFormat
 from anyzero.zero.offload.staging import PerThread, spans
+from anyzero.zero.records import decode, decode_span, encode, records_around
 
 
 class SwapFile:
@@ -110,7 +112,55 @@ class _Write(NamedTuple):
             self.array.contents = object()
 
 
-Array: TypeAlias = torch.Tensor | FileArray
+class EncodedArray:
+    """An array whose values are kept as the block codec's records. It has whole blocks."""
+
+    def __init__(self, records: "Array", format: BlockFormat, dtype: torch.dtype) -> None:
+        self.records, self.format, self.dtype = records, format, dtype
+
+    def __len__(self) -> int:
+        return len(self.records) // self.format.block_bytes * self.format.block_size
+
+    @property
+    def device(self) -> torch.device | None:
+        """That of its records. In a file they have none."""
+        return getattr(self.records, "device", None)
+
+    def __getitem__(self, span: slice) -> torch.Tensor:
+        """A decoded copy."""
+        start, stop, _ = span.indices(len(self))
+        span = slice(start, max(start, stop))
+        records = self.records[records_around(span, self.format)]
+        return decode_span(records, self.format, span, self.dtype)
+
+    def __setitem__(self, span: slice, values: torch.Tensor) -> None:
+        """A block that is written in parts is rounded each time, so write whole ones if you can.
+
+        A block that has these values already keeps its record. To encode them again might give
+        another, and then reading weights and writing them back would change them.
+        """
+        format, start = self.format, span.indices(len(self))[0]
+        if not len(values):
+            return
+        place = records_around(slice(start, start + len(values)), format)
+        old = self.records[place].to(values.device).view(-1, format.block_bytes)
+        before = decode(old.view(-1), format, len(old) * format.block_size, self.dtype)
+        after = before.nan_to_num(0, 0, 0)  # or the padding of a block would keep it not finite
+        after[start % format.block_size :][: len(values)] = values
+        is_kept = (before == after).view(len(old), -1).all(1, keepdim=True)
+        new = self._encode(after).view_as(old)
+        write(self.records, place.start, old.where(is_kept, new).view(-1))
+
+    def _encode(self, values: torch.Tensor) -> torch.Tensor:
+        return encode(values, self.format)
+
+
+Array: TypeAlias = torch.Tensor | FileArray | EncodedArray
+
+
+def stored(array: Array) -> Array:
+    """What takes the array's memory, or its space on the disk."""
+    return array.records if isinstance(array, EncodedArray) else array
 
 
 def in_whole_pages(nbytes: int) -> int:
@@ -119,7 +169,7 @@ def in_whole_pages(nbytes: int) -> int:
 
 
 def in_host_memory(array: Array) -> bool:
-    return isinstance(array, torch.Tensor) and array.is_cpu
+    return isinstance(array := stored(array), torch.Tensor) and array.is_cpu
 
 
 def read_into(values: torch.Tensor, array: Array, start: int = 0) -> torch.Tensor:
@@ -131,10 +181,10 @@ def read_into(values: torch.Tensor, array: Array, start: int = 0) -> torch.Tenso
 
 def write(array: Array, start: int, values: torch.Tensor) -> None:
     """The values may be of any dtype, and on any device."""
-    if isinstance(array, FileArray):
-        array[start : start + len(values)] = values
-    else:
+    if isinstance(array, torch.Tensor):
         array[start : start + values.numel()].copy_(values)
+    else:
+        array[start : start + len(values)] = values
 
 
 def fill(array: Array, span: slice, value: float) -> None:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from anyzero.hal.ops.codec import BlockFormat
 from anyzero.zero.offload import arrays
-from anyzero.zero.offload.arrays import Array
+from anyzero.zero.offload.arrays import Array, EncodedArray
 from anyzero.zero.plan.layout import Segment
+from anyzero.zero.records import records_around
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,20 @@ class LocalSlice:
     @property
     def dtype(self) -> torch.dtype:
         return self.arrays[0].dtype
+
+    @property
+    def format(self) -> BlockFormat | None:
+        """How the values are encoded, if they are."""
+        return array.format if isinstance(array := self.arrays[0], EncodedArray) else None
+
+    def records(self) -> "LocalSlice":
+        """Of encoded values: this rank's share of the bytes that the parameter's records make."""
+        (array,), segment = self.arrays, self.segment
+        assert isinstance(array, EncodedArray)
+        place = records_around(slice(segment.start, segment.stop), array.format)
+        shape = torch.Size([place.stop - place.start])
+        in_bytes = Segment(segment.name, shape, place.start, place.stop)
+        return LocalSlice(in_bytes, records_around(self.shard_range, array.format), [array.records])
 
     def read(self, span: slice | None = None) -> torch.Tensor:
         """Some or all of the span, on whichever device holds it. It may be a view."""
