@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from anyzero.zero.model import ShardedModel
-from anyzero.zero.offload.arrays import Array, FileArray
+from anyzero.zero.offload.arrays import Array, FileArray, stored
 from anyzero.zero.offload.places import Place
 
 
@@ -59,10 +59,10 @@ def measure(model: ShardedModel, optimizer_state: Iterable[Array]) -> Footprint:
 
 def _bytes_behind(arrays: Iterable[Array], device: torch.device) -> Counter[Place]:
     totals = Counter[Place]()
-    for array in arrays:
+    for array in map(stored, arrays):
         if isinstance(array, FileArray):
             totals[Place.DISK] += array.nbytes
-        else:
+        elif isinstance(array, torch.Tensor):
             place = Place.DEVICE if array.device.type == device.type else Place.HOST
             totals[place] += array.untyped_storage().nbytes()
     return totals

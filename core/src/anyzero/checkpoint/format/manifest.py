@@ -33,11 +33,27 @@ ITEM_SIZES = {
     }.items()
     for name in names.split()
 }
+CODE_BITS = {
+    name: bits
+    for bits, names in {
+        1: "sign",
+        4: "int4 fp4_e2m1",
+        6: "fp6_e3m2 fp6_e2m3",
+        8: "int8 fp8_e4m3 fp8_e5m2",
+        12: "fp12_e4m7",
+    }.items()
+    for name in names.split()
+}
+_SCALE_BYTES, _ENCODABLE = 4, ("float32", "bfloat16", "float16")
 
 _LONGEST_FIRST_LINE, _LONGEST_CAUSE = 1 << 16, 400
 _GENERATION_FIRST = re.compile(rb'"generation":"([0-9a-f]{16})"')
 _fields_of_piece = attrgetter("start", "stop", "tensor", "box", "checksums")
-_NOT_IN_VERSION_1: Any = {"split": True, "files": {"__all__": {"pieces": {"__all__": {"box"}}}}}
+_NOT_IN_VERSION_1: Any = {
+    "split": True,
+    "tensors": {"__all__": {"encoding"}},
+    "files": {"__all__": {"pieces": {"__all__": {"box"}}}},
+}
 
 Size = Annotated[int, Field(ge=0, lt=1 << 56)]
 
@@ -59,15 +75,35 @@ def new_generation() -> str:
     return secrets.token_hex(8)
 
 
+class Encoding(BaseModel):
+    """The block format of a tensor that is stored as the codec's records."""
+
+    element: str
+    block_size: Annotated[int, Field(gt=0, le=1 << 16, multiple_of=32)]
+
+
 class Tensor(BaseModel):
     """The dtype and shape of a stored tensor. Its values are in one or more pieces."""
 
     dtype: str
     shape: Annotated[list[Size], Field(max_length=64)]
+    encoding: Encoding | None = None
+    """If it has one, the items of its pieces are the bytes of its records, and not its values."""
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def item_size(self) -> int:
+        return 1 if self.encoding else ITEM_SIZES[self.dtype]
+
+    def items_for(self, numel: int) -> int:
+        """How many items hold so many of its values."""
+        if not (encoding := self.encoding):
+            return numel
+        record = encoding.block_size * CODE_BITS[encoding.element] // 8 + _SCALE_BYTES
+        return -(-numel // encoding.block_size) * record
 
 
 class Piece(BaseModel):
@@ -167,7 +203,7 @@ class Manifest(BaseModel):
     @property
     def version(self) -> int:
         """The lowest that can hold it, so that earlier releases read all that they can."""
-        return 2 if self.split else 1
+        return 2 if self.split or any(tensor.encoding for tensor in self.tensors.values()) else 1
 
     @property
     def module(self) -> str:
@@ -178,7 +214,7 @@ class Manifest(BaseModel):
         return list(map(boxes.from_pairs, self.split.boxes)) if self.split else []
 
     def bytes_of(self, piece: Piece) -> int:
-        return (piece.stop - piece.start) * ITEM_SIZES[self.tensors[piece.tensor].dtype]
+        return (piece.stop - piece.start) * self.tensors[piece.tensor].item_size
 
     def file_size(self, name: str) -> int:
         return self.files[name].header_bytes + sum(map(self.bytes_of, self.files[name].pieces))
@@ -200,7 +236,8 @@ class _Envelope(BaseModel):
 def dump(manifest: Manifest) -> bytes:
     """It raises for a manifest that `read` would refuse."""
     _check_pieces(manifest)
-    version, unused = manifest.version, None if manifest.split else _NOT_IN_VERSION_1
+    version = manifest.version
+    unused = _NOT_IN_VERSION_1 if version == 1 else None
     body = manifest.model_dump_json(exclude=unused).removeprefix("{").encode() + b"\n"
     envelope = json.dumps({"format": FORMAT, "version": version, "checksum": checksum(body)})
     text = envelope.removesuffix("}").encode() + b",\n" + body
@@ -280,7 +317,9 @@ def _check_pieces(manifest: Manifest) -> None:
         dtype, shape = tensor.dtype, tensor.shape
         if dtype not in ITEM_SIZES or math.prod(filter(None, shape)) >> 56:
             raise ValueError(f"no checkpoint holds {dtype} of shape {shape}")
-        sizes[name] = ITEM_SIZES[dtype]
+        if tensor.encoding and not (tensor.encoding.element in CODE_BITS and dtype in _ENCODABLE):
+            raise ValueError(f"no checkpoint holds {dtype} encoded as {tensor.encoding.element}")
+        sizes[name] = tensor.item_size
     pieces = (piece for file in manifest.files.values() for piece in file.pieces)
     for start, stop, name, box, sums in sorted(map(_fields_of_piece, pieces), key=itemgetter(0)):
         chunks, end = -((start - stop) * sizes[name] // CHUNK_BYTES), covered.get((name, box), 0)
@@ -289,9 +328,9 @@ def _check_pieces(manifest: Manifest) -> None:
         covered[name, box] = max(end, stop)
     in_boxes = _check_boxes(manifest, covered)
     for name, tensor in manifest.tensors.items():
-        count = covered.get((name, None), 0) + in_boxes.get(name, 0)
-        if count != tensor.numel:
-            raise ValueError(f"{name} has {tensor.numel} elements, and its pieces {count}")
+        count, boxed = covered.get((name, None), 0), in_boxes.get(name, 0)
+        if count != tensor.items_for(tensor.numel - boxed):
+            raise ValueError(f"{name} has {tensor.numel} elements, and its pieces {count + boxed}")
 
 
 def _check_boxes(manifest: Manifest, covered: dict[tuple[str, int | None], int]) -> dict[str, int]:
@@ -300,7 +339,7 @@ def _check_boxes(manifest: Manifest, covered: dict[tuple[str, int | None], int])
     numels = [math.prod(boxes.sizes_of(box)) for box in table]
     for (name, box), count in covered.items():
         if box is not None:
-            if box >= len(table) or count != numels[box]:
+            if box >= len(table) or count != manifest.tensors[name].items_for(numels[box]):
                 raise ValueError(f"the pieces of {name} do not fill its box {box}")
             used[name].append(box)
     # Layers repeat, so a large model has few different ways of being split.

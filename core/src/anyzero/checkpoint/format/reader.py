@@ -22,6 +22,8 @@ from anyzero.checkpoint.format.manifest import (
 )
 from anyzero.checkpoint.format.tensor_file import memory_of
 from anyzero.checkpoint.progress import Progress
+from anyzero.hal.ops.codec import BlockFormat
+from anyzero.zero.records import decode_span, records_around
 
 _BLOCK_BYTES, _MOST_BLOCKS = 1 << 17, 16
 _NOTHING = memoryview(b"")
@@ -85,6 +87,23 @@ class Reader:
             raise damaged(self.folder / NAME, f"it lacks the tensor {tensor!r}")
         return self._dtypes[tensor]
 
+    def format(self, tensor: str) -> BlockFormat | None:
+        """How the tensor is encoded, if it is. Its values are decoded as they are read."""
+        encoding = self.manifest.tensors[tensor].encoding
+        return BlockFormat(encoding.element, encoding.block_size) if encoding else None
+
+    def has_box(self, tensor: str, box: Runs | None) -> bool:
+        """Whether that very box was saved. An encoded tensor's blocks are those of its boxes."""
+        return self._pieces_of(tensor, box) is not None
+
+    def records(
+        self, tensor: str, span: slice, box: Runs | None
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """As `chunks`, but a span of the bytes that encode a box which was saved."""
+        for location, start, stop in self._cover(self._pieces_of(tensor, box) or [], span):
+            for position, memory in self._read(location, start, stop):
+                yield position, torch.frombuffer(memory, dtype=torch.uint8)
+
     def chunks(
         self, tensor: str, span: slice | None = None, box: Runs | None = None
     ) -> Iterator[tuple[int, torch.Tensor]]:
@@ -136,31 +155,33 @@ class Reader:
         offset = self.manifest.files[name].header_bytes
         for piece in self.manifest.files[name].pieces:
             tensor, start, stop = piece.tensor, piece.start, piece.stop
-            size = self._dtypes[tensor].itemsize
+            size = self.manifest.tensors[tensor].item_size
             yield _Location(name, offset, tensor, piece.box, start, stop, size, piece.checksums)
             offset += (stop - start) * size
 
     def _memory(
         self, tensor: str, span: slice | None, box: Runs | None
     ) -> Iterator[tuple[int, memoryview]]:
-        stored, shape = self._locations[tensor], self.manifest.tensors[tensor].shape
+        shape, format = self.manifest.tensors[tensor].shape, self.format(tensor)
         span = span or slice(0, math.prod(shape if box is None else boxes.sizes_of(box)))
         if span.start >= span.stop:
             return
-        if box is None and None in stored:
-            same: list[_Location] | None = stored[None]
-        else:
-            box = box or boxes.whole(shape)
-            same = next((pieces for pieces in stored.values() if self._box(pieces[0]) == box), None)
-        if same:
+        if not format and (same := self._pieces_of(tensor, box)):
             for location, start, stop in self._cover(same, span):
                 yield from self._read(location, start, stop)
             return
-        assert box is not None
+        box, read = box or boxes.whole(shape), self._decode if format else self._put_together
         length = CHUNK_BYTES // self.dtype(tensor).itemsize
         for start in range(span.start, span.stop, length):
             window = slice(start, min(start + length, span.stop))
-            yield start, memory_of(self._put_together(tensor, box, window))
+            yield start, memory_of(read(tensor, box, window))
+
+    def _pieces_of(self, tensor: str, box: Runs | None) -> list[_Location] | None:
+        stored = self._locations[tensor]
+        if box is None and None in stored:
+            return stored[None]
+        box = box or boxes.whole(self.manifest.tensors[tensor].shape)
+        return next((pieces for pieces in stored.values() if self._box(pieces[0]) == box), None)
 
     def _box(self, piece: _Location) -> Runs:
         if piece.box is None:
@@ -186,19 +207,38 @@ class Reader:
             self._chunks |= last
         return values
 
+    def _decode(self, tensor: str, box: Runs, span: slice) -> torch.Tensor:
+        """A span of a box, from the records of the stored boxes that have some of it."""
+        if self.has_box(tensor, box):
+            return self._decode_saved(tensor, box, span)
+        values = torch.empty(span.stop - span.start, dtype=self.dtype(tensor), device="cpu")
+        for pieces in self._locations[tensor].values():
+            source = self._box(pieces[0])
+            strides, needed = boxes.strides_of(source), _needed(source, box, span)
+            for start in range(needed.start, needed.stop, CHUNK_BYTES):
+                part = slice(start, min(start + CHUNK_BYTES, needed.stop))
+                if not (copies := list(boxes.copies(source, part, box, span))):
+                    continue
+                chunk = self._decode_saved(tensor, source, part)
+                for sizes, there, here in copies:
+                    block = chunk[there - start :].as_strided(sizes, strides)
+                    values.as_strided(sizes, boxes.strides_of(box), here - span.start).copy_(block)
+        return values
+
+    def _decode_saved(self, tensor: str, box: Runs, span: slice) -> torch.Tensor:
+        format = self.format(tensor)
+        assert format is not None
+        place = records_around(span, format)
+        records = torch.empty(place.stop - place.start, dtype=torch.uint8, device="cpu")
+        for start, chunk in self.records(tensor, place, box):
+            records[start - place.start :][: len(chunk)] = chunk
+        return decode_span(records, format, span, self.dtype(tensor))
+
     def _chunks_around(
         self, pieces: list[_Location], box: Runs, span: slice
     ) -> Iterator[tuple[_Location, slice]]:
         """The chunks of one stored box, from the first to the last that the span has some of."""
-        source = self._box(pieces[0])
-        strides, everything = boxes.strides_of(source), slice(0, math.prod(boxes.sizes_of(source)))
-        if not (copies := list(boxes.copies(source, everything, box, span))):
-            return
-        lasts = (
-            there + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-            for sizes, there, _ in copies
-        )
-        needed = slice(min(copy.source for copy in copies), max(lasts) + 1)
+        needed = _needed(self._box(pieces[0]), box, span)
         for piece, start, stop in self._cover(pieces, needed):
             length = CHUNK_BYTES // piece.item_size
             for first in range(start - (start - piece.start) % length, stop, length):
@@ -269,6 +309,18 @@ class Reader:
                 return False
         memory[:] = block[offset - start : offset - start + len(memory)]
         return True
+
+
+def _needed(source: Runs, box: Runs, span: slice) -> slice:
+    """The positions in `source`, from the first to the last, that a span of `box` has too."""
+    strides, everything = boxes.strides_of(source), slice(0, math.prod(boxes.sizes_of(source)))
+    if not (copies := list(boxes.copies(source, everything, box, span))):
+        return slice(0, 0)
+    lasts = (
+        there + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        for sizes, there, _ in copies
+    )
+    return slice(min(copy.source for copy in copies), max(lasts) + 1)
 
 
 def intact_alternative(root: Path, damaged_tag: object) -> str:

@@ -14,6 +14,7 @@ from anyzero.checkpoint.format.manifest import parse, read_text
 from anyzero.checkpoint.format.reader import Reader
 from anyzero.checkpoint.format.values import Decoder
 from anyzero.checkpoint.load import fitting, schedules
+from anyzero.checkpoint.load.encoded import fill_encoded
 from anyzero.checkpoint.progress import Progress
 from anyzero.checkpoint.state.components import Components
 from anyzero.checkpoint.state.host_bytes import SMALL_BYTES, HostBytes
@@ -273,6 +274,10 @@ class Loader:
         self, local: LocalSlice, need: _Need, state: ValidatedState, progress: Progress
     ) -> None:
         dtype = self._reader.dtype(need.tensor)
+        if local.format:
+            fill_encoded(local, self._reader, need.tensor, need.box)
+            progress.advance((need.stop - need.start) * dtype.itemsize)
+            return
         if not (kept := state.small.get(need)):
             for start, chunk in self._reader.chunks(need.tensor, need.span, need.box):
                 local.write(start, chunk)
@@ -333,6 +338,8 @@ class Loader:
         need = _need(tensor, local.span, _box_of(param))
         if self._options.custom_load_fn is None:
             self._fill(local, need, state, progress)
+            return
+        if local.format:  # it has no room for more digits than the function has loaded
             return
         for start, chunk in self._reader.chunks(tensor, need.span, need.box):
             loaded = local.read(slice(start, start + len(chunk))).cpu()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from anyzero.checkpoint.export.description import description_text
 from anyzero.checkpoint.failures import on_every_rank
 from anyzero.checkpoint.format import boxes, manifest
 from anyzero.checkpoint.format.ranges import TensorRange, state_name, weights_name
+from anyzero.checkpoint.format.tensor_file import dtype_name
 from anyzero.checkpoint.format.values import OPT_IN, Encoder
 from anyzero.checkpoint.save import split_module
 from anyzero.checkpoint.save.division import Division
@@ -194,16 +196,20 @@ class Capture:
         box: int | None,
         same_along: tuple[str, ...],
     ) -> None:
-        shape, span = param.unsplit_shape, local.span
+        shape, encoded = param.unsplit_shape, None
+        if local.format:
+            encoding = manifest.Encoding(**asdict(local.format))
+            encoded = manifest.Tensor(
+                dtype=dtype_name(local.dtype), shape=list(shape), encoding=encoding
+            )
+            local = local.records()
+        span = local.span
         byte_count = (span.stop - span.start) * local.dtype.itemsize
         # The manifest lists an empty tensor too.
         if 0 in shape or (byte_count and self._division.is_mine(same_along, byte_count)):
             memory = self._host_bytes.of(local)
-            self._ranges.append(
-                TensorRange(
-                    tensor, local.dtype, shape, span.start, span.stop, local.read, memory, box
-                )
-            )
+            values = local.dtype, shape, span.start, span.stop, local.read, memory
+            self._ranges.append(TensorRange(tensor, *values, box, encoded))
 
     def _documents(self, entries: dict[str, Any], client_state: Any) -> manifest.Rank:
         encoder = self._encoder
