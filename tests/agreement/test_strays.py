@@ -18,10 +18,11 @@ from anyzero.mesh.coordinator import Coordinator
 from anyzero.tools.launch.network import serve_store
 from anyzero.zero.agreement.wire import Connection, Listener
 from tests.agreement.test_errors import our_listeners, own_port
-from tests.launch.support import free_port, wait_until
+from tests.launch.support import wait_until
 from tests.mesh.test_coordinator import regroup_on, tcp_store
 from tests.support.fuzzing import SEEDS, mutations, within_caps
 from tests.support.parity import Recipe, assert_matches_reference, run_steps, weights_of
+from tests.support.ports import free_port
 from tests.support.ranks import run_alone, run_ranks
 
 LOOPBACK = "127.0.0.1"

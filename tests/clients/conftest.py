@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sysconfig
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import pytest
 from tests.clients.support import is_recorded
 from tests.support.environments import REPOSITORY
 from tests.support.jobs import wait_for_job
+from tests.support.ports import free_port
 from tests.support.ranks import LOOPBACK
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
@@ -63,8 +63,7 @@ def run_job(deepspeed_path, tmp_path_factory):
         return Run(folder, status, (folder / "output").read_text())
 
     def launch(folder, command, as_deepspeed=True, **variables):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
+        port = free_port()
         environment = {
             **os.environ,
             **LOOPBACK,

@@ -5,7 +5,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sysconfig
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ from tests.clients.trl_recipes import (
     STEPS,
     VARIANTS,
 )
+from tests.support.ports import free_port
 from tests.support.ranks import LOOPBACK, TRANSPORTS
 
 SAMPLE = {
@@ -163,8 +163,7 @@ def test_the_reference_log_probs_are_cached_under_a_hash_of_the_whole_weights(tr
 @pytest.mark.sweep
 def test_trls_own_command_trains_with_its_own_zero3_config(train, tmp_path):
     expected = train("sft")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     options = OPTIONS | {
         "accelerate_config": "zero3",
         "num_processes": RANKS,

@@ -1,7 +1,6 @@
 """`init_distributed` under the variables that `srun` and `mpirun` set."""
 
 import os
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -14,6 +13,7 @@ import anyzero
 from anyzero import comm
 from anyzero.comm import process_group, schedulers
 from anyzero.errors import ConfigError
+from tests.support.ports import free_port
 from tests.support.ranks import run_alone
 from tests.vendors.hpu_stand_in import guess_addresses_as_the_import_does
 
@@ -45,8 +45,7 @@ def join_and_count(port):
 
 @pytest.mark.parametrize("names", [SLURM, HYDRA, OPEN_MPI, MVAPICH], ids=lambda names: names[0])
 def test_two_tasks_form_a_group(names):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def task(rank):
         return run_alone(join_and_count, port, env=variables(names, rank, 2, rank, 2))

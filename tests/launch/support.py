@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -13,16 +12,12 @@ import psutil
 import torch
 
 from tests.support.parity import Recipe, assert_matches_reference
+from tests.support.ports import free_port as free_port
 
 PROBE, TRAINER = (str(Path(__file__).with_name(name)) for name in ("probe.py", "trainer.py"))
 AWKWARD = ["two words", "it's", '"quoted"', "$HOME $$ ${local_rank} `id`", "", "a;b|c\\", "é\n*"]
 BOTH_WAIT = {"PYTHON_PROBE": json.dumps({0: "wait", 1: "wait"})}
 RECIPE = Recipe(steps=4)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=180):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 from tests.support.environments import REPOSITORY, launch_arguments, new_environment
+from tests.support.ports import free_port
 
 pytestmark = pytest.mark.install
 
@@ -110,8 +110,7 @@ def assert_stands_in_for_deepspeed(environment, *prefix):
     python = environment.folder / "bin" / "python"
     assert environment.run(*prefix, python, "-c", program).stdout.strip() == "0.20.3+anyzero"
     (environment.folder / "train.py").write_text(SCRIPT.replace("anyzero", "deepspeed"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = str(listener.getsockname()[1])
+    port = str(free_port())
     launch = ["deepspeed", "--num_gpus", "2", "--master_port", port, "train.py"]
     assert "native:" in environment.run(*prefix, *launch, env={"DS_ACCELERATOR": "cpu"}).stdout
     assert "anyzero" in environment.run(*prefix, "ds_report").stdout

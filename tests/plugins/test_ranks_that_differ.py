@@ -1,10 +1,10 @@
 import os
-import socket
 
 import pytest
 
 from anyzero.errors import AnyzeroError
 from tests.plugins.fakes import call_within, train_a_step
+from tests.support.ports import free_port
 from tests.support.ranks import run_ranks
 
 
@@ -25,8 +25,7 @@ def claim_a_rank_and_train(names, folder):
 
 
 def run_without_a_group(site, names):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1])}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     job = (call_within, site.folder, claim_a_rank_and_train, names, site.folder)
     return run_ranks(len(names), *job, env=env, process_group=False, timeout=30)
 

@@ -9,7 +9,6 @@ import gc
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +23,7 @@ import anyzero
 import anyzero.engine.initialization
 from anyzero.comm import exiting
 from tests.support.parity import Recipe, run_steps
+from tests.support.ports import free_port
 from tests.support.ranks import LOOPBACK
 
 FIRST_ERROR = "this is the first error"
@@ -49,7 +49,7 @@ def run_without_launcher(folder, failures, ranks, env):
 
 
 def run_under_launcher(failure, ranks, env):
-    launch = ["anyzero", "launch", f"--num_gpus={ranks}", f"--master_port={_free_port()}"]
+    launch = ["anyzero", "launch", f"--num_gpus={ranks}", f"--master_port={free_port()}"]
     return _run([*launch, "--no_local_rank", "--module", __spec__.name, failure], env)
 
 
@@ -75,11 +75,6 @@ def _run(arguments, env):
         text=True,
         timeout=2 * _PATIENCE_SECONDS,
     )
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def _run_out_of_memory(*_):
@@ -146,7 +141,7 @@ def _fork_ranks(folder, ranks, failures):
     children = {}
     gc.freeze()  # or each child would copy all that was imported, as it exits
     for failure in failures:
-        port = _free_port()
+        port = free_port()
         for rank in range(ranks):
             if pid := os.fork():
                 children[pid] = failure, rank

@@ -1,12 +1,12 @@
 """Run a job under DeepSpeed itself, which has an environment of its own."""
 
 import os
-import socket
 import subprocess
 
 import pytest
 
 from tests.support.environments import REPOSITORY
+from tests.support.ports import free_port
 from tests.support.ranks import LOOPBACK
 
 
@@ -15,8 +15,7 @@ def run_deepspeed(module, ranks, folder):
     python = (REPOSITORY / ".venv-deepspeed").resolve() / "bin/python"
     if not python.exists():
         pytest.skip("there is no environment with DeepSpeed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launch = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
     path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
     subprocess.run(

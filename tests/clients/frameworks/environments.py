@@ -4,7 +4,6 @@
 """
 
 import os
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -17,6 +16,7 @@ from packaging.requirements import Requirement
 
 from tests.support.environments import REPOSITORY, link_packages, requirements_of
 from tests.support.jobs import wait_for_job
+from tests.support.ports import free_port
 from tests.support.ranks import LOOPBACK
 
 # No job here has images, sound or a web page. The first two load only beside their own torch.
@@ -55,8 +55,7 @@ def require(name):
 
 def run(name, command, folder, **variables):
     """The output of a command in that environment, with no network. `{port}` is a free port."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = str(listener.getsockname()[1])
+    port = str(free_port())
     environment = {
         **{key: value for key, value in os.environ.items() if key != "PYTHONPATH"},
         **LOOPBACK,
