@@ -88,7 +88,9 @@ def test_a_backend_gives_its_own_facts(crowded):
     assert acme["collectives"]["library"] == "acmeccl"
     reference = {"implementation": "reference", "reason": "the backend has no kernel for it"}
     on_device = {name: op for name, op in acme["ops"].items() if name != "async_io"}
-    assert on_device == dict.fromkeys(["adam", "lion", "adagrad", "sgd", "norm"], reference)
+    assert on_device == dict.fromkeys(
+        ["adam", "lion", "adagrad", "sgd", "norm", "codec"], reference
+    )
     assert "the cpu backend has the native one" in acme["ops"]["async_io"]["reason"]
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from anyzero import ops
 from anyzero.accelerator import StoragePool
 from anyzero.comm import DONE, Kind, Reduction, TorchCollectives
+from anyzero.hal.ops.codec_reference import ReferenceCodec
 from anyzero.hal.ops.files import ReferenceAsyncIO
 from anyzero.hal.ops.reference import (
     ReferenceAdagrad,
@@ -268,6 +269,20 @@ class NormThatAssumesAlignment(_WithKernel):
     class Norm(ReferenceNorm):
         def run(self, values, totals):
             super().run(values.as_strided(values.shape, [1], values.storage_offset() & -4), totals)
+
+
+@fault("CodecBuilder", "which encoded values are finite", "ops.codec.fp32")
+class CodecThatHidesOverflow(_WithKernel):
+    class Codec(ReferenceCodec):
+        def run_encode(self, values, encoded, format, noise):
+            super().run_encode(values.nan_to_num(), encoded, format, noise)
+
+
+@fault("CodecBuilder", "unlike the reference", "ops.codec.fp32")
+class CodecThatNeverRoundsStochastically(_WithKernel):
+    class Codec(ReferenceCodec):
+        def run_encode(self, values, encoded, format, noise):
+            super().run_encode(values, encoded, format, None)
 
 
 @fault("initialize", "off plain PyTorch", "training.stage3.fp32")

@@ -83,7 +83,10 @@ def test_bench_times_each_op_and_each_collective():
     baselines = {result.name: result.timing.baseline for result in results if result.timing}
     collectives = ("all_gather", "reduce_scatter", "all_reduce", "broadcast", "all_to_all", "send")
     assert baselines == {
-        **{f"bench.{name}": "the reference" for name in ("adam", "lion", "adagrad", "sgd", "norm")},
+        **{
+            f"bench.{name}": "the reference"
+            for name in ("adam", "lion", "adagrad", "sgd", "norm", "codec")
+        },
         **{f"bench.{name}": "a plain copy" for name in collectives},
     }
     timing = results.to_dict()["checks"][-1]["timing"]

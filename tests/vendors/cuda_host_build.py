@@ -19,6 +19,7 @@ VARIABLE = "STAND_IN_KERNELS"
 # A misaligned vector stops a GPU, so it must stop the host too.
 _STRICT = [
     "-O1",
+    "-Wno-psabi",
     "-fno-strict-aliasing",
     "-fsanitize=alignment",
     "-fsanitize-undefined-trap-on-error",

@@ -5,9 +5,12 @@ Each takes an accelerator, so it runs on the host's build, on SYCL and on a GPU.
 
 import math
 import random
+from itertools import cycle
 
 import torch
 
+from anyzero.hal.ops.codec import ELEMENTS, BlockFormat
+from anyzero.hal.ops.codec_reference import ReferenceCodec
 from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
 from anyzero.tools.conformance.checks.optimizers import OPTIMIZERS
 
@@ -109,4 +112,25 @@ def every_rounding_of_the_weights(accelerator):
         torch.testing.assert_close(weights.cpu(), values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-CHECKS = [many_groups_and_segments, a_long_norm, every_rounding_of_the_weights]
+def blocks_of_every_size(accelerator):
+    """Smaller than a warp, no power of two, and larger than all the threads of a launch's block."""
+    op, device = native(accelerator, "CodecBuilder"), accelerator.current_device_name()
+    torch.manual_seed(0)
+    for element, size in zip(ELEMENTS, cycle((32, 160, 2080, 65_536))):
+        values, format = torch.randn(2 * size + 2053).bfloat16(), BlockFormat(element, size)
+        results = []
+        for codec, place in ((ReferenceCodec(), "cpu"), (op, device)):
+            encoded = torch.empty(format.nbytes(len(values)), dtype=torch.uint8, device=place)
+            decoded = torch.empty(len(values), device=place)
+            codec.encode(values.to(place), encoded, format)
+            codec.decode(encoded, decoded, format)
+            results.append(decoded.cpu())
+        assert torch.isclose(*results, rtol=1e-4, atol=0).float().mean() > 0.995
+
+
+CHECKS = [
+    many_groups_and_segments,
+    a_long_norm,
+    every_rounding_of_the_weights,
+    blocks_of_every_size,
+]

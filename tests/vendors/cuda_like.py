@@ -34,7 +34,9 @@ def ops_in_use(accelerator):
 
 HOST_ONLY = {"ops.async_io.native"}
 SHARED_MEMORY = {"shared_memory.buffers", "shared_memory.terms"}
-BEYOND_ADAM = {f"ops.{op}.{dtype}" for op in ("lion", "adagrad", "sgd") for dtype in DTYPES}
+BEYOND_ADAM = {
+    f"ops.{op}.{dtype}" for op in ("lion", "adagrad", "sgd", "codec") for dtype in DTYPES
+}
 
 
 def skipped(results):

@@ -41,4 +41,12 @@ void step(StreamHandle stream, const StepCall& call, const std::vector<AnyRule>&
 
 void norm(StreamHandle stream, const NormCall& call) { launch_norm(Stream{stream}, call); }
 
+void encode(StreamHandle stream, const CodecCall& call, Rounding rounding) {
+  launch_codec<EncodeWork>(Stream{stream}, call, rounding);
+}
+
+void decode(StreamHandle stream, const CodecCall& call, Decoding decoding) {
+  launch_codec<DecodeWork>(Stream{stream}, call, decoding);
+}
+
 }  // namespace anyzero

@@ -20,6 +20,14 @@ void norm_at(StreamHandle stream, Address values, int dtype, int64_t length, Add
   norm(stream, {at(values), Dtype(dtype), length, at<float>(workspace), at<float>(totals)});
 }
 
+void encode_at(StreamHandle stream, const CodecArguments& call, const NoiseArgument& noise) {
+  encode(stream, codec_call(call), rounding_of(noise));
+}
+
+void decode_at(StreamHandle stream, const CodecArguments& call, float factor, bool adds) {
+  decode(stream, codec_call(call), {factor, adds});
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -33,6 +41,8 @@ PYBIND11_MODULE(_native, module) {
     module.def(rule.kName, step_at<decltype(rule)>, py::call_guard<py::gil_scoped_release>());
   });
   module.def("norm", norm_at, py::call_guard<py::gil_scoped_release>());
+  module.def("encode", encode_at, py::call_guard<py::gil_scoped_release>());
+  module.def("decode", decode_at, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace anyzero

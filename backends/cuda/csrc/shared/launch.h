@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "codec_work.h"
 #include "norm_work.h"
 #include "step_work.h"
 
@@ -55,6 +56,19 @@ void launch_norm(const Stream& stream, const NormCall& call) {
     stream.launch(blocks, TallyWork<T>{values, call.length, blocks, of_blocks});
   });
   stream.launch(1, TotalWork{of_blocks, blocks, call.totals});
+}
+
+// Work is EncodeWork or DecodeWork, and `settings` its Rounding or its Decoding.
+template <template <class, class> class Work, class Stream, class Settings>
+void launch_codec(const Stream& stream, const CodecCall& call, Settings settings) {
+  int team = kBlockThreads;
+  while (team * kCodecRun > call.block_size) team /= 2;
+  const int64_t blocks = divide_up(divide_up(call.length, call.block_size), kBlockThreads / team);
+  with_code(call.code, [&](auto code) {
+    with_type<typename Stream::Half>(call.dtype, [&](auto element) {
+      stream.launch(blocks, Work<decltype(code), decltype(element)>{call, settings, team});
+    });
+  });
 }
 
 }  // namespace anyzero

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "codec_call.h"
 #include "step_call.h"
 
 namespace anyzero {
@@ -22,8 +23,10 @@ struct NormCall {
   float* totals;
 };
 
-// Both only queue work. They throw a std::exception if the device refuses it.
+// These only queue work. They throw a std::exception if the device refuses it.
 void step(StreamHandle, const StepCall&, const std::vector<AnyRule>& groups);
 void norm(StreamHandle, const NormCall&);
+void encode(StreamHandle, const CodecCall&, Rounding);
+void decode(StreamHandle, const CodecCall&, Decoding);
 
 }  // namespace anyzero

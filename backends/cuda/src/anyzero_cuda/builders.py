@@ -62,3 +62,10 @@ class NormBuilder(WithKernels, ops.NormBuilder):
 
     def load_native(self) -> ops.NormOp:
         return ops.TorchNorm() if is_rocm() else ops.PointerNorm(self.kernels)
+
+
+class CodecBuilder(WithKernels, ops.CodecBuilder):
+    """The builder of the block codec in CUDA."""
+
+    def load_native(self) -> ops.CodecOp:
+        return ops.PointerCodec(self.kernels)

@@ -70,3 +70,10 @@ class NormBuilder(WithKernels, ops.NormBuilder):
 
     def load_native(self) -> ops.NormOp:
         return ops.PointerNorm(self.kernels)
+
+
+class CodecBuilder(WithKernels, ops.CodecBuilder):
+    """The builder of the block codec in SYCL."""
+
+    def load_native(self) -> ops.CodecOp:
+        return ops.PointerCodec(self.kernels)

@@ -3,6 +3,7 @@
 from anyzero.tools.conformance.checks import (
     bench,
     builders,
+    codec,
     collectives,
     devices,
     dtypes,
@@ -27,7 +28,7 @@ _IN_ORDER = (
     *steps.checks,
     *(
         module.checks
-        for module in (norm, files, collectives, messages, shared_memory, training, bench)
+        for module in (norm, codec, files, collectives, messages, shared_memory, training, bench)
     ),
 )
 

@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 
-from anyzero.hal.ops import Chunk, SegmentTable, StepControl
+from anyzero.hal.ops import BlockFormat, Chunk, CodecOp, SegmentTable, StepControl
+from anyzero.hal.ops.codec_reference import ReferenceCodec
 from anyzero.hal.ops.reference import ReferenceNorm
 from anyzero.tools.conformance.calls import Form, Trial
 from anyzero.tools.conformance.check import Checks
@@ -72,6 +73,19 @@ for _optimizer in OPTIMIZERS:
 def norm(subject: Subject) -> Timing:
     op, totals = native_op(subject, "NormBuilder"), subject.put(torch.zeros(2))
     return _against_reference(subject, op, ReferenceNorm(), _gradient(subject), totals)
+
+
+@checks.add("codec", "CodecBuilder", "ops.builders ops.codec")
+def codec(subject: Subject) -> Timing:
+    values, format = _gradient(subject), BlockFormat("int8")
+    encoded = torch.empty(format.nbytes(_OP_ELEMENTS), dtype=torch.uint8, device=subject.device)
+
+    def round_trip(op: CodecOp) -> None:
+        op.encode(values, encoded, format)
+        op.decode(encoded, values, format)
+
+    ops = native_op(subject, "CodecBuilder"), ReferenceCodec()
+    return _against_reference(subject, *(partial(round_trip, op) for op in ops))
 
 
 def collective(member: str, subject: Subject) -> Timing:

@@ -17,6 +17,7 @@ _CONTRACTS = {
     ops.AdagradBuilder: ops.AdagradOp,
     ops.SgdBuilder: ops.SgdOp,
     ops.NormBuilder: ops.NormOp,
+    ops.CodecBuilder: ops.CodecOp,
     ops.AsyncIOBuilder: ops.AsyncIOOp,
 }
 

@@ -1,0 +1,1 @@
+../../../cpu/csrc/shared/codec_call.h

@@ -1,0 +1,1 @@
+../../../cuda/csrc/shared/codec_work.h
