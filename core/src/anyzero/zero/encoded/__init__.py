@@ -1,0 +1,1 @@
+"""Collectives that carry blocks of the codec in place of exact values, as in ZeRO++."""
