@@ -93,7 +93,6 @@ def test_a_bad_value_is_named_with_what_is_allowed(document, expected):
         ({"zero_optimization": {"zenflow": {}}}, "zenflow"),
         ({"sparse_attention": {"mode": "fixed"}}, "sparse_attention"),
         ({"expert_parallel": {"enabled": True, "top_k": 2}}, "top_k"),
-        ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
     ],
 )
 def test_a_missing_feature_that_changes_the_result_is_refused_by_name(document, key):
@@ -187,7 +186,6 @@ def test_a_hint_or_a_feature_that_is_switched_off_is_never_refused(document):
         ("zero_optimization.enable_sanity_checks", True, "comparing ranks' inputs"),
         ("zero_optimization.offload_optimizer.super_offload", True, "SuperOffload"),
         ("zero_optimization.reflow", {}, "Reflow"),
-        ("zero_optimization.zeropp_loco_param", {"err_beta": 0.8}, "LoCo"),
     ],
 )
 def test_a_missing_system_that_leaves_the_result_alone_draws_one_warning(path, value, system):

@@ -40,6 +40,12 @@ def review(document: Mapping[str, Any], *, client_fills_auto: bool = False) -> R
     warnings = [f"The config key {brief(key.path)} {key.warning}" for key in keys if key.warning]
     if f"{_ZERO}stage" not in undecided:
         warnings += _idle_offload(config)
+    zero = config.zero_optimization
+    if zero.zeropp_loco_param is not None and not zero.zero_quantized_gradients:
+        warnings.append(
+            f"The config key '{_ZERO}zeropp_loco_param' has no effect without "
+            "zero_quantized_gradients, whose errors it feeds back."
+        )
     errors = list(_conflicts(config, undecided))
     if refusals := [f"  {key.path} {key.refusal}" for key in keys if key.refusal]:
         heading = "The config needs what anyzero has not built. Remove or switch off these keys:"
@@ -63,6 +69,12 @@ def _idle_offload(config: Config) -> Iterator[str]:
 def _conflicts(config: Config, undecided: Collection[str]) -> Iterator[str]:
     if config.fp16.enabled and config.bf16.enabled:
         yield "fp16.enabled and bf16.enabled are both true. Switch one of them off."
+    zero = config.zero_optimization
+    if zero.zero_quantized_weights and zero.stage == 0 and f"{_ZERO}stage" not in undecided:
+        yield (
+            f"{_ZERO}zero_quantized_weights is true, but stage 0 gathers no weights. "
+            "Choose a higher stage, or switch it off."
+        )
     for key, offload in (
         (f"{_ZERO}offload_optimizer", config.optimizer_offload),
         (f"{_ZERO}offload_param", config.parameter_offload),

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, Field, model_validator
 from anyzero.config.section import (
     Amount,
     AmountHint,
+    Count,
     HintMark,
     Index,
     NotBuiltMark,
@@ -73,6 +74,15 @@ class ParameterOffload(Offload):
     max_in_cpu: AmountHint = None
 
 
+class Loco(Section):
+    """The `zeropp_loco_param` section."""
+
+    err_beta: Annotated[Amount, Field(lt=1)] = 0.8
+    """The weight of the past in the running mean of rounding errors that is fed back."""
+    reset_T: Annotated[Count, Field(lt=1 << 31)] = 1024
+    """That mean starts again from zero after this many steps."""
+
+
 def _also_stage3(name: str, default: Any = None) -> Any:
     return Field(default, validation_alias=AliasChoices(f"stage3_{name}", name))
 
@@ -114,6 +124,12 @@ class Zero(Section):
     """At stage 3, each group of this many ranks has a copy of the weights to gather. 1 is off."""
     mics_shard_size: int = -1
     """The same, and it wins if both are given. Here 1 is a group of one, and less is off."""
+    zero_quantized_weights: bool = False
+    """From stage 1, weights are gathered in 8 bits, and the model computes with them so rounded."""
+    zero_quantized_gradients: bool = False
+    """Gradients travel in 4 bits, and are summed in fp32."""
+    zeropp_loco_param: Loco | None = None
+    """If it is given, even as `{}`, those gradients' rounding errors are fed back into the next."""
 
     offload_optimizer: OptimizerOffload = OptimizerOffload()
     offload_param: ParameterOffload = ParameterOffload()
@@ -127,9 +143,7 @@ class Zero(Section):
     """The old way to set `pin_memory` in both offload sections."""
 
     zenflow: Annotated[Any, NotBuiltMark("ZenFlow", is_present)] = None
-    zero_quantized_weights: _Quantisation = False
     zero_quantized_nontrainable_weights: _Quantisation = False
-    zero_quantized_gradients: _Quantisation = False
 
     max_reuse_distance: AmountHint = _also_stage3("max_reuse_distance")
     module_granularity_threshold: AmountHint = _also_stage3("module_granularity_threshold")
@@ -158,7 +172,6 @@ class Zero(Section):
     save_muon_momentum_buffer_in_memory: SwitchHint = None
     sub_group_size: AmountHint = None
     use_multi_rank_bucket_allreduce: SwitchHint = None
-    zeropp_loco_param: Annotated[dict[str, Any] | None, HintMark("LoCo", is_present)] = None
 
     @property
     def group_size(self) -> int | None:

@@ -17,6 +17,7 @@ class Footprint:
 
     weights: int
     gradients: int
+    """With the rounding errors that are fed back into them, if any are."""
     optimizer: int
     """Master weights, where they are apart from the weights, and the optimizer's state."""
     gathered: int
@@ -38,9 +39,12 @@ def measure(model: ShardedModel, optimizer_state: Iterable[Array]) -> Footprint:
     gradients, device = model.reducer.gradients, model.transport.device
     masters = [flat.master for flat in model.flats if flat.master is not flat.shard]
     weights = _bytes_behind((flat.shard for flat in model.flats), device)
+    rounded = (flat for flat in model.flats if flat.resident and flat.plan.rounds.weights)
+    weights += _bytes_behind((flat.whole.tensor for flat in rounded), device)
     shards = _bytes_behind((gradient.shard for gradient in gradients), device)
     released = (g.whole for g in gradients if g.keeps_whole and not g.whole.is_allocated)
     shards[Place.DEVICE] += sum(whole.tensor.nbytes for whole in released)  # backward needs them
+    shards[Place.DEVICE] += sum(error.nbytes for g in gradients for error in g.errors)
     optimizer = _bytes_behind([*masters, *optimizer_state], device)
     places = weights + shards + optimizer
     unreduced = sum(gradient.whole.nbytes for gradient in gradients if not gradient.keeps_whole)

@@ -86,6 +86,9 @@ class ShardedOptimizer(Optimizer):
         }
         rule = choose_rule(optimizer, self._shards, model, kernels)
         self._rule: Rule | None = rule
+        self._errors = [error for shard in self._shards for error in shard.gradient.errors]
+        for error in self._errors:
+            error.scaler = self._scaler
         for param in self._params.values():
             rule.adopt_state(param)
         self._view = StateView(rule, self._params, self._notes)
@@ -107,7 +110,7 @@ class ShardedOptimizer(Optimizer):
         for stand_in in rule.stand_ins:
             rule.store.pop(stand_in, None)
         self._show_state(rule.store)
-        self._rule, self._shards, self._params = None, [], {}
+        self._rule, self._shards, self._params, self._errors = None, [], {}, []
         del self._view
 
     @property
@@ -141,6 +144,8 @@ class ShardedOptimizer(Optimizer):
             scale = self.loss_scale
             stats = GradStats(self._shards, self._norm_op, transport, max_norm, scale, is_late)
             self._rule.step(stats)
+            for error in self._errors:
+                error.commit(stats.skip)
             if not is_late and stats.outcome.skipped:
                 worst = stats.find_worst()
         transport.accelerator.mark_step()

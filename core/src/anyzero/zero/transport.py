@@ -4,17 +4,20 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from anyzero.errors import CommunicationError
+from anyzero.errors import CommunicationError, warn
 from anyzero.hal.accelerator import Accelerator
+from anyzero.hal.accelerator.interface import builder_for
 from anyzero.hal.collectives import DONE, Group, Handle, SharedBuffer, Term
+from anyzero.hal.ops import CodecBuilder, CodecOp
 from anyzero.mesh.mesh import Mesh, RankGroup
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero.agreement.interface import Agreement, Request, RequestKind, describe_mismatch
+from anyzero.zero.encoded.links import Links
 from anyzero.zero.fingerprints import Fingerprints
 from anyzero.zero.streams import CommStream, WaitClock, side_stream
 
@@ -174,6 +177,29 @@ class Transport:
                 stream.wait_event(self.shards_written)
                 yield
                 stream.synchronize()
+
+    # ---- Encoded collectives ---------------------------------------------------------------------
+
+    @cached_property
+    def codec(self) -> CodecOp:
+        builder = builder_for(self.accelerator, CodecBuilder)
+        if reason := builder.incompatibility():
+            warn(f"Using the slower torch reference op for the codec: {reason}")
+        return builder.load()
+
+    def gather_with(
+        self, subject: str, among: RankGroup, start: Callable[[Links], Handle]
+    ) -> Handle:
+        """As `gather`, with the calls that `start` makes. It runs on the gathers' stream."""
+        gather = partial(start, Links(self._collectives, self._group))
+        return self._start(self._gathers, f"gather {subject}", among, gather)
+
+    def reduce_with(
+        self, subject: str, among: RankGroup, start: Callable[[Links], Handle]
+    ) -> Handle:
+        """As `reduce`, with the calls that `start` makes. It runs on the reductions' stream."""
+        reduction = partial(start, Links(self._collectives, self._group))
+        return self._start(self._reductions, f"reduce {subject}", among, reduction)
 
     # ---- Shared memory ---------------------------------------------------------------------------
 

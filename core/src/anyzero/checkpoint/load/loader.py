@@ -19,6 +19,7 @@ from anyzero.checkpoint.progress import Progress
 from anyzero.checkpoint.state.components import Components
 from anyzero.checkpoint.state.host_bytes import SMALL_BYTES, HostBytes
 from anyzero.checkpoint.state.model import ModelState
+from anyzero.checkpoint.state.per_rank import PerRankState
 from anyzero.checkpoint.state.split import SplitLayout
 from anyzero.errors import warn
 from anyzero.mesh.coordinator import Coordinator
@@ -125,6 +126,7 @@ class Loader:
         self._host_bytes = HostBytes()
         self._model = ModelState(components.module)
         self._layout = SplitLayout(components.module, sharded)
+        self._per_rank = PerRankState(sharded)
         self._pairs = fitting.match(self._model, reader.manifest)
 
     def validate(
@@ -174,6 +176,7 @@ class Loader:
                 need = _need(tensor, local.span, self._box_of_state(param))
                 self._fill(local, need, state, progress)
             self._apply_weights(param, state, progress)
+        self._per_rank.load(self._reader if state.optimizer else None)
         self._apply_train_state()
         for generator, saved in state.random:
             generator.set(saved)
@@ -250,6 +253,9 @@ class Loader:
         return None if optimizer and optimizer.keeps_unsplit_state else _box_of(param)
 
     def _needs(self, state: ValidatedState) -> Iterator[_Need]:
+        if state.optimizer:
+            for name, own in self._per_rank.stored_in(self._reader).items():
+                yield _Need(name, 0, len(own), None)
         for param, saved in self._pairs.items():
             span = param.flat.weights_of(param.position).span
             if saved.weights:

@@ -21,6 +21,7 @@ from anyzero.checkpoint.state import randomness
 from anyzero.checkpoint.state.components import Components
 from anyzero.checkpoint.state.host_bytes import HostBytes
 from anyzero.checkpoint.state.model import ModelState, is_frozen
+from anyzero.checkpoint.state.per_rank import PerRankState
 from anyzero.checkpoint.state.split import SplitLayout
 from anyzero.errors import warn
 from anyzero.mesh.generators import Generator
@@ -127,6 +128,7 @@ class Capture:
         entries = {name: self._encoder.encode(value, name) for name, value in others.items()}
         documents = self._documents(entries, client_state)
         self._ranges += split_module.buffer_ranges(others, self._layout)
+        self._ranges += PerRankState(self._sharded).ranges()
         described = [*self._ranges, *self._values()]
         report = {
             "generation": manifest.new_generation(),

@@ -64,6 +64,7 @@ from anyzero.zero.attributes import intercept_attributes
 from anyzero.zero.init.context import finish_construction
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.plan.blueprint import Blueprint
+from anyzero.zero.plan.encodings import warn_if_nothing_is_rounded
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.residency import check_generation_budget
 from anyzero.zero.quantised.model import prepare_quantised
@@ -182,6 +183,7 @@ def initialize(
         move_own_state(model, device)
     blueprint = Blueprint(model, trainable, policy, specs)
     check_generation_budget(blueprint)
+    warn_if_nothing_is_rounded(policy, [flat.rounds for flat in blueprint.flats])
     tiers = claim_tiers(blueprint, kernels, coordinator, accelerator)
 
     activations._apply_config(settings.activation_checkpointing)

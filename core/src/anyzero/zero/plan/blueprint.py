@@ -12,6 +12,7 @@ from anyzero.mesh.param_spec import Distribution
 from anyzero.zero.offload.places import Place, Places
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blocks import block_size
+from anyzero.zero.plan.encodings import EXACT, Rounds, error_bytes, rounds_of
 from anyzero.zero.plan.layout import Layout
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import compute_dtypes
@@ -40,6 +41,7 @@ class FlatPlan:
     """The one rank along `pp` that has its parameters, if the others have nothing of them."""
     is_absent: bool = False
     """Whether this rank's boxes are all empty. Its shard group then has nothing to gather."""
+    rounds: Rounds = EXACT
 
     @property
     def exact_dtype(self) -> torch.dtype:
@@ -75,6 +77,8 @@ class Blueprint:
         totals = Counter[Place]()
         for flat in self.flats:
             length = flat.layout.size // self._partitions_of(flat)
+            if flat.unit is None and flat.rounds.weights:  # so its exact shard lies apart
+                length += flat.layout.shard_size
             totals[flat.places.weights] += padded(length * flat.dtype.itemsize)
         return totals
 
@@ -92,11 +96,15 @@ class Blueprint:
                 totals[place] += padded(length * policy.gradient_shard_dtype(flat.dtype).itemsize)
             else:
                 totals[Place.DEVICE] += layout.size * policy.reduction_dtype(flat.dtype).itemsize
+            if flat.rounds.gradients:
+                totals[Place.DEVICE] += error_bytes(layout, self._group_size(flat), policy)
         return totals
 
     def _partitions_of(self, flat: FlatPlan) -> int:
-        if flat.unit is None:
-            return 1
+        return 1 if flat.unit is None else self._group_size(flat)
+
+    def _group_size(self, flat: FlatPlan) -> int:
+        """How many of its shard group's ranks are `within` one group."""
         axes = flat.distribution.partition_axes(self.policy.replicates_weights)
         return self.specs.mesh.size_of(axes)
 
@@ -122,6 +130,9 @@ class Blueprint:
                 places=Places(Place.DEVICE if unit is None else self.policy.weights_place),
                 pipeline_rank=holder,
                 is_absent=all(p in self.specs.splits and not shape_of(p).numel() for p in members),
+                rounds=rounds_of(
+                    members, dtype, distribution, self.policy, self.specs.mesh, trainable, unit
+                ),
             )
             flats.append(flat)
         return flats

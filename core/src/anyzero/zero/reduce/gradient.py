@@ -10,6 +10,7 @@ from anyzero._torch_private import COUNTS_STORAGE_USERS
 from anyzero.hal.collectives import DONE, Handle
 from anyzero.hal.ops.checks import FLOATS
 from anyzero.zero.agreement.interface import Request, RequestKind
+from anyzero.zero.encoded.feedback import FedBackError
 from anyzero.zero.offload.arrays import Array, fill, write
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.state_offloader import State
@@ -17,6 +18,7 @@ from anyzero.zero.params.buffer import WholeBuffer
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
 from anyzero.zero.reduce.local import LocalGradient
+from anyzero.zero.reduce.rounded import rounded_reduction
 from anyzero.zero.reduce.rows import RowReduction
 
 
@@ -62,7 +64,10 @@ class FlatGradient:
         """This rank's sums, by position, that become local gradients at the next reduction."""
         self._is_expected = False
         """Whether other ranks will reduce it, so that this one must, if only with zeros."""
-        can_reduce_terms = transport.can_reduce_terms(flat.group)
+        self._rounded = rounded_reduction(flat)
+        self.errors: list[FedBackError] = self._rounded.errors if self._rounded else []
+        """What rounding has taken from this rank's gradients. The step commits the new ones."""
+        can_reduce_terms = not self._rounded and transport.can_reduce_terms(flat.group)
         self._reduces_terms = can_reduce_terms and dtype in FLOATS and not flat.owns_all
         # The host has no launches to save, and copies a gradient best while it is in the cache.
         self._copies_together = not policy.device_is_host and not self._reduces_terms
@@ -189,7 +194,7 @@ class FlatGradient:
             if self._reduces_terms:
                 transport.reduce_terms(flat.name, result, [], flat.group)
             else:
-                (self.rows or transport).reduce(flat.name, result, whole, flat.group).wait()
+                self._start_sum(result, whole, is_aside=True).wait()
             self._served_aside.append(whole[self._share_of_the_sum()].to("cpu", copy=True))
 
     @torch.no_grad()
@@ -230,10 +235,15 @@ class FlatGradient:
             totals = transport.reduce_terms(name, result, self._local.take_terms(), group)
             self._reduction, self._totals = (DONE, result), totals if is_direct else None
         else:
-            self._reduction = (
-                (self.rows or transport).reduce(name, result, self._local.take_whole(), group),
-                result,
-            )
+            self._reduction = self._start_sum(result, self._local.take_whole()), result
+
+    def _start_sum(
+        self, result: torch.Tensor, whole: torch.Tensor, *, is_aside: bool = False
+    ) -> Handle:
+        flat = self.flat
+        if self._rounded and not self.rows:
+            return self._rounded.start(flat.name, result, whole, feeds_back=not is_aside)
+        return (self.rows or self._transport).reduce(flat.name, result, whole, flat.group)
 
     def finish_reducing(self) -> None:
         if self._reduction is None:
@@ -355,6 +365,8 @@ class FlatGradient:
         self.coalesced.clear()
         self.history.clear()
         self._is_expected = False
+        for error in self.errors:
+            error.discard()
         if not self.keeps_whole:
             self.whole.free()
 
