@@ -12,6 +12,7 @@ from anyzero.zero.moving import move_partition
 from anyzero.zero.params.boxes import Boxes
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.joined import joined_of
+from anyzero.zero.params.rounded import RoundedGatheredFlat
 from anyzero.zero.plan.layout import Segment
 from anyzero.zero.transport import Transport
 
@@ -97,6 +98,8 @@ class ShardedParam(NamedTuple):
         if not self.transport.agreement.waits_for_ranks and self.transport.mesh.size > 1:
             return None
         self.model.refuse_if_damaged()
+        if isinstance(self.flat, RoundedGatheredFlat):  # a gather would round them
+            return self.flat.borrow_exact(self.position)
         gatherer = self.model.gatherer
         depth = len(gatherer.calls)
         try:

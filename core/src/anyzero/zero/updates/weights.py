@@ -57,7 +57,7 @@ class WeightUpdates:
         overlap, later = self._overlap, set[ResidentFlat]()
         if overlap:
             shared = (flat for flat in overlap.flats if flat.master is flat.shard)
-            views = {flat: len(views_of_master(flat)) for flat in shared}
+            views = {f: len(views_of_master(f)) for f in shared if not f.plan.rounds.weights}
             later = overlap.choose(dict.fromkeys(overlap.flats, 0) | views)
         flats = [flat for flat in self.flats if flat.resident or flat.group.across]
         for flat in flats:
