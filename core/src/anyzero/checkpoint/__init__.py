@@ -8,6 +8,8 @@
 - `state/` is the state of a run, as its components give it.
 - `format/` is the files on the disk. It needs no engine and no other rank.
 
+`auto/` is what `checkpoint.auto_dir` switches on, and uses all of those.
+
 `failures.py` makes one rank's error every rank's, `interruptions.py` recognises signals, and
 `progress.py` reports on long operations.
 """

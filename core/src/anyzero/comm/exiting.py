@@ -103,7 +103,7 @@ class _ExitGuard:
         return dist.is_initialized() and dist.group.WORLD is self._world()
 
     def notice_own_failure(self) -> None:
-        if (error := _fatal_error()) is not None and self._failure is None:
+        if (error := fatal_error()) is not None and self._failure is None:
             said = f"rank {self._rank} raised {type(error).__name__}: {error}"
             self._failure = said[:_LONGEST_ERROR]
             self._is_called.set()
@@ -223,7 +223,7 @@ def _is_interactive() -> bool:
     return hasattr(sys, "ps1")
 
 
-def _fatal_error() -> BaseException | None:
+def fatal_error() -> BaseException | None:
     """That which ended the main thread. pytest and others leave errors that they caught here."""
     traceback = getattr(sys, "last_traceback", None)
     if _is_interactive() or traceback is None or traceback.tb_frame.f_back is not None:

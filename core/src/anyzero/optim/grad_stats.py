@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import torch
 
@@ -31,6 +31,7 @@ class GradStats:
         max_norm: float,
         loss_scale: float,
         is_read_late: bool,
+        votes: Sequence[int] = (),
     ) -> None:
         """If it `is_read_late`, the gradients may be gone by then, so each one's norm comes too."""
         self._shards, self._norm_op, self._transport = shards, norm_op, transport
@@ -41,9 +42,10 @@ class GradStats:
         unique, copies = duplicated.pop((), []), list(map(mesh.shape.size_of, duplicated))
         slots = [0] * sum(copies)
         blanks = [0] * len(used) if is_read_late else []
-        shared = self._measure(unique, followed_by=[*slots, *fingerprints, *used, *blanks])
-        parts = shared.split([2, len(slots), len(fingerprints), len(used), len(blanks)])
-        totals, duplicates, all_fingerprints, users, norms = parts
+        rest = slots, fingerprints, used, votes, blanks
+        shared = self._measure(unique, followed_by=list(chain(*rest)))
+        parts = shared.split([2, *map(len, rest)])
+        totals, duplicates, all_fingerprints, users, all_votes, norms = parts
         if is_read_late:
             self._measure_each(norms)
         rows = duplicates.split(copies) if copies else ()
@@ -64,12 +66,12 @@ class GradStats:
         """What the gradients are multiplied by."""
 
         flags = torch.cat([diverged, self.skip, self.used]).float()
-        values, ready = torch.cat([duplicates, norm, flags, norms]), None
+        values, ready = torch.cat([duplicates, norm, flags, all_votes, norms]), None
         if is_read_late:
             on_host = transport.accelerator.pin_memory(torch.empty_like(values, device="cpu"))
             values = on_host.copy_(values, non_blocking=True)
             ready = transport.accelerator.current_stream().record_event()
-        self.pending = PendingOutcome(partial(_read, values, copies, len(used)), ready)
+        self.pending = PendingOutcome(partial(_read, values, copies, len(used), len(votes)), ready)
 
     def send(self, values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
         """The values on the device, without waiting for it."""
@@ -145,14 +147,15 @@ def _by_duplicate_axes(shards: Sequence[FlatShard]) -> dict[tuple[str, ...], lis
     return found
 
 
-def _read(values: torch.Tensor, copies: list[int], parameters: int) -> Outcome:
+def _read(values: torch.Tensor, copies: list[int], parameters: int, votes: int) -> Outcome:
     numbers, slots = values.tolist(), sum(copies)
     end = slots + 3 + parameters
     norm, diverged, skipped, *used = numbers[slots:end]
     rows = (numbers[start:stop] for start, stop in pairwise(accumulate(copies, initial=0)))
     spread = max(((max(row) - min(row)) / (max(row) or 1) for row in rows), default=0.0)
-    worst = _worst_of(values[end:]) if skipped and numbers[end:] else None
-    return Outcome(norm, bool(skipped), list(map(bool, used)), bool(diverged), spread, worst)
+    sums, norms = tuple(map(round, numbers[end : end + votes])), values[end + votes :]
+    worst = _worst_of(norms) if skipped and len(norms) else None
+    return Outcome(norm, bool(skipped), list(map(bool, used)), bool(diverged), spread, worst, sums)
 
 
 def _worst_of(norms: torch.Tensor) -> int:

@@ -29,6 +29,8 @@ class Outcome:
     """How much the ranks along `tp` differ in the gradients that they should have alike."""
     worst: int | None = None
     """If the device has looked, the index of the parameter with the worst gradient."""
+    votes: tuple[int, ...] = ()
+    """The sums over the ranks of the counts that `send_votes` asked for."""
 
     @property
     def applied(self) -> bool:
@@ -60,6 +62,11 @@ class PendingOutcome:
     @property
     def is_settled(self) -> bool:
         return self._outcome is not None
+
+    @property
+    def is_late(self) -> bool:
+        """Whether the step went on without it. Unlike `is_settled`, it is alike on every rank."""
+        return self._ready is not None
 
     @property
     def is_torn(self) -> bool:

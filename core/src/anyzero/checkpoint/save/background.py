@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -66,6 +67,12 @@ class BackgroundSaver:
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._thread: _SaveThread | None = None
         self._failure: Exception | None = None
+        self.processor_seconds = 0.0
+        """What the thread of the last save used."""
+
+    @property
+    def is_running(self) -> bool:
+        return self in _unreported and self._failure is None
 
     def _snapshot(self, ranges: Sequence[TensorRange]) -> list[TensorRange]:
         """Copy the ranges to host memory, and return ranges that read the copies.
@@ -98,6 +105,7 @@ class BackgroundSaver:
             except Exception as error:
                 self._failure = error
             else:
+                self.processor_seconds = time.thread_time()
                 _unreported.discard(self)
 
         self._thread = _SaveThread()
@@ -143,12 +151,13 @@ def _report_at_exit() -> None:
             saver.join()
             saver.raise_failure()
     except CheckpointError as error:
-        _fail(str(error))
+        exit_with_error(str(error))
     except KeyboardInterrupt:
-        _fail("The program was stopped before its save in the background had ended.")
+        exit_with_error("The program was stopped before its save in the background had ended.")
 
 
-def _fail(message: str) -> None:
+def exit_with_error(message: str) -> None:
+    """For an exit handler, which cannot change the status by raising."""
     try:
         log_line(f"Error: {message}")
         sys.stdout.flush()

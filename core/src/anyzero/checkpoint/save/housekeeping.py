@@ -50,11 +50,11 @@ def leftovers_in(folder: Path, own: str | None = None) -> list[Garbage]:
     return [Garbage(folder.name, g, g == committed) for g in ended]
 
 
-def prune(root: Path, newest: manifest.Manifest, keep: int) -> list[Garbage]:
+def prune(root: Path, newest: manifest.Manifest, keep: int, prefix: str = "") -> list[Garbage]:
     """Take the manifests from this model's checkpoints beyond the newest `keep` whole ones."""
     shapes, kept, pruned = newest.shapes(), 1, []
     for folder, found in newest_first(root, but_not=newest.generation):
-        if found.shapes() != shapes:
+        if found.shapes() != shapes or not folder.name.startswith(prefix):
             continue
         if newest.saved_at < found.saved_at <= datetime.now(timezone.utc):
             continue  # another job has saved it meanwhile

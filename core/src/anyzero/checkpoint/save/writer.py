@@ -68,6 +68,8 @@ class Writer:
     coordinator: Coordinator
     save_latest: bool = True
     keep_last: int | None = None
+    pruned_prefix: str = ""
+    """`keep_last` counts and removes only checkpoints whose tags begin with it."""
 
     @property
     def root(self) -> Path:
@@ -92,7 +94,7 @@ class Writer:
             raise CheckpointError(f"{self.folder} could not be saved. {error}") from error
         self._tidy(self._superseded)
         if keep := self.keep_last:
-            self._tidy(lambda: housekeeping.prune(self.root, self.draft, keep))
+            self._tidy(lambda: housekeeping.prune(self.root, self.draft, keep, self.pruned_prefix))
 
     def _once_per_folder(self, action: Callable[[], None]) -> None:
         with failing_together(self.coordinator):

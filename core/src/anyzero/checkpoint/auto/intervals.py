@@ -1,0 +1,64 @@
+"""How long a run goes between two saves, and between two snapshots."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from anyzero.config.schema import CheckpointSettings
+
+_SAVING_SHARE, _SNAPSHOT_SHARE = 0.01, 0.0125
+"""The most of a run's time that each may take, unless the user sets its interval."""
+_LEAST_SAVE_SECONDS, _LEAST_SNAPSHOT_SECONDS = 60.0, 1.0
+
+
+@dataclass
+class Interval:
+    """A number of steps or of seconds that the user has set, or else one that suits the cost."""
+
+    steps: int | None
+    seconds: float | None
+    suited_to: Callable[[float | None], float]
+    """Gives the seconds for a cost."""
+    cost: float | None = None
+    """The seconds of training that the last one took away."""
+    began: float = field(default_factory=time.monotonic)
+
+    @staticmethod
+    def of_saves(settings: CheckpointSettings) -> "Interval":
+        rule = partial(seconds_between_saves, 3600 * settings.hours_between_failures)
+        return Interval(settings.save_interval_steps, settings.save_interval_seconds, rule)
+
+    @staticmethod
+    def of_snapshots(settings: CheckpointSettings) -> "Interval":
+        steps, seconds = settings.snapshot_interval_steps, settings.snapshot_interval_seconds
+        return Interval(steps, seconds, seconds_between_snapshots)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.began
+
+    def has_run_out(self) -> bool:
+        """By this rank's clock, so the ranks may differ."""
+        if self.steps and not self.seconds:
+            return False
+        return self.elapsed >= (self.seconds or self.suited_to(self.cost))
+
+    def ends_at(self, step: int) -> bool:
+        return self.steps is not None and step % self.steps == 0
+
+    def begin(self, seconds_ago: float = 0) -> None:
+        self.began = time.monotonic() - seconds_ago
+
+
+def seconds_between_saves(seconds_between_failures: float, cost: float | None) -> float:
+    """Young and Daly's interval, which loses the least time to saves and failures together."""
+    cost = cost or 0
+    best = math.sqrt(2 * cost * seconds_between_failures)
+    return max(best, cost / _SAVING_SHARE, _LEAST_SAVE_SECONDS)
+
+
+def seconds_between_snapshots(cost: float | None) -> float:
+    """The first comes at once, which shows early whether there is room for it."""
+    return 0 if cost is None else max(cost / _SNAPSHOT_SHARE, _LEAST_SNAPSHOT_SECONDS)
