@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from anyzero.checkpoint.export.state_dict import lazy_state_dict, materialize
 from anyzero.checkpoint.export.unsplit_entries import UnsplitStateDicts
 from anyzero.checkpoint.failures import failing_together, on_rank_zero
 from anyzero.checkpoint.format.folder import checked_path, tag_to_save
-from anyzero.checkpoint.format.manifest import DamageError
+from anyzero.checkpoint.format.manifest import DamageError, Manifest
+from anyzero.checkpoint.format.ranges import TensorRange
 from anyzero.checkpoint.format.reader import Reader, intact_alternative
 from anyzero.checkpoint.format.values import Decoder
 from anyzero.checkpoint.interruptions import is_in_the_models_own_code, work_under_way
@@ -27,6 +28,7 @@ from anyzero.checkpoint.save.writer import SaveFolder, Writer
 from anyzero.checkpoint.state import randomness
 from anyzero.checkpoint.state.components import Components
 from anyzero.errors import CheckpointError, DamagedStateError, warn
+from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.generators import Generator
 from anyzero.optim.optimizer import optimizer_of
 from anyzero.zero.model import ShardedModel
@@ -54,7 +56,7 @@ class Checkpointer:
     def __init__(self, sharded: ShardedModel) -> None:
         self._sharded, self._coordinator = sharded, sharded.transport.coordinator
         self._config = sharded.policy.config
-        self._background = BackgroundSaver()
+        self.background = BackgroundSaver()
         self._state_dicts = UnsplitStateDicts(sharded)
 
     @_collector_paused()
@@ -72,7 +74,7 @@ class Checkpointer:
         compared += ["exclude_frozen_parameters=True"] if exclude_frozen else []
         self._refuse_nested("save_checkpoint", only_reads=True)
         with self._call(f"save_checkpoint({', '.join(compared)})"):
-            self._refuse_damage_on_any_rank()
+            self._refuse_damage_on_any_rank(self._coordinator)
             if any(coordinator.exchange(save_dir is None)) or save_dir is None:
                 raise ValueError("save_dir is None. Give every rank the folder to save in.")
             tag = self._rank_zeros_tag(tag)
@@ -90,7 +92,7 @@ class Checkpointer:
                 folder, tag, draft, ranges, coordinator, save_latest, settings.keep_last
             )
             if settings.background:
-                self._background.start(writer)
+                self.background.start(writer)
             else:
                 writer.run()
 
@@ -104,11 +106,39 @@ class Checkpointer:
         with self._call(f"load_checkpoint(tag={tag!r}{custom})"):
             return self._load(components, root, tag, options)
 
+    @_collector_paused()
+    def capture(
+        self,
+        components: Components,
+        client_state: dict[str, Any],
+        folder_ranks: Sequence[int],
+        coordinator: Coordinator,
+    ) -> tuple[Manifest, list[TensorRange]]:
+        """What a save would write, for ranks that have just stepped or have finished.
+
+        They talk only through that coordinator, so the process group may be gone.
+        """
+        if optimizer := optimizer_of(self._sharded):
+            optimizer.finish_last_step()
+        self._sharded.finish_updates()
+        self._refuse_damage_on_any_rank(coordinator)
+        self._sharded.commit_edits()
+        capture = Capture(components, self._sharded, self._generators(), folder_ranks, coordinator)
+        return capture.take(client_state, exclude_frozen=False)
+
+    @_collector_paused()
+    def restore(
+        self, components: Components, reader: Reader, options: LoadOptions
+    ) -> dict[str, Any]:
+        """Load from that reader, and return the client state. A `DamageError` changes nothing."""
+        with self._call("initialize(), resuming"):
+            return self._load_from(reader, components, options)
+
     def whole_state_dict(self, module: nn.Module, exclude_frozen: bool) -> dict[str, Any] | None:
         """The unsharded state dict on rank 0, and `None` on the others."""
         self._refuse_nested("A gather of the whole state dict", only_reads=True)
         with self._call("a call that gathers the whole state dict"):
-            self._refuse_damage_on_any_rank()
+            self._refuse_damage_on_any_rank(self._coordinator)
             if not (keep := self._coordinator.rank == 0):
                 self._state_dicts.note_left_out()
             return whole_weights.consolidate(module, self._sharded, exclude_frozen, keep)
@@ -130,17 +160,17 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Return once the save in the background is on the disk, or raise its error."""
-        self._background.join()
-        self._background.raise_failure()
+        self.background.join()
+        self.background.raise_failure()
 
     def raise_failure(self) -> None:
         """Raise the error of a save in the background, if it has already failed."""
-        self._background.raise_failure()
+        self.background.raise_failure()
 
     def close(self) -> None:
         """Wait for the save in the background, and free its copy of the state."""
         self.wait()
-        self._background = BackgroundSaver()
+        self.background = BackgroundSaver()
 
     def _rank_zeros_tag(self, tag: str) -> str:
         """Tags that come from each rank's clock differ now and then, which should cost no save."""
@@ -172,9 +202,9 @@ class Checkpointer:
                 "so it did nothing. Set a flag there, and make the call after engine.step()."
             )
 
-    def _refuse_damage_on_any_rank(self) -> None:
+    def _refuse_damage_on_any_rank(self, coordinator: Coordinator) -> None:
         """Ctrl-C may cut a step short on one rank, and come just after it on another."""
-        damages = self._coordinator.exchange(self._sharded.damage)
+        damages = coordinator.exchange(self._sharded.damage)
         self._sharded.refuse_if_damaged()
         for rank, damage in enumerate(damages):
             if damage:
@@ -197,23 +227,28 @@ class Checkpointer:
         with self._sharded.transport.together(call):
             yield
 
-    @torch.inference_mode(False)  # the tensors that it makes will be trained
-    @torch.no_grad()
     def _load(
         self, components: Components, root: Path, tag: str | None, options: LoadOptions
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        coordinator = self._coordinator
         try:
-            if (reader := find_checkpoint(root, tag, coordinator)) is None:
+            if (reader := find_checkpoint(root, tag, self._coordinator)) is None:
                 return None, None
-            generators, mesh = self._generators(), self._sharded.transport.mesh
-            random = randomness.documents_to_load(reader.manifest.ranks, generators, mesh)
-            with failing_together(coordinator):
-                loader = Loader(components, self._sharded, reader, options, coordinator)
-                state = loader.validate(generators, random)
+            return str(reader.folder), self._load_from(reader, components, options)
         except DamageError as error:
-            other = on_rank_zero(coordinator, lambda: intact_alternative(root, tag))
+            other = on_rank_zero(self._coordinator, lambda: intact_alternative(root, tag))
             raise CheckpointError(f"{error} Nothing was loaded.{other}") from None
+
+    @torch.inference_mode(False)  # the tensors that it makes will be trained
+    @torch.no_grad()
+    def _load_from(
+        self, reader: Reader, components: Components, options: LoadOptions
+    ) -> dict[str, Any]:
+        coordinator = self._coordinator
+        generators, mesh = self._generators(), self._sharded.transport.mesh
+        random = randomness.documents_to_load(reader.manifest.ranks, generators, mesh)
+        with failing_together(coordinator):
+            loader = Loader(components, self._sharded, reader, options, coordinator)
+            state = loader.validate(generators, random)
         try:
             if options.custom_load_fn:
                 self._run_custom_load(components.module, reader, options)
@@ -224,7 +259,7 @@ class Checkpointer:
                 f"{reader.folder} was only partly loaded, so load a checkpoint again before you "
                 f"train on. {error}"
             ) from error
-        return str(reader.folder), state.client
+        return state.client
 
     def _run_custom_load(self, module: nn.Module, reader: Reader, options: LoadOptions) -> None:
         def read_state() -> dict[str, Any]:

@@ -142,6 +142,20 @@ class ActivationCheckpointing(Section):
 class CheckpointSettings(Section):
     """The `checkpoint` section."""
 
+    auto_dir: OptionalLocation = None
+    """Resume from this folder, and save there: now and then, on a signal, and at the end."""
+    save_interval_steps: Count | None = None
+    """Save in `auto_dir` every so many steps. By default the interval suits a save's cost."""
+    save_interval_seconds: Annotated[Amount, Field(gt=0)] | None = None
+    """The same, by time."""
+    hours_between_failures: Annotated[Amount, Field(gt=0)] = 4.0
+    """How long the job runs until it fails, on average. The default interval grows with it."""
+    snapshots: bool = False
+    """Also keep recent steps in host memory, with a copy on another host, to restart from."""
+    snapshot_interval_steps: Count | None = None
+    """Take a snapshot every so many steps. By default they take about 1% of the time."""
+    snapshot_interval_seconds: Annotated[Amount, Field(gt=0)] | None = None
+    """The same, by time."""
     use_node_local_storage: bool = False
     """Each host saves to a disk of its own. Loading then needs the same layout."""
     keep_last: Count | None = None
@@ -155,6 +169,21 @@ class CheckpointSettings(Section):
     load_universal: SwitchHint = None
     parallel_write: SectionHint = None
     writer: Annotated[_Keys, HintMark("the FastPersist writer", is_present, _BACKGROUND)] = None
+
+    @field_validator(
+        "save_interval_steps",
+        "save_interval_seconds",
+        "hours_between_failures",
+        "snapshots",
+        "snapshot_interval_steps",
+        "snapshot_interval_seconds",
+    )
+    @classmethod
+    def _takes_effect(cls, value: Any, info: ValidationInfo) -> Any:
+        needed = "snapshots" if str(info.field_name).startswith("snapshot_") else "auto_dir"
+        if value and not info.data.get(needed, True):  # a bad value has an error of its own
+            raise ValueError(f"Input has no effect without checkpoint.{needed}")
+        return value
 
 
 class HybridEngine(Section):

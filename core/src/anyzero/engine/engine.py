@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -29,6 +29,9 @@ from anyzero.zero.model import CUT_SHORT, ShardedModel
 from anyzero.zero.offload.state_offloader import State
 from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.plan.precision import autocast_of, cast_inputs
+
+if TYPE_CHECKING:
+    from anyzero.checkpoint.auto.run import ResumableRun
 
 Folder = str | os.PathLike[str]
 
@@ -65,6 +68,7 @@ class Engine(nn.Module):
         self._monitor = Monitor(module, sharded)
         self._last_update: PendingOutcome | None = None
         """That of the last call of `step`, if it ended an accumulation."""
+        self._resumable: ResumableRun | None = None
         self.is_compiled = False
         guard_load_state_dict(self)
 
@@ -118,6 +122,8 @@ class Engine(nn.Module):
             counts = self.global_steps, self.global_samples, self.skipped_steps
             report = StepReport(*counts, self.get_lr(), outcome.norm, optimizer.loss_scale)
             self._monitor.note_step(report)
+        if self._resumable:
+            self._resumable.after_step(steps)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module.zero_grad(set_to_none)
@@ -306,6 +312,8 @@ class Engine(nn.Module):
             custom_load_fn=custom_load_fn,
         )
         name = None if tag is None else str(tag)
+        if self._resumable:
+            return self._resumable.load(Path(load_dir), name, options)
         return self._checkpointer.load(self._components(), Path(load_dir), name, options)
 
     def wait_for_checkpoint(self) -> None:
@@ -390,6 +398,9 @@ class Engine(nn.Module):
 
     def destroy(self) -> None:
         """Free the gradients, master weights and optimizer state. The model keeps its weights."""
+        resumable, self._resumable = self._resumable, None
+        if resumable:
+            resumable.close()
         self._checkpointer.close()
         self._monitor.close()
         if self.optimizer is not None:
@@ -403,6 +414,14 @@ class Engine(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             return getattr(super().__getattr__("module"), name)
+
+    def _resume(self) -> None:
+        """The end of `initialize`: with `checkpoint.auto_dir`, go on from where the run got to."""
+        if self._settings.checkpoint.auto_dir and self.optimizer:
+            from anyzero.checkpoint.auto.run import ResumableRun
+
+            parts = self._sharded, self.optimizer, self._checkpointer
+            self._resumable = ResumableRun(*parts, self._components, self.train_batch_size)
 
     def _compile(self, options: dict[str, Any]) -> None:
         compile_blocks(self.module, self._sharded.policy, **options)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
@@ -57,6 +57,7 @@ class ShardedOptimizer(Optimizer):
         self.optimizer = optimizer
         self.param_groups, self.state = optimizer.param_groups, optimizer.state
         self.last_step: PendingOutcome | None = None
+        self._votes: Callable[[], Sequence[int]] = tuple
         self._last_outcome: Outcome | None = None
         self._owes_error = False
         self._model, self._norm_op = model, kernels.norm
@@ -142,7 +143,9 @@ class ShardedOptimizer(Optimizer):
         is_late, worst = self._reads_late(self._rule), None
         with self._model.stepping(self.views_of_master):
             scale = self.loss_scale
-            stats = GradStats(self._shards, self._norm_op, transport, max_norm, scale, is_late)
+            stats = GradStats(
+                self._shards, self._norm_op, transport, max_norm, scale, is_late, self._votes()
+            )
             self._rule.step(stats)
             for error in self._errors:
                 error.commit(stats.skip)
@@ -411,6 +414,16 @@ def has_lost_its_state(optimizer: Optimizer) -> bool:
 
 def optimizer_of(model: ShardedModel) -> ShardedOptimizer | None:
     return _by_model.get(model.serial_number)
+
+
+def all_optimizers() -> list[ShardedOptimizer]:
+    """Those of every engine in this process."""
+    return list(_by_model.values())
+
+
+def send_votes(optimizer: ShardedOptimizer, votes: Callable[[], Sequence[int]]) -> None:
+    """Have each step add these counts up over the ranks, in its all-reduce of the norm."""
+    optimizer._votes = votes
 
 
 def _after_load(serial_number: int, optimizer: Optimizer) -> None:

@@ -24,6 +24,7 @@ from anyzero.checkpoint.state.model import ModelState, is_frozen
 from anyzero.checkpoint.state.per_rank import PerRankState
 from anyzero.checkpoint.state.split import SplitLayout
 from anyzero.errors import warn
+from anyzero.mesh.coordinator import Coordinator
 from anyzero.mesh.generators import Generator
 from anyzero.mesh.param_spec import Distribution
 from anyzero.zero.model import ShardedModel
@@ -43,10 +44,12 @@ class Capture:
         sharded: ShardedModel,
         generators: Mapping[str, Generator],
         folder_ranks: Sequence[int],
+        coordinator: Coordinator | None = None,
     ) -> None:
         """`folder_ranks` see the same folder as this rank, so one writes what several have."""
         self._components, self._sharded, self._generators = components, sharded, generators
-        self._mesh, self._coordinator = sharded.transport.mesh, sharded.transport.coordinator
+        self._mesh = sharded.transport.mesh
+        self._coordinator = coordinator or sharded.transport.coordinator
         self._folder_ranks, self._division = folder_ranks, Division(self._mesh, folder_ranks)
         self._layout = SplitLayout(components.module, sharded)
         self._encoder, self._host_bytes = Encoder(), HostBytes()

@@ -40,6 +40,7 @@ from anyzero.engine.initialization.meshes import (
 from anyzero.engine.initialization.offloading import claim_tiers, suited_to
 from anyzero.engine.initialization.placement import move_own_state
 from anyzero.engine.initialization.replanning import replan
+from anyzero.engine.initialization.resumption import check_auto_dir, close_earlier_runs
 from anyzero.engine.initialization.splitting import plan_splits
 from anyzero.engine.initialization.tensor_requests import requested_mpu, with_requested_size
 from anyzero.engine.pipeline.engine import PipelineEngine
@@ -162,6 +163,7 @@ def initialize(
         check_guessed_specs(model, param_specs, optimizer, device)
         check_optimizer(optimizer, specs, device)
         check_scheduler(lr_scheduler, optimizer)
+        check_auto_dir(settings, model, trains=optimizer is not None)
         loader = data_loader(training_data, collate_fn, batch_sizes, settings, job_mesh)
         kernels = load_kernels(accelerator, optimizer)
         if lr_scheduler is None:
@@ -175,6 +177,7 @@ def initialize(
         warn_of_forgotten_specs(model, specs, job_mesh)
     groups = {d: ShardGroup(job_mesh, d, policy.replicates_weights) for d in specs.distributions}
     name_groups(job_mesh, mpu)
+    close_earlier_runs(model)
     _take_from_other_engines(model)
     intercept_attributes()
     transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
@@ -206,6 +209,7 @@ def initialize(
         )
     separate_state_for_writers(engine)
     adapt_load_state()
+    engine._resume()
     return engine, stepper, loader, lr_scheduler
 
 

@@ -19,6 +19,7 @@ from anyzero.zero.params.placeholder import is_placeholder
 from anyzero.zero.plan.policy import DTYPES
 from anyzero.zero.plan.precision import check_autocast
 
+_EACH_HOSTS_OWN = {"checkpoint": {"auto_dir"}}
 _SHARED_SECTIONS = set(
     "zero_optimization bf16 fp16 torch_autocast data_types communication_data_type "
     "gradient_clipping optimizer scheduler broadcast_buffers ranks_may_diverge "
@@ -118,6 +119,9 @@ def shared_facts(
     yield f"gradient_accumulation_steps {batch_sizes.accumulation_steps}"
     yield from _settings(config.model_dump(include=_SHARED_SECTIONS))
     yield f"checkpoint.tag_validation {config.checkpoint.tag_validation}"
+    if config.checkpoint.auto_dir:
+        yield "a checkpoint.auto_dir"
+        yield from _settings(config.model_dump(include={"checkpoint"}, exclude=_EACH_HOSTS_OWN))
     tensors = (*model.named_parameters(), *model.named_buffers())
     yield from parameter_facts(tensors, specs, optimizer, trainable)
 
