@@ -74,8 +74,10 @@ test-peer: $(VENV)/.tools $(PEER_VENV)/.ready ## Compare with DeepSpeed itself, 
 test-hosts: $(VENV)/.tools ## Launch across network namespaces; needs root, ip and sshd
 	$(BIN)/pytest -m hosts tests/launch tests/parallel/pipelines
 
+# conda's compiler has a root of its own, which lacks some of the headers of Debian's Python.
 test-sycl: $(VENV)/.tools $(SYCL)/.ready ## Build the SYCL kernels and run them on the CPU
-	micromamba run --prefix "$(SYCL)" env LD_LIBRARY_PATH="$(SYCL)/lib" $(BIN)/pytest -m sycl tests/sycl
+	micromamba run --prefix "$(SYCL)" env LD_LIBRARY_PATH="$(SYCL)/lib" \
+	  CXXFLAGS="-idirafter /usr/include" $(BIN)/pytest -m sycl tests/sycl
 
 test-gpu: gpu-install ## On an NVIDIA GPU, with PYTHON's own torch; offline after gpu-wheels
 	$(ON_GPU) -m pytest -m gpu --durations 5 tests/gpu
