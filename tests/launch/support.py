@@ -32,10 +32,11 @@ def launching(folder, *arguments, env=None, prefix=()):
     """The launcher's process, in a process group of its own as under a shell."""
     unset = ("OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME", "DS_ENV_FILE")
     base = {name: value for name, value in os.environ.items() if name not in unset}
+    root = str(Path(PROBE).parents[2])
     base |= {
         "DS_ACCELERATOR": "cpu",
         "HOME": str(folder),
-        "PYTHONPATH": str(Path(PROBE).parents[2]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
     }
     command = [*prefix, sys.executable, "-m", "anyzero", "launch", "-H", "", *map(str, arguments)]
     with subprocess.Popen(
