@@ -11,6 +11,7 @@ import torch
 
 from anyzero._torch_private import map_tensors
 from anyzero.compat.logs import log_dist, see_memory_usage  # noqa: F401  Old pickles look here.
+from anyzero.engine.data.loader import ResumableLoader
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import Accelerator, get_accelerator
 from anyzero.hal.plugins.selection import choose_accelerator
@@ -79,7 +80,8 @@ class RepeatingLoader:
     """An iterator over a loader, which starts it again whenever it ends."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
-        self.loader, self._batches = loader, iter(loader)
+        self.loader = loader
+        self._batches = loader.repeat() if isinstance(loader, ResumableLoader) else iter(loader)
 
     def __iter__(self) -> Iterator[Any]:
         return self

@@ -47,10 +47,13 @@ class Scaling(NamedTuple):
     divisor: int = 1
     averages: bool = True
     """Whether gradients are to be the average over an accumulation's micro-batches."""
+    weight: float | None = None
+    """For the micro-batch's share of an uneven batch. If it is `None`, the reducer applies that."""
 
     @property
     def factor(self) -> float:
-        return (self.loss_scale or 1) / self.divisor
+        weight = 1 if self.weight is None else self.weight
+        return (self.loss_scale or 1) / self.divisor * weight
 
 
 def run_backward(

@@ -32,6 +32,8 @@ class Batch:
     """That of the loss. It is `None` in evaluation."""
     computes_loss: bool = True
     keeps_last_output: bool = False
+    weights: Sequence[float] = ()
+    """What each micro-batch's loss counts for in their mean, in training."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,8 @@ class Actions:
         if (loss := self._staged.loss(output, batch)).numel() != 1:
             raise AnyzeroError(f"The loss has the shape {tuple(loss.shape)}. Return one number.")
         loss = widened(loss).reshape(())
+        if self._batch.weights and (weight := self._batch.weights[action.micro_batch]) != 1:
+            loss = loss * weight
         self.results.append(loss.detach())
         return [loss]
 

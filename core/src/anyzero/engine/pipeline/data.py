@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from anyzero._torch_private import map_tensors
+from anyzero.engine.data.loader import ResumableLoader
 from anyzero.errors import AnyzeroError, CommunicationError, warn
 from anyzero.mesh.mesh import Mesh
 from anyzero.zero.agreement.interface import describe_error, describe_mismatch
@@ -60,6 +61,9 @@ def to_device(batch: Any, transport: Transport) -> Any:
 
 def repeated(loader: Iterable[Any]) -> Iterator[Any]:
     """Epoch after epoch, each in a new order. An empty loader gives nothing."""
+    if isinstance(loader, ResumableLoader):
+        yield from loader.repeat()
+        return
     for epoch in itertools.count():
         if set_epoch := getattr(getattr(loader, "sampler", None), "set_epoch", None):
             set_epoch(epoch)

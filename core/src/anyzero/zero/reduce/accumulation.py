@@ -1,5 +1,6 @@
 """Where an engine is in its round of micro-batches."""
 
+import math
 from dataclasses import dataclass
 
 from anyzero.errors import AnyzeroError
@@ -25,13 +26,38 @@ class AccumulationState:
     is_mid_accumulation: bool = False
     has_new_gradients: bool = False
     """Whether a backward has come since the last micro-step ended."""
+    shares: tuple[float, ...] = ()
+    """What each micro-batch's loss counts for in this step, if the engine's loader has said so."""
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether it is the count of calls of `step` that ends an accumulation."""
+        return self.is_managed and self.forced_boundary is None
+
+    @property
+    def place(self) -> int:
+        """How many micro-batches of this accumulation are done."""
+        done = self.micro_steps - self.counted_from if self.counts_steps else self.backward_passes
+        return done % self._length
+
+    @property
+    def weight(self) -> float:
+        """What the next backward's loss counts for, beside that of an even micro-batch."""
+        if not self.shares:
+            return 1.0
+        weight = self.shares[self.place] * self.accumulation_steps
+        return 1.0 if math.isclose(weight, 1) else weight
+
+    @property
+    def _length(self) -> int:
+        return len(self.shares) or self.accumulation_steps
 
     @property
     def at_boundary(self) -> bool:
         if self.forced_boundary is not None:
             return self.forced_boundary
         done = self.micro_steps + 1 - self.counted_from
-        return not self.is_managed or done % self.accumulation_steps == 0
+        return not self.is_managed or done % self._length == 0
 
     @property
     def is_last_backward(self) -> bool:

@@ -1,0 +1,1 @@
+"""DeepSpeed's `runtime.data_pipeline`."""

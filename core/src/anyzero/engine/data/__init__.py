@@ -1,0 +1,1 @@
+"""What each step trains on: the loader that resumes, its orders, and data efficiency."""
