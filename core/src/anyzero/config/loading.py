@@ -46,6 +46,7 @@ def review(document: Mapping[str, Any], *, client_fills_auto: bool = False) -> R
             f"The config key '{_ZERO}zeropp_loco_param' has no effect without "
             "zero_quantized_gradients, whose errors it feeds back."
         )
+    warnings += config.data_efficiency.warnings()
     errors = list(_conflicts(config, undecided))
     if refusals := [f"  {key.path} {key.refusal}" for key in keys if key.refusal]:
         heading = "The config needs what anyzero has not built. Remove or switch off these keys:"

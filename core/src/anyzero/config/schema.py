@@ -13,6 +13,8 @@ from pydantic import (
     field_validator,
 )
 
+from anyzero.config.data_schema import DataEfficiency, LegacyCurriculum
+from anyzero.config.elasticity import Elasticity
 from anyzero.config.expert_schema import ExpertParallel
 from anyzero.config.pipeline_schema import Pipeline
 from anyzero.config.section import (
@@ -341,6 +343,10 @@ class Config(Section):
     ranks_may_diverge: bool = True
     """Switch it off if every rank always runs the same modules, to save agreeing on each one."""
 
+    data_efficiency: Annotated[DataEfficiency, _OR_A_SWITCH] = DataEfficiency()
+    curriculum_learning: Annotated[LegacyCurriculum, _OR_A_SWITCH] = LegacyCurriculum()
+    elasticity: Annotated[Elasticity, _OR_A_SWITCH] = Elasticity()
+
     tensor_parallel: TensorParallel = TensorParallel()
     sequence_parallel_size: Index = 1
     """How many ranks share each sequence."""
@@ -363,14 +369,6 @@ class Config(Section):
         NotBuiltMark("deterministic kernels (call torch.use_deterministic_algorithms instead)"),
     ] = False
     amp: Annotated[Any, _missing("apex amp")] = None
-    curriculum_learning: Annotated[Any, _missing("curriculum learning")] = None
-    data_efficiency: Annotated[
-        Any,
-        _missing("data efficiency"),
-        # DeepSpeed runs a part that is switched on, even if the section is not.
-        HintMark("data efficiency", _anything_enabled),
-    ] = None
-    elasticity: Annotated[Any, _missing("elastic batch sizes")] = None
     progressive_layer_drop: Annotated[Any, _missing("progressive layer drop")] = None
     quantization: Annotated[Any, NotBuiltMark("quantised matrix products", _anything_enabled)] = (
         None
@@ -414,6 +412,11 @@ class Config(Section):
             "ep": self.expert_parallel.size,
         }
         return {axis: size for axis, size in sizes.items() if size > 1}
+
+    @property
+    def has_resumable_loader(self) -> bool:
+        """Whether `training_data=` gives a loader whose position is part of a checkpoint."""
+        return bool(self.checkpoint.auto_dir) or self.data_efficiency.is_sampling
 
     @property
     def optimizer_offload(self) -> OptimizerOffload:

@@ -152,6 +152,7 @@ class Rank(BaseModel):
     client: str
     optimizer: str | None = None
     scheduler: str | None = None
+    data: str | None = None
     random: dict[str, str] = {}
     coordinates: dict[str, Size] = {}
     """Its place along those of pp, dp, sp and tp that have several ranks, unless only dp has."""

@@ -78,6 +78,7 @@ class ValidatedState:
     plain: dict[ShardedParam, dict[str, Any]] = field(default_factory=dict)
     """Each parameter's optimizer state that is not shaped like it, such as its step count."""
     scheduler: Any = None
+    data: dict[str, Any] | None = None
     random: list[tuple[Generator, Any]] = field(default_factory=list)
     small: dict[_Need, bytes] = field(default_factory=dict)
     """The bytes of small spans, so that those are read only once."""
@@ -155,6 +156,10 @@ class Loader:
         if optimizer and state.optimizer:
             state.optimizer = optimizer.fit_settings(state.optimizer, pairing)
             state.plain = self._validate_optimizer_state(optimizer)
+        if options.train_state and self._components.data:
+            document = manifest.ranks[0].data
+            state.data = decoder.value(document) if document else None
+            self._components.data.check_state(state.data)
         if options.train_state:
             state.random = [
                 (generator, decoder.value(random_documents[name]))
@@ -178,6 +183,8 @@ class Loader:
             self._apply_weights(param, state, progress)
         self._per_rank.load(self._reader if state.optimizer else None)
         self._apply_train_state()
+        if self._components.data and state.data is not None:
+            self._components.data.load_state_dict(state.data)
         for generator, saved in state.random:
             generator.set(saved)
 

@@ -228,6 +228,8 @@ class Capture:
             documents.optimizer = encoder.value(optimizer.settings(), "optimizer")
         if scheduler is not None:
             documents.scheduler = encoder.value(scheduler.state_dict(), "lr_scheduler")
+        if data := self._components.data:
+            documents.data = encoder.value(data.state_dict(), "The place in the data")
         documents.random = randomness.documents(encoder, self._generators)
         return documents
 

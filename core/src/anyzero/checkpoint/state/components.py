@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -44,6 +44,17 @@ class TrainState:
         self.accumulation.restart()
 
 
+class DataState(Protocol):
+    """The place in the data, and its schedules. The state is small, and alike on all ranks."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def check_state(self, state: dict[str, Any] | None) -> None:
+        """Raise unless it can be loaded. It is `None` if the checkpoint has none."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
 @dataclass(frozen=True)
 class Components:
     """The objects whose state one call saves or loads.
@@ -55,3 +66,4 @@ class Components:
     optimizer: ShardedOptimizer | None
     lr_scheduler: Any
     train_state: TrainState
+    data: DataState | None = None

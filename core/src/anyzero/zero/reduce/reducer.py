@@ -162,6 +162,7 @@ class Reducer:
                 "or engine.scale(loss).backward() in place of loss.backward()."
             )
         self._edits.commit(self.loss_scale)
+        weight = self._accumulation.weight if applied.weight is None else 1
         if is_foreign:
             self._foreign.expect(self.gradients)
         else:
@@ -171,6 +172,7 @@ class Reducer:
         self._is_averaged = False
         divisor = self._accumulation.accumulation_steps if applied.averages else 1
         self.last_factor = self.loss_scale / (applied.loss_scale or 1) * applied.divisor / divisor
+        self.last_factor *= weight
         return self.last_factor
 
     def finish_backward(self) -> None:
