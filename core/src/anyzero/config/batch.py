@@ -1,9 +1,13 @@
 """train_batch_size = micro-batch size x accumulation steps x ranks. Any two give the third."""
 
+import math
 from dataclasses import dataclass
 
+from anyzero.config import elasticity
 from anyzero.config.schema import Config
 from anyzero.errors import ConfigError
+
+_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
 
 @dataclass(frozen=True)
@@ -13,10 +17,14 @@ class BatchSizes:
     total: int
     micro: int
     accumulation_steps: int
+    ranks: int
+    """Those that have different samples."""
 
     @staticmethod
-    def resolve(config: Config, ranks: int) -> "BatchSizes":
-        """`ranks` counts those that have different samples."""
+    def resolve(config: Config, ranks: int, may_be_uneven: bool = False) -> "BatchSizes":
+        """If micro-batches `may_be_uneven`, the ranks need not divide the batch."""
+        if config.elasticity.enabled:
+            return _elastic_sizes(config, ranks)
         total = config.train_batch_size
         micro = config.train_micro_batch_size_per_gpu
         steps = config.gradient_accumulation_steps
@@ -27,6 +35,10 @@ class BatchSizes:
                     'as a number. "auto" is for a client, such as transformers, to fill in.'
                 )
             total = micro * (steps or 1) * ranks
+        if may_be_uneven and not _gives_all(config):
+            return BatchSizes.holding(
+                total, micro or math.ceil(total / (steps or 1) / ranks), ranks
+            )
         micro = micro or max(1, total // ((steps or 1) * ranks))
         steps = steps or max(1, total // (micro * ranks))
         if total == micro * steps * ranks * config.tensor_parallel.size and _gives_all(config):
@@ -38,7 +50,52 @@ class BatchSizes:
                 f"{micro} * {steps} * {ranks} = {micro * steps * ranks}. "
                 "Change one of them, or leave train_batch_size out to have it worked out."
             )
-        return BatchSizes(total, micro, steps)
+        return BatchSizes(total, micro, steps, ranks)
+
+    @staticmethod
+    def holding(total: int, micro: int, ranks: int) -> "BatchSizes":
+        """With the fewest accumulation steps for which no micro-batch is larger than `micro`."""
+        return BatchSizes(total, micro, math.ceil(total / (micro * ranks)), ranks)
+
+
+def _elastic_sizes(config: Config, ranks: int) -> BatchSizes:
+    section = config.elasticity
+    given = [key for key in _KEYS if getattr(config, key)]
+    if given and not section.ignore_non_elastic_batch_info:
+        raise elasticity.ElasticityConfigError(
+            f"The elasticity section chooses the batch sizes, but the config gives "
+            f"{' and '.join(given)}. Leave that out, or set "
+            "elasticity.ignore_non_elastic_batch_info to have it replaced."
+        )
+    elasticity.require_schedulers_section(section)
+    batch = elasticity.batch_for(section, ranks)
+    micro = elasticity.micro_batch_for(section, batch, ranks)
+    if not batch.size or batch.size % (micro * ranks):
+        raise elasticity.ElasticityIncompatibleWorldSize(
+            f"The elasticity section has no batch for {ranks} ranks. Raise max_train_batch_size, "
+            f"or use one of these numbers: {elasticity.preferred_batch(section).ranks}."
+        )
+    return BatchSizes.holding(batch.size, micro, ranks)
+
+
+def allows_ranks(config: Config, world_size: int) -> bool:
+    """Whether a job of that many ranks can run the config, without a change to its batch.
+
+    Under `checkpoint.auto_dir`, it assumes that the script passes `training_data=`.
+    """
+    sizes = config.parallel_sizes
+    ranks, rest = divmod(world_size, math.prod(n for axis, n in sizes.items() if axis != "ep"))
+    if rest or not ranks or ranks * sizes.get("sp", 1) % sizes.get("ep", 1):
+        return False
+    if config.elasticity.enabled:
+        return ranks in elasticity.preferred_batch(config.elasticity).ranks
+    if config.train_batch_size is None:
+        return True
+    try:
+        BatchSizes.resolve(config, ranks, may_be_uneven=config.has_resumable_loader)
+    except ConfigError:
+        return False
+    return True
 
 
 def _gives_all(config: Config) -> bool:
@@ -49,8 +106,12 @@ def describe_ranks(config: Config) -> str:
     """The numbers of ranks that satisfy the sizes given. It is an error if there is none."""
     total, micro = config.train_batch_size, config.train_micro_batch_size_per_gpu
     steps = config.gradient_accumulation_steps
+    if config.elasticity.enabled:
+        return ", ".join(map(str, elasticity.preferred_batch(config.elasticity).ranks)) or "none"
     if total is None:
         return "any number"
+    if config.has_resumable_loader and not _gives_all(config):
+        return "any number, with training_data="
     most, left_over = divmod(total, (micro or 1) * (steps or 1))
     if left_over:
         raise ConfigError(
