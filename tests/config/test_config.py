@@ -173,7 +173,6 @@ def test_a_hint_or_a_feature_that_is_switched_off_is_never_refused(document):
         ("checkpoint.writer", {"type": "fast"}, "the FastPersist writer"),
         ("compile", {"deepcompile": True}, "DeepCompile"),
         ("compile", {"passes": ["z3"]}, "DeepCompile"),
-        ("data_efficiency", {"data_routing": {"random_ltd": {"enabled": True}}}, "data efficiency"),
         ("datastates_ckpt", {}, "DataStates"),
         ("disable_python_gc", True, "managing garbage collection"),
         ("dump_state", True, "printing the engine's state"),
@@ -223,9 +222,9 @@ def test_any_two_batch_sizes_give_the_third(micro, steps, ranks):
         (total, "auto", steps),
         (total, micro, None),
     ]:
-        assert batch_sizes(*known, ranks) == BatchSizes(total, micro, steps)
-    assert batch_sizes(total, None, None, ranks) == BatchSizes(total, micro * steps, 1)
-    assert batch_sizes(None, micro, None, ranks) == BatchSizes(micro * ranks, micro, 1)
+        assert batch_sizes(*known, ranks) == BatchSizes(total, micro, steps, ranks)
+    assert batch_sizes(total, None, None, ranks) == BatchSizes(total, micro * steps, 1, ranks)
+    assert batch_sizes(None, micro, None, ranks) == BatchSizes(micro * ranks, micro, 1, ranks)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def under_anyzero():
                 yield f"{module}.{name}.__init__", signature(OnAnyBackend.__init__)
     yield from _members("engine.optimizer", ShardedOptimizer)
     yield from _adapted("engine", members.EngineMembers)
+    yield from _adapted("engine", members.DataMembers)
     yield from ((f"engine.{name}", "def(self)") for name in [*members.GETTERS, *members.NEVER_ON])
     yield from _adapted("engine.optimizer", members.OptimizerMembers)
     yield from _members("engine.footprint()", Footprint)

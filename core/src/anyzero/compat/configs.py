@@ -202,7 +202,9 @@ class DeepSpeedConfig(_ReadOnly):
         else:
             sizes = (size for axis, size in settings.parallel_sizes.items() if axis != "ep")
             ranks = max(world // math.prod(sizes), 1)
-        self._show(document, settings, BatchSizes.resolve(settings, ranks))
+        self._show(
+            document, settings, BatchSizes.resolve(settings, ranks, settings.has_resumable_loader)
+        )
 
     @classmethod
     def _of(
@@ -217,7 +219,7 @@ class DeepSpeedConfig(_ReadOnly):
             _param_dict=document,
             _settings=settings,
             global_rank=dist.get_rank() if dist.is_initialized() else 0,
-            world_size=sizes.total // (sizes.micro * sizes.accumulation_steps),
+            world_size=sizes.ranks,
             train_batch_size=sizes.total,
             train_micro_batch_size_per_gpu=sizes.micro,
             gradient_accumulation_steps=sizes.accumulation_steps,

@@ -12,6 +12,7 @@ import torch
 
 from anyzero.compat import generation, groups
 from anyzero.compat.configs import DeepSpeedConfig
+from anyzero.compat.data.members import DataMembers
 from anyzero.compat.moe.utils import has_moe_layers
 from anyzero.compat.monitors import MonitorMaster, ThroughputTimer
 from anyzero.compat.pipe.members import PipelineMembers
@@ -63,9 +64,7 @@ GETTERS = {
 
 # The methods that ask whether a system is running which anyzero does not have.
 NEVER_ON = (
-    "amp_enabled autotuning_enabled curriculum_learning_enabled data_efficiency_enabled "
-    "data_sampling_enabled elasticity_enabled is_deepcompile_active is_deepcompile_enabled "
-    "pld_enabled random_ltd_enabled"
+    "amp_enabled autotuning_enabled is_deepcompile_active is_deepcompile_enabled pld_enabled"
 ).split()
 
 # Members that are not built, under what to do instead. Any other name gets a general message.
@@ -73,12 +72,7 @@ _ENGINE_LACKS = {
     "DeepCompile is not built. engine.compile() runs torch.compile on each block.": (
         "get_compile_time register_compile_pass"
     ),
-    "Curriculum learning is not built. Change each batch in a collate_fn.": (
-        "set_custom_curriculum_learning_schedule set_data_post_process_func"
-    ),
-    "Keep the loader that initialize returns, or make a DataLoader.": (
-        "deepspeed_io training_dataloader"
-    ),
+    "Keep the loader that initialize returns, or make a DataLoader.": "deepspeed_io",
     "Only a pipeline has it. Set pipeline.split, or call forward, backward and step.": (
         "eval_batch train_batch"
     ),
@@ -300,6 +294,8 @@ def of_engine(engine: Engine, name: str) -> Any:
         return getattr(PipelineMembers(engine), name)
     if name in vars(EngineMembers):
         return getattr(EngineMembers(engine), name)
+    if name in vars(DataMembers):
+        return getattr(DataMembers(engine), name)
     if name in vars(generation.HybridMembers) and engine._settings.hybrid_engine.enabled:
         return getattr(generation.HybridMembers(), name)
     if name in GETTERS:

@@ -74,6 +74,9 @@ EXPORTS: dict[str, dict[str, str]] = {
         "comm.process_group": "TORCH_DISTRIBUTED_DEFAULT_PORT=DEFAULT_PORT",
         "compat.constants": "CROSS_RANK CROSS_SIZE",
     },
+    "elasticity": {"compat.elasticity": "*"},
+    "elasticity.config": {"compat.elasticity": "*"},
+    "elasticity.elasticity": {"compat.elasticity": "*"},
     "env_report": {"cli.report": "main"},
     "git_version_info": {"compat.version": f"{_VERSION} torch_info"},
     "inference": {"config.inference_schema": "DeepSpeedTPConfig=TensorParallel"},
@@ -121,6 +124,16 @@ EXPORTS: dict[str, dict[str, str]] = {
         "errors": "DeepSpeedConfigError=ConfigError",
     },
     "runtime.constants": {"compat.constants": "GRADIENT_CLIPPING_DEFAULT"},
+    "runtime.data_pipeline.curriculum_scheduler": {"engine.data.schedules": "CurriculumScheduler"},
+    "runtime.data_pipeline.data_routing.helper": {"compat.data.token_dropping": "*"},
+    "runtime.data_pipeline.data_routing.scheduler": {"engine.data.schedules": "RandomLTDScheduler"},
+    "runtime.data_pipeline.data_sampling.data_analyzer": {"compat.data.analyzer": "*"},
+    "runtime.data_pipeline.data_sampling.indexed_dataset": {
+        "engine.data.index_files": "MMapIndexedDataset=IndexedRows"
+    },
+    "runtime.data_pipeline.data_sampling.variable_batch_size_and_lr": {
+        "compat.data.variable_batches": "*"
+    },
     "runtime.dataloader": {"compat.scripts": "RepeatingLoader"},
     "runtime.engine": {"engine.engine": "DeepSpeedEngine=Engine"},
     "runtime.hybrid_engine": {"compat.generation": "DeepSpeedHybridEngine"},
@@ -208,7 +221,6 @@ _ONE_BIT = "The 1-bit optimizers are not built. Use Adam or LAMB."
 _INJECTION = "Kernel injection is not built. init_inference compiles the model instead."
 _SERVING = "The serving engine is not built. Use vLLM, with anyzero.serving.named_weights."
 _DEEPCOMPILE = "DeepCompile is not built. engine.compile() runs torch.compile on each block."
-_DATA = "Data efficiency is not built. Order and batch the samples in a sampler."
 _WRAPPERS = "DeepSpeed's own optimizer wrappers are not built. Use what initialize returns."
 _CHECKPOINTING = {
     "DeepSpeed's autograd function is not built. Call checkpoint.": "CheckpointFunction",
@@ -235,7 +247,7 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     },
     "compile.passes.zero3_compile": {_DEEPCOMPILE: "add_z3_gather_release"},
     "compression.compress": {"Compression is not built.": "init_compression redundancy_clean"},
-    "elasticity": {"Elastic batch sizes are not built.": "compute_elastic_config"},
+    "elasticity": {"Its agent is not built. `anyzero launch` runs elastic jobs.": "DSElasticAgent"},
     "inference": {_SERVING: "RaggedInferenceEngineConfig"},
     "inference.v2.ragged": {_SERVING: "DSStateManagerConfig"},
     "io": {
@@ -266,12 +278,18 @@ NOT_BUILT: dict[str, dict[str, str]] = {
         )
     },
     "runtime.bf16_optimizer": {_WRAPPERS: "BF16_Optimizer"},
-    "runtime.data_pipeline.curriculum_scheduler": {_DATA: "CurriculumScheduler"},
-    "runtime.data_pipeline.data_routing.helper": {
-        "Dropping tokens in layers is not built.": "convert_to_random_ltd save_without_random_ltd"
+    "runtime.data_pipeline.data_routing.basic_layer": {
+        "The wrapper is not built. Call convert_to_random_ltd.": "RandomLayerTokenDrop"
+    },
+    "runtime.data_pipeline.data_sampling.data_sampler": {
+        "The sampler alone is not built. Pass training_data= to initialize.": "DeepSpeedDataSampler"
     },
     "runtime.data_pipeline.data_sampling.variable_batch_size_and_lr": {
-        _DATA: "get_dataloader_and_lr_scheduler_for_variable_batch_size_deepspeed"
+        "Only the engine can weight a loss by its tokens. Use the call that takes an engine.": (
+            "VariableBatchSizeLR batch_by_seqlens dataloader_for_variable_batch_size "
+            "get_dataloader_and_lr_scheduler_for_variable_batch_size "
+            "lr_scheduler_for_variable_batch_size"
+        )
     },
     "runtime.domino.transformer": {_DOMINO: "DominoTransformer"},
     "runtime.fp16.fused_optimizer": {_WRAPPERS: "FP16_Optimizer"},

@@ -18,6 +18,7 @@ from anyzero.checkpoint.state.components import Components, TrainState
 from anyzero.config import BatchSizes
 from anyzero.engine import footprint, offloaded_states
 from anyzero.engine.boundaries import BoundaryCheck
+from anyzero.engine.data.feed import Feed
 from anyzero.engine.monitor.monitor import Monitor, StepReport
 from anyzero.errors import AnyzeroError, ConfigError, warn
 from anyzero.optim import scheduling
@@ -45,8 +46,8 @@ class Engine(nn.Module):
         sharded: ShardedModel,
         optimizer: ShardedOptimizer | None,
         lr_scheduler: Any,
-        batch_sizes: BatchSizes,
         config: dict[str, Any],
+        feed: Feed,
         boundary_check: BoundaryCheck | None = None,
     ) -> None:
         super().__init__()
@@ -60,7 +61,7 @@ class Engine(nn.Module):
         self.dp_rank, self.dp_world_size = mesh.data_rank, mesh.data_size
         """Which of the job's different micro-batches this rank runs, and how many there are."""
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self._sharded, self._batch_sizes = sharded, batch_sizes
+        self._sharded, self._feed = sharded, feed
         self._accumulation, self._settings = sharded.accumulation, sharded.policy.config
         self._autocast = autocast_of(self._settings, self.device.type)
         self._train_state = TrainState(self._accumulation)
@@ -75,6 +76,8 @@ class Engine(nn.Module):
     # ---- Training --------------------------------------------------------------------------------
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._feed.has_schedules and self.module.training:
+            kwargs |= self._feed.follow_schedules(self._steps_begun())
         inputs, kwargs = cast_inputs((inputs, kwargs), self._settings)
         with self._phase("forward"):
             self._sharded.before_forward()
@@ -89,13 +92,15 @@ class Engine(nn.Module):
         divisor = self.gradient_accumulation_steps() if scale_wrt_gas else 1
         if self._boundary_check:
             self._boundary_check.before_backward()
-        self._monitor.note_loss(loss, is_divided=not scale_wrt_gas)
+        weight = self._accumulation.weight
+        self._feed.check_loss(loss)
+        self._monitor.note_loss(loss if weight == 1 else loss * weight, not scale_wrt_gas)
         with self._phase("backward"):
             self._sharded.offloader.reload(State.lp_params)
             run_backward(
                 self._sharded.reducer,
                 loss,
-                Scaling(loss_scale, divisor, scale_wrt_gas),
+                Scaling(loss_scale, divisor, scale_wrt_gas, weight),
                 retain_graph,
             )
         self._sharded.transport.accelerator.mark_step()
@@ -213,6 +218,10 @@ class Engine(nn.Module):
 
     # ---- Batch sizes -----------------------------------------------------------------------------
 
+    @property
+    def _batch_sizes(self) -> BatchSizes:
+        return self._feed.sizes
+
     def train_batch_size(self) -> int:
         return self._batch_sizes.total
 
@@ -229,21 +238,21 @@ class Engine(nn.Module):
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of accumulation steps to suit. Call it between two updates."""
         at_once = self._batch_sizes.micro * self.dp_world_size
-        steps, rest = divmod(train_batch_size, at_once)
-        if rest or steps < 1:
+        if train_batch_size < 1 or (train_batch_size % at_once and not self._feed.loader):
             raise ConfigError(
                 f"train_batch_size must be a multiple of the micro-batch size times the ranks, "
                 f"which is {at_once}, and {train_batch_size} is not."
             )
-        self._accumulation.set_accumulation_steps(steps)
-        self._batch_sizes = BatchSizes(train_batch_size, self._batch_sizes.micro, steps)
+        sizes = BatchSizes.holding(train_batch_size, self._batch_sizes.micro, self.dp_world_size)
+        self._accumulation.set_accumulation_steps(sizes.accumulation_steps)
+        self._feed.sizes = sizes
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """The number of accumulation steps stays, so the whole batch changes."""
         if micro_batch_size < 1:
             raise ConfigError(f"The micro-batch size must be at least 1, not {micro_batch_size}.")
         total = micro_batch_size * self.gradient_accumulation_steps() * self.dp_world_size
-        self._batch_sizes = replace(self._batch_sizes, total=total, micro=micro_batch_size)
+        self._feed.sizes = replace(self._batch_sizes, total=total, micro=micro_batch_size)
 
     # ---- Settings --------------------------------------------------------------------------------
 
@@ -440,14 +449,15 @@ class Engine(nn.Module):
         """
         sharded, accumulation = self._sharded, self._accumulation
         updates, micro_steps, is_counted = sharded.updates_begun, accumulation.micro_steps, False
-        samples = accumulation.micro_batches * self._batch_sizes.micro * self.dp_world_size
+        samples = self._feed.check_step()
         try:
             accumulation.end_micro_step()
-            with self._phase("step"):
+            with self._phase("step"), self._feed.scaled_rates(samples):
                 optimizer.step()
             update = optimizer.last_step
             assert update is not None
             update.then(partial(_count, self._train_state, samples))
+            self._feed.note_step()
             is_counted, self._last_update = True, update
             if self.lr_scheduler is not None:
                 sharing = optimizer, optimizer.optimizer
@@ -470,6 +480,11 @@ class Engine(nn.Module):
             self.optimizer.last_step.settle()
         return self._train_state
 
+    def _steps_begun(self) -> int:
+        """`global_steps`, with no wait for the last step's outcome."""
+        last = self.optimizer.last_step if self.optimizer else None
+        return self._train_state.global_steps + bool(last and not last.is_settled)
+
     def _training_optimizer(self) -> ShardedOptimizer:
         if not self._sharded.is_training:
             raise AnyzeroError(
@@ -484,7 +499,8 @@ class Engine(nn.Module):
         return self.optimizer
 
     def _components(self) -> Components:
-        return Components(self.module, self.optimizer, self.lr_scheduler, self._train_state)
+        data = self._feed if self._feed.has_state else None
+        return Components(self.module, self.optimizer, self.lr_scheduler, self._train_state, data)
 
 
 def _count(state: TrainState, samples: int, outcome: Outcome) -> None:

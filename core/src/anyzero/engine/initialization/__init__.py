@@ -15,6 +15,9 @@ from anyzero.comm.process_group import DEFAULT_PORT, init_distributed, require_o
 from anyzero.config import BatchSizes, ConfigSource, parse_config, read_config
 from anyzero.engine import activations, monitor
 from anyzero.engine.boundaries import BoundaryCheck
+from anyzero.engine.data.feed import Feed
+from anyzero.engine.data.loader import ResumableLoader
+from anyzero.engine.data.sources import make_source
 from anyzero.engine.engine import Engine
 from anyzero.engine.initialization.accelerate_state import adapt_load_state
 from anyzero.engine.initialization.arguments import choose_optimizer, data_loader, one_config
@@ -95,7 +98,7 @@ def initialize(
     mesh: GivenMesh = None,
     param_specs: Mapping[torch.Tensor, ParamSpec] | None = None,
     checkpoint: Weights = None,
-) -> tuple[Engine, Any, DataLoader[Any] | None, Any]:
+) -> tuple[Engine, Any, DataLoader[Any] | ResumableLoader | None, Any]:
     """Shard a model over the ranks, and return (engine, optimizer, data loader, scheduler).
 
     Every rank must call it, and all start from rank 0's weights and buffers. `optimizer` and
@@ -137,7 +140,8 @@ def initialize(
 
     # What each rank can check by itself.
     with coordinator.failing_together():
-        batch_sizes = BatchSizes.resolve(settings, shape.size_of(DATA_AXES))
+        resumes = training_data is not None and settings.has_resumable_loader
+        batch_sizes = BatchSizes.resolve(settings, shape.size_of(DATA_AXES), may_be_uneven=resumes)
         monitor.check(settings, coordinator.rank)
         prepare_quantised(model, settings, device)
         start = StartValues(model, settings, checkpoint)
@@ -173,6 +177,9 @@ def initialize(
     facts = shared_facts(model, specs, optimizer, trainable, settings, batch_sizes)
     coordinator.require_same(list(facts), "Give every rank the same model and config.")
     specs.compare_boxes(coordinator)
+    source = None
+    if resumes:
+        source = make_source(training_data, collate_fn, model, settings, batch_sizes, coordinator)
     if not splits.specs:
         warn_of_forgotten_specs(model, specs, job_mesh)
     groups = {d: ShardGroup(job_mesh, d, policy.replicates_weights) for d in specs.distributions}
@@ -199,18 +206,20 @@ def initialize(
     accelerator.empty_cache()  # of the memory that the weights came in
     if callable(lr_scheduler) and not inspect.ismethod(getattr(lr_scheduler, "step", None)):
         lr_scheduler = lr_scheduler(optimizer)
-    parts = model, sharded, stepper, lr_scheduler, batch_sizes, document
+    feed = Feed(settings, batch_sizes, job_mesh.data_rank, sharded.accumulation, optimizer)
+    feed.plain_loader = None if source else loader
+    if source:
+        feed.attach(source, is_pipeline=splits.staged is not None)
+    parts = model, sharded, stepper, lr_scheduler, document, feed
     if splits.staged is None:
         is_split = runs_one_program(shape, specs)
         engine = Engine(*parts, BoundaryCheck(sharded, splits.kinds) if is_split else None)
     else:
-        engine = PipelineEngine(
-            *parts, staged=splits.staged, repeats_loss=splits.repeats_loss, loader=loader
-        )
+        engine = PipelineEngine(*parts, staged=splits.staged, repeats_loss=splits.repeats_loss)
     separate_state_for_writers(engine)
     adapt_load_state()
     engine._resume()
-    return engine, stepper, loader, lr_scheduler
+    return engine, stepper, feed.any_loader, lr_scheduler
 
 
 def _take_from_other_engines(model: nn.Module) -> None:

@@ -29,9 +29,7 @@ from anyzero.zero.offload.state_offloader import State
 class PipelineEngine(Engine):
     """What `initialize` returns for a pipeline. It has `train_batch` and `eval_batch`."""
 
-    def __init__(
-        self, *arguments: Any, staged: StagedModel, repeats_loss: bool, loader: Iterable[Any] | None
-    ) -> None:
+    def __init__(self, *arguments: Any, staged: StagedModel, repeats_loss: bool) -> None:
         """Collective. If the job `repeats_loss`, each rank along `sp` has all of the loss."""
         super().__init__(*arguments)
         transport = self._sharded.transport
@@ -44,6 +42,7 @@ class PipelineEngine(Engine):
         self._sharing_loss = Communicator(mesh.group(["pp"] if repeats_loss else ["pp", "sp"]))
         """The ranks whose parts of a micro-batch's loss add up to it."""
         self._copies_of_loss = mesh.shape.size_of([*DATA_AXES, "tp", *["sp"] * repeats_loss])
+        loader = self._feed.any_loader
         self._data: Iterator[Any] | None = None if loader is None else repeated(loader)
         self._batch_fn: Callable[[Any], Any] | None = None
         self._has_compared_data = False
@@ -59,7 +58,10 @@ class PipelineEngine(Engine):
         loss_scale, count = self._training_optimizer().loss_scale, self.micro_batches
         if data_iter is not None:
             self.set_dataiterator(data_iter)
+        if self._feed.has_schedules:
+            self._feed.follow_schedules(self._steps_begun())
         micro_batches = self._read("train_batch", self._data, count)
+        weights = [share * count for share in self._accumulation.shares] or [1.0] * count
         if not self._has_compared_data:
             self._has_compared_data = True
             warn_of_other_samples(micro_batches[0], self._sharded.transport.mesh)
@@ -67,7 +69,8 @@ class PipelineEngine(Engine):
         if not self.module.training:
             self.module.train()
         schedule = self._schedule(count, is_training=True)
-        actions = self._run(Batch(schedule, micro_batches, Scaling(loss_scale, count)))
+        scaling = Scaling(loss_scale, count, weight=1)
+        actions = self._run(Batch(schedule, micro_batches, scaling, weights=weights))
         self._sharded.reducer.expect_all()
         loss = self._last_loss = self._mean_loss(actions.results)
         self._monitor.note_loss(loss)
@@ -189,6 +192,8 @@ class PipelineEngine(Engine):
             data = itertools.repeat(None)
         if any(stage.needs_batch for stage in self.staged.stages.values()):
             return read_together(call, data, count, self._batch_fn, transport)
+        if self._feed.loader and call == "train_batch" and data is not None:
+            return read_together(call, data, count, lambda _: None, transport)  # to keep its place
         return read_together(call, itertools.repeat(None), count, None, transport)
 
     def _schedule(self, micro_batches: int, is_training: bool) -> Schedule:
