@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -38,6 +39,7 @@ _WANT_NO_VALUES = frozenset(
 _CONVERSIONS = frozenset(
     "data detach to cpu cuda float half bfloat16 double type type_as contiguous".split()
 )
+_ABOUT_MEMORY = (_WANT_NO_VALUES - _CONVERSIONS - {"__repr__", "__format__"}) | {"__len__"}
 _WRITING_OPERATORS = frozenset(
     f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow".split()
 )
@@ -105,6 +107,16 @@ def guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: o
         if isinstance(state.get(prefix + name), _PlaceholderData):
             state[prefix + name].__class__ = _PlaceholderState
             vars(state[prefix + name]).update(parameter=parameter, thread=threading.get_ident())
+            if getattr(owner_of(parameter), "is_taken_for_whole", False):
+                vars(state[prefix + name])["convert"] = partial(
+                    _whole_alone, weakref.ref(parameter)
+                )
+
+
+def _whole_alone(parameter: Callable[[], Any]) -> torch.Tensor:
+    owner = owner_of(parameter())
+    values = owner.values_alone() if owner else None
+    return _refuse_saving() if values is None else values
 
 
 def guard_load_state_dict(module: nn.Module) -> None:
@@ -159,7 +171,7 @@ class _Placeholder:
             _unshard_if_running([*args, *kwargs.values()])
             if _needs_values(name, args):
                 _read([*args, *kwargs.values()])
-            _refuse(_written_by(name, args, kwargs), f"a write would be lost. Write {_CURE}")
+            _refuse(written_by(name, args, kwargs), f"a write would be lost. Write {_CURE}")
             if is_foreign_operator(func):
                 _refuse([*args, *kwargs.values()], _EMPTY)
         with without_subclass_dispatch():
@@ -238,7 +250,12 @@ def name_of(func: Any) -> str:
     return "data=" if (attribute, name) == ("data", "__set__") else attribute
 
 
-def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def needs_no_values(name: str) -> bool:
+    """Whether the function of that name only asks about a tensor or its memory."""
+    return name in _INDIFFERENT or name in _ABOUT_SHAPE or name in _ABOUT_MEMORY
+
+
+def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name == "data=":  # Module.to gives each parameter its own empty values back
         return args[0] if args[1].numel() else None
     in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
