@@ -76,6 +76,10 @@ def _conflicts(config: Config, undecided: Collection[str]) -> Iterator[str]:
             f"{_ZERO}zero_quantized_weights is true, but stage 0 gathers no weights. "
             "Choose a higher stage, or switch it off."
         )
+    for key in "nontrainable_weights_format", "nontrainable_weights_block_size":
+        is_changed = getattr(zero, key) != type(zero).model_fields[key].default
+        if is_changed and not zero.zero_quantized_nontrainable_weights:
+            yield f"{_ZERO}{key} needs {_ZERO}zero_quantized_nontrainable_weights to be true."
     for key, offload in (
         (f"{_ZERO}offload_optimizer", config.optimizer_offload),
         (f"{_ZERO}offload_param", config.parameter_offload),

@@ -37,6 +37,7 @@ from anyzero.config.section import (
     says_enabled,
 )
 from anyzero.config.tensor_schema import TensorParallel
+from anyzero.config.weight_schema import WeightQuantisation
 from anyzero.config.zero_schema import OptimizerOffload, ParameterOffload, Zero
 
 
@@ -324,6 +325,7 @@ class Config(Section):
     """The largest norm of the whole gradient. 0 turns clipping off."""
     optimizer: Named = Named()
     zero_optimization: Zero = Zero()
+    weight_quantization: WeightQuantisation = WeightQuantisation()
     bf16: Bf16 = Field(default=Bf16(), validation_alias=AliasChoices("bf16", "bfloat16"))
     communication_data_type: DtypeName | None = None
     """What gradients are sent in. By default, the weights' dtype."""
@@ -376,7 +378,6 @@ class Config(Section):
     quantize_training: Annotated[Any, _missing("quantised training")] = None
     compression_training: Annotated[Any, NotBuiltMark("compression", _anything_enabled)] = None
     sparse_attention: Annotated[Any, NotBuiltMark("sparse attention")] = None
-    weight_quantization: Annotated[Any, NotBuiltMark("weight quantisation")] = None
 
     aio: Annotated[_Keys, HintMark("GPUDirect Storage", has_any_on("use_gds"))] = None
     allgather_size: AmountHint = None

@@ -18,10 +18,10 @@ from anyzero.config.section import (
     SwitchHint,
     is_present,
 )
+from anyzero.config.weight_schema import BlockSize, WeightElement
 
 _OffloadT = TypeVar("_OffloadT", bound="Offload")
 
-_Quantisation = Annotated[bool, NotBuiltMark("ZeRO++ quantisation")]
 _RUNS_ON = "From stage 2, an offloaded update runs on into the next forward."
 
 
@@ -130,6 +130,12 @@ class Zero(Section):
     """Gradients travel in 4 bits, and are summed in fp32."""
     zeropp_loco_param: Loco | None = None
     """If it is given, even as `{}`, those gradients' rounding errors are fed back into the next."""
+    zero_quantized_nontrainable_weights: bool = False
+    """Frozen matrices that reach the persistence threshold are kept in fewer bits, at any stage."""
+    nontrainable_weights_format: WeightElement = "int8"
+    """Their codes. It is anyzero's own."""
+    nontrainable_weights_block_size: BlockSize | None = None
+    """How many share a scale: by default 128, or 64 below 8 bits. It is anyzero's own."""
 
     offload_optimizer: OptimizerOffload = OptimizerOffload()
     offload_param: ParameterOffload = ParameterOffload()
@@ -143,7 +149,6 @@ class Zero(Section):
     """The old way to set `pin_memory` in both offload sections."""
 
     zenflow: Annotated[Any, NotBuiltMark("ZenFlow", is_present)] = None
-    zero_quantized_nontrainable_weights: _Quantisation = False
 
     max_reuse_distance: AmountHint = _also_stage3("max_reuse_distance")
     module_granularity_threshold: AmountHint = _also_stage3("module_granularity_threshold")

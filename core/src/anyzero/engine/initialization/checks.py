@@ -24,6 +24,7 @@ _SHARED_SECTIONS = set(
     "zero_optimization bf16 fp16 torch_autocast data_types communication_data_type "
     "gradient_clipping optimizer scheduler broadcast_buffers ranks_may_diverge "
     "sparse_gradients gradient_allreduce_op managed_gradient_accumulation hybrid_engine "
+    "weight_quantization "
     "tensor_parallel sequence_parallel_size expert_parallel pipeline".split()
 )
 

@@ -18,6 +18,8 @@ DEEPSPEED_NAMES = {
     "CPUAdagradBuilder": "AdagradBuilder",
     "cpu_adagrad": "AdagradBuilder",
     "async_io": "AsyncIOBuilder",
+    "FPQuantizerBuilder": "CodecBuilder",
+    "fp_quantizer": "CodecBuilder",
 }
 
 

@@ -114,7 +114,8 @@ def _peak_of_backward(
     policy, units = blueprint.policy, _units_in_backward(blueprint)
     wholes = [_whole_gradient_bytes(unit, policy) for unit in units]
     # A bucket of small parameters fills a little in each of many units.
-    buckets = [flat for flat in blueprint.flats if flat.unit is None and policy.shards_weights]
+    has_units = any(flat.unit is not None for flat in blueprint.flats) or policy.shards_weights
+    buckets = [flat for flat in blueprint.flats if flat.unit is None and has_units]
     bucket = max((_whole_gradient_bytes([flat], policy) for flat in buckets), default=0)
     # Autograd keeps a tied parameter's gradient until backward has been through all of its uses.
     waiting = {p: shape_of(p).numel() * blueprint.dtypes[p].itemsize for p in _tied(model)}
@@ -147,6 +148,12 @@ def _gathered_bytes(blueprint: Blueprint, ranks: int, overlaps: bool, prefetch: 
     kept = {len(units) - 1 - index for index in units_kept(zero, units[::-1])}
     most_ahead = prefetch_size(zero, prefetch, sum(numels))
     reads_ahead = ranks > 1 and blueprint.policy.weights_place is not Place.DEVICE
+    # Encoded weights come as records, which are freed once they are decoded.
+    stored = [sum(map(_stored_bytes, unit)) for unit in units]
+    records = [
+        sum(_stored_bytes(f) for f in unit if f.format and not f.keeps_whole) for unit in units
+    ]
+    ahead = [sum(_stored_bytes(f) for f in unit if not f.keeps_whole) for unit in units]
     totals = []
     for index in range(len(units)):
         stop, last = index + 1, min(len(units), index + 1 + MOST_UNITS_AHEAD * overlaps)
@@ -154,9 +161,16 @@ def _gathered_bytes(blueprint: Blueprint, ranks: int, overlaps: bool, prefetch: 
             if stop > index + 1 and sum(numels[index + 1 : stop + 1]) > most_ahead:
                 break
             stop += 1
-        partition = nbytes[stop] // ranks if reads_ahead and index + 1 < stop < len(units) else 0
-        totals.append(sum(nbytes[whole] for whole in kept.union(range(index, stop))) + partition)
+        partition = stored[stop] // ranks if reads_ahead and index + 1 < stop < len(units) else 0
+        whole = sum(nbytes[unit] for unit in kept | {index}) + records[index]
+        coming = sum(ahead[unit] for unit in range(index + 1, stop) if unit not in kept)
+        totals.append(whole + coming + partition)
     return totals
+
+
+def _stored_bytes(flat: FlatPlan) -> int:
+    stored = flat.as_stored()
+    return stored.layout.size * stored.dtype.itemsize
 
 
 def _activations_by_unit(
@@ -251,7 +265,7 @@ def _ring_bytes(blueprint: Blueprint, state_tensors: int) -> int:
 def _staging_bytes(blueprint: Blueprint) -> int:
     """The host memory for transfers outside the step: one buffer for each kind of transfer."""
     policy, largest = blueprint.policy, Counter[str]()
-    for flat in blueprint.flats:
+    for flat in map(FlatPlan.as_stored, blueprint.flats):
         if flat.places.weights is Place.DISK:
             size = _chunk(flat) * flat.dtype.itemsize
             largest |= Counter(first_weights=size, fetched_weights=size)

@@ -64,7 +64,7 @@ class Flat(ABC):
         self.name = str(self.layout)
         self.dtype, self.trainable, self.resident = plan.dtype, plan.trainable, plan.unit is None
         self.places, self.tiers = plan.places, context.tiers
-        self.owns_all = not context.policy.shards_optimizer
+        self.owns_all = not context.policy.shards_optimizer and (self.resident or plan.keeps_whole)
         """Whether the shard is the whole flat, as it is at stage 0."""
         self._transport = context.transport
         self._is_unsharded = False

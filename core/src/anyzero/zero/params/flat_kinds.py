@@ -3,6 +3,7 @@
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero.offload.places import Place
 from anyzero.zero.params.buffer import WholeBuffer
+from anyzero.zero.params.encoded import EncodedFlat
 from anyzero.zero.params.flat import Flat, FlatContext
 from anyzero.zero.params.gathered import GatheredFlat
 from anyzero.zero.params.mapped import MappedFlat
@@ -15,6 +16,8 @@ _WORTH_A_PAGE = 1 << 20  # elements
 
 def make_flat(plan: FlatPlan, group: ShardGroup, context: FlatContext) -> Flat:
     """Take over the plan's parameters, in the kind of flat that suits them. Collective."""
+    if plan.format:
+        return EncodedFlat(plan, group, context, make_flat)
     transport, is_resident = context.transport, plan.unit is None
     if not is_resident and plan.places.weights is Place.DEVICE and not plan.rounds.weights:
         partition_bytes = plan.layout.size // group.within.size * plan.dtype.itemsize

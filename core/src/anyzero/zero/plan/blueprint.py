@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
+from anyzero.hal.ops.codec import BlockFormat
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Distribution
 from anyzero.zero.offload.places import Place, Places
@@ -17,7 +18,11 @@ from anyzero.zero.plan.layout import Layout
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import compute_dtypes
 from anyzero.zero.plan.sizes import Sizes
+from anyzero.zero.plan.storage import Storage, plan_storage
 from anyzero.zero.plan.units import Parameters, plan_units
+
+_Kind = tuple[torch.dtype, bool, Distribution, int | None, Storage]
+"""What the parameters of one flat have in common."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +47,27 @@ class FlatPlan:
     is_absent: bool = False
     """Whether this rank's boxes are all empty. Its shard group then has nothing to gather."""
     rounds: Rounds = EXACT
+    format: BlockFormat | None = None
+    """How its frozen weights are encoded between uses, if they are."""
+    keeps_whole: bool = False
+    """Whether it is in a unit only to be decoded, since every rank keeps all of its records."""
 
     @property
     def exact_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32) if self.trainable else self.dtype
+
+    def as_stored(self) -> "FlatPlan":
+        """The flat that holds its memory between uses. That of encoded weights has bytes."""
+        if self.format is None:
+            return self
+        return replace(
+            self,
+            layout=self.layout.in_records(self.format),
+            nominal_size=self.format.nbytes(self.nominal_size),
+            dtype=torch.uint8,
+            unit=None if self.keeps_whole else self.unit,
+            format=None,
+        )
 
 
 class Blueprint:
@@ -59,7 +81,9 @@ class Blueprint:
         specs: ModelSpecs,
     ) -> None:
         self.policy, self.specs, self._trainable = policy, specs, trainable
-        self.units, self._sizes = plan_units(model, policy, specs), Sizes(specs)
+        self._sizes = Sizes(specs)
+        self._storage = plan_storage(model, trainable, policy, self._sizes)
+        self.units = plan_units(model, policy, specs, never_resident=self._storage)
         self.dtypes = compute_dtypes(model, policy.config)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._orders = {parameter: order for order, parameter in enumerate(self._names)}
@@ -75,7 +99,7 @@ class Blueprint:
     def weight_bytes(self, padded: Callable[[int], int] = int) -> Counter[Place]:
         """`padded` gives the room that one array takes, from its bytes."""
         totals = Counter[Place]()
-        for flat in self.flats:
+        for flat in map(FlatPlan.as_stored, self.flats):
             length = flat.layout.size // self._partitions_of(flat)
             if flat.unit is None and flat.rounds.weights:  # so its exact shard lies apart
                 length += flat.layout.shard_size
@@ -109,14 +133,17 @@ class Blueprint:
         return self.specs.mesh.size_of(axes)
 
     def _flatten(self, parameters: Parameters, unit: int | None) -> list[FlatPlan]:
-        kinds = defaultdict[tuple[torch.dtype, bool, Distribution, int | None], Parameters](list)
+        kinds = defaultdict[_Kind, Parameters](list)
         for p in parameters:
             distribution, holder = self.specs.distribution_of(p), self._sizes.pipeline_rank(p)
-            kinds[self.dtypes[p], p in self._trainable, distribution, holder].append(p)
+            storage = self._storage.get(p, Storage())
+            kinds[self.dtypes[p], p in self._trainable, distribution, holder, storage].append(p)
         flats = []
-        for (dtype, trainable, distribution, holder), members in kinds.items():
+        for (dtype, trainable, distribution, holder, storage), members in kinds.items():
             shards = self.specs.mesh.size_of(distribution.shard_axes)
             block = block_size(self.policy.config, trainable=trainable)
+            block = storage.alignment if storage.format else block
+            is_sharded = self.policy.shards_weights or storage.is_sharded
             nominal = (("", torch.Size([self._sizes.mean([p])])) for p in members)
             flat = FlatPlan(
                 parameters=members,
@@ -127,14 +154,16 @@ class Blueprint:
                 order=min(self._orders[p] for p in members),
                 trainable=trainable,
                 unit=unit,
-                places=Places(Place.DEVICE if unit is None else self.policy.weights_place),
+                places=Places(Place.DEVICE if unit is None else storage.place(self.policy)),
                 pipeline_rank=holder,
                 is_absent=all(p in self.specs.splits and not shape_of(p).numel() for p in members),
                 rounds=rounds_of(
                     members, dtype, distribution, self.policy, self.specs.mesh, trainable, unit
                 ),
+                format=storage.format,
+                keeps_whole=unit is not None and not is_sharded,
             )
-            flats.append(flat)
+            flats.append(replace(flat, rounds=EXACT) if flat.format else flat)  # once is enough
         return flats
 
     def _place_optimizer(self, flats: list[FlatPlan]) -> list[FlatPlan]:

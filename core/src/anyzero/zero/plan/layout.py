@@ -1,10 +1,13 @@
 """Where each parameter lies in a flat buffer, and which part of that buffer a rank owns."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
+
+from anyzero.hal.ops.codec import BlockFormat
 
 ALIGNMENT = 16  # elements; matrix kernels take slow paths on unaligned weights
 
@@ -47,6 +50,16 @@ class Layout:
             self.segments.append(Segment(name, shape, start, end))
         self.size = _round_up(max(end, 1), ranks * alignment)
         self.shard_size = self.size // ranks
+
+    def in_records(self, format: BlockFormat) -> "Layout":
+        """The same places in bytes, once the flat is encoded. They must all start at blocks."""
+        encoded = copy.copy(self)
+        encoded.size, encoded.shard_size = format.nbytes(self.size), format.nbytes(self.shard_size)
+        places = ((s.name, format.nbytes(s.start), format.nbytes(s.stop)) for s in self.segments)
+        encoded.segments = [
+            Segment(name, torch.Size([stop - start]), start, stop) for name, start, stop in places
+        ]
+        return encoded
 
     def shard(self, index: int) -> slice:
         return slice(index * self.shard_size, (index + 1) * self.shard_size)

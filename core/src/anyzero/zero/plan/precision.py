@@ -61,6 +61,11 @@ def compute_dtypes(model: nn.Module, config: Config) -> dict[torch.Tensor, torch
     return dtypes
 
 
+def needing_all_digits(model: nn.Module, config: Config) -> set[torch.Tensor]:
+    """The tensors that stay in fp32 under any precision, and those of other quantisers' layers."""
+    return {*_kept_in_fp32(model, config), *_of_quantised_layers(model)}
+
+
 def _cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return tensor.dtype if dtype is None or _is_quantised(tensor) else dtype
 

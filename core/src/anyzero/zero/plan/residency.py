@@ -22,11 +22,13 @@ def units_kept(zero: Zero, units: Sequence[Sequence[FlatPlan]]) -> list[int]:
     """The indices of those that fit in the budget, from the first on. All ranks find the same.
 
     Each rank of a pipeline has the whole budget for its own. Unless it is given, it has no limit
-    there, since every micro-batch would gather the stage again.
+    there, since every micro-batch would gather the stage again. But to keep encoded weights
+    decoded would undo their saving.
     """
     budget: float = zero.keep_gathered_bytes
     is_pipeline = any(flat.pipeline_rank is not None for flats in units for flat in flats)
-    if is_pipeline and "keep_gathered_bytes" not in zero.model_fields_set:
+    is_encoded = any(flat.format for flats in units for flat in flats)
+    if is_pipeline and not is_encoded and "keep_gathered_bytes" not in zero.model_fields_set:
         budget = math.inf
     kept, spent = [], Counter[int | None]()
     for index, flats in enumerate(units if budget else ()):

@@ -1,7 +1,7 @@
 """Divide a model's parameters into units, the sets that are gathered and reduced together."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from inspect import getattr_static
 
@@ -41,10 +41,15 @@ class UnitPlan:
     """The parameters that must be whole while each module runs."""
 
 
-def plan_units(model: nn.Module, policy: Policy, specs: ModelSpecs | None = None) -> UnitPlan:
+def plan_units(
+    model: nn.Module,
+    policy: Policy,
+    specs: ModelSpecs | None = None,
+    never_resident: Container[torch.Tensor] = (),
+) -> UnitPlan:
     sizes = Sizes(specs)
     size, total = sizes.mean, sizes.per_rank(model.parameters())
-    resident = _resident_parameters(model, policy, sizes)
+    resident = [p for p in _resident_parameters(model, policy, sizes) if p not in never_resident]
     needs = dict(_scopes(model, _block_limit(total), size))
     taken, blocks = set(resident), []
     for parameters in needs.values():
