@@ -13,7 +13,8 @@ ClassT = TypeVar("ClassT", bound=type[Optimizer])
 _TORCH = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD".split()
 ELEMENTWISE = {getattr(torch.optim, name) for name in _TORCH} | {classes.Adam, classes.Lion}
 MUONS = {classes.Muon, getattr(torch.optim, "Muon", classes.Muon)}  # older torch has none
-_KNOWN = {*ELEMENTWISE, *MUONS, classes.Lamb}
+_ONE_BIT = {classes.OneBitAdam, classes.ZeroOneAdam, classes.OneBitLamb}
+_KNOWN = {*ELEMENTWISE, *MUONS, *_ONE_BIT, classes.Lamb}
 _thin_subclasses: set[type] = set()
 
 

@@ -11,7 +11,7 @@ from anyzero.errors import CheckpointError
 
 ADVICE = "Use the optimizer that it was saved from, or pass load_optimizer_states=False."
 # These say what a group holds and which of torch's kernels steps it, so they belong to this run.
-_NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_NOT_SAVED = "params param_names exp_avg_mask foreach fused capturable differentiable".split()
 _CHOOSE_THE_RULE = ("amsgrad", "maximize", "use_muon")
 # They tell families apart where the saved one has no name, as in an imported checkpoint.
 _TELLING = {"betas", "momentum", "lr_decay", "rho", "etas", "lambd"}
@@ -32,6 +32,7 @@ class _Settings(BaseModel):
     loss_scaler: _Scaler | None = None
     family: str | None = None
     shared_state: dict[Any, Any] = {}
+    own_state: dict[str, dict[str, Any]] = {}
 
 
 def of_group(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,5 +4,6 @@ from anyzero.optim.classes.adam import Adam
 from anyzero.optim.classes.lamb import Lamb
 from anyzero.optim.classes.lion import Lion
 from anyzero.optim.classes.muon import Muon
+from anyzero.optim.classes.one_bit import OneBitAdam, OneBitLamb, ZeroOneAdam
 
-__all__ = ["Adam", "Lamb", "Lion", "Muon"]
+__all__ = ["Adam", "Lamb", "Lion", "Muon", "OneBitAdam", "OneBitLamb", "ZeroOneAdam"]

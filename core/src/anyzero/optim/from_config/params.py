@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Steps = Annotated[int, Field(ge=1)]
 _NoEffect = Annotated[Any, Field(exclude=True)]
 """It chooses among implementations of the same arithmetic."""
 
@@ -71,3 +72,40 @@ class MuonParams(_AdamChoices):
     momentum: _Beta | None = None
     ns_method: Literal["gram", "standard"] | None = None
     per_head_muon: bool = False
+
+
+class OneBitParams(_MomentParams):
+    """The keys that the 1-bit optimizers have in common."""
+
+    eps_inside_sqrt: bool | None = None
+    amsgrad: Annotated[Literal[False], Field(exclude=True)] = False
+    cuda_aware: Annotated[bool, Field(exclude=True)] = False
+    comm_backend_name: Annotated[
+        Literal["nccl", "mpi", "hccl", "compressed"], Field(exclude=True)
+    ] = "nccl"
+
+
+class OneBitAdamParams(OneBitParams):
+    """1-bit Adam's keys."""
+
+    freeze_step: _Steps | None = None
+
+
+class ZeroOneAdamParams(OneBitParams):
+    """0/1 Adam's keys."""
+
+    var_freeze_step: _Steps | None = None
+    var_update_scaler: _Steps | None = None
+    local_step_scaler: _Steps | None = None
+    local_step_clipper: _Steps | None = None
+
+
+class OneBitLambParams(OneBitAdamParams):
+    """1-bit LAMB's keys."""
+
+    max_coeff: _Rate | None = None
+    min_coeff: _Rate | None = None
+    coeff_beta: _Beta | None = None
+    factor_max: _Rate | None = None
+    factor_min: _Rate | None = None
+    factor_threshold: _Rate | None = None

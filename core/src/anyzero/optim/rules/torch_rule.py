@@ -53,13 +53,9 @@ class TorchRule(Rule):
             return
         self._counts, used = None, []
         for shard in self._shards:
-            if shard.gradient.is_reduced:
-                gradient = shard.gradient.shard[:].to(shard.gradient.flat.master[:])
-                gradient.mul_(stats.scale.to(gradient.device))
-            elif any(stats.outcome.used[shard.indices]):  # only where other boxes of it are
-                gradient = torch.zeros_like(shard.gradient.flat.master[:])
-            else:
+            if not any(stats.outcome.used[shard.indices]):
                 continue
+            gradient = self._gradient_of(shard, stats.scale)
             for param in shard.params:
                 if stats.outcome.used[param.index]:
                     master = self._masters[param.index]
@@ -72,6 +68,13 @@ class TorchRule(Rule):
             for master in self._masters:
                 master.grad = None
         self._steps_elsewhere.update(param.index for param in used if not self._keeps(param))
+
+    def _gradient_of(self, shard: FlatShard, scale: torch.Tensor) -> torch.Tensor:
+        """The shard's gradient times the scale, in its master's place and dtype."""
+        master = shard.gradient.flat.master[:]
+        if not shard.gradient.is_reduced:  # it was used only where other boxes of it are
+            return torch.zeros_like(master)
+        return shard.gradient.shard[:].to(master).mul_(scale.to(master.device))
 
     @contextmanager
     def lending_weights(self) -> Iterator[None]:
