@@ -11,8 +11,10 @@ from anyzero.hal.accelerator import get_host_accelerator
 from anyzero.mesh.mesh import RankGroup
 from anyzero.zero import owners
 from anyzero.zero.offload import arrays
-from anyzero.zero.offload.arrays import Array
+from anyzero.zero.offload.arrays import Array, EncodedArray
 from anyzero.zero.params import marks, placeholder
+from anyzero.zero.params.encoded_weight import decode_in_place
+from anyzero.zero.params.format_mark import marked_format
 from anyzero.zero.params.write_tracker import WriteTracker
 from anyzero.zero.transport import Transport
 
@@ -51,6 +53,7 @@ class EarlyShard:
         self._allocate = allocate
         self._shard: Array = torch.empty(0, device="cpu")
         self._shape = parameter.shape
+        decode_in_place(parameter)  # its shard is encoded instead
         owners.register(parameter, lambda: self)
 
     @property
@@ -135,7 +138,7 @@ class EarlyShard:
 
     @property
     def shard_device(self) -> torch.device:
-        return getattr(self._shard, "device", torch.device("cpu"))
+        return getattr(self._shard, "device", None) or torch.device("cpu")
 
     def move_shard(self, device: torch.device) -> None:
         # One that the config has offloaded stays where it is.
@@ -187,7 +190,7 @@ class EarlyShard:
         parameter = self.parameter
         if dtype and parameter.is_floating_point():
             if dtype != self._shard.dtype:
-                values, self._shard = self._shard[:], self._allocate(len(self._shard), dtype)
+                values, self._shard = self._shard[:], self._new_shard(len(self._shard), dtype)
                 arrays.write(self._shard, 0, values)
         else:
             dtype = parameter.dtype
@@ -195,12 +198,21 @@ class EarlyShard:
 
     def _keep_part_of(self, values: torch.Tensor) -> None:
         self._shape, rank, ranks = values.shape, self.copies.rank, self.copies.size
-        length = -(-values.numel() // ranks)
+        block = format.block_size if (format := marked_format(self.parameter)) else 1
+        length = -(-values.numel() // (ranks * block)) * block
         if (len(self._shard), self._shard.dtype) != (length, values.dtype):
-            self._shard = self._allocate(length, values.dtype)
+            self._shard = self._new_shard(length, values.dtype)
         part = values.reshape(-1)[rank * length : (rank + 1) * length]
         arrays.write(self._shard, 0, part)
         marks.mark(self.parameter, self._shape, ranks)
+
+    def _new_shard(self, length: int, dtype: torch.dtype) -> Array:
+        format = marked_format(self.parameter)
+        if not format or length % format.block_size:  # or it was marked after it was sharded
+            return self._allocate(length, dtype)
+        records = self._allocate(format.nbytes(length), torch.uint8)
+        arrays.fill(records, slice(None), 0)
+        return EncodedArray(records, format, dtype)
 
 
 def early_shard_of(parameter: torch.Tensor) -> EarlyShard | None:

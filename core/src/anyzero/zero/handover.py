@@ -9,6 +9,7 @@ from torch import nn
 from anyzero.zero import owners
 from anyzero.zero.early_shard import EarlyShard, early_shard_of
 from anyzero.zero.params import marks
+from anyzero.zero.params.encoded import EncodedFlat
 from anyzero.zero.params.flat import Flat, FlatContext
 from anyzero.zero.params.placeholder import set_values
 
@@ -28,7 +29,10 @@ def hand_over(
         if (forerunner := replacements.get(parameter, parameter)) in places:
             flat, position = places[forerunner]
             context.given_dtypes[parameter] = flat.context.given_dtypes[forerunner]
-            if not early_shard_of(parameter):
+            is_same = parameter is forerunner and position not in flat.resized
+            if is_same and isinstance(flat, EncodedFlat):
+                context.earlier_values[parameter] = flat.hand_over(position)
+            elif not early_shard_of(parameter):
                 context.earlier_values[parameter] = partial(_values, parameter, flat, position)
     for flat, position in places.values():
         parameter = flat.parameters[position]

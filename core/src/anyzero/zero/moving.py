@@ -9,14 +9,17 @@ from collections.abc import Iterator
 import torch
 
 from anyzero.zero.model import ShardedModel
-from anyzero.zero.offload.arrays import Array
+from anyzero.zero.offload.arrays import Array, stored
 from anyzero.zero.offload.state_offloader import State
+from anyzero.zero.params.encoded import EncodedFlat
 from anyzero.zero.params.flat import Flat
 
 
 def weight_arrays(flat: Flat) -> Iterator[Array]:
     """All that views a flat's weights, besides its parameters."""
-    yield from (flat.shard, flat.partition)
+    yield from (stored(flat.shard), stored(flat.partition))
+    if isinstance(flat, EncodedFlat) and (records := flat.records).resident:
+        yield from (*weight_arrays(records), *records.parameters)
     if flat.whole.is_allocated:
         yield from (flat.whole.tensor, *flat.whole.views)
 
@@ -31,7 +34,7 @@ def move_partition(model: ShardedModel, flat: Flat, device: torch.device) -> Non
     """For an assignment to `ds_tensor.data`. Leaving the device is collective."""
     if device.type != "cpu":
         model.offloader.reload(State.lp_params)
-    elif isinstance(flat.partition, torch.Tensor) and not flat.partition.is_cpu:
+    elif isinstance(partition := stored(flat.partition), torch.Tensor) and not partition.is_cpu:
         model.gatherer.release_all()
         with model.transport.together(f"a move of {flat.name} to host memory"):
             flat.refuse_if_summoned()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from anyzero._torch_private import outside_transforms
+from anyzero.zero.params.encoded import EncodedFlat
 from anyzero.zero.params.gathered import GatheredFlat
 from anyzero.zero.params.unit import Unit, UnitState
 from anyzero.zero.plan.policy import Policy
@@ -180,8 +181,9 @@ class Prefetcher:
     def _read_ahead(self, unit: Unit) -> None:
         self._live.add(unit)
         for flat in unit.flats:
-            if isinstance(flat, GatheredFlat):
-                flat.read_ahead()
+            gathered = flat.records if isinstance(flat, EncodedFlat) else flat
+            if isinstance(gathered, GatheredFlat):
+                gathered.read_ahead()
 
     def _free_all_but(self, wanted: set[Unit]) -> None:
         unwanted = self._live - wanted

@@ -25,7 +25,7 @@ def wrap_generation(
     model: nn.Module, units: Mapping[Flat, Unit], gatherer: Gatherer, context: FlatContext
 ) -> list["GenerateWrapper"]:
     """Wrap the generating methods of the model and its parts. Every rank must call it."""
-    if not units:
+    if all(flat.plan.keeps_whole for flat in units):  # no token waits for a gather
         return []
     compile_callees_only(GenerateWrapper.__call__)
     budget, wrappers = Budget(context), []

@@ -17,6 +17,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from anyzero._torch_private import has_own_dispatch, is_viewed
 from anyzero.config.zero_schema import Offload
+from anyzero.hal.ops.codec import BlockFormat
 from anyzero.zero.early_shard import EarlyShard, early_shard_of
 from anyzero.zero.init.state_dict import gather_when_copied
 from anyzero.zero.offload.arrays import Array
@@ -25,9 +26,11 @@ from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.tiers import Tier
 from anyzero.zero.owners import owner_of
 from anyzero.zero.params import placeholder
+from anyzero.zero.params.format_mark import mark_format
 from anyzero.zero.params.packed import Scales, with_scales
 from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.plan.external import external_parameters
+from anyzero.zero.plan.storage import is_weight_of_layer
 from anyzero.zero.quantised import bitsandbytes
 from anyzero.zero.transport import Transport, summary
 
@@ -35,8 +38,15 @@ from anyzero.zero.transport import Transport, summary
 class Construction:
     """One outermost `zero.Init` block, with the modules and parameters made in it so far."""
 
-    def __init__(self, transport: Transport, offload: Offload, dtype: torch.dtype | None) -> None:
-        self._transport, self._dtype = transport, dtype
+    def __init__(
+        self,
+        transport: Transport,
+        offload: Offload,
+        dtype: torch.dtype | None,
+        format: BlockFormat | None = None,
+    ) -> None:
+        """With a `format`, the shards of linear layers' and embeddings' weights are encoded."""
+        self._transport, self._dtype, self._format = transport, dtype, format
         self._allocate = shard_allocator(offload, transport)
         self._modules: list[weakref.ref[nn.Module]] = []
         self._shards = weakref.WeakKeyDictionary[EarlyShard, None]()
@@ -135,6 +145,8 @@ class Construction:
         transport = self._transport
         transport.accelerator.prepare_parameter(module, name, parameter)
         if not owner_of(parameter) and _has_dense_values(parameter):
+            if self._format and is_weight_of_layer(module, name, parameter):
+                mark_format(parameter, self._format)
             title, everyone = f"{type(module).__name__}.{name}", transport.mesh.everyone
             shard = EarlyShard(parameter, title, transport, everyone, self._allocate, self.open)
             self._shards[shard], self._open[shard] = None, parameter

@@ -23,6 +23,7 @@ from anyzero.zero.init.construction import Construction
 from anyzero.zero.init.pretrained import adapt_from_pretrained
 from anyzero.zero.init.quantised_load import QuantisedLoad
 from anyzero.zero.offload.folders import check_folder
+from anyzero.zero.plan.storage import format_of_grouping
 from anyzero.zero.quantised import bitsandbytes, transformers
 from anyzero.zero.transport import Transport
 
@@ -89,7 +90,10 @@ class Init(ContextDecorator):
         agreement = agreement_of(self._group, config.ranks_may_diverge)
         transport = Transport(get_accelerator(), mesh, agreement)
         intercept_attributes()
-        return Construction(transport, offload, self._dtype)
+        section = config.weight_quantization
+        keys = section.quantized_initialization if section.enabled else None
+        format = format_of_grouping(keys) if keys else None
+        return Construction(transport, offload, self._dtype, format)
 
     def _offload(self, config: Config) -> Offload:
         offload = config.parameter_offload
