@@ -22,18 +22,18 @@ from anyzero.config.section import (
     check_path,
     is_auto,
 )
+from anyzero.config.weight_schema import QuantisedWeights
 from anyzero.config.zero_schema import Zero
-from anyzero.errors import ConfigError
+from anyzero.errors import ConfigError, warn
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
-_QUANTISATION = "weight quantisation"
 
 
 def _dtype(value: object) -> torch.dtype | None:
     name = str(value).lower().removeprefix("torch.")
     name = "bf16" if name == "bfloat" else DTYPE_SPELLINGS.get(name, name)
     if name not in (*_DTYPES, "none"):
-        raise ValueError("Input should be fp16, bf16 or fp32, or None for the model's own")
+        raise ValueError("Input should be fp16, bf16, fp32 or int8, or None for the model's own")
     return _DTYPES.get(name)
 
 
@@ -82,7 +82,7 @@ class Experts(Section):
 
 
 class QuantisedPart(Section):
-    """The `quant.qkv` section, and what the others in `quant` have in common with it."""
+    """The `quant.qkv` section, and what `quant.activation` has in common with it."""
 
     enabled: bool = True
 
@@ -95,13 +95,6 @@ class QuantisedActivations(QuantisedPart):
     q_groups: Count = 1
 
 
-class QuantisedWeights(QuantisedActivations):
-    """The `quant.weight` section."""
-
-    quantized_initialization: dict[str, Any] = Field(default_factory=dict)
-    post_init_quant: dict[str, Any] = Field(default_factory=dict)
-
-
 class Quantisation(Section):
     """The `quant` section. DeepSpeed's default says that it is enabled, and quantises nothing."""
 
@@ -109,13 +102,6 @@ class Quantisation(Section):
     activation: QuantisedActivations = QuantisedActivations()
     weight: QuantisedWeights = QuantisedWeights()
     qkv: QuantisedPart = QuantisedPart()
-
-
-def _quantises(section: Quantisation) -> bool:
-    pairs = (section.weight, QuantisedWeights()), (section.activation, QuantisedActivations())
-    return section.enabled and any(
-        part.enabled and part.model_dump() != default.model_dump() for part, default in pairs
-    )
 
 
 class CheckpointPlaces(Section):
@@ -131,11 +117,7 @@ class InferenceConfig(Section):
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
-    dtype: Annotated[
-        torch.dtype | None,
-        BeforeValidator(_dtype),
-        NotBuiltMark(_QUANTISATION, lambda dtype: dtype == torch.int8),
-    ] = torch.float16
+    dtype: Annotated[torch.dtype | None, BeforeValidator(_dtype)] = torch.float16
     checkpoint: Annotated[str | Path | dict[str, Any] | None, BeforeValidator(_checkpoint)] = None
     base_dir: str | Path = ""
     checkpoint_config: CheckpointPlaces = _also(
@@ -156,7 +138,7 @@ class InferenceConfig(Section):
     save_mp_checkpoint_path: _SplitCopy = None
     moe: Experts = Experts()
     ep_size: Count = 1
-    quant: Annotated[Quantisation, NotBuiltMark(_QUANTISATION, _quantises)] = Quantisation()
+    quant: Quantisation = Quantisation()
 
     ep_group: AnyHint = _also("ep_group", "expert_group")
     ep_mp_group: AnyHint = _also("ep_mp_group", "expert_mp_group")
@@ -172,6 +154,12 @@ class InferenceConfig(Section):
     triangular_masking: _Switch = _also("triangular_masking", "tm", True)
     triton_autotune: _Switch = False
     use_triton: _Switch = False
+
+    @property
+    def quantises_weights(self) -> bool:
+        quant = self.quant
+        is_changed = quant.weight.model_dump() != QuantisedWeights().model_dump()
+        return quant.enabled and quant.weight.enabled and (self.dtype == torch.int8 or is_changed)
 
     @model_validator(mode="before")
     @classmethod
@@ -193,8 +181,25 @@ def check_keys(config: InferenceConfig) -> None:
         errors += ["The config needs what anyzero has not built. Remove these keys:", *refusals]
     if config.zero.stage == 3 and config.keep_module_on_host:
         errors.append("keep_module_on_host does not go with zero.stage 3. Use zero.offload_param.")
-    if errors:
+    if errors := [*errors, *_quantisation_errors(config)]:
         raise ConfigError("\n".join(errors))
+    quant = config.quant
+    is_spelt_out = quant.weight.model_fields_set == set(QuantisedWeights.model_fields)
+    is_asked_for = quant.model_fields_set and quant.enabled and quant.weight.enabled
+    if is_asked_for and not (config.quantises_weights or is_spelt_out):
+        warn("quant has only its defaults, so nothing is quantised. For 8 bits, add dtype='int8'.")
+
+
+def _quantisation_errors(config: InferenceConfig) -> Iterator[str]:
+    quant, default = config.quant, QuantisedActivations().model_dump()
+    if quant.enabled and quant.activation.enabled and quant.activation.model_dump() != default:
+        yield "quant.activation asks for quantised activations, which are not built. Remove it."
+    if config.quantises_weights and not quant.qkv.enabled:
+        yield "quant.qkv cannot be switched off. Name the layers in quant.weight.post_init_quant."
+    if config.zero.zero_quantized_nontrainable_weights:
+        yield "zero.zero_quantized_nontrainable_weights is for training. Use dtype='int8'."
+    if config.dtype == torch.int8 and not config.quantises_weights:
+        yield "dtype is int8, but quant switches the weights' quantisation off. Change either."
 
 
 def _unknown_keys(prefix: str, section: Section) -> Iterator[str]:

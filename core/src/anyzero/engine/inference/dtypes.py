@@ -17,13 +17,15 @@ def casts_for(model: nn.Module, config: InferenceConfig) -> dict[torch.Tensor, t
     """The tensors that change, as under `Module.to`, but for those that need fp32's digits."""
     if (dtype := config.dtype) is None:
         return {}
+    weights = [parameter for parameter in model.parameters() if _is_castable(parameter)]
+    largest = max(weights, key=lambda weight: shape_of(weight).numel(), default=None)
+    present = torch.float32 if largest is None else largest.dtype
+    if dtype == torch.int8:  # which is how the weights are kept, and not what they compute in
+        dtype = present if present == torch.bfloat16 else torch.float16
     if dtype not in (accelerator := get_accelerator()).supported_dtypes():
         raise AcceleratorError(
             f"This {accelerator.device_name()} device has no {dtype}. Give another dtype."
         )
-    weights = [parameter for parameter in model.parameters() if _is_castable(parameter)]
-    largest = max(weights, key=lambda weight: shape_of(weight).numel(), default=None)
-    present = torch.float32 if largest is None else largest.dtype
     if present == torch.bfloat16 and "dtype" not in config.model_fields_set:
         warn(
             "The model is in bf16, and init_inference casts it to fp16, as DeepSpeed does by "

@@ -19,6 +19,7 @@ from anyzero.comm import init_distributed
 from anyzero.config import parse_config
 from anyzero.config.inference_schema import InferenceConfig
 from anyzero.engine.inference.dtypes import casts_for
+from anyzero.engine.inference.quantising import choose_weights, quantise
 from anyzero.engine.inference.splitting import ModelSplit
 from anyzero.engine.initialization import initialize, meta
 from anyzero.engine.initialization.meshes import shape_of_mesh
@@ -32,6 +33,7 @@ from anyzero.zero.agreement.joining import meet_earlier_engines
 from anyzero.zero.early_shard import early_shard_of
 from anyzero.zero.init.context import finish_construction
 from anyzero.zero.params.placeholder import make_placeholder
+from anyzero.zero.plan.storage import Formats
 from anyzero.zero.sharded_param import sharded_param_of
 
 _WORTH_RETURNING = 1 << 22  # bytes
@@ -48,8 +50,12 @@ def place_whole(model: nn.Module, config: InferenceConfig) -> None:
                 'HfDeepSpeedConfig has stage 3. Pass zero={"stage": 3}, with any offload_param.'
             )
     device = "cpu" if config.keep_module_on_host else get_accelerator().current_device_name()
+    choose = (
+        partial(choose_weights, model, config.quant.weight) if config.quantises_weights else dict
+    )
+    choose()  # so that a refusal comes before the cast, which may tie or replace weights
     match = _check_and_cast(model, config)
-    _load(model, match, device, but_not=())
+    _load(model, match, device, but_not=(), formats=choose())
     if not (config.keep_module_on_host or any(map(sharded_param_of, model.parameters()))):
         nn.Module.to(model, device)  # transformers' own `to` refuses a quantised model
 
@@ -65,7 +71,7 @@ def place_sharded(model: nn.Module, config: InferenceConfig) -> None:
     with coordinator.failing_together():
         match = _check_and_cast(model, config)
         unread = {p: name for name, p in model.named_parameters() if p.is_meta}
-        _load(model, match, "cpu", but_not=unread)
+        _load(model, match, "cpu", but_not=unread, formats={})
     coordinator.require_same(list(unread.values()), "Build the model on the meta device on all.")
     in_files = {p: _InFile(name, match.tensors[name], coordinator) for p, name in unread.items()}
     with _standing_in(model, in_files):
@@ -96,7 +102,10 @@ def place_split(model: nn.Module, config: InferenceConfig, split: ModelSplit) ->
 def _training_config(config: InferenceConfig) -> dict[str, Any]:
     """It names no precision, so each tensor keeps the dtype that it has been cast to."""
     zero = config.zero.model_dump(exclude_unset=True)
-    return {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    training = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    if config.quantises_weights:
+        training["weight_quantization"] = config.quant.weight.model_dump()
+    return training
 
 
 def _check_and_cast(model: nn.Module, config: InferenceConfig) -> Match:
@@ -120,8 +129,10 @@ def _check_and_cast(model: nn.Module, config: InferenceConfig) -> Match:
     return match
 
 
-def _load(model: nn.Module, match: Match, device: str, but_not: Container[torch.Tensor]) -> None:
-    """One tensor at a time. Those on the meta device are made on `device`."""
+def _load(
+    model: nn.Module, match: Match, device: str, but_not: Container[torch.Tensor], formats: Formats
+) -> None:
+    """One tensor at a time, each encoded at once. Those on the meta device are made on `device`."""
     tensors, made = meta.named_tensors(model), {}
     for tensor, saved in {tensors[name]: lazy for name, lazy in match.tensors.items()}.items():
         if tensor in but_not:
@@ -133,6 +144,9 @@ def _load(model: nn.Module, match: Match, device: str, but_not: Container[torch.
             made[tensor] = meta.in_place_of(tensor, values)
         else:
             tensor.copy_(_read(saved))
+        if format := formats.pop(tensor, None):
+            quantise({made.get(tensor, tensor): format})
+    quantise(formats)
     meta.replace_tensors(model, made)
     meta.load_other_entries(model, match)
 
