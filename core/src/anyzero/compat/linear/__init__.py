@@ -1,0 +1,1 @@
+"""DeepSpeed's `linear`: layers with LoRA adapters, on a base that is quantised or sharded."""
