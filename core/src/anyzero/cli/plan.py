@@ -73,6 +73,9 @@ def plan(
     lora_targets: Annotated[
         str | None, typer.Option(help="As q_proj,v_proj. Default: all-linear.")
     ] = None,
+    base_format: Annotated[
+        str | None, typer.Option(help="With --lora, quantise the frozen weights: as int8 or int4.")
+    ] = None,
     trainer: Annotated[
         bool, typer.Option("--trainer", help="Write the config for transformers' Trainer.")
     ] = False,
@@ -130,7 +133,8 @@ def plan(
         if sequence_length:
             training = replace(training, batch=Batch(micro_batch or 1, sequence_length, recompute))
         if rank := lora or qlora:
-            training = replace(training, lora=Lora(rank, lora_targets or "all-linear", bool(qlora)))
+            adapters = Lora(rank, lora_targets or "all-linear", bool(qlora), base_format)
+            training = replace(training, lora=adapters)
         if global_batch:
             config, advice = _choose_mesh(model, training, machine, given)
         else:
@@ -172,6 +176,8 @@ def _check_options_of_plan(given: Collection[str]) -> None:
         raise typer.BadParameter("Give --lora or --qlora, not both.")
     if "lora_targets" in given and not ("lora" in given or "qlora" in given):
         raise typer.BadParameter("--lora-targets needs --lora or --qlora.")
+    if "base_format" in given and "lora" not in given:
+        raise typer.BadParameter("--base-format needs --lora.")
     if "global_batch" in given and "sequence_length" not in given:
         raise typer.BadParameter("--global-batch needs --sequence-length.")
     for name in given:

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
 
+from anyzero.config.weight_schema import WeightElement
 from anyzero.errors import ConfigError
 from anyzero.zero.params.packed import Scales
 
@@ -21,9 +22,18 @@ class Lora:
     targets: str = "all-linear"
     """The names of modules, with commas between them."""
     has_4bit_base: bool = False
+    base_format: str | None = None
+    """The codes in which the engine keeps the frozen weights."""
+
+    def __post_init__(self) -> None:
+        if self.base_format not in (None, *(formats := get_args(WeightElement))):
+            raise ConfigError(
+                f"--base-format is {self.base_format!r}. Use one of {', '.join(formats)}."
+            )
 
     def __str__(self) -> str:
-        return f"{'QLoRA' if self.has_4bit_base else 'LoRA'} of rank {self.rank} on {self.targets}"
+        text = f"{'QLoRA' if self.has_4bit_base else 'LoRA'} of rank {self.rank} on {self.targets}"
+        return f"{text}, with the base in {self.base_format}" if self.base_format else text
 
 
 def with_adapters(model: Any, lora: Lora) -> nn.Module:

@@ -17,6 +17,7 @@ from anyzero.tools.plan.trace import Trace, trace_of
 from anyzero.zero.offload.places import Place
 from anyzero.zero.plan.policy import DTYPES
 from anyzero.zero.plan.precision import compute_dtypes
+from anyzero.zero.plan.storage import weight_format
 
 _OPTIMIZERS: dict[str, type[ops.OpBuilder[Any]]] = {
     "AdamW": ops.AdamBuilder,
@@ -76,6 +77,14 @@ class Training:
     def state_tensors(self) -> int:
         return len(_OPTIMIZERS[self.optimizer]().load().state_names)
 
+    def stored_bytes(self, nbytes: float, trained_bytes: float) -> float:
+        """The least that weights of that size take between uses, with the frozen ones encoded."""
+        if not (self.lora and self.lora.base_format):
+            return nbytes
+        format, itemsize = weight_format(self.lora.base_format), DTYPES[self.dtype].itemsize
+        share = format.block_bytes / format.block_size / itemsize
+        return trained_bytes + share * (nbytes - trained_bytes)
+
     def trace(self, model: nn.Module, batch: Batch, device_is_host: bool) -> Trace:
         """Run the model, which is on the meta device. It stays in the dtypes that it trains in."""
         return trace_of(
@@ -94,6 +103,9 @@ class Training:
                 zero[key] = {"device": place.value}
             if place is Place.DISK:
                 zero[key]["nvme_path"] = str(nvme_path or Path())
+        if self.lora and self.lora.base_format:
+            zero["zero_quantized_nontrainable_weights"] = True
+            zero["nontrainable_weights_format"] = self.lora.base_format
         momentum = {"momentum": 0.9} if self.optimizer == "SGD" else {}
         return {
             "train_micro_batch_size_per_gpu": self.batch.size if self.batch else 1,

@@ -150,11 +150,12 @@ class Memory:
     ) -> float:
         """The ZeRO paper's formula. A blueprint adds padding, and weights that stay whole."""
         in_fp32, has_masters = parameters.trained * _FP32, self._training.dtype != "fp32"
+        weights = self._training.stored_bytes(parameters.nbytes, parameters.trained_bytes)
         gradients = in_fp32 if sharding.accumulates else parameters.trained_bytes
         return (
             in_fp32 * (self._state_tensors + has_masters) / (shards if sharding.stage >= 1 else 1)
             + gradients / (shards if sharding.stage >= 2 else 1)
-            + parameters.nbytes / ((hpz or shards) if sharding.stage == 3 else 1)
+            + weights / ((hpz or shards) if sharding.stage == 3 else 1)
         )
 
     def _activations_per_sample(

@@ -70,6 +70,7 @@ class Timing:
         self._splits, self._loads, self._machine, self._cluster = splits, loads, machine, cluster
         self._batch, self._itemsize = training.batch, DTYPES[training.dtype].itemsize
         # The step reads and writes a master and its state, reads a gradient, and writes a weight.
+        self._stored_bytes = training.stored_bytes
         self._bytes_to_update = 2 * _FP32 * (1 + training.state_tensors) + 2 * self._itemsize
         self.step, self.bound = cache(self._step), cache(self._bound)
         self._stages, self._length = cache(self._each_stage), cache(self._length_of_schedule)
@@ -235,7 +236,8 @@ class Timing:
             buckets = parameters.trained / self._machine.sizes.bucket
             buckets = max(buckets, FEWEST_BUCKETS / stages_per_rank)
             calls = max(blocks, 1) if sharding.stage == 3 else buckets
-            payload = Payload(parameters.nbytes, parameters.trained_bytes, gradients, calls)
+            weights = self._stored_bytes(parameters.nbytes, parameters.trained_bytes)
+            payload = Payload(weights, parameters.trained_bytes, gradients, calls)
             traffics.append(
                 Traffic.of(self._cluster, rings_of(sharding.stage, group, hpz), payload)
             )
