@@ -19,6 +19,7 @@ from anyzero.compat.pipe.members import PipelineMembers
 from anyzero.engine import offloaded_states
 from anyzero.engine.engine import Engine
 from anyzero.engine.pipeline.engine import PipelineEngine
+from anyzero.errors import warn
 from anyzero.mesh.named_groups import NamedGroups, groups_of_mesh
 from anyzero.optim.optimizer import ShardedOptimizer
 from anyzero.zero.offload.state_offloader import State
@@ -83,7 +84,6 @@ _OPTIMIZER_LACKS = {
         "averaged_gradients bit16_groups fp16_groups fp32_partitioned_groups_flat "
         "single_partition_of_fp32_groups"
     ),
-    "DeepSpeed's own quantisation is not built. Use bitsandbytes.": "quantize_nontrainable_params",
     "Call engine.backward.": "backward",
 }
 
@@ -273,6 +273,15 @@ class OptimizerMembers:
 
     def empty_partition_cache(self) -> None:
         generation.empty_partition_cache(self._optimizer._model)
+
+    def quantize_nontrainable_params(self) -> None:
+        """`initialize` has done it, and every write since has been quantised as it came."""
+        model = self._optimizer._model
+        trained = (p for flat in model.flats if flat.trainable for p in flat.parameters)
+        if not model.policy.config.zero_optimization.zero_quantized_nontrainable_weights:
+            warn("quantize_nontrainable_params needs zero_quantized_nontrainable_weights.")
+        elif not all(parameter.requires_grad for parameter in trained):
+            warn("Weights that were frozen after initialize are not quantised. Freeze them sooner.")
 
     def offload_states(
         self,

@@ -23,7 +23,7 @@ _TRACKER = (
 _UNWRAP = "unwrap_model_for_generation"
 _BUILDERS = (
     "AsyncIOBuilder CPUAdagradBuilder CPUAdamBuilder CPULionBuilder FusedAdamBuilder "
-    "FusedLionBuilder"
+    "FusedLionBuilder FPQuantizerBuilder"
 )
 
 
@@ -86,7 +86,20 @@ EXPORTS: dict[str, dict[str, str]] = {
         "InferenceCheckpointConfig=CheckpointPlaces QuantizationConfig=Quantisation"
     },
     "inference.engine": {"engine.inference.engine": "InferenceEngine"},
+    "inference.quantization.quantization": {
+        "compat.weight_quantization": "_init_group_wise_weight_quantization="
+        "init_group_wise_weight_quantization"
+    },
     "launcher.runner": {"cli.launch": "main", "tools.launch": "DEEPSPEED_ENVIRONMENT_NAME"},
+    "linear": {
+        "compat.linear.config": "LoRAConfig QuantizationConfig",
+        "compat.linear.context": "Init init_lora",
+        "compat.linear.layers": "OptimizedLinear",
+    },
+    "linear.config": {"compat.linear.config": "LoRAConfig QuantizationConfig"},
+    "linear.context_manager": {"compat.linear.context": "Init init_lora"},
+    "linear.optimized_linear": {"compat.linear.layers": "LoRAOptimizedLinear OptimizedLinear"},
+    "linear.quantization": {"compat.linear.layers": "QuantizedLinear QuantizedParameter"},
     "module_inject.layers": {"compat.parameters": "GatherReplacedLayerParams"},
     "moe.layer": {"compat.moe.layer": "MoE"},
     "moe.utils": {"compat.moe.utils": "*"},
@@ -101,6 +114,8 @@ EXPORTS: dict[str, dict[str, str]] = {
     "ops.adam.cpu_adam": {"compat.optimizers": "DeepSpeedCPUAdam"},
     "ops.adam.fused_adam": {"compat.optimizers": "FusedAdam"},
     "ops.aio": {"compat.builders": "AsyncIOBuilder"},
+    "ops.fp_quantizer": {"compat.fp_quantizer": "*"},
+    "ops.fp_quantizer.quantize": {"compat.fp_quantizer": "FP_Quantize Quantizer"},
     "ops.lamb": {"compat.optimizers": "FusedLamb"},
     "ops.lamb.fused_lamb": {"compat.optimizers": "FusedLamb"},
     "ops.lion": {"compat.optimizers": "DeepSpeedCPULion FusedLion"},
