@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch.distributed import PrefixStore, TCPStore
-from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
 from anyzero.tools.launch.network import accepts_connections
 from tests.launch.support import (
@@ -93,8 +92,7 @@ def test_sigterm_while_a_host_waits_for_another_ends_the_launcher(tmp_path):
     with launching(tmp_path, *flags, "--master_port", port, PROBE) as launcher:
         wait_until(lambda: accepts_connections("127.0.0.1", port))
         store = PrefixStore("anyzero/launch", TCPStore("127.0.0.1", port))
-        backend = C10dRendezvousBackend(store, "anyzero")
-        wait_until(backend.get_state)  # it has joined the rendezvous
+        store.wait(["job"])  # it has opened the rendezvous
         launcher.terminate()
         assert ending(launcher) == (143, "")
 

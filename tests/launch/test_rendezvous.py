@@ -1,121 +1,111 @@
-"""Hosts that disagree, stay away or fall silent."""
+"""Hosts that meet at a real store, and disagree, stay away or fall silent."""
 
 import os
-import pickle
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import signal
+from contextlib import ExitStack
 from dataclasses import replace
-from datetime import datetime, timedelta, timezone
-from pathlib import PurePath
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from torch.distributed.elastic.rendezvous import dynamic_rendezvous
-from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed import PrefixStore, TCPStore
+from torch.distributed.elastic.rendezvous import RendezvousGracefulExitError
 
 from anyzero.comm import process_group
 from anyzero.errors import LaunchError
-from anyzero.tools.launch import rendezvous
+from anyzero.tools.launch import leader, rendezvous
 from anyzero.tools.launch.job import LOOPBACK, JobSpec
+from anyzero.tools.launch.messages import Blame, Failure, Phase, WorkersState
+from anyzero.tools.launch.process import Signals
 from anyzero.tools.launch.rendezvous import JobRendezvous
 from tests.launch.support import free_port, wait_until
+
+SUCCEEDED = WorkersState(statuses=[0])
+FAILED = WorkersState(statuses=[7], failures=[Failure(status=7, blame=Blame.EXITED, summary="")])
 
 
 @pytest.fixture
 def job():
     hosts = {"a": [0], "b": [0]}
-    with mock.patch.dict(os.environ):  # a rendezvous sets a variable of torch's
-        yield JobSpec(hosts, [], [], False, LOOPBACK, free_port(), 0, False, None, None)
+    return JobSpec(hosts, [], [], False, LOOPBACK, free_port(), 1, False, None, None)
 
 
 @pytest.fixture
-def hosts(job):
-    """Makes both hosts and has them meet. Their heartbeats end with the test."""
-    made = []
+def join():
+    """Makes a host, which leaves when the test ends."""
+    with ExitStack() as memberships:
 
-    def begin_both():
-        made.extend([JobRendezvous(job, 0), JobRendezvous(job, 1)])
-        assert meet(made) == [job.master_port] * 2
-        return made
+        def join(job, node):
+            host = JobRendezvous(job, node, signals := Signals())
+            memberships.enter_context(host.membership())
+            memberships.callback(signals.received.extend, [signal.SIGTERM] * 2)
+            return host
 
-    yield begin_both
-    for host in made:
-        fall_silent(host)
+        yield join
 
 
-def meet(hosts):
+def meet(*hosts):
     """The port that each host gives its workers."""
-    with ThreadPoolExecutor() as pool:
-        met = list(pool.map(JobRendezvous.next_rendezvous, hosts))
+    met = [host.next_rendezvous() for host in hosts]
     assert [each.rank for each in met] == [0, 1]
     return [each.bootstrap_store_info.master_port for each in met]
 
 
-def fall_silent(host):
-    host._handler._stop_heartbeats()
+def ending(host):
+    wait_until(lambda: host.order().phase is Phase.END, 60)
+    with pytest.raises(RendezvousGracefulExitError):
+        host.next_rendezvous()
+    return host.order().status, host.order().message
 
 
-def test_a_host_of_another_job_is_turned_away(job, hosts):
-    first, second = hosts()
+def test_a_host_of_another_job_is_turned_away(job, join):
+    first, second = join(job, 0), join(job, 1)
+    assert meet(first, second) == [job.master_port] * 2
     with pytest.raises(LaunchError, match="already has a node 1"):
-        JobRendezvous(job, 1)
+        join(job, 1).next_rendezvous()
     with pytest.raises(LaunchError, match="other hosts, slots"):
-        JobRendezvous(replace(job, hosts={"a": [0], "b": [0], "c": [0]}), 2)
-    first.report(0)
-    assert first.outcome() is None
-    second.report(0)
-    assert first.outcome() == (0, 0)
+        join(replace(job, hosts={"a": [0], "b": [0], "c": [0]}), 2).next_rendezvous()
+    first.tell(SUCCEEDED)
+    second.tell(SUCCEEDED)
+    assert ending(first) == ending(second) == (0, "")
 
 
-def test_each_attempt_has_its_own_outcome_and_its_own_store(job, hosts):
-    first, second = hosts()
-    second.report(7)
-    first.report(1)
-    assert [first.outcome(), second.outcome()] == [(1, 7)] * 2
-    ports = meet([first, second])
+def test_each_attempt_has_its_own_store_and_all_share_the_jobs_name(job, join):
+    first, second = join(job, 0), join(job, 1)
+    meet(first, second)
+    name = first.get_run_id()
+    second.tell(FAILED)
+    first.tell(SUCCEEDED)
+    ports = meet(first, second)
     assert ports[0] == ports[1] != job.master_port
-    assert [first.outcome(), second.outcome()] == [None] * 2
+    assert name == first.get_run_id() == second.get_run_id() != ""
+    assert first.order().phase is Phase.RUN
 
 
-def test_a_host_that_stays_away_is_named(job, monkeypatch):
+def test_a_host_that_stays_away_is_named(job, join, monkeypatch):
     monkeypatch.setattr(rendezvous, "ARRIVAL_SECONDS", 0.01)
+    monkeypatch.setattr(leader, "ARRIVAL_SECONDS", 0.01)
     with pytest.raises(LaunchError, match=f"b could not reach {LOOPBACK}, port {job.master_port}"):
-        JobRendezvous(job, 1)
-    with pytest.raises(LaunchError, match="b did not come"):
-        JobRendezvous(job, 0).next_rendezvous()
+        join(job, 1).next_rendezvous()
+    status, message = ending(join(job, 0))
+    assert status == 1 and message.startswith("b did not come")
 
 
-def test_a_host_that_falls_silent_is_named_and_the_job_ends(hosts, monkeypatch):
-    monkeypatch.setattr(rendezvous, "SILENCE_SECONDS", 2)
-    first, second = hosts()
-    assert [host.outcome() for host in (first, second, first)] == [None] * 3
-    fall_silent(second)
-    with pytest.raises(LaunchError, match="b has been silent"), first.membership():
-        wait_until(first.outcome, 60)
-    with pytest.raises(LaunchError, match="stopped on a"):
-        second.outcome()
+def test_a_host_that_falls_silent_is_named_and_the_job_ends(job, join):
+    job = replace(job, host_timeout=3)
+    first, second = join(job, 0), join(job, 1)
+    meet(first, second)
+    second.set_closed()
+    wait_until(lambda: first.order().phase is Phase.STOP, 60)
+    first.tell(WorkersState(statuses=[143]))
+    assert ending(first) == (1, "b has been silent for 3 seconds.")
 
 
-def test_the_hosts_clocks_need_not_agree(hosts, monkeypatch):
-    def now(zone=timezone.utc):
-        is_first = threading.current_thread() is first._handler._keep_alive_timer._thread
-        readings.append(is_first)
-        return datetime.now(zone) + timedelta(hours=is_first)
-
-    monkeypatch.setattr(rendezvous, "SILENCE_SECONDS", 2)
-    first, second = hosts()
-    readings = []
-    clock = SimpleNamespace(now=now, utcnow=lambda: now().replace(tzinfo=None))
-    monkeypatch.setattr(dynamic_rendezvous, "datetime", clock)
-    wait_until(lambda: min(readings.count(True), readings.count(False)) > 300)
-    assert [first.outcome(), second.outcome()] == [None] * 2
-
-
-def test_a_state_that_holds_another_class_is_not_unpickled(job):
-    first = JobRendezvous(job, 0)
-    C10dRendezvousBackend(first._store, "anyzero").set_state(pickle.dumps(PurePath("x")))
-    with pytest.raises(LaunchError, match=r"Another program has written .* pathlib"):
+def test_a_strangers_words_in_the_store_are_an_error(job, join):
+    first = join(job, 0)
+    store = PrefixStore("anyzero/launch", TCPStore(LOOPBACK, job.master_port))
+    store.wait(["job"])
+    store.set("reports/1", b"\x80\x04cpathlib\nPurePath\n.")
+    with pytest.raises(LaunchError, match="Another program has written"):
         first.next_rendezvous()
 
 

@@ -44,6 +44,7 @@ from anyzero.comm.groups import (
 from anyzero.comm.messages import P2POp, batch_isend_irecv, irecv, isend, recv, send
 from anyzero.comm.operation import Work
 from anyzero.comm.process_group import init_distributed
+from anyzero.comm.pulse import without_hang_timeout
 from anyzero.comm.reductions import all_reduce, reduce, reduce_scatter, reduce_scatter_tensor
 from anyzero.comm.summary import log_summary, reset_log
 from anyzero.hal.collectives.host_staged import HostStagedCollectives
@@ -137,4 +138,5 @@ __all__ = [
     "scatter_object_list",
     "send",
     "send_object_list",
+    "without_hang_timeout",
 ]

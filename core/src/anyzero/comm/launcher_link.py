@@ -6,6 +6,7 @@ Under any other launcher, or none, every function here does nothing.
 import fcntl
 import json
 import os
+import signal
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,8 +18,13 @@ SAVED_STATUS = os.EX_TEMPFAIL
 JOB_ID_VARIABLE = "ANYZERO_JOB_ID"
 JOB_FOLDER_VARIABLE = "ANYZERO_JOB_FOLDER"
 WORKER_FOLDER_VARIABLE = "ANYZERO_WORKER_FOLDER"
+WATCH_VARIABLE = "ANYZERO_WATCH_RANKS"
 
-Topic = Literal["pid", "saves", "step", "error", "pulse"]
+STACK_SIGNAL = signal.SIGURG
+"""It makes a watched worker write its stacks to `STACK_FILE`. Any other process ignores it."""
+STACK_FILE = "stack"
+
+Topic = Literal["pid", "saves", "step", "error", "pulse", "work"]
 
 _PAGE = 4096
 
@@ -26,6 +32,11 @@ _PAGE = 4096
 def job_folder() -> Path | None:
     """A folder in this host's memory, which lasts through restarts and ends with the launcher."""
     return Path(name) if (name := os.environ.get(JOB_FOLDER_VARIABLE)) else None
+
+
+def is_watched() -> bool:
+    """Whether the launcher looks for ranks that hang, or are slow."""
+    return bool(os.environ.get(WATCH_VARIABLE)) and own_folder() is not None
 
 
 def announce_saving() -> None:

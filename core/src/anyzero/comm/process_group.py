@@ -12,6 +12,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from anyzero.comm._torch_private import timeouts_of
 from anyzero.comm.exiting import Departures, departures_for, guard_exit, is_guarded
+from anyzero.comm.pulse import start_pulse
 from anyzero.comm.schedulers import (
     adopt_scheduler_environment,
     integer,
@@ -52,6 +53,7 @@ def init_distributed(
     Under a launcher, `srun` or `mpirun` the group spans its ranks. Under plain `python` it has one.
     """
     global _has_no_launcher, _has_given_timeout
+    start_pulse()
     if timeout:
         set_collective_timeout(timeout)
         _has_given_timeout = True

@@ -19,7 +19,7 @@ IN_A_CALL_SECONDS = 1.0
 STANDSTILL_SECONDS = 30.0
 """How long a rank must do nothing, before it may be waiting in a way that cannot be seen."""
 _IDLE_SHARE = 0.25
-_CALLS_BETWEEN_RANKS = (
+CALLS_BETWEEN_RANKS = (
     "anyzero.comm",
     "anyzero.hal.collectives",
     "anyzero.mesh",
@@ -96,22 +96,24 @@ class Activity:
             self._absence = _Absence(self.requests)
             return self.has_stopped, False
         # On a device, autograd runs backward on a thread of its own.
-        stack = _stack_of(self._last_thread) or _stack_of(self._main_thread)
+        stack = stack_of(self._last_thread) or stack_of(self._main_thread)
         is_stalled, is_in_call = self._absence.look(stack) if stack else (False, False)
         return is_stalled or self.has_stopped, is_in_call
 
 
-class _Stack(NamedTuple):
+class Stack(NamedTuple):
+    """What a thread was doing at one moment."""
+
     modules: list[str]
     """The module of each call, innermost first."""
-    place: tuple[int, int]
-    """The innermost call's code and instruction."""
+    places: list[tuple[int, int]]
+    """The code and the instruction of each call, in the same order."""
 
 
 _reading_a_stack = threading.Lock()
 
 
-def _stack_of(thread: int) -> _Stack | None:
+def stack_of(thread: int) -> Stack | None:
     """Another thread's stack, if that thread is alive."""
     # Python 3.11 may collect garbage while it makes a frame's object. If a finaliser then lets the
     # other thread return from that frame, Python writes to freed memory.
@@ -121,9 +123,9 @@ def _stack_of(thread: int) -> _Stack | None:
         try:
             if (frame := sys._current_frames().get(thread)) is None:
                 return None
-            calls = traceback.walk_stack(frame)
-            modules = [each.f_globals.get("__name__", "") for each, _ in calls]
-            return _Stack(modules, (id(frame.f_code), frame.f_lasti))
+            calls = [each for each, _ in traceback.walk_stack(frame)]
+            modules = [each.f_globals.get("__name__", "") for each in calls]
+            return Stack(modules, [(id(each.f_code), each.f_lasti) for each in calls])
         finally:
             if was_collecting:
                 gc.enable()
@@ -139,14 +141,14 @@ class _Absence:
         self._is_at_standstill = False
         self._begin_watch(0.0)
 
-    def look(self, stack: _Stack) -> tuple[bool, bool]:
+    def look(self, stack: Stack) -> tuple[bool, bool]:
         now = self._clock.seconds()
         is_in_call = stack.modules[0].startswith("torch.distributed") or any(
-            module.startswith(_CALLS_BETWEEN_RANKS) for module in stack.modules
+            module.startswith(CALLS_BETWEEN_RANKS) for module in stack.modules
         )
         if not is_in_call:
             self._outside_calls_at = now
-        self._watch(stack.place, now)
+        self._watch(stack.places[0], now)
         is_overdue = now > collective_timeout().total_seconds() / 2
         has_sat_in_call = now - self._outside_calls_at >= IN_A_CALL_SECONDS
         return self._is_at_standstill or is_overdue, has_sat_in_call

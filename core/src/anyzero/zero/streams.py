@@ -106,17 +106,20 @@ class WaitClock:
             yield lambda: sum(start.elapsed_time(end) for start, end in spans)
         finally:
             self._spans = outer
+            if outer is not None:
+                outer += spans
 
     def start(self) -> None:
         if self._spans is not None and self._open.start is None:
-            self._open.start = self._now()
+            self._open.start = self.now()
 
     def stop(self) -> None:
         start, self._open.start = self._open.start, None
         if self._spans is not None and start is not None:
-            self._spans.append((start, self._now()))
+            self._spans.append((start, self.now()))
 
-    def _now(self) -> Any:
+    def now(self) -> Any:
+        """An event that keeps the time at which compute gets here."""
         return self._accelerator.current_stream().record_event(
             self._accelerator.Event(enable_timing=True)
         )

@@ -12,6 +12,7 @@ from torch import nn
 from anyzero import comm
 from anyzero.engine.monitor.log import logger, make_visible
 from anyzero.engine.monitor.phase_timer import PhaseTimer
+from anyzero.engine.monitor.progress import Progress
 from anyzero.engine.monitor.writers import Writers
 from anyzero.parallel.experts.load import loads_in
 from anyzero.zero.model import ShardedModel
@@ -62,6 +63,7 @@ class Monitor:
         self._accelerator, self._timer = transport.accelerator, PhaseTimer(transport)
         self.writers = Writers(config) if reports else None
         self.pace = Pace()
+        self.progress = Progress(transport)
         self._profiler = None
         if reports and config.flops_profiler.enabled:
             from anyzero.engine.monitor.flops import Profiler
@@ -76,6 +78,7 @@ class Monitor:
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Around each forward, backward and step. Evaluation is no part of a step."""
+        self.progress.note_phase()
         measures = self._breakdown or self._profiler
         if name != "step" and not (measures and (name == "backward" or torch.is_grad_enabled())):
             return _NOTHING
@@ -124,6 +127,7 @@ class Monitor:
 
     def close(self) -> None:
         """The engine is being destroyed."""
+        self.progress.close()
         if self.writers:
             self.writers.close()
 

@@ -6,14 +6,13 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
-from subprocess import Popen
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
+    Worker,
     WorkerGroup,
     WorkerSpec,
     WorkerState,
@@ -22,16 +21,20 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, SignalException
 from torch.distributed.elastic.utils.api import macros
 
+from anyzero.comm import launcher_link
 from anyzero.comm.process_group import LAUNCHER_PORT_VARIABLE
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.tools.launch import become_worker
 from anyzero.tools.launch._torch_private import worker_processes
 from anyzero.tools.launch.cores import divide_cores
-from anyzero.tools.launch.job import POLL_SECONDS, STOP_SECONDS, JobSpec
+from anyzero.tools.launch.job import GRACE_SECONDS, POLL_SECONDS, JobSpec
+from anyzero.tools.launch.job_folder import job_folder
+from anyzero.tools.launch.messages import Phase, exit_status
 from anyzero.tools.launch.network import interface_variables
-from anyzero.tools.launch.process import Interrupted, interruptible, keeping_handlers, say
-from anyzero.tools.launch.rendezvous import AttemptResult, JobRendezvous
+from anyzero.tools.launch.process import Signals, keeping_handlers
+from anyzero.tools.launch.rendezvous import JobRendezvous
 from anyzero.tools.launch.slots import show_only
+from anyzero.tools.launch.workers import WorkerProcess, Workers
 
 _ALIASES = {
     "LOCAL_SIZE": "LOCAL_WORLD_SIZE",
@@ -42,19 +45,30 @@ _ALIASES = {
 """The variables that a worker gets as copies of torch's."""
 
 
-def run_node(job: JobSpec, node: int) -> AttemptResult:
-    """Run this host's workers until the job ends on every host."""
+class Ending(NamedTuple):
+    """How the job ended for one host."""
+
+    status: int
+    message: str = ""
+
+
+def run_node(job: JobSpec, node: int, signals: Signals) -> Ending:
+    """Run this host's workers until the job ends, or a signal takes this host out of it."""
     cpus = _prepare_host(job, node)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
-    rendezvous = JobRendezvous(job, node)
-    with interruptible(), rendezvous.membership():
-        agent = _Agent(job, node, rendezvous, cpus)
+    rendezvous = JobRendezvous(job, node, signals)
+    with signals.listening(), job_folder() as folder, rendezvous.membership():
+        agent = _Agent(job, node, rendezvous, signals, cpus, folder)
         try:
             agent.run()
         except SignalException as error:  # it came while torch's handlers were in place
-            raise Interrupted(error.sigval) from None
-    assert agent.outcome
-    return agent.outcome
+            signals.receive(error.sigval)
+    order, report = rendezvous.last_order, rendezvous.report
+    if signals.first and (signals.are_urgent or not signals.are_notice):
+        return Ending(signals.status)
+    if order.phase is Phase.END:
+        return Ending(order.status, "" if signals.first else order.message)
+    return Ending(exit_status([report]) if agent.was_running_at_signal else signals.status)
 
 
 def _prepare_host(job: JobSpec, node: int) -> list[list[int]]:
@@ -76,86 +90,111 @@ def _prepare_host(job: JobSpec, node: int) -> list[list[int]]:
 
 
 class _Agent(LocalElasticAgent):
-    """torch's agent, made to fail, restart and succeed together with those of the other hosts.
+    """torch's agent, made to follow the leader's orders, so that all hosts act as one.
 
     torch's own counts restarts for each host, ignores a failure elsewhere once its workers have
-    succeeded, and never hears of another host's last failure. The methods with an underscore are
-    those that `SimpleElasticAgent` documents for subclasses.
+    succeeded, and stops workers for a new host with no time to save. Here every attempt ends as a
+    change of membership, and the next rendezvous either starts another or ends the job.
     """
 
     def __init__(
-        self, job: JobSpec, node: int, rendezvous: JobRendezvous, cpus: list[list[int]]
+        self,
+        job: JobSpec,
+        node: int,
+        rendezvous: JobRendezvous,
+        signals: Signals,
+        cpus: list[list[int]],
+        folder: Path,
     ) -> None:
         self._job, self._node, self._job_rendezvous = job, node, rendezvous
-        self._has_reported = False
-        self._processes: list[Popen[bytes]] = []
-        self.outcome: AttemptResult | None = None
-        """That of the latest attempt, once it has ended."""
+        self._signals, self._cpus, self._folder = signals, cpus, folder
+        self._workers: Workers | None = None
+        self.was_running_at_signal = False
         started = time.strftime("%Y%m%d%H%M%S")
         self._log_stem = str(Path(job.log_folder, f"{started}_rank")) if job.log_folder else ""
-        setup = json.dumps({"cpus": cpus, "log_stem": self._log_stem, "aliases": _ALIASES})
-        arguments = _literal(["-I", "-S", become_worker.__file__, setup, *job.program])
-        if job.passes_local_rank:
-            arguments.append(f"--local_rank={macros.local_rank}")
         spec = WorkerSpec(
             role="default",
             local_world_size=job.ranks_on(node),
             rdzv_handler=rendezvous,
             entrypoint=sys.executable,
-            args=(*arguments, *_literal(job.arguments)),
             max_restarts=job.max_restarts,
             monitor_interval=POLL_SECONDS,
         )
-        super().__init__(spec, _NoLogFiles(), exit_barrier_timeout=STOP_SECONDS)
+        super().__init__(spec, _NoLogFiles())
+
+    def _assign_worker_ranks(
+        self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec
+    ) -> list[Worker]:
+        """torch's way waits for every host, and is deaf to signals and to a host's loss."""
+        counts = list(map(len, self._job.hosts.values()))
+        members = [counts[node] for node in self._job_rendezvous.started_by.members]
+        first, size = sum(members[:group_rank]), sum(members)
+        return [
+            Worker(local, first + local, first + local, size, size)
+            for local in range(spec.local_world_size)
+        ]
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        self._has_reported = False
-        if (attempt := self._job_rendezvous.attempt) and self._node == 0:
-            say(f"Starting every worker again: restart {attempt} of {self._job.max_restarts}.")
+        ranks = [worker.global_rank for worker in worker_group.workers]
+        folders = [self._folder / "workers" / str(local) for local in range(len(ranks))]
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+            for file in folder.iterdir():
+                file.unlink()
+        worker_group.spec.args = self._arguments(folders)
         with keeping_handlers():  # torch's own would end a job under nohup
             pids: dict[int, Any] = super()._start_workers(worker_group)
-        self._processes = worker_processes(self)
+        started = list(map(WorkerProcess, ranks, worker_processes(self), folders))
+        self._workers = Workers(self._job, self._node, started, self._log_stem)
         return pids
 
+    def _arguments(self, folders: list[Path]) -> tuple[str, ...]:
+        job, rendezvous = self._job, self._job_rendezvous
+        shared = {
+            "TORCHELASTIC_RESTART_COUNT": str(rendezvous.started_by.attempt),
+            launcher_link.JOB_ID_VARIABLE: rendezvous.get_run_id(),
+            launcher_link.JOB_FOLDER_VARIABLE: str(self._folder),
+            launcher_link.WATCH_VARIABLE: "1" if job.hang_timeout else "",
+        }
+        setup = {
+            "cpus": self._cpus,
+            "log_stem": self._log_stem,
+            "aliases": _ALIASES,
+            "variables": [shared | {launcher_link.WORKER_FOLDER_VARIABLE: str(f)} for f in folders],
+        }
+        arguments = _literal(["-I", "-S", become_worker.__file__, json.dumps(setup), *job.program])
+        if job.passes_local_rank:
+            arguments.append(f"--local_rank={macros.local_rank}")
+        return (*arguments, *_literal(job.arguments))
+
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        # Ours are looked at last, so that one that died is named even if it came second.
-        self.outcome = self._job_rendezvous.outcome()
-        ranks = [worker.global_rank for worker in worker_group.workers]
-        if not self._has_reported and (status := self._status_of_workers(ranks)) is not None:
-            self._job_rendezvous.report(status)
-            self._has_reported = True
-        if self.outcome is None:
-            return RunResult(WorkerState.HEALTHY)
-        if self.outcome.status:
-            return RunResult(WorkerState.FAILED)
-        return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
+        workers, signals, rendezvous = self._workers, self._signals, self._job_rendezvous
+        assert workers
+        order = rendezvous.order()
+        # Ours are looked at after the order, so that one that died is named even if it came second.
+        workers.look()
+        is_current = order.attempt == rendezvous.started_by.attempt
+        if signals.first:
+            self.was_running_at_signal = True
+        if signals.are_urgent:
+            workers.kill()
+        elif not is_current or order.phase not in (Phase.RUN, Phase.SAVE):
+            workers.kill_hung(order.hung if is_current else {})
+            workers.stop()
+        elif signals.are_notice:
+            workers.ask_to_save(signals.first, self._job.save_timeout)
+        elif signals.first:
+            workers.ask_to_save(signal.SIGTERM, GRACE_SECONDS)
+        elif order.phase is Phase.SAVE:
+            workers.ask_to_save(signal.SIGTERM)
+        rendezvous.tell(workers.state())
+        return RunResult(WorkerState.HEALTHY)
 
     def _shutdown(self, *args: Any, **kwargs: Any) -> None:
-        try:
-            with keeping_handlers():  # only a second Ctrl-C cuts the grace short
-                signal.signal(signal.SIGTERM, signal.SIG_IGN)
-                super()._shutdown(*args, **kwargs)
-        finally:  # even a worker that is dead may have left children
-            stopped, self._processes = self._processes, []  # their ids may be given out again
-            for process in stopped:
-                if process.poll() != 0:
-                    with suppress(ProcessLookupError, PermissionError):
-                        os.killpg(process.pid, signal.SIGKILL)
-
-    def _status_of_workers(self, ranks: list[int]) -> int | None:
-        """0 if all have succeeded, and `None` while that may yet happen. Failures are explained.
-
-        torch's own check first stops the other workers, and then counts them as failures too.
-        """
-        codes = [process.poll() for process in self._processes]
-        failures = {rank: code for rank, code in zip(ranks, codes, strict=True) if code}
-        for rank, code in failures.items():
-            where = f" Its output is in {self._log_stem}{rank}.log." if self._log_stem else ""
-            say(f"Rank {rank} on {self._job.name_of(self._node)} {_ending(code)}{where}")
-        if failures:
-            worst = min(failures.values())  # a signal is more likely the cause than an effect
-            return worst if worst > 0 else 128 - worst
-        return None if None in codes else 0
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.close(lambda: self._signals.are_urgent)
+        super()._shutdown(*args, **kwargs)
 
 
 class _NoLogFiles(LogsSpecs):
@@ -166,17 +205,6 @@ class _NoLogFiles(LogsSpecs):
     def reify(self, envs: dict[int, dict[str, str]]) -> LogsDest:
         none = dict.fromkeys(envs, "")
         return LogsDest(stdouts=none, stderrs=none, error_files=none)
-
-
-def _ending(code: int) -> str:
-    if code > 0:
-        return f"exited with status {code}."
-    if code == -signal.SIGKILL:
-        return (
-            "was ended by signal 9 (SIGKILL). Most often the host ran out of memory: look for "
-            "'oom' in dmesg, and check the job's memory limit."
-        )
-    return f"was ended by signal {-code} ({signal.strsignal(-code)})."
 
 
 def _literal(arguments: list[str]) -> list[str]:

@@ -16,6 +16,7 @@ def main(setup_json: str, *command: str) -> None:
     setup = json.loads(setup_json)
     if sys.platform == "linux":  # even a launcher that is killed outright takes its workers along
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.environ.update(setup["variables"][int(os.environ["LOCAL_RANK"])])
     os.environ.update({alias: os.environ[name] for alias, name in setup["aliases"].items()})
     if cpus := setup["cpus"][int(os.environ["LOCAL_RANK"])]:
         os.sched_setaffinity(0, cpus)

@@ -1,7 +1,7 @@
 """What every host is told about a job."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 LOOPBACK = "127.0.0.1"
@@ -9,7 +9,13 @@ MAX_SLOTS = 1024
 MAX_HOSTS = 16_384
 MAX_RANKS = 262_144
 POLL_SECONDS = 0.1
-STOP_SECONDS = 45  # torch's agent gives workers 30 between asking them to stop and killing them
+GRACE_SECONDS = 30  # between asking workers to stop and killing them
+STOP_SECONDS = GRACE_SECONDS + 15
+ARRIVAL_SECONDS = 600
+SAVE_TIMEOUT = 300
+HOST_TIMEOUT = 120
+ELASTIC_HOST_TIMEOUT = 15
+ELASTIC_RESTARTS = 3
 
 Hosts = dict[str, list[int]]
 """Each host's slots, with the hosts in the order of their ranks."""
@@ -29,6 +35,33 @@ class JobSpec:
     binds_cores: bool
     core_list: str | None
     log_folder: str | None
+    elastic_sizes: list[int] = field(default_factory=list)
+    """The numbers of hosts on which the job may run. With none, its hosts are fixed."""
+    host_timeout: float = HOST_TIMEOUT
+    save_timeout: float = SAVE_TIMEOUT
+    hang_timeout: float = 0
+    """0 if no rank is watched."""
+
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.elastic_sizes)
+
+    @property
+    def runs_python(self) -> bool:
+        """Otherwise the program is the user's own, and may be a shell script."""
+        return len(self.program) > 1
+
+    @property
+    def sizes(self) -> list[int]:
+        return self.elastic_sizes or [len(self.hosts)]
+
+    @property
+    def meeting_place(self) -> str:
+        return f"{self.master_addr}, port {self.master_port}"
+
+    def size_for(self, hosts: int) -> int:
+        """How many of that many hosts the job can use, which may be none."""
+        return max((size for size in self.sizes if size <= hosts), default=0)
 
     def ranks_on(self, node: int) -> int:
         return len(self.hosts[self.name_of(node)])

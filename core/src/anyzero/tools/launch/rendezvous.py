@@ -1,273 +1,255 @@
-"""torch's rendezvous for the hosts of one job, through a store on the first.
+"""The rendezvous at which torch's agent meets the other hosts', through a store on the first.
 
-torch gathers the hosts before each attempt, ranks them and keeps their heartbeats. This adds what
-it leaves out: an empty store for each attempt's workers, one outcome of an attempt for all hosts,
-and errors that name a host.
+torch's own rendezvous pickles its state, compares the hosts' clocks, and takes seconds for each
+round. Here a thread of each launcher writes a report and reads the leader's order, as JSON.
+Only that thread touches the store, whose client waits for ever on a host that has vanished.
 """
 
 import json
-import logging
-import os
-import pickle
+import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic import rendezvous as elastic
-from torch.distributed.elastic.rendezvous import dynamic_rendezvous
-from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
 from anyzero.errors import LaunchError
 from anyzero.mesh.stopwatch import Stopwatch
-from anyzero.tools.launch._torch_private import last_heartbeats, set_heartbeats
-from anyzero.tools.launch.job import POLL_SECONDS, STOP_SECONDS, JobSpec
+from anyzero.tools.launch.job import ARRIVAL_SECONDS, POLL_SECONDS, STOP_SECONDS, JobSpec
+from anyzero.tools.launch.leader import Leader
+from anyzero.tools.launch.messages import Order, Phase, Report, WorkersState
 from anyzero.tools.launch.network import STORE_TIMEOUT, accepts_connections, serve_store
+from anyzero.tools.launch.process import Signals
 
-ARRIVAL_SECONDS = 600
-SILENCE_SECONDS = 120
-
-_HEARTBEATS_PER_SILENCE = 24
-_NEVER = 10**9
-_RUN_ID = "anyzero"
-
-
-class AttemptResult(NamedTuple):
-    """How an attempt ended."""
-
-    node: int
-    """The host that failed first, if one did."""
-    status: int
+_REPORTS_PER_SECOND = 2000  # of all hosts together
+_FAREWELL_SECONDS = 5
+_NO_REPORT = "null"
 
 
 class JobRendezvous(elastic.RendezvousHandler):
-    """One host's handle on the rendezvous of a job whose hosts are fixed.
+    """One host's place in a job. The first host's also holds the store and the leader."""
 
-    An attempt is one run of all the workers, from a rendezvous until they succeed or one fails.
-    """
-
-    def __init__(self, job: JobSpec, node: int) -> None:
-        self._job, self._node = job, node
-        self._where = f"{job.master_addr}, port {job.master_port}"
-        # torch ranks the nodes by sorting their addresses, so these stand for the hostfile's order.
-        self._addresses = [f"node-{index:06}" for index in range(len(job.hosts))]
-        self.attempt = -1
-        """The number of the latest attempt, from 0."""
-        self._attempt_store: Any = None
+    def __init__(self, job: JobSpec, node: int, signals: Signals) -> None:
+        self._job, self._node, self._signals = job, node, signals
+        self.report = Report(launcher=secrets.token_hex(8))
+        self.last_order = self.started_by = Order()
+        self._job_id = ""
+        self._pause = min(max(POLL_SECONDS, len(job.hosts) / _REPORTS_PER_SECOND), 1)
+        self._thread = threading.Thread(target=self._run, name="anyzero rendezvous", daemon=True)
+        self._error: BaseException | None = None
+        self._is_closed = False
+        self._clock, self._rounds, self._last_round = Stopwatch(), 0, (0, 0.0)
         self._workers_store: Any = None
-        store = serve_store(job.master_addr, job.master_port) if node == 0 else self._connect()
-        self._store = dist.PrefixStore("anyzero/launch", store)  # type: ignore[attr-defined]
-        with self._explaining_lost_contact():
-            self._require_the_same_job()
-            self._backend = _WatchedBackend(self._store, self._addresses[node])
-        self._handler = self._new_handler()
+
+    # ---- On the agent's thread -------------------------------------------------------------------
+
+    @contextmanager
+    def membership(self) -> Iterator[None]:
+        """This host's time in the job. However it ends, the other hosts are told."""
+        self._thread.start()
+        try:
+            yield
+        finally:
+            self.report = self.report.model_copy(update={"has_left": True})
+            # The first host leaves last, because the others still read its store.
+            waited, patience = Stopwatch(), _FAREWELL_SECONDS if self._node else STOP_SECONDS
+            while self._thread.is_alive() and waited.seconds() < patience:
+                self._thread.join(POLL_SECONDS)
+                if self._signals.are_urgent:
+                    patience = min(patience, 1)
+            self._is_closed = True
+            self._thread.join(2 * POLL_SECONDS)
+
+    def next_rendezvous(self) -> elastic.RendezvousInfo:
+        """Wait for an attempt that this host is a member of."""
+        while not self._signals.first and (order := self.order()).phase is not Phase.END:
+            is_member = order.members.get(self._node) == self.report.launcher
+            if is_member and order.attempt > self.report.attempt:
+                self.started_by, running = order, WorkersState(is_running=True)
+                update = {"attempt": order.attempt, "workers": running}
+                self.report = self.report.model_copy(update=update)
+                place = elastic.RendezvousStoreInfo(self._job.master_addr, order.port)
+                rank, size = list(order.members).index(self._node), len(order.members)
+                unused = dist.HashStore()  # type: ignore[attr-defined]
+                return elastic.RendezvousInfo(unused, rank, size, place)
+            time.sleep(POLL_SECONDS / 2)
+        while self._node == 0 and self.last_order.phase is not Phase.END:
+            if self._signals.are_urgent or self._error:
+                break
+            time.sleep(POLL_SECONDS)  # other hosts' workers may still be saving
+        raise elastic.RendezvousGracefulExitError
+
+    def order(self) -> Order:
+        """The latest. It raises if this host has lost touch with the job."""
+        if self.last_order.phase is not Phase.END:
+            if self._error:
+                raise self._error
+            now = self._clock.seconds()
+            if self._last_round[0] != self._rounds or not self._rounds:
+                self._last_round = self._rounds, now
+            elif self._node and now - self._last_round[1] > self._job.host_timeout:
+                raise self._lost_contact()
+        return self.last_order
+
+    def tell(self, workers: WorkersState) -> None:
+        self.report = self.report.model_copy(update={"workers": workers})
+
+    def num_nodes_waiting(self) -> int:
+        """The agent goes back to the rendezvous if any is. This host is, once its workers end."""
+        return int(not self.report.workers.is_running)
 
     @property
     def use_agent_store(self) -> bool:
         return True
-
-    def next_rendezvous(self) -> elastic.RendezvousInfo:
-        """Wait until no host has workers left, and say where the new ones meet."""
-        try:
-            met = self._handler.next_rendezvous()
-        except elastic.RendezvousTimeoutError:
-            raise LaunchError(
-                f"{self._absent_hosts() or 'A host'} did not come to {self._where} in "
-                f"{ARRIVAL_SECONDS} seconds. Check --master_addr and any firewall."
-            ) from None
-        except elastic.RendezvousClosedError:
-            self._require_that_none_stopped()
-            raise LaunchError(f"The job at {self._where} has ended.") from None
-        except elastic.RendezvousStateError as error:
-            raise LaunchError(
-                f"Another program has written to the job's store at {self._where}: {error} "
-                "Use another --master_port."
-            ) from None
-        self.attempt += 1
-        self._attempt_store = met.store
-        if self._node == 0:
-            met.store.set("port", str(self._serve_workers()))
-        # The agent's own wait for the other hosts, which comes next, is deaf to signals.
-        met.store.add("arrivals", 1)
-        while met.store.add("arrivals", 0) < len(self._job.hosts):
-            self._require_that_none_stopped()
-            _require_none_silent(self._absent_hosts())
-            time.sleep(POLL_SECONDS)
-        workers = elastic.RendezvousStoreInfo(self._job.master_addr, int(met.store.get("port")))
-        return elastic.RendezvousInfo(met.store, met.rank, met.world_size, workers)
-
-    def report(self, status: int) -> None:
-        """Say how this host's workers ended. The first failure stands for the attempt."""
-        if status:
-            self._attempt_store.compare_set("failure", "", f"{self._node} {status}")
-        else:
-            self._attempt_store.add("successes", 1)
-
-    def outcome(self) -> AttemptResult | None:
-        """`None` until one host has failed or all have succeeded. Raises if a host is gone."""
-        self._require_that_none_stopped()
-        absent = self._absent_hosts()  # read first: a host also leaves after a failure, to restart
-        if self._attempt_store.check(["failure"]):
-            return AttemptResult(*map(int, self._attempt_store.get("failure").split()))
-        if self._attempt_store.add("successes", 0) == len(self._job.hosts):
-            return AttemptResult(self._node, 0)
-        _require_none_silent(absent)
-        return None
-
-    @contextmanager
-    def membership(self) -> Iterator[None]:
-        """This host's time in the job. If it ends in an error, the job ends on every host."""
-        with self._explaining_lost_contact():
-            try:
-                yield
-            except (dist.DistError, elastic.RendezvousConnectionError):
-                raise  # a store that is gone cannot be told
-            except BaseException:
-                with suppress(RuntimeError):
-                    self._store.compare_set("stopped on", "", self._job.name_of(self._node))
-                    self._handler.shutdown()
-                raise
-        with suppress(RuntimeError):
-            self._handler.shutdown()
-            self._store.add("departures", 1)
-            if self._node == 0:  # it leaves last, because the others still read its store
-                count, hosts = self._store.add, len(self._job.hosts)
-                _comes_true(lambda: count("departures", 0) == hosts, STOP_SECONDS)
-
-    def num_nodes_waiting(self) -> int:
-        """No host joins a running job. One that waits has failed, which `outcome` tells."""
-        return 0
 
     def shutdown(self) -> bool:
         """Only some versions of the agent call this, so `membership` does the work."""
         return True
 
     def is_closed(self) -> bool:
-        return self._handler.is_closed()
+        return self._is_closed
 
     def set_closed(self) -> None:
-        self._handler.set_closed()
+        self._is_closed = True
 
     def get_backend(self) -> str:
-        return self._handler.get_backend()
+        return "anyzero"
 
     def get_run_id(self) -> str:
-        return self._handler.get_run_id()
+        return self._job_id
 
-    def _new_handler(self) -> dynamic_rendezvous.DynamicRendezvousHandler:
-        # The store that torch would serve the workers listens on every interface, and keeps its
-        # keys through a restart.
-        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        logging.getLogger(dynamic_rendezvous.__name__).setLevel(logging.ERROR)
-        handler: dynamic_rendezvous.DynamicRendezvousHandler
-        handler = dynamic_rendezvous.DynamicRendezvousHandler.from_backend(
-            _RUN_ID,
-            self._store,
-            self._backend,
-            min_nodes=len(self._job.hosts),
-            max_nodes=len(self._job.hosts),
-            local_addr=self._addresses[self._node],
-            timeout=dynamic_rendezvous.RendezvousTimeout(join=timedelta(seconds=ARRIVAL_SECONDS)),
-        )
-        interval = timedelta(seconds=SILENCE_SECONDS / _HEARTBEATS_PER_SILENCE)
-        # torch would drop a node by the time on its heartbeat, and so one whose clock is behind.
-        set_heartbeats(handler, interval, missed=_NEVER)
-        return handler
+    # ---- On the rendezvous's own thread ----------------------------------------------------------
 
-    def _serve_workers(self) -> int:
+    def _run(self) -> None:
+        try:
+            if self._node == 0:
+                self._lead()
+            else:
+                self._follow()
+        except dist.DistError:
+            self._error = self._lost_contact()
+        except ValueError:
+            self._error = LaunchError(
+                f"Another program has written to the job's store at {self._job.meeting_place}. "
+                "Use another --master_port."
+            )
+        except BaseException as error:
+            self._error = error
+
+    def _lead(self) -> None:
+        job, clock = self._job, Stopwatch()
+        store = _prefixed(serve_store(job.master_addr, job.master_port))
+        leader, self._job_id = Leader(job, self._serve_workers), secrets.token_hex(8)
+        keys = [f"reports/{node}" for node in range(1, len(job.hosts))]
+        for key in keys:
+            store.set(key, _NO_REPORT)
+        store.set("order", self.last_order.model_dump_json())
+        store.set("job", json.dumps({"id": self._job_id, "shape": self._shape()}))
+        while not self._is_closed:
+            reports = {0: self._next_report()}
+            for node, text in enumerate(store.multi_get(keys) if keys else [], start=1):
+                if text.decode() != _NO_REPORT:
+                    reports[node] = Report.model_validate_json(text)
+            if (order := leader.decide(reports, clock.seconds())) != self.last_order:
+                store.set("order", order.model_dump_json())
+                self.last_order = order
+            if order.phase is Phase.END and not order.present:
+                return
+            self._rounds += 1
+            time.sleep(self._pause)
+
+    def _serve_workers(self, attempt: int) -> int:
         """The port of a store in which no earlier attempt's workers have left their addresses."""
-        if self.attempt == 0:
+        if attempt == 0:
             return self._job.master_port
         self._workers_store = serve_store(self._job.master_addr, 0)
         return int(self._workers_store.port)
 
+    def _follow(self) -> None:
+        if (store := self._connect()) is None:
+            return
+        key, written = f"reports/{self._node}", self._await_vacancy(store)
+        while written is not None and not self._is_closed:
+            report = self._next_report()
+            text = report.model_dump_json()
+            if (written := store.compare_set(key, written, text).decode()) != text:
+                raise self._place_is_taken()
+            if report.has_left:
+                return
+            self.last_order = Order.model_validate_json(store.get("order"))
+            self._rounds += 1
+            time.sleep(self._pause)
+
     def _connect(self) -> Any:
-        master = self._job.master_addr, self._job.master_port
-        if not _comes_true(lambda: accepts_connections(*master), ARRIVAL_SECONDS):
+        job = self._job
+        master = job.master_addr, job.master_port
+        if not self._comes_true(lambda: accepts_connections(*master), ARRIVAL_SECONDS):
             raise LaunchError(
-                f"{self._job.name_of(self._node)} could not reach {self._where} in "
+                f"{job.name_of(self._node)} could not reach {job.meeting_place} in "
                 f"{ARRIVAL_SECONDS} seconds. Check --master_addr and any firewall."
             )
-        with self._explaining_lost_contact():
-            return dist.TCPStore(*master, timeout=STORE_TIMEOUT)  # type: ignore[attr-defined]
-
-    def _require_the_same_job(self) -> None:
-        shape = json.dumps([list(map(len, self._job.hosts.values())), self._job.max_restarts])
-        if self._node == 0:
-            self._store.set("shape", shape)
-        if self._store.get("shape").decode() != shape:
-            problem = "has other hosts, slots or --max_restarts. Give every host the same"
-        elif self._store.add(f"claims/{self._node}", 1) > 1:
-            problem = f"already has a node {self._node}. Give every host its own --node_rank"
-        else:
-            return
-        raise LaunchError(f"The job at {self._where} {problem}, or use another --master_port.")
-
-    def _require_that_none_stopped(self) -> None:
-        if self._store.check(["stopped on"]):
-            raise LaunchError(f"The job was stopped on {self._store.get('stopped on').decode()}.")
-
-    def _absent_hosts(self) -> str:
-        """The names of the other hosts that are not in the rendezvous, or have fallen silent."""
-        missed = self._backend.missed
-        present = {address for address in missed if missed[address] < _HEARTBEATS_PER_SILENCE}
-        present.add(self._addresses[self._node])
-        hosts = zip(self._job.hosts, self._addresses, strict=True)
-        return ", ".join(name for name, address in hosts if address not in present)
-
-    @contextmanager
-    def _explaining_lost_contact(self) -> Iterator[None]:
-        try:
-            yield
-        except (dist.DistError, elastic.RendezvousConnectionError):
-            raise LaunchError(f"Lost contact with the job's first host, {self._where}.") from None
-
-
-class _WatchedBackend(C10dRendezvousBackend):
-    """torch's keeper of the rendezvous's state, which also looks at each state that it reads.
-
-    It refuses a state that would run code when torch unpickles it, since whoever reaches the port
-    can write one. And it counts the heartbeats that each node has missed.
-    """
-
-    def __init__(self, store: Any, own_address: str) -> None:
-        super().__init__(store, _RUN_ID)
-        self._own_address = own_address
-        self._heartbeats: dict[str, datetime] = {}
-        self.missed: dict[str, int] = {}
-        """For each node in the rendezvous, how many heartbeats we have sent since its last."""
-
-    def get_state(self) -> Any:
-        return self._watch(super().get_state())
-
-    def set_state(self, state: bytes, token: Any = None) -> Any:
-        return self._watch(super().set_state(state, token))
-
-    def _watch(self, answer: Any) -> Any:
-        if answer is None:
+        if self.report.has_left:
             return None
-        try:
-            heartbeats = last_heartbeats(answer[0])
-        except pickle.UnpicklingError as error:
-            raise elastic.RendezvousStateError(str(error)) from None
-        new = {node for node, sent in heartbeats.items() if sent != self._heartbeats.get(node)}
-        own = int(self._own_address in new)
-        self.missed = {node: 0 if node in new else self.missed[node] + own for node in heartbeats}
-        self._heartbeats = heartbeats
-        return answer
+        store = _prefixed(dist.TCPStore(*master, timeout=STORE_TIMEOUT))  # type: ignore[attr-defined]
+        theirs = json.loads(store.get("job"))
+        if theirs["shape"] != self._shape():
+            raise LaunchError(
+                f"The job at {job.meeting_place} has other hosts, slots, restarts, elastic nodes "
+                "or timeouts. Give every host the same, or use another --master_port."
+            )
+        self._job_id = theirs["id"]
+        return store
+
+    def _await_vacancy(self, store: Any) -> str | None:
+        """The last report of this host's earlier launcher, once the leader has given it up."""
+        key = f"reports/{self._node}"
+        earlier: str = store.get(key).decode()
+        while not self.report.has_left:
+            order = Order.model_validate_json(store.get("order"))
+            if (latest := store.get(key).decode()) != earlier and not _has_left(latest):
+                raise self._place_is_taken()
+            if self._node not in order.present:
+                return str(latest)
+            self._rounds += 1
+            time.sleep(self._pause)
+        return None
+
+    def _next_report(self) -> Report:
+        report = self.report  # before the signal, which is then never missing from what it caused
+        return report.model_copy(update={"beat": self._rounds, "signal": self._signals.first})
+
+    def _comes_true(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not (self.report.has_left or condition()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
+
+    def _shape(self) -> list[object]:
+        job = self._job
+        slots = list(map(len, job.hosts.values()))
+        return [slots, job.max_restarts, job.elastic_sizes, job.host_timeout, job.hang_timeout]
+
+    def _lost_contact(self) -> LaunchError:
+        return LaunchError(
+            f"Lost contact with the job's first host, {self._job.meeting_place}, which holds the "
+            "rendezvous. Start the job again, with a working host first, to resume."
+        )
+
+    def _place_is_taken(self) -> LaunchError:
+        return LaunchError(
+            f"The job at {self._job.meeting_place} already has a node {self._node}. Give every "
+            "host its own --node_rank, or use another --master_port."
+        )
 
 
-def _require_none_silent(absent_hosts: str) -> None:
-    if absent_hosts:
-        raise LaunchError(f"{absent_hosts} has been silent for {SILENCE_SECONDS} seconds.")
+def _prefixed(store: Any) -> Any:
+    return dist.PrefixStore("anyzero/launch", store)  # type: ignore[attr-defined]
 
 
-def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
-    waited = Stopwatch()
-    while not condition():
-        if waited.seconds() > seconds:
-            return False
-        time.sleep(POLL_SECONDS)
-    return True
+def _has_left(report: str) -> bool:
+    return Report.model_validate_json(report).has_left

@@ -1,6 +1,8 @@
 """Turn the command line into a job, and run it here or through ssh."""
 
+import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -11,9 +13,19 @@ from anyzero.errors import AcceleratorError, LaunchError
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.tools.launch.agent import run_node
 from anyzero.tools.launch.files import environment_files, read_hostfile, travelling_variables
-from anyzero.tools.launch.job import LOOPBACK, MAX_RANKS, Hosts, JobSpec, name_hosts
+from anyzero.tools.launch.job import (
+    ELASTIC_HOST_TIMEOUT,
+    ELASTIC_RESTARTS,
+    HOST_TIMEOUT,
+    LOOPBACK,
+    MAX_RANKS,
+    SAVE_TIMEOUT,
+    Hosts,
+    JobSpec,
+    name_hosts,
+)
 from anyzero.tools.launch.network import is_this_host
-from anyzero.tools.launch.process import Interrupted, say
+from anyzero.tools.launch.process import Signals, say
 from anyzero.tools.launch.slots import local_slots, narrow, parse_choice
 from anyzero.tools.launch.ssh import Ssh, ssh_options
 
@@ -36,7 +48,7 @@ class LaunchRequest:
     num_gpus: int
     master_addr: str
     master_port: int
-    max_restarts: int
+    max_restarts: int | None
     module: bool
     no_python: bool
     no_local_rank: bool
@@ -52,17 +64,21 @@ class LaunchRequest:
     enable_each_rank_log: str | None
     quiet: bool
     save_pid: bool
+    elastic_training: bool = False
+    min_elastic_nodes: int = -1
+    max_elastic_nodes: int = -1
+    elastic_node_counts: str = ""
+    host_timeout: float | None = None
+    hang_timeout: float | None = None
+    save_timeout: float = SAVE_TIMEOUT
 
     def run(self) -> int:
         """The job's exit status."""
         self._refuse_contradictions()
         hosts = self.choose_hosts()
         uses_ssh = not self.no_ssh and (len(hosts) > 1 or self.force_multi)
-        try:
-            with _pid_file() if self.save_pid else nullcontext():
-                return self._run_through_ssh(hosts) if uses_ssh else self._run_here(hosts)
-        except Interrupted as interruption:
-            return interruption.status
+        with _pid_file() if self.save_pid else nullcontext():
+            return self._run_through_ssh(hosts) if uses_ssh else self._run_here(hosts)
 
     def choose_hosts(self) -> Hosts:
         choice = parse_choice(self.include or self.exclude)
@@ -94,6 +110,31 @@ class LaunchRequest:
             raise LaunchError("Give --module or --no_python, but not both.")
         if self.launcher.lower() not in (known := _SSH_LAUNCHERS + _MPI_LAUNCHERS):
             raise LaunchError(f"--launcher is one of {', '.join(known)}, not {self.launcher!r}.")
+        limits = self.min_elastic_nodes, self.max_elastic_nodes
+        if not self.elastic_training and (limits != (-1, -1) or self.elastic_node_counts):
+            raise LaunchError("The flags for elastic nodes need --elastic_training.")
+        for name in ("host_timeout", "hang_timeout", "save_timeout"):
+            if (seconds := getattr(self, name)) is not None and not 1 <= seconds < math.inf:
+                raise LaunchError(f"--{name} is in seconds, and at least 1, not {seconds:g}.")
+
+    def _elastic_sizes(self, hosts: int) -> list[int]:
+        if not self.elastic_training:
+            return []
+        least = 1 if self.min_elastic_nodes == -1 else self.min_elastic_nodes
+        most = hosts if self.max_elastic_nodes == -1 else self.max_elastic_nodes
+        if not 1 <= least <= min(most, hosts):
+            raise LaunchError(
+                f"--min_elastic_nodes is {least}. It must be at least 1, and at most both "
+                f"--max_elastic_nodes, which is {most}, and the number of hosts, which is {hosts}."
+            )
+        sizes = range(least, min(most, hosts) + 1)
+        if not (counts := self.elastic_node_counts):
+            return list(sizes)
+        if not re.fullmatch(r"[0-9]{1,5}(,[0-9]{1,5})*", counts):
+            raise LaunchError(f"--elastic_node_counts takes the likes of 2,4,8, not {counts!r}.")
+        if not (chosen := sorted(set(map(int, counts.split(","))).intersection(sizes))):
+            raise LaunchError(f"--elastic_node_counts has no count from {least} to {sizes[-1]}.")
+        return chosen
 
     def _run_here(self, hosts: Hosts) -> int:
         node, first = self.node_rank if self.no_ssh else 0, next(iter(hosts))
@@ -104,7 +145,10 @@ class LaunchRequest:
         if not self.no_ssh and (files := environment_files()):
             self._note(f"{files[-1]} is not read, because it is for hosts that ssh reaches.")
         master = LOOPBACK if len(hosts) == 1 else self.master_addr or first.rpartition("@")[2]
-        _, status = run_node(self._job(hosts, master, not self.no_local_rank), node)
+        job = self._job(hosts, master, not self.no_local_rank)
+        status, message = run_node(job, node, Signals())
+        if message:
+            say(message)
         return status
 
     def _run_through_ssh(self, hosts: Hosts) -> int:
@@ -126,6 +170,9 @@ class LaunchRequest:
         python = [] if self.no_python else [sys.executable, "-u"]
         if self.module:
             python.append("-m")
+        restarts, host_timeout = 0, HOST_TIMEOUT
+        if self.elastic_training:
+            restarts, host_timeout = ELASTIC_RESTARTS, ELASTIC_HOST_TIMEOUT
         return JobSpec(
             hosts=hosts,
             program=[*python, self.script],
@@ -133,10 +180,14 @@ class LaunchRequest:
             passes_local_rank=passes_local_rank,
             master_addr=master_addr,
             master_port=self.master_port,
-            max_restarts=self.max_restarts,
+            max_restarts=restarts if self.max_restarts is None else self.max_restarts,
             binds_cores=self.bind_cores_to_rank,
             core_list=self.bind_core_list,
             log_folder=self.enable_each_rank_log,
+            elastic_sizes=self._elastic_sizes(len(hosts)),
+            host_timeout=self.host_timeout or host_timeout,
+            save_timeout=self.save_timeout,
+            hang_timeout=self.hang_timeout or 0,
         )
 
     def _note(self, message: str) -> None:

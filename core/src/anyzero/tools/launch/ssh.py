@@ -1,21 +1,37 @@
 """Start a job on every host through ssh, and see to it that it ends on every host."""
 
 import json
+import math
 import os
 import shlex
 import sys
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired, run
+from subprocess import DEVNULL, PIPE, Popen, run
 
 from anyzero.errors import LaunchError
-from anyzero.tools.launch.job import LOOPBACK, POLL_SECONDS, STOP_SECONDS, Hosts, JobSpec
+from anyzero.tools.launch.job import (
+    LOOPBACK,
+    POLL_SECONDS,
+    STOP_SECONDS,
+    Hosts,
+    JobSpec,
+    name_hosts,
+)
 from anyzero.tools.launch.network import is_loopback
-from anyzero.tools.launch.process import interruptible, say
+from anyzero.tools.launch.process import Signals, say
 
 SSH_FAILED = 255
+LEFT_ON_NOTICE = 254
+"""The status of a host's launcher that a signal to that host took out of the job."""
+
+_URGENT_SECONDS = 3
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 60
+_RETRY_AFTER_NOTICE_SECONDS = 300  # a host that is being taken away stays up for a while
 
 _DEFAULTS = ["BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=20"]
 
@@ -40,26 +56,41 @@ class Ssh:
         if not is_loopback(address := self._ends_of_connection(first)[1]):
             return address
         # The first host is this one, so its address is the one that the others see us come from.
-        seen_as = (self._ends_of_connection(host)[0] for host in others)
-        return next((address for address in seen_as if not is_loopback(address)), LOOPBACK)
+        unreachable = None
+        for host in others:
+            try:
+                if not is_loopback(address := self._ends_of_connection(host)[0]):
+                    return address
+            except LaunchError as error:  # an elastic job starts without it
+                unreachable = unreachable or error
+        if unreachable:
+            raise unreachable
+        return LOOPBACK
 
     def run(self, job: JobSpec, variables: dict[str, str]) -> int:
-        sessions: dict[str, Popen[bytes]] = {}
-        with interruptible():
+        """The job's status, which is that of its first host's launcher."""
+        signals, described = Signals(), asdict(job)
+        sessions: list[_Session] = []
+        with signals.listening():
             try:
-                for host in job.hosts:
-                    # In a session of its own ssh outlives Ctrl-C, to tell when the host is clear.
-                    command = self._command(host, self._remote_command())
-                    sessions[host] = Popen(command, stdin=PIPE, start_new_session=True)
-                for node, session in enumerate(sessions.values()):
-                    _send(session, variables, {"job": asdict(job), "node": node})
-                return _watch(sessions)
+                for node, host in enumerate(job.hosts):
+                    opening = [variables, {"job": described, "node": node}]
+                    sessions.append(_Session(host, partial(self._connect, job, node), opening))
+                return _watch(job, sessions, signals)
             finally:
-                _stop(sessions)
+                _stop(sessions, signals)
 
-    def _command(self, host: str, remote_command: str) -> list[str]:
+    def _connect(self, job: JobSpec, node: int) -> Popen[bytes]:
+        options = []
+        if job.is_elastic and node:  # a lost host is tried again only once ssh has given it up
+            options = [f"ServerAliveInterval={math.ceil(job.host_timeout / 3)}"]
+        command = self._command(job.name_of(node), self._remote_command(), *options)
+        # In a session of its own ssh outlives Ctrl-C, to tell when the host is clear.
+        return Popen(command, stdin=PIPE, start_new_session=True)
+
+    def _command(self, host: str, remote_command: str, *options: str) -> list[str]:
         # Of two values for an option, ssh takes the first.
-        defaults = [f"-o{option}" for option in _DEFAULTS]
+        defaults = [f"-o{option}" for option in (*options, *_DEFAULTS)]
         return ["ssh", *self.options, *defaults, "-T", "--", host, remote_command]
 
     def _remote_command(self) -> str:
@@ -86,43 +117,95 @@ def ssh_options(port: int | None, launcher_args: str) -> list[str]:
     return [f"-p{port}", *words] if port else words
 
 
-def _send(session: Popen[bytes], *values: object) -> None:
-    assert session.stdin
-    with suppress(BrokenPipeError):  # ssh has failed, as its status will show
-        session.stdin.write("".join(f"{json.dumps(value)}\n" for value in values).encode())
-        session.stdin.flush()
+class _Session:
+    """The launcher on one host, to which we write its job, and then our signals, as JSON."""
+
+    def __init__(
+        self, host: str, connect: Callable[[], Popen[bytes]], opening: list[object]
+    ) -> None:
+        self.host, self._connect, self._opening = host, connect, opening
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._open()
+
+    def pass_on(self, signals: Signals) -> None:
+        """Write what it has not heard yet, as far as that takes no wait for a slow host."""
+        numbers = signals.received[self._signals_sent :]
+        self._signals_sent += len(numbers)
+        self._unsent += _lines(numbers)
+        assert self.process.stdin
+        if self._unsent:
+            with suppress(BlockingIOError, BrokenPipeError):  # if ssh has failed, its status shows
+                self._unsent = self._unsent[os.write(self.process.stdin.fileno(), self._unsent) :]
+
+    def retry_if_due(self) -> None:
+        """After it has ended. A host that keeps failing is tried less and less often."""
+        now = time.monotonic()
+        if self._retry_at is None:
+            if now - self._opened_at > _LONGEST_RETRY_SECONDS:
+                self._retry_seconds = _FIRST_RETRY_SECONDS
+            had_notice = self.process.returncode == LEFT_ON_NOTICE
+            self._retry_at = now + (
+                _RETRY_AFTER_NOTICE_SECONDS if had_notice else self._retry_seconds
+            )
+            self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+        elif now >= self._retry_at:
+            self.hang_up()
+            self._open()
+
+    def hang_up(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+
+    def _open(self) -> None:
+        self.process, self._opened_at = self._connect(), time.monotonic()
+        self._unsent, self._signals_sent = _lines(self._opening), 0
+        self._retry_at: float | None = None
+        assert self.process.stdin
+        os.set_blocking(self.process.stdin.fileno(), False)
 
 
-def _watch(sessions: dict[str, Popen[bytes]]) -> int:
+def _lines(values: Sequence[object]) -> bytes:
+    return "".join(f"{json.dumps(value)}\n" for value in values).encode()
+
+
+def _watch(job: JobSpec, sessions: list[_Session], signals: Signals) -> int:
+    first, *others = sessions
     while True:
-        statuses = {host: session.poll() for host, session in sessions.items()}
-        for host, status in statuses.items():
-            if status and not 0 < status < SSH_FAILED:
-                raise _unreachable(host)
-        for host, status in statuses.items():
-            if status:
-                say(f"The job ended on {host} with status {status}, and is stopped on every host.")
+        is_urgent = signals.are_urgent
+        for session in sessions:
+            session.pass_on(signals)
+        if is_urgent:
+            return signals.status
+        if (status := first.process.poll()) is not None:
+            if not 0 <= status < SSH_FAILED:
+                raise _unreachable(first.host)
+            return status
+        for session in others:
+            if not (status := session.process.poll()) or signals.first:
+                continue  # it runs, or has seen the job end
+            if job.is_elastic:
+                session.retry_if_due()
+            elif not 0 < status < SSH_FAILED:
+                raise _unreachable(session.host)
+            elif status != LEFT_ON_NOTICE:
+                say(f"{session.host} has failed, so the job is stopped on every host.")
                 return status
-        if None not in statuses.values():
-            return 0
         time.sleep(POLL_SECONDS)
 
 
-def _stop(sessions: dict[str, Popen[bytes]]) -> None:
-    deadline = time.monotonic() + STOP_SECONDS
+def _stop(sessions: list[_Session], signals: Signals) -> None:
+    began = time.monotonic()
     try:
-        for session in sessions.values():
-            assert session.stdin
-            with suppress(BrokenPipeError):
-                session.stdin.close()
-        for host, session in sessions.items():
-            try:
-                session.wait(max(0, deadline - time.monotonic()))
-            except TimeoutExpired:
-                say(f"{host} did not confirm that its workers have stopped.")
+        for session in sessions:
+            session.hang_up()
+        while left := [session.host for session in sessions if session.process.poll() is None]:
+            if time.monotonic() - began > (_URGENT_SECONDS if signals.are_urgent else STOP_SECONDS):
+                say(f"{name_hosts(left)} did not confirm that the workers have stopped.")
+                return
+            time.sleep(POLL_SECONDS)
     finally:
-        for session in sessions.values():
-            session.kill()
+        for session in sessions:
+            session.process.kill()
 
 
 def _unreachable(host: str) -> LaunchError:
