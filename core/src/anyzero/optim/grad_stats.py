@@ -32,8 +32,13 @@ class GradStats:
         loss_scale: float,
         is_read_late: bool,
         votes: Sequence[int] = (),
+        unreduced: torch.Tensor | None = None,
     ) -> None:
-        """If it `is_read_late`, the gradients may be gone by then, so each one's norm comes too."""
+        """If it `is_read_late`, the gradients may be gone by then, so each one's norm comes too.
+
+        `unreduced` is the sum of squares, over all ranks, of those that the rule is to reduce.
+        """
+        self._has_unreduced = unreduced is not None
         self._shards, self._norm_op, self._transport = shards, norm_op, transport
         mesh, fingerprints = transport.mesh, _take_fingerprints(shards, max_norm, transport)
         used = [i in shard.gradient.used for shard in shards for i in range(len(shard.params))]
@@ -56,6 +61,8 @@ class GradStats:
         transport.all_reduce("the norm", shared)
 
         squares = sum((row[:1] for row in rows), totals[:1])
+        if unreduced is not None:
+            squares = squares + unreduced
         norm = squares.sqrt() / loss_scale
         diverged = transport.fingerprints.differ(all_fingerprints)
         self.used = users > 0
@@ -90,7 +97,7 @@ class GradStats:
         params = [param for shard in self._shards for param in shard.params]
         norms = torch.zeros(len(params), dtype=torch.float32, device=self._transport.device)
         for shard in self._shards:
-            if not shard.gradient.is_reduced:
+            if not (shard.gradient.is_reduced or self._has_unreduced):
                 continue
             for param in shard.params:
                 with param.flat.tiers.putting_off_failure():
