@@ -7,7 +7,7 @@ import typer
 
 from anyzero.cli.terminal import errors_as_messages, new_app
 from anyzero.errors import LaunchError
-from anyzero.tools.launch.job import MAX_SLOTS
+from anyzero.tools.launch.job import MAX_SLOTS, SAVE_TIMEOUT
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
@@ -34,8 +34,32 @@ def launch(
         int, _flag("--master_port", "Where ranks meet. Default: 29500.", min=1, max=65535)
     ] = 29500,
     max_restarts: Annotated[
-        int, _flag("--max_restarts", "How often to start all workers again if one fails.", min=0)
-    ] = 0,
+        int | None,
+        _flag("--max_restarts", "Restarts in a row after failures. Default: 0; elastic: 3.", min=0),
+    ] = None,
+    elastic_training: Annotated[
+        bool, _flag("--elastic_training", "Go on without lost hosts, and take them back.")
+    ] = False,
+    min_elastic_nodes: Annotated[
+        int, _flag("--min_elastic_nodes", "The fewest hosts to run on. Default: 1.")
+    ] = -1,
+    max_elastic_nodes: Annotated[
+        int, _flag("--max_elastic_nodes", "The most hosts to run on. The rest are spares.")
+    ] = -1,
+    elastic_node_counts: Annotated[
+        str, _flag("--elastic_node_counts", "Run only on these numbers of hosts, as in 2,4,8.")
+    ] = "",
+    host_timeout: Annotated[
+        float | None,
+        _flag("--host_timeout", "Seconds until a silent host is lost. Default: 120; elastic: 15."),
+    ] = None,
+    hang_timeout: Annotated[
+        float | None,
+        _flag("--hang_timeout", "Seconds until a rank that hangs is killed. Also names slow ones."),
+    ] = None,
+    save_timeout: Annotated[
+        float, _flag("--save_timeout", "Seconds to save after SIGTERM or SIGUSR1. Default: 300.")
+    ] = SAVE_TIMEOUT,
     module: Annotated[bool, _flag("--module", "SCRIPT is a module, as for python -m.")] = False,
     no_python: Annotated[bool, _flag("--no_python", "SCRIPT is a program.")] = False,
     no_local_rank: Annotated[bool, _flag("--no_local_rank", "Do not pass --local_rank.")] = False,

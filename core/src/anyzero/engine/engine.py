@@ -121,6 +121,7 @@ class Engine(nn.Module):
             self._boundary_check.before_update()
         steps = self.global_steps + 1
         update = self._update(optimizer, lr_kwargs or {})
+        self._monitor.progress.note_step(steps)
         if not self._monitor.reports(steps):
             self._monitor.pass_over_step()
         elif (outcome := update.settle()).is_counted:
