@@ -32,6 +32,10 @@ class Cluster:
     network_bandwidth: float = 25e9
     """From a host to the other hosts. Its ranks share it."""
     network_latency: float = 10e-6
+    host_bandwidth: float = 20e9
+    """Between a device and its host's memory."""
+    disk_bandwidth: float = 3e9
+    """Of a host's disk, for reads and writes in equal parts. Its ranks share it."""
 
     def spans_hosts(self, group: Group) -> bool:
         """Whether any group of that shape has ranks on several hosts."""

@@ -81,7 +81,7 @@ def describe_machine(
     nvme_space: str | None,
 ) -> Machine:
     """Given `device_memory`, it has devices of that size, even if this machine has none."""
-    device, dtype = _size(device_memory, "--device-memory"), "bf16"
+    device, dtype = parse_size(device_memory, "--device-memory"), "bf16"
     accelerator = get_accelerator()
     ranks = ranks or ranks_per_host or max(1, accelerator.device_count())
     usual, has_kernels = _USUAL_RANKS_PER_HOST, True
@@ -105,9 +105,9 @@ def describe_machine(
         ranks,
         ranks_per_host or min(ranks, usual),
         device,
-        _size(host_memory, "--host-memory") or get_host_accelerator().total_memory(),
+        parse_size(host_memory, "--host-memory") or get_host_accelerator().total_memory(),
         folder,
-        _size(nvme_space, "--nvme-space") or (_free_bytes(folder) if folder else 0),
+        parse_size(nvme_space, "--nvme-space") or (_free_bytes(folder) if folder else 0),
         dtype,
         has_kernels,
         sizes,
@@ -118,7 +118,7 @@ def show_size(nbytes: float) -> str:
     return ByteSize(nbytes).human_readable(separator=" ") if nbytes else "-"
 
 
-def _size(text: str | None, option: str) -> int | None:
+def parse_size(text: str | None, option: str) -> int | None:
     if text is None:
         return None
     try:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from anyzero.errors import ConfigError
 from anyzero.tools.plan.cluster import Cluster
 from anyzero.tools.plan.machine import Machine
+from anyzero.tools.plan.measured import Measured
 
 
 class _Quantity(NamedTuple):
@@ -58,19 +59,25 @@ _CPU_FIGURES = {
 _FP32_SPEED = 50e12  # a GPU's matrix units take only 16 bits
 
 
-def describe_cluster(machine: Machine, dtype: str, given: Mapping[str, str | None]) -> Cluster:
-    """`given` has the user's text for fields of `Cluster`. The rest are the usual figures."""
+def describe_cluster(
+    machine: Machine, dtype: str, given: Mapping[str, str | None], measured: Measured | None = None
+) -> Cluster:
+    """`given` has the user's text for fields of `Cluster`. The rest are measured, or usual."""
     figures = {"device_speed": _FP32_SPEED} if dtype == "fp32" else {}
     figures |= _CPU_FIGURES if machine.device_is_host else {}
+    figures |= measured.figures_for(dtype) if measured else {}
     figures |= {name: _parse(name, text) for name, text in given.items() if text is not None}
     return replace(Cluster(ranks=machine.ranks, ranks_per_host=machine.ranks_per_host), **figures)  # type: ignore[arg-type]
 
 
 def show_cluster(cluster: Cluster) -> str:
     def link(bandwidth: float, latency: float) -> str:
-        return f"{_show(bandwidth, 'B/s')} and {show_seconds(latency)}"
+        return f"{show_rate(bandwidth, 'B/s')} and {show_seconds(latency)}"
 
-    speed, memory = _show(cluster.device_speed, "FLOPS"), _show(cluster.memory_bandwidth, "B/s")
+    speed, memory = (
+        show_rate(cluster.device_speed, "FLOPS"),
+        show_rate(cluster.memory_bandwidth, "B/s"),
+    )
     return (
         f"Speed:  {speed} on each rank, and {memory} to its memory\n"
         f"Links:  {link(cluster.link_bandwidth, cluster.link_latency)} within a host, "
@@ -86,7 +93,7 @@ def show_seconds(seconds: float) -> str:
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
-def _show(value: float, unit: str) -> str:
+def show_rate(value: float, unit: str) -> str:
     power = max((power for power in range(6) if value >= 1000**power), default=0)
     return f"{value / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"
 

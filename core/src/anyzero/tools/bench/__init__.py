@@ -1,0 +1,1 @@
+"""`anyzero bench`: measure a cluster's devices, collectives and disks. This package is private."""
