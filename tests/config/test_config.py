@@ -169,7 +169,7 @@ def test_a_hint_or_a_feature_that_is_switched_off_is_never_refused(document):
     [
         ("activation_checkpointing.profile", True, "timing each checkpoint"),
         ("aio", {"use_gds": True}, "GPUDirect Storage"),
-        ("autotuning", {"enabled": True}, "autotuning"),
+        ("autotuning.max_train_batch_size", 64, "tuning the global batch"),
         ("checkpoint.writer", {"type": "fast"}, "the FastPersist writer"),
         ("compile", {"deepcompile": True}, "DeepCompile"),
         ("compile", {"passes": ["z3"]}, "DeepCompile"),

@@ -98,7 +98,8 @@ def test_flags_choose_hosts_and_slots(plan, flags, hosts):
         ("--module --no_python", "not both"),
         ("--no_ssh --node_rank 3", "--node_rank from 0 to 2"),
         ("--launcher rsh", "not 'rsh'"),
-        ("--autotuning tune", "--autotuning is not built"),
+        ("--autotuning yes", "tune or run, not 'yes'"),
+        ("--autotuning tune --no_ssh", "each host would choose its own trials"),
         ("-H absent", "absent"),
     ],
 )

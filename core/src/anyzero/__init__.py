@@ -1,5 +1,6 @@
 """ZeRO training for unmodified PyTorch models, on any vendor's hardware."""
 
+import os
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -82,3 +83,6 @@ class _Finder:
 
 
 sys.meta_path.insert(0, _Finder())
+
+if "ANYZERO_TRIAL" in os.environ:  # `anyzero tune` has started this process
+    import_module("anyzero.tools.tune.rank").begin()

@@ -2,6 +2,7 @@
 
 from anyzero.cli import (
     as_deepspeed,
+    bench,
     build,
     checkpoint,
     config,
@@ -11,6 +12,7 @@ from anyzero.cli import (
     new_backend,
     plan,
     report,
+    tune,
 )
 from anyzero.cli.terminal import new_app
 
@@ -26,6 +28,8 @@ app.command(context_settings=launch.CONTEXT_SETTINGS)(launch.launch)
 app.command(context_settings=as_deepspeed.CONTEXT_SETTINGS)(as_deepspeed.as_deepspeed)
 app.add_typer(config.app)
 app.command()(plan.plan)
+app.command(context_settings=tune.CONTEXT_SETTINGS)(tune.tune)
+app.command()(bench.bench)
 app.add_typer(checkpoint.app)
 app.command()(export.export)
 app.command()(report.report)

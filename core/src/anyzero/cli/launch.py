@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from anyzero.cli.terminal import errors_as_messages, new_app
-from anyzero.errors import LaunchError
+from anyzero.cli.tune import tune_launch
 from anyzero.tools.launch.job import MAX_SLOTS, SAVE_TIMEOUT
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -18,6 +18,7 @@ def _flag(names: str, help: str = "", **settings: Any) -> Any:
 
 
 def launch(
+    context: typer.Context,
     script: Annotated[str, typer.Argument(help="The training script.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on as they are.")] = None,
     hostfile: Annotated[
@@ -87,13 +88,16 @@ def launch(
     save_pid: Annotated[
         bool, _flag("--save_pid", "Keep /tmp/PID.deepspeed while it runs.")
     ] = False,
-    autotuning: Annotated[str, _flag("--autotuning")] = "",
+    autotuning: Annotated[
+        str, _flag("--autotuning", "`tune` finds the fastest config, and `run` then runs it.")
+    ] = "",
 ) -> None:
     """Run a script on every device of this host, or of the hosts in a hostfile."""
     given = locals()
     with errors_as_messages():
         if autotuning:
-            raise LaunchError("--autotuning is not built. Leave it out to run the config as it is.")
+            tune_launch(context, autotuning)
+            return
         from anyzero.tools.launch.request import LaunchRequest
 
         flags = {field.name: given[field.name] for field in fields(LaunchRequest)}

@@ -247,7 +247,7 @@ NOT_BUILT: dict[str, dict[str, str]] = {
         _INJECTION: "replace_transformer_layer",
         _KERNELS: "DeepSpeedTransformerConfig DeepSpeedTransformerLayer",
     },
-    "autotuning.autotuner": {"Autotuning is not built. Try `anyzero plan`.": "Autotuner"},
+    "autotuning.autotuner": {"The tuner is a command: `anyzero tune`.": "Autotuner"},
     "checkpointing": _CHECKPOINTING,
     "comm": {"DeepSpeed's backend classes are not built. Call init_distributed.": "TorchBackend"},
     "compile.passes.offload_adam_states": {

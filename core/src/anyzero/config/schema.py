@@ -37,6 +37,7 @@ from anyzero.config.section import (
     says_enabled,
 )
 from anyzero.config.tensor_schema import TensorParallel
+from anyzero.config.tuning_schema import Autotuning
 from anyzero.config.weight_schema import WeightQuantisation
 from anyzero.config.zero_schema import OptimizerOffload, ParameterOffload, Zero
 
@@ -131,8 +132,10 @@ class DataTypes(Section):
 
 
 class ActivationCheckpointing(Section):
-    """The `activation_checkpointing` section, for calls of `anyzero.checkpointing`."""
+    """The `activation_checkpointing` section."""
 
+    recompute_blocks: bool = False
+    """Keep only each block's inputs, and run it again in backward. It is anyzero's own."""
     cpu_checkpointing: bool = False
     """Keep the activations that `anyzero.checkpointing` saves in host memory until backward."""
     contiguous_memory_optimization: SwitchHint = None
@@ -365,6 +368,7 @@ class Config(Section):
     comet: Annotated[Comet, _OR_A_SWITCH] = Comet()
     flops_profiler: FlopsProfiler = FlopsProfiler()
     comms_logger: CommsLogging = CommsLogging()
+    autotuning: Autotuning = Autotuning()
 
     deterministic_mode: Annotated[
         bool,
@@ -381,7 +385,6 @@ class Config(Section):
 
     aio: Annotated[_Keys, HintMark("GPUDirect Storage", has_any_on("use_gds"))] = None
     allgather_size: AmountHint = None
-    autotuning: Annotated[_Keys, HintMark("autotuning", instead="Try `anyzero plan`.")] = None
     compile: Annotated[_Keys, _DEEPCOMPILE] = None
     data_parallel_size: AmountHint = None
     datastates: Annotated[Any, HintMark("DataStates", instead=_BACKGROUND)] = None

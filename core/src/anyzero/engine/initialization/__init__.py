@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 from anyzero.comm import Group
 from anyzero.comm.process_group import DEFAULT_PORT, init_distributed, require_one_backend
 from anyzero.config import BatchSizes, ConfigSource, parse_config, read_config
-from anyzero.engine import activations, monitor
+from anyzero.engine import activations, monitor, trials
+from anyzero.engine.activations.blocks import modules_to_recompute, recompute
 from anyzero.engine.boundaries import BoundaryCheck
 from anyzero.engine.data.feed import Feed
 from anyzero.engine.data.loader import ResumableLoader
@@ -122,8 +123,10 @@ def initialize(
     coordinator = Coordinator.of(process_group)
     require_one_backend(coordinator)
     with coordinator.failing_together():
-        document = with_requested_size(read_config(one_config(args, config, config_params)), model)
-        document = with_layers_expert_size(document, model)
+        document = read_config(one_config(args, config, config_params))
+        if trials.current:
+            document = trials.current.configure(document, has_optimizer=optimizer is not None)
+        document = with_layers_expert_size(with_requested_size(document, model), model)
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
         if not isinstance(model, nn.Module):
             raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}.")
@@ -168,6 +171,7 @@ def initialize(
         check_optimizer(optimizer, specs, device)
         check_scheduler(lr_scheduler, optimizer)
         check_auto_dir(settings, model, trains=optimizer is not None)
+        recomputed = modules_to_recompute(model, settings.activation_checkpointing)
         loader = data_loader(training_data, collate_fn, batch_sizes, settings, job_mesh)
         kernels = load_kernels(accelerator, optimizer)
         if lr_scheduler is None:
@@ -177,6 +181,9 @@ def initialize(
     facts = shared_facts(model, specs, optimizer, trainable, settings, batch_sizes)
     coordinator.require_same(list(facts), "Give every rank the same model and config.")
     specs.compare_boxes(coordinator)
+    if trials.current:
+        job = model, optimizer, settings, batch_sizes, shape, mesh is not None, coordinator
+        trials.current.inspect(trials.Job(*job))
     source = None
     if resumes:
         source = make_source(training_data, collate_fn, model, settings, batch_sizes, coordinator)
@@ -188,6 +195,7 @@ def initialize(
     _take_from_other_engines(model)
     intercept_attributes()
     transport = Transport(accelerator, job_mesh, agreement_of(process_group, may_diverge))
+    recompute(recomputed, settings.activation_checkpointing)
     splits.carry_out(start, specs, transport, optimizer)
     with coordinator.failing_together():
         move_own_state(model, device)
@@ -218,6 +226,8 @@ def initialize(
         engine = PipelineEngine(*parts, staged=splits.staged, repeats_loss=splits.repeats_loss)
     separate_state_for_writers(engine)
     adapt_load_state()
+    if trials.current:
+        trials.current.watch(engine)
     engine._resume()
     return engine, stepper, feed.any_loader, lr_scheduler
 
