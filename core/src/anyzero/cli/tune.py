@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -46,7 +47,6 @@ def tune(
     run: Annotated[bool, typer.Option("--run", help="Then run the job with the result.")] = False,
 ) -> None:
     """Find a job's fastest config by short trials, and write it. Exit with 1 if nothing fits."""
-    from anyzero.tools.launch.process import Interrupted, interruptible
     from anyzero.tools.tune.tuner import Tuner, TuneRequest
 
     kept = [name.strip() for name in keep.split(",") if name.strip()]
@@ -64,15 +64,15 @@ def tune(
     )
     console = plain_console()
     try:
-        with errors_as_messages(), interruptible(), console.status("") as status:
+        with errors_as_messages(), _stopping_on_signals(), console.status("") as status:
             job = Tuner(
                 request,
                 lambda text: console.print(printable(text)),
                 lambda text: status.update(text),
             ).tune()
-    except Interrupted as interruption:
+    except _Stopped as stop:
         show("Stopped. No config was written.", stderr=True)
-        raise typer.Exit(interruption.status) from None
+        raise typer.Exit(128 + stop.args[0]) from None
     if job is None:
         raise typer.Exit(1)
     if run:
@@ -91,6 +91,24 @@ def tune_launch(context: typer.Context, mode: str) -> None:
         )
     launcher = [sys.executable, "-m", "anyzero", "launch", *_flags_given(context)]
     tune([*launcher, given["script"], *(given["arguments"] or ())], run=mode == "run")
+
+
+class _Stopped(BaseException):
+    """A signal, as an exception that has its number. It stops the trial on its way out."""
+
+
+@contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    from anyzero.tools.launch.process import keeping_handlers
+
+    def stop(number: int, frame: object) -> None:
+        raise _Stopped(number)
+
+    with keeping_handlers() as before:
+        for number, handler in before.items():
+            if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # under nohup
+                signal.signal(number, stop)
+        yield
 
 
 def _flags_given(context: typer.Context) -> Iterator[str]:
