@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +23,9 @@ import psutil
 import torch.distributed as dist
 
 from anyzero._text import log_line
+from anyzero.comm import launcher_link
 from anyzero.comm._torch_private import before_threads_are_joined
+from anyzero.errors import CommunicationError
 from anyzero.mesh.store_client import SilentStoreError, StoreClient, own_connection, tcp_store_of
 
 GRACE_SECONDS = 15.0
@@ -35,6 +38,7 @@ _POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 5.0  # for the store's answer, and for the other ranks to reach their ends
 _LAST_RESORT_SECONDS = 10
 _LONGEST_ERROR = 2000
+_LONGEST_TRACEBACK = 20_000
 
 unfinished_work: list[Callable[[], None]] = []
 """Each waits for work that is worth finishing even after a failure, such as a save."""
@@ -106,6 +110,8 @@ class _ExitGuard:
         if (error := fatal_error()) is not None and self._failure is None:
             said = f"rank {self._rank} raised {type(error).__name__}: {error}"
             self._failure = said[:_LONGEST_ERROR]
+            text = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
+            launcher_link.tell("error", {"text": text, "is_effect": _is_effect(error)})
             self._is_called.set()
 
     def at_exit(self) -> None:
@@ -175,6 +181,8 @@ class _ExitGuard:
 
     def _stop_process(self) -> None:
         try:
+            if fatal_error() is None:
+                launcher_link.tell("error", {"text": self._failure, "is_effect": True})
             log_line(f"Error: rank {self._rank} is stopping, because {self._failure}")
             sys.stdout.flush()
         finally:
@@ -225,10 +233,17 @@ def _is_interactive() -> bool:
 
 def fatal_error() -> BaseException | None:
     """That which ended the main thread. pytest and others leave errors that they caught here."""
-    traceback = getattr(sys, "last_traceback", None)
-    if _is_interactive() or traceback is None or traceback.tb_frame.f_back is not None:
+    last = getattr(sys, "last_traceback", None)
+    if _is_interactive() or last is None or last.tb_frame.f_back is not None:
         return None
     return getattr(sys, "last_value", None)
+
+
+def _is_effect(error: BaseException) -> bool:
+    """Whether it most likely comes of another rank's failure. gloo raises plain `RuntimeError`s."""
+    if isinstance(error, (CommunicationError, dist.DistError)):
+        return True
+    return type(error) is RuntimeError and "gloo" in str(error).lower()
 
 
 def _bytes_written() -> int:
