@@ -21,7 +21,8 @@ def sparse_tables(model: nn.Module, all_embeddings: bool) -> set[torch.Tensor]:
     One that is tied to another kind of layer, such as an output head, has no rows to leave out.
     """
     lookups = (nn.Embedding, nn.EmbeddingBag)
-    wanted = [m for m in model.modules() if isinstance(m, lookups) and (all_embeddings or m.sparse)]
+    embeddings = (module for module in model.modules() if isinstance(module, lookups))
+    wanted = [m for m in embeddings if all_embeddings or getattr(m, "sparse", False)]
     if not wanted:
         return set()
     others = (module for module in model.modules() if not isinstance(module, lookups))
