@@ -96,7 +96,7 @@ def test_what_a_client_or_a_script_decides_is_left_to_it(check, document):
     ("document", "expected"),
     [
         (dict(zip(SIZES, (20, 4, 2), strict=True)), "is 4 * 2 * ranks"),
-        (named("optimizer", "OneBitAdam"), "'OneBitAdam'"),
+        (named("optimizer", "MuAdam"), "'MuAdam'"),
         (named("optimizer", "Adam", lr=-1, eps="auto"), "optimizer.params.lr is -1"),
         (named("optimizer", "LBFGS"), "LBFGS"),
         (named("scheduler", "WarmupLr2"), "'WarmupLr2'"),

@@ -267,7 +267,7 @@ def test_what_cannot_run_is_refused_by_name():
         "LBFGS cannot be stepped": from_caller(optim.LBFGS),
         "SparseAdam cannot be stepped": from_caller(optim.SparseAdam),
         "OwnList cannot be stepped": from_caller(OwnList),
-        "'OneBitAdam', which anyzero has not built": from_config("OneBitAdam", {}),
+        "'MuAdam', which anyzero has not built": from_config("MuAdam", {}),
         "optimizer.type is ''": from_config(None, {"lr": 1}),
         "'Adan', which is unknown": from_config("Adan", {}),
         "optimizer.params.lr is -1": from_config("Adam", {"lr": -1}),

@@ -27,7 +27,9 @@ from anyzero.zero.plan.policy import DTYPES
 
 _ViewT = TypeVar("_ViewT", bound="_View")
 _MONITORS = ("comet", "csv_monitor", "tensorboard", "wandb")
-_DEEPSPEEDS_OPTIMIZERS = "adagrad adam adamw lamb lion muadam muadamw muon musgd".split()
+_DEEPSPEEDS_OPTIMIZERS = (
+    "adagrad adam adamw lamb lion muadam muadamw muon musgd onebitadam onebitlamb zerooneadam"
+).split()
 
 
 class _ReadOnly:

@@ -151,6 +151,10 @@ EXPORTS: dict[str, dict[str, str]] = {
     },
     "runtime.dataloader": {"compat.scripts": "RepeatingLoader"},
     "runtime.engine": {"engine.engine": "DeepSpeedEngine=Engine"},
+    "runtime.fp16.onebit": {"compat.one_bit": "OnebitAdam OnebitLamb ZeroOneAdam"},
+    "runtime.fp16.onebit.adam": {"compat.one_bit": "OnebitAdam"},
+    "runtime.fp16.onebit.lamb": {"compat.one_bit": "OnebitLamb"},
+    "runtime.fp16.onebit.zoadam": {"compat.one_bit": "ZeroOneAdam"},
     "runtime.hybrid_engine": {"compat.generation": "DeepSpeedHybridEngine"},
     "runtime.lr_schedules": {"lr_schedules": "*", "compat.tuning": "*"},
     "runtime.pipe": {"compat.pipe.module": _LAYERS, "compat.pipe.topology": "ProcessTopology"},
@@ -232,7 +236,6 @@ EXPORTS: dict[str, dict[str, str]] = {
 _DOMINO = "Domino is not built. Set tensor_parallel.autotp_size in the config."
 _GROUPS = "DeepSpeed has dropped it too. initialize makes the groups from the config."
 _KERNELS = "The fused transformer layer is not built. Use torch's layers."
-_ONE_BIT = "The 1-bit optimizers are not built. Use Adam or LAMB."
 _INJECTION = "Kernel injection is not built. init_inference compiles the model instead."
 _SERVING = "The serving engine is not built. Use vLLM, with anyzero.serving.named_weights."
 _DEEPCOMPILE = "DeepCompile is not built. engine.compile() runs torch.compile on each block."
@@ -308,7 +311,6 @@ NOT_BUILT: dict[str, dict[str, str]] = {
     },
     "runtime.domino.transformer": {_DOMINO: "DominoTransformer"},
     "runtime.fp16.fused_optimizer": {_WRAPPERS: "FP16_Optimizer"},
-    "runtime.fp16.onebit": {_ONE_BIT: "OnebitAdam OnebitLamb ZeroOneAdam"},
     "runtime.fp16.unfused_optimizer": {_WRAPPERS: "FP16_UnfusedOptimizer"},
     "runtime.torch_autocast": {
         "A dtype for each module's gradients is not built. Set communication_data_type.": (

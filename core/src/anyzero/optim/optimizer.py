@@ -85,11 +85,12 @@ class ShardedOptimizer(Optimizer):
         self._params: dict[torch.Tensor, ParamShard] = {
             param.parameter: param for shard in self._shards for param in shard.params
         }
+        for gradient in model.reducer.gradients:
+            for error in gradient.errors:  # a rule may add its own, of values that are not scaled
+                error.scaler = self._scaler
         rule = choose_rule(optimizer, self._shards, model, kernels)
         self._rule: Rule | None = rule
         self._errors = [error for shard in self._shards for error in shard.gradient.errors]
-        for error in self._errors:
-            error.scaler = self._scaler
         for param in self._params.values():
             rule.adopt_state(param)
         self._view = StateView(rule, self._params, self._notes)
@@ -142,9 +143,9 @@ class ShardedOptimizer(Optimizer):
         max_norm = min(filter(None, [configured, self._model.reducer.script_max_norm]), default=0)
         is_late, worst = self._reads_late(self._rule), None
         with self._model.stepping(self.views_of_master):
-            scale = self.loss_scale
+            scale, votes, unreduced = self.loss_scale, self._votes(), self._rule.measure_unreduced()
             stats = GradStats(
-                self._shards, self._norm_op, transport, max_norm, scale, is_late, self._votes()
+                self._shards, self._norm_op, transport, max_norm, scale, is_late, votes, unreduced
             )
             self._rule.step(stats)
             for error in self._errors:
@@ -248,6 +249,16 @@ class ShardedOptimizer(Optimizer):
             "shared_state": copy.deepcopy(self._shared_state()),
             "loss_scaler": self._scaler.state(),
         }
+
+    def own_state(self) -> dict[str, Any]:
+        """What a checkpoint adds to this rank's settings, as after 0/1 Adam's local steps."""
+        own = self._rule.own_state() if self._rule else {}
+        return {"own_state": own} if own else {}
+
+    def load_own_state(self, saved: Mapping[str, Any]) -> None:
+        """From such settings, after the weights and the rest of the state."""
+        if self._rule:
+            self._rule.load_own_state(saved.get("own_state", {}))
 
     def members(self, names: Mapping[torch.Tensor, str]) -> list[list[str]]:
         """For each group, the names of those of its parameters that train and have one."""

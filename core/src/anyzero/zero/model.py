@@ -109,7 +109,7 @@ class ShardedModel:
         self._come_to_rest(flats)
         for flat in flats:  # so that a bad edit is refused before anything is under way
             flat.adopt_edits()
-        self.reducer.reduce_all()
+        self.reducer.reduce_for_step()
         with self.transport.together("step()", every_step=True):
             for flat in (*flats, *(flat for flat in self._units if not flat.trainable)):
                 flat.commit_edits()

@@ -182,6 +182,9 @@ class Loader:
                 self._fill(local, need, state, progress)
             self._apply_weights(param, state, progress)
         self._per_rank.load(self._reader if state.optimizer else None)
+        optimizer = self._components.optimizer
+        if optimizer and state.optimizer and self._options.custom_load_fn is None:
+            optimizer.load_own_state(state.optimizer)
         self._apply_train_state()
         if self._components.data and state.data is not None:
             self._components.data.load_state_dict(state.data)

@@ -225,7 +225,8 @@ class Capture:
             coordinates=randomness.coordinates(self._mesh.shape, self._mesh.rank),
         )
         if optimizer:
-            documents.optimizer = encoder.value(optimizer.settings(), "optimizer")
+            settings = optimizer.settings() | optimizer.own_state()
+            documents.optimizer = encoder.value(settings, "optimizer")
         if scheduler is not None:
             documents.scheduler = encoder.value(scheduler.state_dict(), "lr_scheduler")
         if data := self._components.data:

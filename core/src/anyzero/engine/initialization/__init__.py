@@ -59,6 +59,7 @@ from anyzero.mesh.named_groups import name_groups
 from anyzero.mesh.param_spec import ParamSpec
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.optim.from_config.factory import build_scheduler
+from anyzero.optim.one_bit.checks import check_one_bit
 from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
 from anyzero.optim.outcome import settle_all
 from anyzero.optim.rules.kernels import load_kernels
@@ -162,6 +163,7 @@ def initialize(
         splits = plan_splits(model, settings, shape, coordinator.rank, mpu or mesh_param)
         specs = ModelSpecs(shape, settings.gradient_allreduce_op == "sum", splits.repeats_loss)
         splits.describe(specs, param_specs)
+        check_one_bit(optimizer, settings, specs)
         may_diverge = settings.ranks_may_diverge and not runs_one_program(shape, specs)
         # The board could not tell the caller's collectives on these groups from its own.
         job_mesh = Mesh(shape, process_group, [] if may_diverge else callers_groups)

@@ -63,6 +63,17 @@ class Rule(ABC):
     @abstractmethod
     def drop_entry(self, param: ParamShard, key: str) -> None: ...
 
+    def measure_unreduced(self) -> torch.Tensor | None:
+        """The sum of squares of the gradients that were left for it to reduce. Collective."""
+        return None
+
+    def own_state(self) -> dict[str, Any]:
+        """A copy, for a checkpoint, of the weights and state in which this rank is apart."""
+        return {}
+
+    def load_own_state(self, saved: Mapping[str, Any]) -> None:  # noqa: B027 - most have none
+        """Put that back, once the weights and state that the ranks share have been loaded."""
+
     def shape_of_state(self, param: ParamShard) -> torch.Size:
         """That of the tensor that the state belongs to: the rank's box, or the unsplit one."""
         return param.segment.shape

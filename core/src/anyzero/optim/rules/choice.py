@@ -6,7 +6,9 @@ from torch.optim import Optimizer
 
 from anyzero.errors import warn
 from anyzero.optim.classes import Lamb
+from anyzero.optim.classes.one_bit import OneBitOptimizer
 from anyzero.optim.kinds import MUONS, is_known, kind_of
+from anyzero.optim.one_bit.rule import OneBitRule
 from anyzero.optim.probe.needs import Need, judge
 from anyzero.optim.rules.base import Rule
 from anyzero.optim.rules.formulas import formula_of
@@ -27,6 +29,8 @@ def choose_rule(
     """It is collective for an optimizer that is not known."""
     if kernels.step and (formula := formula_of(optimizer)):
         return FusedRule(optimizer, shards, formula, kernels.step, model.updates)
+    if isinstance(optimizer, OneBitOptimizer):
+        return OneBitRule(optimizer, shards, model.reducer)
     transport, splits = model.transport, model.specs.splits
     params = [param for shard in shards for param in shard.params]
     has_parts = model.policy.shards_optimizer or bool(splits)

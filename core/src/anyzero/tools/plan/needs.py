@@ -13,6 +13,7 @@ from anyzero.config import parse_config
 from anyzero.hal.ops.reference import PIECE
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.model_specs import ModelSpecs
+from anyzero.optim.one_bit import memory as one_bit
 from anyzero.tools.plan.activations import Activations
 from anyzero.zero.offload import staging
 from anyzero.zero.offload.arrays import in_whole_pages
@@ -87,12 +88,16 @@ def needs_of(
     trainable = {p for p in model.parameters() if p.requires_grad}
     blueprint = Blueprint(model, trainable, policy, specs)
     in_step = 0 if has_kernels else _peak_of_reference_step(blueprint, state_tensors)
+    state = blueprint.bytes_per_rank(state_tensors)
+    if one_bit.is_named_in(policy.config):
+        state[Place.DEVICE] += one_bit.error_bytes(blueprint, ranks)
+        in_step = one_bit.peak_of_step(blueprint)
     gathered = _gathered_bytes(blueprint, ranks, overlaps, sizes.prefetch)
     peak_of_backward = partial(_peak_of_backward, blueprint, model, overlaps, gathered)
     working = max(peak_of_backward(None), in_step)
     peak = peak_of_backward(activations) if activations else 0
     return Needs(
-        blueprint.bytes_per_rank(state_tensors),
+        state,
         working,
         _ring_bytes(blueprint, state_tensors) + _staging_bytes(blueprint),
         device_is_host,

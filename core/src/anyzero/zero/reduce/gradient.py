@@ -245,6 +245,11 @@ class FlatGradient:
             return self._rounded.start(flat.name, result, whole, feeds_back=not is_aside)
         return (self.rows or self._transport).reduce(flat.name, result, whole, flat.group)
 
+    def take_unreduced(self) -> torch.Tensor:
+        """This rank's term of a sum that the step makes by itself. It is the whole buffer."""
+        self._open()
+        return self._local.take_whole()
+
     def finish_reducing(self) -> None:
         if self._reduction is None:
             return

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Protocol
@@ -25,8 +25,9 @@ from anyzero.zero.transport import Transport
 
 _WITHHELD = (
     ".grad reads as None here, because this rank does not have the whole gradient: it has that "
-    "only at stage 0, after the last backward of an accumulation. Use safe_get_full_grad and "
-    "safe_set_full_grad from anyzero.utils, get_global_grad_norm() and gradient_clipping."
+    "only at stage 0, after the last backward of an accumulation, and not after a 1-bit "
+    "optimizer's warm-up. Use safe_get_full_grad and safe_set_full_grad from anyzero.utils, "
+    "get_global_grad_norm() and gradient_clipping."
 )
 _CLIPS_LATER = (
     "clip_grad_norm_ cannot see sharded gradients, so it returns 0, and the engine clips them to "
@@ -59,6 +60,7 @@ class Reducer:
         self.serial_number = next(_serial_numbers)
         self._accumulation = accumulation
         self._scaler: weakref.ref[Scaler] | None = None
+        self._step_sums: weakref.WeakMethod[Callable[[], bool]] | None = None
         self._edits = GradientEdits()
         self._kept_local: Collection[FlatGradient] = ()
         self._assigned_in_backward: dict[tuple[FlatGradient, int], float] = {}
@@ -102,8 +104,17 @@ class Reducer:
         """Whole gradients stay local until the backward that a step follows."""
         accumulation = self._accumulation
         return not accumulation.coalesces and (
-            not self._keeps_whole or accumulation.is_last_backward
+            not self._keeps_whole or (accumulation.is_last_backward and not self._leaves_sums)
         )
+
+    def leave_sums_to_step_if(self, method: Callable[[], bool]) -> None:
+        """While it returns true, the step takes each rank's own gradients. It is held weakly."""
+        self._step_sums = weakref.WeakMethod(method)
+
+    @property
+    def _leaves_sums(self) -> bool:
+        method = self._step_sums and self._step_sums()
+        return bool(method and method())
 
     @contextmanager
     def coalescing(self) -> Iterator[None]:
@@ -199,6 +210,14 @@ class Reducer:
         self._reduce_due(may_put_off=False)
         self._finish_in_flight()
         self._is_averaged = True
+
+    def reduce_for_step(self) -> None:
+        """Reduce all that the step does not sum by itself. A sum that has been begun is ended."""
+        if not self._leaves_sums:
+            self.reduce_all()
+            return
+        with self.keeping_local({g for g in self.gradients if not g.is_reduced}):
+            self.reduce_all()
 
     def zero_grad(
         self, only: Collection[torch.Tensor] | None = None, among: Flat | None = None
