@@ -17,11 +17,27 @@ from anyzero.errors import ConfigError, warn
 from anyzero.optim import classes
 from anyzero.optim import schedules as lr_schedules
 from anyzero.optim.from_config.muon_groups import muon_groups
-from anyzero.optim.from_config.params import AdamParams, LambParams, LionParams, MuonParams, Params
+from anyzero.optim.from_config.params import (
+    AdamParams,
+    LambParams,
+    LionParams,
+    MuonParams,
+    OneBitAdamParams,
+    OneBitLambParams,
+    OneBitParams,
+    Params,
+    ZeroOneAdamParams,
+)
+from anyzero.optim.one_bit.checks import check_one_bit, warn_of_transport
 
 T = TypeVar("T")
 ParamsT = TypeVar("ParamsT", bound=Params)
-_NOT_BUILT = ("muadam", "muadamw", "musgd", "onebitadam", "onebitlamb", "zerooneadam")
+_NOT_BUILT = ("muadam", "muadamw", "musgd")
+_ONE_BIT: dict[str, type[OneBitParams]] = {
+    "onebitadam": OneBitAdamParams,
+    "zerooneadam": ZeroOneAdamParams,
+    "onebitlamb": OneBitLambParams,
+}
 
 
 def build_optimizer(config: Config, parameters: Iterable[Any], model: nn.Module) -> Optimizer:
@@ -39,6 +55,12 @@ def build_optimizer(config: Config, parameters: Iterable[Any], model: nn.Module)
         case "muon":
             return classes.Muon(muon_groups(_checked(MuonParams, params, name), parameters, model))
     known = _subclasses(classes, Optimizer) | _subclasses(torch.optim, Optimizer)
+    if schema := _ONE_BIT.get(name.lower()):
+        checked = _checked(schema, params, name)
+        warn_of_transport(checked.comm_backend_name, checked.cuda_aware)
+        optimizer = _construct("optimizer", name, known, parameters, checked.given())
+        check_one_bit(optimizer, config)
+        return optimizer
     return _construct("optimizer", name, known, parameters, params)
 
 
