@@ -36,6 +36,7 @@ inline Words greater(Words a, Words b) { return a > b ? a : b; }
 inline uint32_t greatest_lane(Words x) { return _mm512_reduce_max_epu32(__m512i(x)); }
 inline float sum_of_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
 inline uint32_t lowest_bits(Words x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x)); }
+inline Bytes lowest_bytes(Words x) { return Bytes(_mm512_cvtepi32_epi8(__m512i(x))); }
 inline Words widen(Bytes x) { return Words(_mm512_cvtepu8_epi32(__m128i(x))); }
 inline Pairs widen(PairBytes x) { return Pairs(_mm512_cvtepu8_epi64(_mm_loadu_si64(&x))); }
 
@@ -50,6 +51,11 @@ inline float sum_of_lanes(Floats x) {
   return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
 }
 inline uint32_t lowest_bits(Words x) { return _mm256_movemask_ps(__m256(x << 31)); }
+inline Bytes lowest_bytes(Words x) {
+  const __m256i in_halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  const __m256i joined = _mm256_permutevar8x32_epi32(in_halves, _mm256_set1_epi64x(4ll << 32));
+  return read<Bytes>(&joined);
+}
 inline Words widen(Bytes x) { return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(&x))); }
 inline Pairs widen(PairBytes x) {
   return Pairs(_mm256_cvtepu8_epi64(_mm_cvtsi32_si128(read<int>(&x))));
@@ -64,6 +70,7 @@ inline uint32_t greatest_lane(Words x) {
 }
 inline float sum_of_lanes(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 inline uint32_t lowest_bits(Words x) { return x[0] | x[1] << 1 | x[2] << 2 | x[3] << 3; }
+inline Bytes lowest_bytes(Words x) { return __builtin_convertvector(narrow(x), Bytes); }
 inline Words widen(Bytes x) { return __builtin_convertvector(x, Words); }
 inline Pairs widen(PairBytes x) { return __builtin_convertvector(x, Pairs); }
 
@@ -81,7 +88,7 @@ inline void pack_run(uint8_t* to, CodeAt code_at) {
     if constexpr (kBits == 1) {
       signs |= lowest_bits(codes) << lane;
     } else if constexpr (kBits == 8) {
-      write(bytes, __builtin_convertvector(narrow(codes), Bytes));
+      write(bytes, lowest_bytes(codes));
     } else if constexpr (kBits == 4) {
       write(bytes, __builtin_convertvector(Pairs(codes) | Pairs(codes) >> 28, PairBytes));
     } else {

@@ -46,7 +46,12 @@ inline Words select(Mask mask, Words yes, Words no) {
   return (Words(mask) & yes) | (~Words(mask) & no);
 }
 
+#if defined(__AVX512F__)
+// One instruction, where GCC's own conversion takes five.
+inline HalfWords narrow(Words words) { return HalfWords(_mm512_cvtepi32_epi16(__m512i(words))); }
+#else
 inline HalfWords narrow(Words words) { return __builtin_convertvector(words, HalfWords); }
+#endif
 
 #if defined(__AVX512F__)
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "codec_work.h"
+#include "narrow_work.h"
 #include "norm_work.h"
 #include "step_work.h"
 
@@ -19,15 +20,15 @@ void with_type(Dtype dtype, Body body) {
 
 inline int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
-template <class Rule, class Gradient, class Weight, class Stream>
-void launch_groups(const Stream& stream, const StepCall& call, const std::vector<AnyRule>& groups) {
+template <class Rule, class Work, class Stream, class Call>
+void launch_groups(const Stream& stream, const Call& call, const std::vector<AnyRule>& groups) {
   for (size_t first = 0; first < groups.size(); first += kGroupsPerLaunch) {
-    StepWork<Rule, Gradient, Weight> work = {call, int64_t(first), {}};
+    Work work = {call, int64_t(first), {}};
     static_assert(sizeof work <= 1024);
     const size_t count = std::min<size_t>(kGroupsPerLaunch, groups.size() - first);
     for (size_t slot = 0; slot < count; ++slot)
       work.groups[slot] = std::get<Rule>(groups[first + slot]);
-    stream.launch(divide_up(call.length, kStepTile), work);
+    stream.launch(divide_up(call.length, Work::kTile), work);
   }
 }
 
@@ -37,11 +38,26 @@ void launch_step(const Stream& stream, const StepCall& call, const std::vector<A
   with_type<typename Stream::Half>(call.gradient_dtype, [&](auto gradient) {
     with_type<typename Stream::Half>(call.weights_dtype, [&](auto weight) {
       const auto launch = [&](auto rule) {
-        launch_groups<decltype(rule), decltype(gradient), decltype(weight)>(stream, call, groups);
+        using Work = StepWork<decltype(rule), decltype(gradient), decltype(weight)>;
+        launch_groups<decltype(rule), Work>(stream, call, groups);
       };
       std::visit(launch, groups.at(0));
     });
   });
+}
+
+template <class Stream>
+void launch_narrow_step(const Stream& stream, const NarrowCall& call,
+                        const std::vector<AnyRule>& groups) {
+  if (call.length == 0 || call.segment_count == 0) return;
+  const auto launch = [&](auto rule) {
+    using Rule = decltype(rule);
+    if (call.state_kind == StateKind::kRecords) {
+      return launch_groups<Rule, NarrowWork<Rule, true>>(stream, call, groups);
+    }
+    launch_groups<Rule, NarrowWork<Rule, false>>(stream, call, groups);
+  };
+  std::visit(launch, groups.at(0));
 }
 
 template <class Stream>

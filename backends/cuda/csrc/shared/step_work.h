@@ -7,48 +7,58 @@
 namespace anyzero {
 
 constexpr int kStepPack = 4;
-constexpr int64_t kStepTile = 4 * kStepPack * kBlockThreads;
 
 // Groups travel as kernel arguments, which needs no copy. SYCL promises only 1,024 bytes of those.
 constexpr int kGroupsPerLaunch = 16;
 
+ANYZERO_DEVICE int64_t first_ending_after(const StepCall& call, int64_t position) {
+  int64_t low = 0, high = call.segment_count;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (call.segments[middle].stop > position) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+// Calls visit(rule, segment's index, begin, end) for what the thread's tile has of each segment
+// that this launch updates. The positions count in the chunk.
+template <class Work, class Thread, class Visit>
+ANYZERO_DEVICE void for_each_segment(const Work& work, const Thread& thread, Visit visit) {
+  const StepCall& call = work.call;
+  if (*call.skip) return;
+  const int64_t begin = call.offset + thread.block() * Work::kTile;
+  const int64_t end = lesser(begin + Work::kTile, call.offset + call.length);
+  for (int64_t index = first_ending_after(call, begin); index < call.segment_count; ++index) {
+    const Segment segment = call.segments[index];
+    if (segment.start >= end) break;
+    const int64_t slot = segment.group - work.first_group;
+    const int32_t step = call.steps[index];
+    if (step <= 0 || slot < 0 || slot >= kGroupsPerLaunch) continue;
+    visit(work.groups[slot].template at_step<Thread>(step), index,
+          greater(segment.start, begin) - call.offset, lesser(segment.stop, end) - call.offset);
+  }
+}
+
 template <class Rule, class Gradient, class Weight>
 struct StepWork {
+  static constexpr int64_t kTile = 4 * kStepPack * kBlockThreads;
+
   StepCall call;
   int64_t first_group;
   Rule groups[kGroupsPerLaunch];
 
   template <class Thread>
   ANYZERO_DEVICE void operator()(const Thread& thread) const {
-    if (*call.skip) return;
     const float scale = *call.scale;
-    const int64_t begin = call.offset + thread.block() * kStepTile;
-    const int64_t end = lesser(begin + kStepTile, call.offset + call.length);
-    for (int64_t index = first_ending_after(begin); index < call.segment_count; ++index) {
-      const Segment segment = call.segments[index];
-      if (segment.start >= end) break;
-      const int64_t slot = segment.group - first_group;
-      const int32_t step = call.steps[index];
-      if (step <= 0 || slot < 0 || slot >= kGroupsPerLaunch) continue;
-      const Rule rule = groups[slot].template at_step<Thread>(step);
+    for_each_segment(*this, thread, [&](const Rule& rule, int64_t, int64_t begin, int64_t end) {
       for_each_pack<kStepPack>(
-          call.master, greater(segment.start, begin) - call.offset,
-          lesser(segment.stop, end) - call.offset, thread.index(), kBlockThreads,
+          call.master, begin, end, thread.index(), kBlockThreads,
           [&](int64_t at, auto count) { update<Thread, decltype(count)::value>(rule, scale, at); });
-    }
-  }
-
-  ANYZERO_DEVICE int64_t first_ending_after(int64_t position) const {
-    int64_t low = 0, high = call.segment_count;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      if (call.segments[middle].stop > position) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
-    }
-    return low;
+    });
   }
 
   template <class Thread, int kCount>

@@ -108,7 +108,8 @@ def _location(path: Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-DtypeName = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
+AS_DTYPE_NAME = BeforeValidator(_dtype_name)
+DtypeName = Annotated[Literal["fp32", "bf16", "fp16"], AS_DTYPE_NAME]
 
 
 def _regular_expression(text: str) -> str:

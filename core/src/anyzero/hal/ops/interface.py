@@ -99,7 +99,10 @@ class SegmentTable:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """Any run of consecutive elements of a shard. Its tensors are flat and equally long."""
+    """Any run of consecutive elements of a shard. Its tensors are flat and equally long.
+
+    Only a `NarrowStepOp` is given a master or state that is not fp32.
+    """
 
     master: torch.Tensor
     """The fp32 weights, updated in place."""
@@ -143,29 +146,11 @@ class StepOp(Op, ABC, Generic[GroupT]):
 
     def __call__(self, chunk: Chunk, control: StepControl, groups: Sequence[GroupT]) -> None:
         device = self._device_of("master", chunk.master)
-        length, table, fp32 = chunk.master.numel(), control.segments, [torch.float32]
-        is_stateless = not chunk.state and not self.needs_state(groups)
-        if len(chunk.state) != len(self.state_names) and not is_stateless:
-            names = " and ".join(self.state_names)
-            raise ValueError(
-                f"The state of {self.rule} is {names}, not {len(chunk.state)} tensors."
-            )
-        if len(groups) < table.group_count:
-            raise ValueError(f"The segments need {table.group_count} groups, not {len(groups)}.")
-        if chunk.offset < 0:
-            raise ValueError(f"offset must not be negative, and it is {chunk.offset}.")
+        length, fp32 = chunk.master.numel(), [torch.float32]
         check_tensor("master", chunk.master, device=device, dtypes=fp32)
-        check_tensor("gradient", chunk.gradient, device=device, dtypes=FLOATS, length=length)
+        check_step(self, chunk, control, groups, device)
         for state in chunk.state:
             check_tensor("state", state, device=device, dtypes=fp32, length=length)
-        if chunk.weights is not None:
-            check_tensor("weights", chunk.weights, device=device, dtypes=FLOATS, length=length)
-        check_tensor(
-            "segments", table.tensor, device=device, dtypes=[torch.int64], length=3 * len(table)
-        )
-        check_tensor("steps", control.steps, device=device, dtypes=[torch.int32], length=len(table))
-        check_tensor("scale", control.scale, device=device, dtypes=fp32, length=1)
-        check_tensor("skip", control.skip, device=device, dtypes=[torch.bool], length=1)
         self.run(chunk, control, groups)
 
     def needs_state(self, groups: Sequence[GroupT]) -> bool:
@@ -174,6 +159,34 @@ class StepOp(Op, ABC, Generic[GroupT]):
 
     @abstractmethod
     def run(self, chunk: Chunk, control: StepControl, groups: Sequence[GroupT]) -> None: ...
+
+
+def check_step(
+    op: StepOp[GroupT],
+    chunk: Chunk,
+    control: StepControl,
+    groups: Sequence[GroupT],
+    device: torch.device,
+) -> None:
+    """Check all of a step's arguments but the tensors of the master and the state."""
+    length, table = chunk.master.numel(), control.segments
+    is_stateless = not chunk.state and not op.needs_state(groups)
+    if len(chunk.state) != len(op.state_names) and not is_stateless:
+        names = " and ".join(op.state_names)
+        raise ValueError(f"The state of {op.rule} is {names}, not {len(chunk.state)} tensors.")
+    if len(groups) < table.group_count:
+        raise ValueError(f"The segments need {table.group_count} groups, not {len(groups)}.")
+    if chunk.offset < 0:
+        raise ValueError(f"offset must not be negative, and it is {chunk.offset}.")
+    check_tensor("gradient", chunk.gradient, device=device, dtypes=FLOATS, length=length)
+    if chunk.weights is not None:
+        check_tensor("weights", chunk.weights, device=device, dtypes=FLOATS, length=length)
+    check_tensor(
+        "segments", table.tensor, device=device, dtypes=[torch.int64], length=3 * len(table)
+    )
+    check_tensor("steps", control.steps, device=device, dtypes=[torch.int32], length=len(table))
+    check_tensor("scale", control.scale, device=device, dtypes=[torch.float32], length=1)
+    check_tensor("skip", control.skip, device=device, dtypes=[torch.bool], length=1)
 
 
 class NormOp(Op, ABC):

@@ -22,6 +22,7 @@ from anyzero.hal.ops.interface import (
     StepControl,
     StepOp,
 )
+from anyzero.hal.ops.narrow import NarrowStepOp, NoiseOffsets, narrow_arguments
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,32 @@ class PointerAdagrad(_PointerStep, AdagradOp):
 
 class PointerSgd(_PointerStep, SgdOp):
     """SGD's step, as one launch of the module's `sgd`."""
+
+
+class PointerNarrowStep(_PointerOp, NarrowStepOp):
+    """The step on narrow state, as one launch of the module's `narrow_adam` or its like."""
+
+    def __init__(self, kernels: PointerKernels) -> None:
+        super().__init__(kernels)
+        if not hasattr(self._native, "narrow_adam"):
+            raise kernels.unusable("have no step on narrow state")
+
+    def run(
+        self,
+        step: StepOp[Any],
+        chunk: Chunk,
+        control: StepControl,
+        groups: Sequence[Any],
+        offsets: NoiseOffsets,
+        key: int,
+    ) -> None:
+        self._launch(
+            getattr(self._native, f"narrow_{step.rule}"),
+            chunk.master.device,
+            step_addresses(chunk, control, self._dtypes),
+            narrow_arguments(chunk, offsets, key, self._dtypes),
+            groups[: control.segments.group_count],
+        )
 
 
 class PointerNorm(_PointerOp, NormOp):

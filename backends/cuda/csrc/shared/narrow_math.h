@@ -1,0 +1,1 @@
+../../../cpu/csrc/shared/narrow_math.h

@@ -1,0 +1,1 @@
+../../../cuda/csrc/shared/narrow_work.h
