@@ -46,10 +46,11 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 function(add_simd_path name)
-  add_library(anyzero_cpu_${name} OBJECT csrc/kernels.cpp csrc/codec_kernels.cpp)
+  add_library(anyzero_cpu_${name} OBJECT
+              csrc/kernels.cpp csrc/codec_kernels.cpp csrc/narrow_kernels.cpp)
   target_compile_definitions(anyzero_cpu_${name} PRIVATE
                              ANYZERO_PATH=${name}_kernels ANYZERO_PATH_NAME="${name}"
-                             ANYZERO_CODEC=${name}_codec)
+                             ANYZERO_CODEC=${name}_codec ANYZERO_NARROW=${name}_narrow)
   # Without contraction, every path and every compiler rounds alike.
   target_compile_options(anyzero_cpu_${name} PRIVATE -O3 -fno-math-errno -ffp-contract=off ${ARGN})
   target_link_libraries(anyzero_cpu_native PRIVATE anyzero_cpu_${name})

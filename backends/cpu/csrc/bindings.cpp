@@ -40,6 +40,13 @@ void bind_kernels(py::module_& module) {
           step(kernels, threads, step_call(addresses), rules_for<Rule>(groups));
         },
         ReleaseGil());
+    module.def((std::string("narrow_") + Rule::kName).c_str(),
+               [](const Kernels& kernels, int threads, const StepAddresses& addresses,
+                  const NarrowArguments& narrow, const std::vector<typename Rule::Group>& groups) {
+                 narrow_step(kernels, threads, narrow_call(addresses, narrow),
+                             rules_for<Rule>(groups));
+               },
+               ReleaseGil());
   });
 
   module.def(

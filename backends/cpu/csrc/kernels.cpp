@@ -3,6 +3,7 @@
 
 #include "codec.h"
 #include "lanes.h"
+#include "narrow.h"
 
 namespace anyzero {
 namespace {
@@ -123,6 +124,7 @@ void multiply(void* output, const void* values, float factor, Dtype dtype, size_
 
 }  // namespace
 
-const Kernels ANYZERO_PATH = {ANYZERO_PATH_NAME, step, norm, sum, multiply, &ANYZERO_CODEC};
+const Kernels ANYZERO_PATH = {ANYZERO_PATH_NAME, step,           norm,           sum,
+                              multiply,          &ANYZERO_CODEC, &ANYZERO_NARROW};
 
 }  // namespace anyzero

@@ -21,6 +21,7 @@ struct Norm {
 };
 
 struct CodecKernels;
+struct NarrowKernels;
 
 // Each works on the elements [begin, end), and gives an element the same result in any range.
 struct Kernels {
@@ -31,6 +32,7 @@ struct Kernels {
   void (*sum)(void* output, const void* const* sources, int source_count, Dtype, size_t count);
   void (*multiply)(void* output, const void* values, float factor, Dtype, size_t count);
   const CodecKernels* codec;
+  const NarrowKernels* narrow;
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

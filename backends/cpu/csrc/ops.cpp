@@ -23,15 +23,16 @@ AnyRule at_step(const AnyRule& group, int step) {
                     group);
 }
 
-}  // namespace
+// A range of one segment.
+struct Task {
+  int64_t segment;
+  size_t begin, end;
+  AnyRule rule;
+};
 
-void step(const Kernels& kernels, int threads, const StepCall& call,
-          const std::vector<AnyRule>& groups) {
+template <class Run>
+void for_each_task(int threads, const StepCall& call, const std::vector<AnyRule>& groups, Run run) {
   if (*call.skip) return;
-  struct Task {
-    size_t begin, end;
-    AnyRule rule;
-  };
   std::vector<Task> tasks;
   const int64_t offset = call.offset, length = call.length;
   for (int64_t index = 0; index < call.segment_count; ++index) {
@@ -41,11 +42,27 @@ void step(const Kernels& kernels, int threads, const StepCall& call,
     if (call.steps[index] <= 0 || begin >= end) continue;
     const AnyRule rule = at_step(groups.at(segment.group), call.steps[index]);
     for (size_t start = begin; start < end; start += kTaskLength) {
-      tasks.push_back({start, std::min(start + kTaskLength, end), rule});
+      tasks.push_back({index, start, std::min(start + kTaskLength, end), rule});
     }
   }
-  parallel_for(tasks.size(), int(std::min<size_t>(threads, tasks_for(length))), [&](size_t index) {
-    kernels.step(call, tasks[index].rule, tasks[index].begin, tasks[index].end);
+  parallel_for(tasks.size(), int(std::min<size_t>(threads, tasks_for(length))),
+               [&](size_t index) { run(tasks[index]); });
+}
+
+}  // namespace
+
+void step(const Kernels& kernels, int threads, const StepCall& call,
+          const std::vector<AnyRule>& groups) {
+  for_each_task(threads, call, groups,
+                [&](const Task& task) { kernels.step(call, task.rule, task.begin, task.end); });
+}
+
+void narrow_step(const Kernels& kernels, int threads, const NarrowCall& call,
+                 const std::vector<AnyRule>& groups) {
+  static_assert(kTaskLength % kStateBlock == 0);
+  for_each_task(threads, call, groups, [&](const Task& task) {
+    const uint32_t noise_offset = call.noise_offsets[task.segment] + uint32_t(call.offset);
+    kernels.narrow->step(call, task.rule, noise_offset, task.begin, task.end);
   });
 }
 

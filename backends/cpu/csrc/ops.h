@@ -4,10 +4,13 @@
 #include <vector>
 
 #include "kernels.h"
+#include "narrow.h"
 
 namespace anyzero {
 
 void step(const Kernels&, int threads, const StepCall&, const std::vector<AnyRule>& groups);
+void narrow_step(const Kernels&, int threads, const NarrowCall&,
+                 const std::vector<AnyRule>& groups);
 
 // The result does not depend on the number of threads.
 Norm norm(const Kernels&, int threads, const void* values, Dtype, size_t length);

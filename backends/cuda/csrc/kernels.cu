@@ -58,6 +58,10 @@ void step(StreamHandle stream, const StepCall& call, const std::vector<AnyRule>&
   launch_step(Stream{stream}, call, groups);
 }
 
+void narrow_step(StreamHandle stream, const NarrowCall& call, const std::vector<AnyRule>& groups) {
+  launch_narrow_step(Stream{stream}, call, groups);
+}
+
 void norm(StreamHandle stream, const NormCall& call) { launch_norm(Stream{stream}, call); }
 
 void encode(StreamHandle stream, const CodecCall& call, Rounding rounding) {

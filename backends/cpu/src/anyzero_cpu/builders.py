@@ -46,6 +46,24 @@ class NativeSgd(_Step, ops.SgdOp):
     """SGD's step in C++."""
 
 
+class NativeNarrowStep(_Kernel, ops.NarrowStepOp):
+    """The step on narrow state in C++."""
+
+    def run(
+        self,
+        step: ops.StepOp[Any],
+        chunk: ops.Chunk,
+        control: ops.StepControl,
+        groups: Sequence[Any],
+        offsets: ops.NoiseOffsets,
+        key: int,
+    ) -> None:
+        addresses = ops.step_addresses(chunk, control, self._dtypes)
+        narrow = ops.narrow_arguments(chunk, offsets, key, self._dtypes)
+        kernel = getattr(self._module, f"narrow_{step.rule}")
+        kernel(self._kernels, self.threads, addresses, narrow, groups)
+
+
 class NativeNorm(_Kernel, ops.NormOp):
     """The norm op in C++."""
 
@@ -133,6 +151,13 @@ class SgdBuilder(ops.SgdBuilder):
 
     def load_native(self) -> ops.SgdOp:
         return NativeSgd()
+
+
+class NarrowStepBuilder(ops.NarrowStepBuilder):
+    """The builder of `NativeNarrowStep`."""
+
+    def load_native(self) -> ops.NarrowStepOp:
+        return NativeNarrowStep()
 
 
 class NormBuilder(ops.NormBuilder):

@@ -15,6 +15,13 @@ void step_at(StreamHandle stream, const StepAddresses& addresses,
   step(stream, step_call(addresses), rules_for<Rule>(groups));
 }
 
+template <class Rule>
+void narrow_step_at(StreamHandle stream, const StepAddresses& addresses,
+                    const NarrowArguments& narrow,
+                    const std::vector<typename Rule::Group>& groups) {
+  narrow_step(stream, narrow_call(addresses, narrow), rules_for<Rule>(groups));
+}
+
 void norm_at(StreamHandle stream, Address values, int dtype, int64_t length, Address workspace,
              Address totals) {
   norm(stream, {at(values), Dtype(dtype), length, at<float>(workspace), at<float>(totals)});
@@ -39,6 +46,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("NORM_WORKSPACE_FLOATS") = kNormWorkspaceFloats;
   for_each_rule([&](auto rule) {
     module.def(rule.kName, step_at<decltype(rule)>, py::call_guard<py::gil_scoped_release>());
+    module.def((std::string("narrow_") + rule.kName).c_str(), narrow_step_at<decltype(rule)>,
+               py::call_guard<py::gil_scoped_release>());
   });
   module.def("norm", norm_at, py::call_guard<py::gil_scoped_release>());
   module.def("encode", encode_at, py::call_guard<py::gil_scoped_release>());

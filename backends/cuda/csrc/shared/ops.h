@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "codec_call.h"
+#include "narrow_call.h"
 #include "step_call.h"
 
 namespace anyzero {
@@ -25,6 +26,7 @@ struct NormCall {
 
 // These only queue work. They throw a std::exception if the device refuses it.
 void step(StreamHandle, const StepCall&, const std::vector<AnyRule>& groups);
+void narrow_step(StreamHandle, const NarrowCall&, const std::vector<AnyRule>& groups);
 void norm(StreamHandle, const NormCall&);
 void encode(StreamHandle, const CodecCall&, Rounding);
 void decode(StreamHandle, const CodecCall&, Decoding);

@@ -1,6 +1,7 @@
 """The device's fused kernels. Each is one launch, in which the host's op does the arithmetic."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -27,6 +28,20 @@ def _launch(name: str, reads: list[torch.Tensor], writes: list[torch.Tensor]) ->
     return list(runtime.load().enqueue_work(f"the {name} kernel", reads, writes))
 
 
+def _launch_step(
+    name: str, chunk: ops.Chunk, control: ops.StepControl, *also_read: torch.Tensor
+) -> tuple[ops.Chunk, ops.StepControl]:
+    reads = [*also_read, chunk.gradient, control.steps, control.scale, control.skip]
+    writes = [chunk.master, *chunk.state, *([] if chunk.weights is None else [chunk.weights])]
+    gradient, steps, scale, skip, master, *state = _launch(name, reads, writes)[len(also_read) :]
+    weights = None if chunk.weights is None else state.pop()
+    segments = ops.SegmentTable(control.segments.rows)
+    return (
+        replace(chunk, master=master, gradient=gradient, state=state, weights=weights),
+        ops.StepControl(segments=segments, steps=steps, scale=scale, skip=skip),
+    )
+
+
 def _if_simulated(kernel: _OpT) -> _OpT:
     if "kernels" not in Settings.from_environment().capabilities:
         raise NotImplementedError("the backend has no kernel for it")
@@ -43,18 +58,7 @@ class _Step(ops.StepOp[_GroupT]):
         return _on_host(f"{self.rule.capitalize()}Builder")
 
     def run(self, chunk: ops.Chunk, control: ops.StepControl, groups: Sequence[_GroupT]) -> None:
-        reads = [chunk.gradient, control.steps, control.scale, control.skip]
-        writes = [chunk.master, *chunk.state, *([] if chunk.weights is None else [chunk.weights])]
-        gradient, steps, scale, skip, master, *state = _launch(self.rule, reads, writes)
-        weights = None if chunk.weights is None else state.pop()
-        segments = ops.SegmentTable(control.segments.rows)
-        self._host_op(
-            ops.Chunk(
-                master=master, gradient=gradient, state=state, weights=weights, offset=chunk.offset
-            ),
-            ops.StepControl(segments=segments, steps=steps, scale=scale, skip=skip),
-            groups,
-        )
+        self._host_op(*_launch_step(self.rule, chunk, control), groups)
 
 
 class _Adam(_Step[ops.AdamGroup], ops.AdamOp):
@@ -71,6 +75,29 @@ class _Adagrad(_Step[ops.AdagradGroup], ops.AdagradOp):
 
 class _Sgd(_Step[ops.SgdGroup], ops.SgdOp):
     """SGD's kernel."""
+
+
+class _NarrowStep(ops.NarrowStepOp):
+    """The kernel of the step on narrow state."""
+
+    device_type = DEVICE_TYPE
+
+    @cached_property
+    def _host_op(self) -> Any:
+        return _on_host("NarrowStepBuilder")
+
+    def run(
+        self,
+        step: ops.StepOp[Any],
+        chunk: ops.Chunk,
+        control: ops.StepControl,
+        groups: Sequence[Any],
+        offsets: ops.NoiseOffsets,
+        key: int,
+    ) -> None:
+        on_host = _launch_step(f"narrow {step.rule}", chunk, control, offsets.tensor)
+        step = _on_host(f"{step.rule.capitalize()}Builder")
+        self._host_op.run(step, *on_host, groups, ops.NoiseOffsets(offsets.values), key)
 
 
 class _Norm(ops.NormOp):
@@ -141,6 +168,13 @@ class SgdBuilder(ops.SgdBuilder):
 
     def load_native(self) -> ops.SgdOp:
         return _if_simulated(_Sgd())
+
+
+class NarrowStepBuilder(ops.NarrowStepBuilder):
+    """The builder of the kernel of the step on narrow state."""
+
+    def load_native(self) -> ops.NarrowStepOp:
+        return _if_simulated(_NarrowStep())
 
 
 class NormBuilder(ops.NormBuilder):

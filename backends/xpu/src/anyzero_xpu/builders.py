@@ -65,6 +65,13 @@ class SgdBuilder(WithKernels, ops.SgdBuilder):
         return ops.PointerSgd(self.kernels)
 
 
+class NarrowStepBuilder(WithKernels, ops.NarrowStepBuilder):
+    """The builder of the step on narrow state in SYCL."""
+
+    def load_native(self) -> ops.NarrowStepOp:
+        return ops.PointerNarrowStep(self.kernels)
+
+
 class NormBuilder(WithKernels, ops.NormBuilder):
     """The builder of the norm op in SYCL."""
 

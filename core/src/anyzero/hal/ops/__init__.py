@@ -6,6 +6,7 @@ from anyzero.hal.ops.builders import (
     AsyncIOBuilder,
     CodecBuilder,
     LionBuilder,
+    NarrowStepBuilder,
     NormBuilder,
     SgdBuilder,
 )
@@ -28,6 +29,7 @@ from anyzero.hal.ops.interface import (
     StepControl,
     StepOp,
 )
+from anyzero.hal.ops.narrow import NarrowStepOp, NoiseOffsets, narrow_arguments
 from anyzero.hal.ops.operators import OperatorAdam, TorchFusedAdam, TorchNorm
 from anyzero.hal.ops.pointers import (
     PointerAdagrad,
@@ -35,6 +37,7 @@ from anyzero.hal.ops.pointers import (
     PointerCodec,
     PointerKernels,
     PointerLion,
+    PointerNarrowStep,
     PointerNorm,
     PointerSgd,
     step_addresses,
@@ -59,7 +62,10 @@ __all__ = [
     "LionBuilder",
     "LionGroup",
     "LionOp",
+    "NarrowStepBuilder",
+    "NarrowStepOp",
     "Noise",
+    "NoiseOffsets",
     "NormBuilder",
     "NormOp",
     "OpBuilder",
@@ -70,6 +76,7 @@ __all__ = [
     "PointerCodec",
     "PointerKernels",
     "PointerLion",
+    "PointerNarrowStep",
     "PointerNorm",
     "PointerSgd",
     "SegmentTable",
@@ -81,5 +88,6 @@ __all__ = [
     "TorchFusedAdam",
     "TorchNorm",
     "codec_arguments",
+    "narrow_arguments",
     "step_addresses",
 ]

@@ -5,6 +5,8 @@ from anyzero.hal.ops.codec import CodecOp
 from anyzero.hal.ops.codec_reference import ReferenceCodec
 from anyzero.hal.ops.files import AsyncIOOp, ReferenceAsyncIO
 from anyzero.hal.ops.interface import AdagradOp, AdamOp, LionOp, NormOp, OpBuilder, SgdOp
+from anyzero.hal.ops.narrow import NarrowStepOp
+from anyzero.hal.ops.narrow_reference import ReferenceNarrowStep
 
 DEEPSPEED_NAMES = {
     "FusedAdamBuilder": "AdamBuilder",
@@ -49,6 +51,13 @@ class SgdBuilder(OpBuilder[SgdOp]):
 
     name = "sgd"
     load_reference = reference.ReferenceSgd
+
+
+class NarrowStepBuilder(OpBuilder[NarrowStepOp]):
+    """The builder of the step on narrow state. Its reference runs the backend's fp32 steps."""
+
+    name = "narrow_step"
+    load_reference = ReferenceNarrowStep
 
 
 class NormBuilder(OpBuilder[NormOp]):
