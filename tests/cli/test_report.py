@@ -89,7 +89,7 @@ def test_a_backend_gives_its_own_facts(crowded):
     reference = {"implementation": "reference", "reason": "the backend has no kernel for it"}
     on_device = {name: op for name, op in acme["ops"].items() if name != "async_io"}
     assert on_device == dict.fromkeys(
-        ["adam", "lion", "adagrad", "sgd", "norm", "codec"], reference
+        ["adam", "lion", "adagrad", "sgd", "narrow_step", "norm", "codec"], reference
     )
     assert "the cpu backend has the native one" in acme["ops"]["async_io"]["reason"]
 

@@ -13,6 +13,7 @@ from anyzero.accelerator import StoragePool
 from anyzero.comm import DONE, Kind, Reduction, TorchCollectives
 from anyzero.hal.ops.codec_reference import ReferenceCodec
 from anyzero.hal.ops.files import ReferenceAsyncIO
+from anyzero.hal.ops.narrow_reference import ReferenceNarrowStep
 from anyzero.hal.ops.reference import (
     ReferenceAdagrad,
     ReferenceAdam,
@@ -269,6 +270,14 @@ class NormThatAssumesAlignment(_WithKernel):
     class Norm(ReferenceNorm):
         def run(self, values, totals):
             super().run(values.as_strided(values.shape, [1], values.storage_offset() & -4), totals)
+
+
+@fault("NarrowStepBuilder", "unlike the reference", "ops.narrow_step.bf16")
+class NarrowStepWhoseNoiseFollowsTheShard(_WithKernel):
+    class NarrowStep(ReferenceNarrowStep):
+        def run(self, step, chunk, control, groups, offsets, key):
+            none = ops.NoiseOffsets([0] * len(offsets.values))
+            super().run(step, chunk, control, groups, none, key)
 
 
 @fault("CodecBuilder", "which encoded values are finite", "ops.codec.fp32")

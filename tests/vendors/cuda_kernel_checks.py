@@ -11,7 +11,9 @@ import torch
 
 from anyzero.hal.ops.codec import ELEMENTS, BlockFormat
 from anyzero.hal.ops.codec_reference import ReferenceCodec
-from anyzero.ops import AdamGroup, Chunk, SegmentTable, StepControl
+from anyzero.hal.ops.narrow import state_format
+from anyzero.hal.ops.narrow_reference import ReferenceNarrowStep, encode_state
+from anyzero.ops import AdamGroup, Chunk, NoiseOffsets, SegmentTable, StepControl
 from anyzero.tools.conformance.checks.optimizers import OPTIMIZERS
 
 
@@ -128,9 +130,47 @@ def blocks_of_every_size(accelerator):
         assert torch.isclose(*results, rtol=1e-4, atol=0).float().mean() > 0.995
 
 
+def narrow_state_in_many_tiles(accelerator):
+    """More groups than one launch holds, far into a shard, with fp16 masters of every size."""
+    adam, choose, rows, end = OPTIMIZERS[0], random.Random(0), [], 0
+    for _ in range(40):
+        length = choose.choice([0, 1, 31, 33, 700, 9001])
+        rows.append((2**33 + end, 2**33 + end + length, choose.randrange(20)))
+        end += length + -length % 32
+    groups = [adam.groups[i % 3]._replace(lr=1e-7 * i) for i in range(20)]
+    torch.manual_seed(0)
+    values = (torch.randn(end) * 10 ** (torch.rand(end) * 12 - 8)).half()
+    step, on_device = adam.reference(), accelerator.current_device_name()
+    state = {name: draw(end) for name, draw in zip(step.state_names, adam.state, strict=True)}
+    for narrow in (lambda x, _: x.bfloat16(), lambda x, name: encode_state(x, state_format(name))):
+        results = []
+        for op, device in (
+            (ReferenceNarrowStep(), "cpu"),
+            (native(accelerator, "NarrowStepBuilder"), on_device),
+        ):
+            chunk = Chunk(
+                master=values.to(device, copy=True),
+                gradient=values.roll(1).to(device),
+                state=[narrow(each, name).to(device) for name, each in state.items()],
+                offset=2**33,
+            )
+            control = StepControl(
+                segments=SegmentTable(rows, device),
+                steps=torch.full([len(rows)], 3, dtype=torch.int32).to(device),
+                scale=torch.tensor([0.37]).to(device),
+                skip=torch.tensor([False]).to(device),
+            )
+            op(step, chunk, control, groups, NoiseOffsets(range(len(rows)), device), seed=1)
+            results.append([tensor.cpu() for tensor in (chunk.master, *chunk.state)])
+        for found, wanted in zip(*results, strict=True):
+            assert (found == wanted).float().mean() > 0.998
+        assert not torch.equal(results[1][0], values)
+
+
 CHECKS = [
     many_groups_and_segments,
     a_long_norm,
     every_rounding_of_the_weights,
     blocks_of_every_size,
+    narrow_state_in_many_tiles,
 ]

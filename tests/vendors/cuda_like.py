@@ -35,7 +35,9 @@ def ops_in_use(accelerator):
 HOST_ONLY = {"ops.async_io.native"}
 SHARED_MEMORY = {"shared_memory.buffers", "shared_memory.terms"}
 BEYOND_ADAM = {
-    f"ops.{op}.{dtype}" for op in ("lion", "adagrad", "sgd", "codec") for dtype in DTYPES
+    f"ops.{op}.{dtype}"
+    for op in ("lion", "adagrad", "sgd", "narrow_step", "codec")
+    for dtype in DTYPES
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anyzero.mesh.mesh import RankGroup
+from anyzero.zero.offload.arrays import stored
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.local_slice import LocalSlice
 from anyzero.zero.transport import Transport
@@ -116,7 +117,7 @@ def _share_of(parcel: _Parcel) -> _Share:
 
 def _off_device(local: LocalSlice) -> LocalSlice:
     """What is in host memory or in a file stays there."""
-    if not isinstance(array := local.arrays[0], torch.Tensor) or array.is_cpu:
+    if not isinstance(array := stored(local.arrays[0]), torch.Tensor) or array.is_cpu:
         return local
     start, span = local.segment.start, local.span
     in_flat = slice(start + span.start, start + span.stop)

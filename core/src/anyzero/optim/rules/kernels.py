@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from anyzero.errors import warn
 from anyzero.hal.accelerator import Accelerator, get_host_accelerator
 from anyzero.hal.accelerator.interface import builder_for
-from anyzero.hal.ops import NormBuilder, NormOp, OpBuilder, StepOp
+from anyzero.hal.ops import NarrowStepBuilder, NarrowStepOp, NormBuilder, NormOp, OpBuilder, StepOp
 from anyzero.optim.rules.formulas import Formula, formula_of
 
 
@@ -29,6 +29,11 @@ def load_kernels(accelerator: Accelerator, optimizer: Optimizer | None) -> Kerne
 def load_host_op(formula: Formula) -> StepOp[Any]:
     """The CPU's op, which steps on the state that is offloaded."""
     op: StepOp[Any] = _load(get_host_accelerator(), [formula.builder], warns=True)[0]
+    return op
+
+
+def load_narrow_op(accelerator: Accelerator) -> NarrowStepOp:
+    op: NarrowStepOp = _load(accelerator, [NarrowStepBuilder], warns=True)[0]
     return op
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from anyzero.hal.collectives import Handle
+from anyzero.hal.ops import BlockFormat
 from anyzero.zero.offload.arrays import Array, FileArray, in_host_memory, read_into, write
 from anyzero.zero.offload.staging import Staging
 from anyzero.zero.offload.stream_copy import start_copy
@@ -22,6 +23,13 @@ class Operand(NamedTuple):
     array: Array
     is_read: bool = True
     is_written: bool = True
+    format: BlockFormat | None = None
+    """If the array holds records, their format. A window's span then counts their values."""
+
+    def span_of(self, span: slice) -> slice:
+        if self.format is None:
+            return span
+        return slice(self.format.nbytes(span.start), self.format.nbytes(span.stop))
 
 
 class Window(NamedTuple):
@@ -71,41 +79,37 @@ class _Slot:
 
     def load(self, window: Window) -> None:
         self.wait()
-        tier, span, length = (
-            self._tiers.optimizer,
-            window.span,
-            window.span.stop - window.span.start,
-        )
+        tier = self._tiers.optimizer
         while len(self.buffers) < len(window.operands):
             self.buffers.append(Staging(tier.accelerator, tier.is_pinned))
-        self.tensors, self._start, self._changed = [], span.start, []
-        for (array, is_read, is_written), buffer in zip(
-            window.operands, self.buffers, strict=False
-        ):
+        self.tensors, self._changed = [], []
+        for operand, buffer in zip(window.operands, self.buffers, strict=False):
+            array, span = operand.array, operand.span_of(window.span)
             if in_host_memory(array):
                 self.tensors.append(array[span])
                 continue
+            length = span.stop - span.start
             padding = array.padding_after(span) if isinstance(array, FileArray) else 0
             values = buffer.take(length + padding, array.dtype)
             self.tensors.append(values[:length])
-            if is_read:
-                self._transfers.append(self._start_read(values, array))
-            if is_written:
-                self._changed.append((values, array))
+            if operand.is_read:
+                self._transfers.append(self._start_read(values, array, span.start))
+            if operand.is_written:
+                self._changed.append((values, array, span.start))
 
     def write_back(self) -> None:
-        for values, array in self._changed:
-            self._transfers.append(self._start_write(values, array))
+        for values, array, start in self._changed:
+            self._transfers.append(self._start_write(values, array, start))
 
-    def _start_read(self, values: torch.Tensor, array: Array) -> Handle:
+    def _start_read(self, values: torch.Tensor, array: Array, start: int) -> Handle:
         if isinstance(array, FileArray):
-            return array.start_read(values, self._start)
-        return self._tiers.inbound.start(partial(read_into, values, array, self._start))
+            return array.start_read(values, start)
+        return self._tiers.inbound.start(partial(read_into, values, array, start))
 
-    def _start_write(self, values: torch.Tensor, array: Array) -> Handle:
+    def _start_write(self, values: torch.Tensor, array: Array, start: int) -> Handle:
         if isinstance(array, FileArray):
-            return array.start_write(values, self._start)
+            return array.start_write(values, start)
         if self._has_own_stream:
-            target = array[self._start : self._start + len(values)]
+            target = array[start : start + len(values)]
             return start_copy(target, values, self._tiers.optimizer.accelerator)
-        return self._tiers.outbound.start(partial(write, array, self._start, values))
+        return self._tiers.outbound.start(partial(write, array, start, values))

@@ -12,6 +12,7 @@ from anyzero.tools.conformance.checks import (
     graphs,
     memory,
     messages,
+    narrow_steps,
     norm,
     pinning,
     rng,
@@ -26,6 +27,7 @@ _ACCELERATOR = (devices, dtypes, rng, memory, streams, pinning, graphs, tooling,
 _IN_ORDER = (
     *(module.checks for module in (*_ACCELERATOR, builders)),
     *steps.checks,
+    narrow_steps.checks,
     *(
         module.checks
         for module in (norm, codec, files, collectives, messages, shared_memory, training, bench)

@@ -16,6 +16,7 @@ _CONTRACTS = {
     ops.LionBuilder: ops.LionOp,
     ops.AdagradBuilder: ops.AdagradOp,
     ops.SgdBuilder: ops.SgdOp,
+    ops.NarrowStepBuilder: ops.NarrowStepOp,
     ops.NormBuilder: ops.NormOp,
     ops.CodecBuilder: ops.CodecOp,
     ops.AsyncIOBuilder: ops.AsyncIOOp,
