@@ -80,6 +80,13 @@ def _conflicts(config: Config, undecided: Collection[str]) -> Iterator[str]:
         is_changed = getattr(zero, key) != type(zero).model_fields[key].default
         if is_changed and not zero.zero_quantized_nontrainable_weights:
             yield f"{_ZERO}{key} needs {_ZERO}zero_quantized_nontrainable_weights to be true."
+    types = config.data_types
+    is_given = "optimizer_state_dtype" in types.model_fields_set
+    if is_given and types.optimizer_state_dtype != config.optimizer_state_dtype:
+        yield (
+            "bf16.bf16_optimizer_states is true, but data_types.optimizer_state_dtype is "
+            f"{types.optimizer_state_dtype}. Remove one of them."
+        )
     for key, offload in (
         (f"{_ZERO}offload_optimizer", config.optimizer_offload),
         (f"{_ZERO}offload_param", config.parameter_offload),
@@ -100,6 +107,8 @@ def effective_settings(found: Review) -> Iterator[tuple[str, Any]]:
     if "zero_optimization.stage" not in undecided:
         zero = config.zero_optimization.model_copy(update=offload)
         config = config.model_copy(update={"zero_optimization": zero})
+    dtypes = {key: getattr(config, key) for key in ("grad_accum_dtype", "optimizer_state_dtype")}
+    config = config.model_copy(update={"data_types": config.data_types.model_copy(update=dtypes)})
     for prefix, section in sections(config):
         for name, field in type(section).model_fields.items():
             path, value = prefix + spellings(name, field)[0], getattr(section, name)

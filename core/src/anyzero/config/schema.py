@@ -18,6 +18,7 @@ from anyzero.config.elasticity import Elasticity
 from anyzero.config.expert_schema import ExpertParallel
 from anyzero.config.pipeline_schema import Pipeline
 from anyzero.config.section import (
+    AS_DTYPE_NAME,
     Amount,
     AmountHint,
     AnyHint,
@@ -74,8 +75,10 @@ class Bf16(Section):
 
     enabled: bool = False
     """Compute in bf16, with fp32 master weights."""
-    bf16_master_weights_and_grads: Annotated[bool, NotBuiltMark("bf16 master weights")] = False
-    bf16_optimizer_states: Annotated[bool, NotBuiltMark("bf16 optimizer state")] = False
+    bf16_master_weights_and_grads: bool = False
+    """Keep no fp32 master weights, and add gradients up in bf16. Updates are rounded at random."""
+    bf16_optimizer_states: bool = False
+    """Keep the optimizer's state in bf16, as `data_types.optimizer_state_dtype` does."""
     check_grad_overflow: SwitchHint = None
     immediate_grad_update: SwitchHint = None
 
@@ -99,7 +102,8 @@ class Fp16(Section):
     """Start that count again after each good step, not only when the scale doubles."""
     min_loss_scale: Annotated[Amount, Field(allow_inf_nan=False)] = 1
     """The scale's floor. An overflow there is an error."""
-    fp16_master_weights_and_grads: Annotated[bool, NotBuiltMark("fp16 master weights")] = False
+    fp16_master_weights_and_grads: bool = False
+    """Keep no fp32 master weights, and add gradients up in fp16. Updates are rounded at random."""
 
     @field_validator("loss_scale_window", "min_loss_scale")
     @classmethod
@@ -120,10 +124,17 @@ class TorchAutocast(Section):
 
 
 class DataTypes(Section):
-    """The `data_types` section: the dtypes of gradients, buffers and chosen modules."""
+    """The `data_types` section: the dtypes of gradients, state, buffers and chosen modules."""
 
     grad_accum_dtype: DtypeName = "fp32"
-    """What gradients are added up in, if that is wider than their own dtype."""
+    """What gradients are added up in, if that is wider than their own dtype.
+
+    With bf16 or fp16 master weights, the default is their own dtype.
+    """
+    optimizer_state_dtype: Annotated[Literal["fp32", "bf16", "fp8"], AS_DTYPE_NAME] = "fp32"
+    """What the optimizer's state, such as Adam's moments, is kept in."""
+    rounding_seed: Annotated[Index, Field(lt=1 << 32)] = 0
+    """The seed of the random rounding of narrow master weights and optimizer state."""
     buffer_dtype: DtypeName | None = None
     """What floating-point buffers are cast to. By default they keep their dtypes."""
     keep_in_fp32_modules: list[str] | None = None
@@ -311,6 +322,9 @@ class Named(Section):
     legacy_fusion: SwitchHint = None
 
 
+_NO_BF16, _NO_FP16 = Bf16(), Fp16()
+
+
 class Config(Section):
     """A whole config, validated."""
 
@@ -421,6 +435,37 @@ class Config(Section):
     def has_resumable_loader(self) -> bool:
         """Whether `training_data=` gives a loader whose position is part of a checkpoint."""
         return bool(self.checkpoint.auto_dir) or self.data_efficiency.is_sampling
+
+    @property
+    def has_narrow_masters(self) -> bool:
+        """Whether the weights in bf16 or fp16 are the only ones, with no fp32 copy."""
+        return any(key.endswith("_and_grads") for key in self.narrow_keys)
+
+    @property
+    def grad_accum_dtype(self) -> str:
+        """As it takes effect. The keys for narrow master weights cover gradients too."""
+        if self.has_narrow_masters and "grad_accum_dtype" not in self.data_types.model_fields_set:
+            return "bf16" if self.bf16.enabled else "fp16"
+        return self.data_types.grad_accum_dtype
+
+    @property
+    def optimizer_state_dtype(self) -> str:
+        """As it takes effect, with `bf16.bf16_optimizer_states` in it."""
+        is_bf16 = self.bf16.enabled and self.bf16.bf16_optimizer_states
+        return "bf16" if is_bf16 else self.data_types.optimizer_state_dtype
+
+    @property
+    def narrow_keys(self) -> list[str]:
+        """The keys that are in effect and ask for master weights or state below fp32."""
+        bf16 = self.bf16 if self.bf16.enabled else _NO_BF16
+        fp16 = self.fp16 if self.fp16.enabled else _NO_FP16
+        is_on = {
+            "bf16.bf16_master_weights_and_grads": bf16.bf16_master_weights_and_grads,
+            "bf16.bf16_optimizer_states": bf16.bf16_optimizer_states,
+            "fp16.fp16_master_weights_and_grads": fp16.fp16_master_weights_and_grads,
+            "data_types.optimizer_state_dtype": self.data_types.optimizer_state_dtype != "fp32",
+        }
+        return [key for key, on in is_on.items() if on]
 
     @property
     def optimizer_offload(self) -> OptimizerOffload:

@@ -59,7 +59,7 @@ class ShardedOptimizer(Optimizer):
         self.last_step: PendingOutcome | None = None
         self._votes: Callable[[], Sequence[int]] = tuple
         self._last_outcome: Outcome | None = None
-        self._owes_error = False
+        self._owes_error, self._applied_steps = False, 0
         self._model, self._norm_op = model, kernels.norm
         self._scaler = LossScaler(model.policy.config, model.transport.device)
         model.reducer.use_scaler(self._scaler)
@@ -107,8 +107,7 @@ class ShardedOptimizer(Optimizer):
         """Let go of the flats, and of the state that belongs to their shards."""
         if (rule := self._rule) is None:
             return
-        if self.last_step:
-            self.last_step.settle()
+        self._settle_last_step()
         for stand_in in rule.stand_ins:
             rule.store.pop(stand_in, None)
         self._show_state(rule.store)
@@ -122,8 +121,7 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def last_outcome(self) -> Outcome | None:
-        if self.last_step:
-            self.last_step.settle()
+        self._settle_last_step()
         return self._last_outcome
 
     @property
@@ -147,6 +145,7 @@ class ShardedOptimizer(Optimizer):
             stats = GradStats(
                 self._shards, self._norm_op, transport, max_norm, scale, is_late, votes, unreduced
             )
+            self._rule.applied_steps = self._applied_steps
             self._rule.step(stats)
             for error in self._errors:
                 error.commit(stats.skip)
@@ -243,7 +242,11 @@ class ShardedOptimizer(Optimizer):
 
     def settings(self) -> dict[str, Any]:
         """A copy of all that belongs to no one parameter."""
-        return {
+        rounding = {}
+        if self._model.policy.config.narrow_keys:
+            self._settle_last_step()
+            rounding["applied_steps"] = self._applied_steps
+        return rounding | {
             "family": family_of(self.optimizer),
             "param_groups": [settings.of_group(group) for group in self.param_groups],
             "shared_state": copy.deepcopy(self._shared_state()),
@@ -281,6 +284,8 @@ class ShardedOptimizer(Optimizer):
             del self._store()[key]
         for key, value in copy.deepcopy(saved.get("shared_state", {})).items():
             self._store()[key] = self._placed(value)
+        self._settle_last_step()
+        self._applied_steps = saved.get("applied_steps", self._applied_steps)
         self._scaler.load(saved.get("loss_scaler"))
 
     def state_dict(self) -> dict[str, Any]:
@@ -323,6 +328,10 @@ class ShardedOptimizer(Optimizer):
 
     # ---- Internals -------------------------------------------------------------------------------
 
+    def _settle_last_step(self) -> None:
+        if self.last_step:
+            self.last_step.settle()
+
     def _reads_late(self, rule: Rule) -> bool:
         """Whether the host may go on without a step's outcome. It is alike on every rank."""
         accelerator = self._model.transport.accelerator
@@ -342,6 +351,7 @@ class ShardedOptimizer(Optimizer):
         if (worst := outcome.worst if worst is None else worst) is not None:
             self._scaler.note_overflow(list(self._params.values())[worst].segment.name)
         elif outcome.applied:
+            self._applied_steps += 1
             self._scaler.update(overflow=False)
             if self.optimizer not in _spent and self.state_tensors():
                 _spent.add(self.optimizer)

@@ -63,6 +63,7 @@ from anyzero.optim.one_bit.checks import check_one_bit
 from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
 from anyzero.optim.outcome import settle_all
 from anyzero.optim.rules.kernels import load_kernels
+from anyzero.optim.rules.narrow import check_narrow_state
 from anyzero.parallel.experts.requests import with_layers_expert_size
 from anyzero.parallel.pipeline.layers import LayerSequence
 from anyzero.zero.agreement.joining import agreement_of, meet_earlier_engines
@@ -170,6 +171,7 @@ def initialize(
         check_splits(model, specs, job_mesh, splits.uncut)
         start.check(splits.uncut, specs)
         check_guessed_specs(model, param_specs, optimizer, device)
+        check_narrow_state(settings, optimizer)
         check_optimizer(optimizer, specs, device)
         check_scheduler(lr_scheduler, optimizer)
         check_auto_dir(settings, model, trains=optimizer is not None)

@@ -19,6 +19,7 @@ from anyzero.errors import ConfigError, warn
 from anyzero.optim.optimizer import ShardedOptimizer, optimizer_of
 from anyzero.optim.probe.needs import require_steppable
 from anyzero.optim.rules.kernels import Kernels, load_kernels
+from anyzero.optim.rules.narrow import check_narrow_state
 from anyzero.zero.carrier import Carrier
 from anyzero.zero.init.context import finish_construction
 from anyzero.zero.model import ShardedModel
@@ -73,6 +74,7 @@ def _plan(sharded: ShardedModel, optimizer: Optimizer | None) -> tuple[Blueprint
         if optimizer:
             require_steppable(optimizer, transport.device)
         policy = suited_to(sharded.policy, optimizer)
+        check_narrow_state(policy.config, optimizer)
         check_optimizer(optimizer, specs, transport.device)
         kernels = load_kernels(transport.accelerator, optimizer)
         move_own_state(model, transport.device)

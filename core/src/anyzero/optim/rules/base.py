@@ -32,6 +32,8 @@ class Rule(ABC):
         """Whether one rank of the job keeps a split parameter's state, for all of its boxes."""
         self.needs_outcome = True
         """Whether the host must know the outcome to make the step. It is alike on every rank."""
+        self.applied_steps = 0
+        """How many steps came before this one and were not skipped. It seeds random rounding."""
 
     @abstractmethod
     def step(self, stats: GradStats) -> None:

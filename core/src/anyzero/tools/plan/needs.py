@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from anyzero.config import parse_config
+from anyzero.hal.ops.narrow import STATE_BLOCK
 from anyzero.hal.ops.reference import PIECE
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.model_specs import ModelSpecs
@@ -22,6 +23,7 @@ from anyzero.zero.offload.read_ahead import read_ahead_bytes
 from anyzero.zero.offload.ring import SLOTS
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint, FlatPlan
+from anyzero.zero.plan.narrow import state_bytes
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.residency import MOST_UNITS_AHEAD, prefetch_size, units_kept
 
@@ -202,14 +204,18 @@ def _activations_by_unit(
 
 
 def _peak_of_reference_step(blueprint: Blueprint, state_tensors: int) -> int:
-    """The temporaries of a step without kernels: about two copies of each result."""
+    """The temporaries of a step without kernels: about two copies of each result.
+
+    Narrow state is widened first, and rounding it takes a few more.
+    """
+    copies = 2 * (1 + state_tensors) + 8 * bool(blueprint.policy.config.narrow_keys)
     lengths = (
         min(segment.stop - segment.start, _owned(flat, blueprint.policy), PIECE)
         for flat in blueprint.flats
         if flat.trainable and flat.places.optimizer is Place.DEVICE
         for segment in flat.layout.segments
     )
-    return 2 * (1 + state_tensors) * max(lengths, default=0) * torch.float32.itemsize
+    return copies * max(lengths, default=0) * torch.float32.itemsize
 
 
 def _owned(flat: FlatPlan, policy: Policy) -> int:
@@ -246,20 +252,21 @@ def _ring_bytes(blueprint: Blueprint, state_tensors: int) -> int:
     memory = Place.DEVICE if policy.device_is_host else Place.HOST
     for flat in _offloaded(blueprint):
         weights, optimizer = flat.places
-        master = (weights if flat.shares_master else optimizer, flat.exact_dtype)
+        master = (weights if flat.shares_master else optimizer, flat.master_dtype.itemsize)
         if policy.shards_gradients:
-            gradient = (optimizer, policy.gradient_shard_dtype(flat.dtype))
+            gradient = (optimizer, policy.gradient_shard_dtype(flat.dtype).itemsize)
         else:
-            gradient = (Place.DEVICE, policy.reduction_dtype(flat.dtype))
-        operands = [master, gradient, *[(optimizer, flat.exact_dtype)] * state_tensors]
+            gradient = (Place.DEVICE, policy.reduction_dtype(flat.dtype).itemsize)
+        state = (optimizer, state_bytes(policy.config, STATE_BLOCK, flat.exact_dtype) / STATE_BLOCK)
+        operands = [master, gradient, *[state] * state_tensors]
         if not flat.shares_master:
-            operands.append((weights, flat.dtype))
+            operands.append((weights, flat.dtype.itemsize))
         part, chunk = flat.layout.shard_size, staging.CHUNK
         for job, start in enumerate(range(0, part, chunk)[:SLOTS], start=jobs):
             largest |= Counter(
                 {
-                    (job % SLOTS, position): min(chunk, part - start) * dtype.itemsize
-                    for position, (place, dtype) in enumerate(operands)
+                    (job % SLOTS, position): int(min(chunk, part - start) * size)
+                    for position, (place, size) in enumerate(operands)
                     if place is not memory
                 }
             )
@@ -277,7 +284,7 @@ def _staging_bytes(blueprint: Blueprint) -> int:
     for flat in _offloaded(blueprint):
         chunk, on_disk = _chunk(flat), flat.places.optimizer is Place.DISK
         if on_disk and not flat.shares_master:
-            largest |= Counter(first_master=chunk * flat.exact_dtype.itemsize)
+            largest |= Counter(first_master=chunk * flat.master_dtype.itemsize)
         if policy.shards_gradients and on_disk:
             largest |= Counter(sum=chunk * policy.gradient_shard_dtype(flat.dtype).itemsize)
         if policy.shards_gradients and policy.accumulation_steps > 1 and not policy.device_is_host:

@@ -87,7 +87,7 @@ class Flat(ABC):
         if not self.owns_all:
             self.shard_range = self.layout.shard(group.shard_index)
             self._partition_range = group.partition_of(self.layout.size)
-        initial = self._initial_values(plan.exact_dtype)
+        initial = self._initial_values(plan.master_dtype)
         self.shard = self.partition = self._new_partition(initial)
         if self.shard_range != self._partition_range:
             start = self.shard_range.start - self._partition_range.start

@@ -3,6 +3,7 @@
 import math
 
 from anyzero.config import Config
+from anyzero.hal.ops.narrow import STATE_BLOCK
 
 BLOCK_SIZE = 128
 """The values that share one scale, unless a feature says otherwise."""
@@ -19,4 +20,6 @@ def block_size(config: Config, *, trainable: bool) -> int:
         asked.append(BLOCK_SIZE)
     if trainable and zero.zero_quantized_gradients:
         asked.append(BLOCK_SIZE)
+    if trainable and config.optimizer_state_dtype == "fp8":
+        asked.append(STATE_BLOCK)
     return math.lcm(*asked)

@@ -15,6 +15,7 @@ from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blocks import block_size
 from anyzero.zero.plan.encodings import EXACT, Rounds, error_bytes, rounds_of
 from anyzero.zero.plan.layout import Layout
+from anyzero.zero.plan.narrow import state_bytes
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import compute_dtypes
 from anyzero.zero.plan.sizes import Sizes
@@ -42,6 +43,8 @@ class FlatPlan:
     """The index of its unit. A resident flat has none."""
     places: Places
     shares_master: bool = True
+    has_narrow_master: bool = False
+    """Whether its master is in `dtype`, even if that is narrower than fp32."""
     pipeline_rank: int | None = None
     """The one rank along `pp` that has its parameters, if the others have nothing of them."""
     is_absent: bool = False
@@ -55,6 +58,10 @@ class FlatPlan:
     @property
     def exact_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32) if self.trainable else self.dtype
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        return self.dtype if self.has_narrow_master else self.exact_dtype
 
     def as_stored(self) -> "FlatPlan":
         """The flat that holds its memory between uses. That of encoded weights has bytes."""
@@ -114,8 +121,9 @@ class Blueprint:
         for flat in (flat for flat in self.flats if flat.trainable):
             layout, place = flat.layout, flat.places.optimizer
             length = layout.shard_size if policy.shards_optimizer else layout.size
-            copies = state_tensors + (not flat.shares_master)
-            totals[place] += copies * padded(length * flat.exact_dtype.itemsize)
+            state = state_bytes(policy.config, length, flat.exact_dtype)
+            master = 0 if flat.shares_master else length * flat.master_dtype.itemsize
+            totals[place] += state_tensors * padded(state) + padded(master)
             if policy.shards_gradients:
                 totals[place] += padded(length * policy.gradient_shard_dtype(flat.dtype).itemsize)
             else:
@@ -155,6 +163,7 @@ class Blueprint:
                 trainable=trainable,
                 unit=unit,
                 places=Places(Place.DEVICE if unit is None else storage.place(self.policy)),
+                has_narrow_master=self.policy.config.has_narrow_masters,
                 pipeline_rank=holder,
                 is_absent=all(p in self.specs.splits and not shape_of(p).numel() for p in members),
                 rounds=rounds_of(
@@ -179,7 +188,7 @@ class Blueprint:
             if left[flat.pipeline_rank] > flat.nominal_size / 2:
                 places = places._replace(optimizer=policy.optimizer_place)
                 left[flat.pipeline_rank] -= flat.nominal_size
-            shares = flat.dtype == flat.exact_dtype and places.can_share_master(
+            shares = flat.dtype == flat.master_dtype and places.can_share_master(
                 policy.device_is_host
             )
             placed[flat] = replace(flat, places=places, shares_master=shares)

@@ -67,7 +67,7 @@ class Policy:
 
     def accumulation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What gradients of `dtype` are added up in."""
-        return torch.promote_types(dtype, DTYPES[self.config.data_types.grad_accum_dtype])
+        return torch.promote_types(dtype, DTYPES[self.config.grad_accum_dtype])
 
     def reduction_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What gradients of `dtype` are sent in."""
