@@ -181,7 +181,6 @@ def test_the_scale_moves_as_deepspeeds_does(hysteresis, consecutive, powers):
         ({"loss_scale_window": 0}, "fp16.loss_scale_window is 0"),
         ({"min_loss_scale": 0}, "fp16.min_loss_scale is 0"),
         ({"initial_scale_power": 2000}, "fp16.initial_scale_power is 2000"),
-        ({"fp16_master_weights_and_grads": True}, "asks for fp16 master weights"),
     ],
 )
 def test_bad_settings_are_named(fp16, message):

@@ -5,13 +5,24 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from anyzero.hal.ops import Chunk
+from anyzero.hal.ops.narrow import state_format
+from anyzero.hal.ops.narrow_reference import encode_state
 from anyzero.optim.shards import FlatShard, ParamShard
 from anyzero.zero.offload import arrays
-from anyzero.zero.offload.arrays import Array
+from anyzero.zero.offload.arrays import Array, EncodedArray
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.ring import Operand, Ring, Window
 from anyzero.zero.offload.staging import spans
 from anyzero.zero.params.local_slice import LocalSlice
+from anyzero.zero.plan.narrow import stored_state_dtype
+from anyzero.zero.records import records_around
+
+
+class _EncodedState(EncodedArray):
+    """8-bit state, whose writes get the scales that the step itself would give them."""
+
+    def _encode(self, values: torch.Tensor) -> torch.Tensor:
+        return encode_state(values, self.format)
 
 
 class ShardState:
@@ -21,28 +32,42 @@ class ShardState:
         self._gradient, self._flat = shard.gradient, shard.gradient.flat
         self._params = shard.params
         self.is_offloaded = self._flat.places.optimizer is not Place.DEVICE
+        self._dtype = stored_state_dtype(self._flat.context.policy.config)
+        self.has_records = self._dtype == torch.uint8
         self.tensors: dict[str, Array] = {}
+        """As they are stored: 8-bit state is the bytes of its records."""
 
     def allocate(self, keys: Sequence[str], value: float) -> None:
         flat, place = self._flat, self._flat.places.optimizer
         if self.tensors:
             return
         for key in keys:
-            self.tensors[key] = flat.tiers.optimizer.allocate(
-                place, len(flat.master), torch.float32
-            )
-            if value or place is not Place.DISK:
-                arrays.fill(self.tensors[key], slice(None), value)
+            length = self._stored_at(key, slice(0, len(flat.master))).stop
+            self.tensors[key] = flat.tiers.optimizer.allocate(place, length, self._dtype)
+            if place is not Place.DISK:
+                arrays.fill(self.tensors[key], slice(None), 0)
+        for param in self._params if value else ():
+            self.reset(param, value, keys)
 
     def reset(self, param: ParamShard, value: float, keys: Sequence[str]) -> None:
-        for key in keys:
-            arrays.fill(self.tensors[key], param.in_shard, value)
+        for key in () if param.is_empty else keys:
+            arrays.fill(self.tensors[key], self._stored_at(key, param.in_shard), 0)
+            if value:
+                arrays.fill(self._values(key), param.in_shard, value)
 
     def local_slices(self, param: ParamShard) -> dict[str, LocalSlice]:
         return {
-            key: LocalSlice(param.segment, self._flat.shard_range, [tensor])
-            for key, tensor in self.tensors.items()
+            key: LocalSlice(param.segment, self._flat.shard_range, [self._values(key)])
+            for key in self.tensors
         }
+
+    def _values(self, key: str) -> Array:
+        if not self.has_records:
+            return self.tensors[key]
+        return _EncodedState(self.tensors[key], state_format(key), torch.bfloat16)
+
+    def _stored_at(self, key: str, span: slice) -> slice:
+        return records_around(span, state_format(key)) if self.has_records else span
 
     def chunk_on_device(self) -> Chunk:
         """The whole shard. Offloaded weights are not in it, and are written afterwards."""
@@ -58,7 +83,8 @@ class ShardState:
     def windows(self) -> list[Window]:
         flat = self._flat
         operands = [Operand(flat.master), Operand(self._gradient.shard, is_written=False)]
-        operands += map(Operand, self.tensors.values())
+        for key, array in self.tensors.items():
+            operands.append(Operand(array, format=state_format(key) if self.has_records else None))
         if flat.master is not flat.shard:
             operands.append(Operand(flat.shard, is_read=False))
         return [Window(operands, span) for span in spans(len(flat.master))]

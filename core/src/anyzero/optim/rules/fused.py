@@ -1,7 +1,7 @@
 """An element-wise optimizer as one fused op for each shard."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from anyzero._torch_private import is_viewed
-from anyzero.hal.ops import SegmentTable, StepControl, StepOp
+from anyzero.hal.ops import Chunk, SegmentTable, StepControl, StepOp
 from anyzero.optim._torch_private import step_hooks
 from anyzero.optim.classes.base import PlainOptimizer
 from anyzero.optim.grad_stats import GradStats
@@ -20,12 +20,16 @@ from anyzero.optim.rules.base import Rule
 from anyzero.optim.rules.chunks import ShardState, chunks_on_host
 from anyzero.optim.rules.formulas import Formula
 from anyzero.optim.rules.kernels import load_host_op
+from anyzero.optim.rules.narrow import NarrowStep, is_narrow
 from anyzero.optim.shards import FlatShard, ParamShard, standing_in
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.ring import Ring
 from anyzero.zero.params.local_slice import LocalSlice
 from anyzero.zero.updates.weights import WeightUpdates
+
+_Update = Callable[[Chunk], None]
+"""One step's update of any chunk of one shard."""
 
 
 class FusedRule(Rule):
@@ -43,6 +47,7 @@ class FusedRule(Rule):
         self._formula, self._op, self._updates = formula, op, updates
         self._states = {shard.gradient.flat: ShardState(shard) for shard in shards}
         self._tables = {shard.gradient.flat: _table_of(shard) for shard in shards}
+        self._narrow = {s.gradient.flat: NarrowStep(s) for s in shards if is_narrow(s)}
         self.needs_outcome = any(state.is_offloaded for state in self._states.values())
         if self.needs_outcome:
             self._host_op = load_host_op(formula)
@@ -102,12 +107,14 @@ class FusedRule(Rule):
     def _update(
         self, shards: list[FlatShard], groups: list[Any], stats: GradStats, steps: torch.Tensor
     ) -> None:
-        def control(shard: FlatShard, decisions: list[torch.Tensor]) -> StepControl:
-            steps, scale, skip = decisions
-            segments = self._tables[shard.gradient.flat]
-            return StepControl(
-                segments=segments, steps=steps[shard.indices], scale=scale, skip=skip
+        def bind(op: StepOp[Any], shard: FlatShard, decisions: list[torch.Tensor]) -> _Update:
+            flat, (steps, scale, skip) = shard.gradient.flat, decisions
+            control = StepControl(
+                segments=self._tables[flat], steps=steps[shard.indices], scale=scale, skip=skip
             )
+            if narrow := self._narrow.get(flat):
+                return narrow.bind(op, control, groups, self.applied_steps)
+            return lambda chunk: op(chunk, control, groups)
 
         decisions, away = [steps, stats.scale, stats.skip], {}
         for shard in shards:
@@ -115,26 +122,24 @@ class FusedRule(Rule):
             if (state := self._states[flat]).is_offloaded:
                 away[state] = shard
                 continue
-            self._op(state.chunk_on_device(), control(shard, decisions), groups)
+            bind(self._op, shard, decisions)(state.chunk_on_device())
             if flat.is_offloaded:
                 flat.round_master()
         if not (away and stats.outcome.applied):
             return
         decisions = [tensor.cpu() for tensor in decisions]
-        controls = {state: control(shard, decisions) for state, shard in away.items()}
-        update = partial(self._update_on_host, groups, stats.outcome.used)
+        updates = {state: bind(self._host_op, shard, decisions) for state, shard in away.items()}
+        on_host = partial(self._update_on_host, stats.outcome.used)
         if not self._updates.runs_on:
-            update(controls)
+            on_host(updates)
             return
         for flat in self._updates.flats:
-            if (state := self._states[flat]) in controls:
-                self._updates.start(flat, partial(update, {state: controls[state]}))
+            if (state := self._states[flat]) in updates:
+                self._updates.start(flat, partial(on_host, {state: updates[state]}))
 
-    def _update_on_host(
-        self, groups: list[Any], used: list[bool], controls: dict[ShardState, StepControl]
-    ) -> None:
-        for state, chunk in chunks_on_host(list(controls), self._ring, used):
-            self._host_op(chunk, controls[state], groups)
+    def _update_on_host(self, used: list[bool], updates: dict[ShardState, _Update]) -> None:
+        for state, chunk in chunks_on_host(list(updates), self._ring, used):
+            updates[state](chunk)
 
     def keys_of(self, param: ParamShard) -> dict[str, bool]:
         step = {"step": False} if self._formula.has_step else {}
@@ -155,9 +160,10 @@ class FusedRule(Rule):
         state = self._states[param.flat]
         self._count_tensors.pop(param.index, None)
         self._dropped.pop(param.index, None)
-        unwritten = [key for key in self._op.state_names if key not in shaped]
-        if self._counts.pop(param.index, None) is not None and unwritten:
-            state.reset(param, initial_value(self._optimizer), unwritten)
+        # In records, old values would set the scale of the new ones that share their block.
+        stale = [key for key in self._op.state_names if key not in shaped or state.has_records]
+        if self._counts.pop(param.index, None) is not None and stale:
+            state.reset(param, initial_value(self._optimizer), stale)
         if not shaped:
             return {}
         if not state.tensors:
