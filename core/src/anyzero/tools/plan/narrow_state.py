@@ -32,10 +32,15 @@ class NarrowState(NamedTuple):
             config["data_types"] = {"optimizer_state_dtype": self.state_dtype}
         return config
 
+    @property
+    def state_bytes(self) -> float:
+        """For one value of the optimizer's state."""
+        return _STATE_BYTES[self.state_dtype]
+
     def optimizer_bytes(self, state_tensors: int, dtype: str) -> float:
         """For one weight: its state, and its master if that is apart from it."""
         has_master = dtype != "fp32" and not self.masters
-        return state_tensors * _STATE_BYTES[self.state_dtype] + 4 * has_master
+        return state_tensors * self.state_bytes + 4 * has_master
 
     def __str__(self) -> str:
         masters = ["no fp32 masters"] if self.masters else []
