@@ -10,6 +10,7 @@ from anyzero.zero import owners
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.moving import move_partition
 from anyzero.zero.params.boxes import Boxes
+from anyzero.zero.params.encoded import EncodedFlat
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.params.joined import joined_of
 from anyzero.zero.params.rounded import RoundedGatheredFlat
@@ -61,6 +62,11 @@ class ShardedParam(NamedTuple):
         return not self.flat.resident
 
     @property
+    def is_taken_for_whole(self) -> bool:
+        """Below stage 3 no script expects a placeholder, so a state dict's is read when used."""
+        return not self.model.policy.shards_weights
+
+    @property
     def is_running(self) -> bool:
         return self.model.gatherer.is_running
 
@@ -95,6 +101,8 @@ class ShardedParam(NamedTuple):
         whole.copy_(self.exact_values())
 
     def values_alone(self) -> torch.Tensor | None:
+        if isinstance(self.flat, EncodedFlat) and self.flat.plan.keeps_whole:
+            return self.flat.decode_alone(self.position).cpu()
         if not self.transport.agreement.waits_for_ranks and self.transport.mesh.size > 1:
             return None
         self.model.refuse_if_damaged()
@@ -111,7 +119,7 @@ class ShardedParam(NamedTuple):
 
     @property
     def shard_device(self) -> torch.device:
-        return getattr(self.flat.partition, "device", torch.device("cpu"))
+        return getattr(self.flat.partition, "device", None) or torch.device("cpu")
 
     def move_shard(self, device: torch.device) -> None:
         move_partition(self.model, self.flat, device)
