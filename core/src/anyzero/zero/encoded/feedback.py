@@ -8,9 +8,6 @@ import torch
 from anyzero.hal.ops import BlockFormat, CodecOp
 from anyzero.zero.encoded.gather import records_of
 
-# The host's chunk of fp32 values stays in its cache, and a device's is worth a launch.
-_HOST_CHUNK, _DEVICE_CHUNK = 1 << 17, 1 << 24
-
 
 class Feedback(NamedTuple):
     """How errors are fed back."""
@@ -56,34 +53,18 @@ class FedBackError:
         A block of zeros is sent as it is and keeps its error. So a parameter that was not used, or
         an embedding's row that was not looked up, still has no gradient.
         """
-        codec, (kept_as, beta, _) = self._codec, self._feedback
-        before = self._pending if self._is_pending else self.records
-        loss_scale = self.scaler.scale if self.scaler else 1.0
+        before, kept_as = self._pending if self._is_pending else self.records, self._feedback.format
         for span in chunks_of(values):
-            sent = records_of(encoded, span, format)
-            wanted = values[span].to(torch.float32, copy=True).view(-1, format.block_size)
-            error = torch.empty_like(wanted)
-            codec.decode(records_of(before, span, kept_as), error.view(-1), kept_as)
-            largest, smallest = wanted.amax(1, keepdim=True), wanted.amin(1, keepdim=True)
-            is_used = ((largest != 0) | (smallest != 0)).float()
-            wanted.addcmul_(error, is_used, value=loss_scale)
-            codec.encode(wanted.view(-1), sent, format)
-            codec.decode(sent, wanted.view(-1), format, factor=-1.0, add=True)
-            # A script may mend a gradient that overflowed, and have the step applied after all.
-            missed = wanted.nan_to_num_(0.0, 0.0, 0.0)
-            if loss_scale != 1:
-                missed.div_(loss_scale)
-            error.lerp_(missed, is_used.mul_(1 - beta))
-            codec.encode(error.view(-1), records_of(self._pending, span, kept_as), kept_as)
+            errors = (records_of(records, span, kept_as) for records in (before, self._pending))
+            self._encode_chunk(values[span], records_of(encoded, span, format), format, *errors)
         self._is_pending = True
 
     def commit(self, skip: torch.Tensor) -> None:
         """A step has been made, unless `skip` says otherwise. The host need not know which."""
-        if not self._is_pending:
-            return
-        self._is_pending = False
         words = self.records.view(torch.int32)
-        torch.where(skip, words, self._pending.view(torch.int32), out=words)
+        if self._is_pending:
+            self._is_pending = False
+            torch.where(skip, words, self._pending.view(torch.int32), out=words)
         if steps := self._feedback.reset_steps:
             self.age.add_(~skip)
             is_due = self.age >= steps
@@ -94,8 +75,38 @@ class FedBackError:
         """The values that were encoded since the last step are not going to be applied."""
         self._is_pending = False
 
+    def _encode_chunk(
+        self,
+        values: torch.Tensor,
+        encoded: torch.Tensor,
+        format: BlockFormat,
+        error_before: torch.Tensor,
+        error_after: torch.Tensor,
+    ) -> None:
+        codec, (kept_as, beta, _) = self._codec, self._feedback
+        loss_scale = self.scaler.scale if self.scaler else 1.0
+        wanted = values.to(torch.float32, copy=True).view(-1, format.block_size)
+        error = torch.empty_like(wanted)
+        codec.decode(error_before, error.view(-1), kept_as)
+        largest, smallest = wanted.amax(1, keepdim=True), wanted.amin(1, keepdim=True)
+        is_used = ((largest != 0) | (smallest != 0)).float()
+        wanted.addcmul_(error, is_used, value=loss_scale)
+        codec.encode(wanted.view(-1), encoded, format)
+        codec.decode(encoded, wanted.view(-1), format, factor=-1.0, add=True)
+        # A script may mend a gradient that overflowed, and have the step applied after all.
+        missed = wanted.nan_to_num_(0.0, 0.0, 0.0)
+        if loss_scale != 1:
+            missed.div_(loss_scale)
+        error.lerp_(missed, is_used.mul_(1 - beta))
+        codec.encode(error.view(-1), error_after, kept_as)
+
+
+def chunk_length(on_host: bool) -> int:
+    """For work in fp32. The host's chunk stays in its cache, and a device's is worth a launch."""
+    return 1 << 17 if on_host else 1 << 24
+
 
 def chunks_of(values: torch.Tensor) -> Iterator[slice]:
-    """Spans of whole blocks, of a size that suits work in fp32 on their device."""
-    size = _HOST_CHUNK if values.is_cpu else _DEVICE_CHUNK
+    """Spans of whole blocks that cover them."""
+    size = chunk_length(values.is_cpu)
     return (slice(start, min(start + size, len(values))) for start in range(0, len(values), size))

@@ -5,6 +5,7 @@ that rank's part, in an all-to-all, and then decodes and adds what it has receiv
 is rounded once in each such *hop*, however many ranks there are.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from anyzero.hal.collectives import Handle
 from anyzero.hal.ops import BlockFormat
 from anyzero.mesh.mesh import RankGroup
 from anyzero.mesh.shard_group import ShardGroup
-from anyzero.zero.encoded.feedback import FedBackError, Feedback, chunks_of
+from anyzero.zero.encoded.feedback import FedBackError, Feedback, chunk_length, chunks_of
 from anyzero.zero.encoded.gather import records_of
 from anyzero.zero.encoded.links import Decoding, Links
 from anyzero.zero.transport import Transport
@@ -47,8 +48,14 @@ class EncodedReduction:
         *,
         to_all: bool = False,
         feedback: Feedback | None = None,
+        padding: Sequence[int] = (),
     ) -> None:
-        """Each rank's part of `length` must be whole blocks."""
+        """Each rank's part of `length` must be whole blocks.
+
+        Those positions of the result that are `padding` stay zeros. An overflow would spread to
+        them with the rest of their block, and no script could then mend it.
+        """
+        self._padding = torch.tensor(padding, dtype=torch.int64, device=transport.device)
         self._transport, self._group, self._format = transport, group, format
         self._codec, self._hops = transport.codec, list[_Hop]()
         levels = [among for among in (group.within, group.across) if among and among.size > 1]
@@ -87,7 +94,8 @@ class EncodedReduction:
                 else:
                     self._codec.encode(values[index], sent, self._format)
                 exchange = links.all_gather if hop.gathers else links.all_to_all
-                decode = partial(self._add_up, received, values[index + 1])
+                add_up = self._finish if hop is hops[-1] else self._add_up
+                decode = partial(add_up, received, values[index + 1])
                 handle = Decoding(exchange(received, sent, hop.among), decode, kept)
                 if hop is not hops[-1] or summed:
                     handle.wait()
@@ -97,6 +105,11 @@ class EncodedReduction:
 
         return self._transport.reduce_with(subject, self._group.ranks, start)
 
+    def _finish(self, received: torch.Tensor, result: torch.Tensor) -> None:
+        self._add_up(received, result)
+        if len(self._padding):
+            result.index_fill_(0, self._padding, 0)
+
     def _add_up(self, received: torch.Tensor, total: torch.Tensor) -> None:
         """`received` has one or more terms as long as `total`. They are added in their order."""
         codec, format = self._codec, self._format
@@ -105,8 +118,9 @@ class EncodedReduction:
             for index, term in enumerate(terms):
                 codec.decode(term, total, format, add=index > 0)
             return
+        scratch = torch.empty_like(total[: chunk_length(total.is_cpu)], dtype=torch.float32)
         for span in chunks_of(total):
-            wide = torch.empty_like(total[span], dtype=torch.float32)
+            wide = scratch[: span.stop - span.start]
             for index, term in enumerate(terms):
                 codec.decode(records_of(term, span, format), wide, format, add=index > 0)
             total[span].copy_(wide)

@@ -11,6 +11,7 @@ def rounded_reduction(flat: Flat) -> EncodedReduction | None:
     if not flat.plan.rounds.gradients:
         return None
     loco = flat.context.policy.config.zero_optimization.zeropp_loco_param
+    own = range(flat.layout.size)[flat.shard_range]
     return EncodedReduction(
         flat.context.transport,
         flat.group,
@@ -18,4 +19,5 @@ def rounded_reduction(flat: Flat) -> EncodedReduction | None:
         GRADIENTS,
         to_all=flat.owns_all,
         feedback=None if loco is None else Feedback(ERRORS, loco.err_beta, loco.reset_T),
+        padding=[position - own.start for position in flat.layout.padding() if position in own],
     )

@@ -1,6 +1,7 @@
 """The way from a step's gradients to the weights that each rank keeps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -13,6 +14,8 @@ from anyzero.zero.params.resident import ResidentFlat
 from anyzero.zero.plan.units import Parameters
 from anyzero.zero.updates.background import BackgroundUpdates
 from anyzero.zero.updates.overlap import ForwardOverlap
+
+_MOST_ENCODED_GATHERS = 2
 
 
 class WeightUpdates:
@@ -60,8 +63,7 @@ class WeightUpdates:
             views = {f: len(views_of_master(f)) for f in shared if not f.plan.rounds.weights}
             later = overlap.choose(dict.fromkeys(overlap.flats, 0) | views)
         flats = [flat for flat in self.flats if flat.resident or flat.group.across]
-        for flat in flats:
-            flat.gather_updates()
+        _start_gathers(flats, later)
         for flat in flats:
             if overlap and isinstance(flat, ResidentFlat) and flat in later:
                 overlap.put_off(flat)
@@ -85,10 +87,20 @@ class WeightUpdates:
 
 def gather_at_once(flats: Sequence[Flat]) -> None:
     """Bring the weights that this rank keeps up to date with every rank's shards. Collective."""
-    for flat in flats:
-        flat.gather_updates()
+    _start_gathers(flats)
     for flat in flats:
         flat.wait_for_gather()
+
+
+def _start_gathers(flats: Sequence[Flat], left_to_forward: Collection[Flat] = ()) -> None:
+    """An encoded gather has a buffer until it is waited for, so only a few are under way."""
+    encoded = deque[Flat]()
+    for flat in flats:
+        if flat.plan.rounds.weights and flat not in left_to_forward:
+            if len(encoded) == _MOST_ENCODED_GATHERS:
+                encoded.popleft().wait_for_gather()
+            encoded.append(flat)
+        flat.gather_updates()
 
 
 def _first_needed(flat: Flat) -> tuple[bool, int]:
