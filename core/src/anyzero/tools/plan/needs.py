@@ -16,6 +16,7 @@ from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.optim.one_bit import memory as one_bit
 from anyzero.tools.plan.activations import Activations
+from anyzero.tools.plan.quantised_collectives import reduction_bytes
 from anyzero.zero.offload import staging
 from anyzero.zero.offload.arrays import in_whole_pages
 from anyzero.zero.offload.places import Place
@@ -23,6 +24,7 @@ from anyzero.zero.offload.read_ahead import read_ahead_bytes
 from anyzero.zero.offload.ring import SLOTS
 from anyzero.zero.owners import shape_of
 from anyzero.zero.plan.blueprint import Blueprint, FlatPlan
+from anyzero.zero.plan.encodings import WEIGHTS
 from anyzero.zero.plan.narrow import state_bytes
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.residency import MOST_UNITS_AHEAD, prefetch_size, units_kept
@@ -141,6 +143,7 @@ def _peak_of_backward(
             in_autograd = max(before_any - wholes[index], after_some)
         else:
             in_autograd = newest + sum(waiting.values())
+        gradients += reduction_bytes(unit, policy)
         peak = max(peak, gathered[index] + gradients + in_autograd)
     return peak + bucket
 
@@ -161,6 +164,8 @@ def _gathered_bytes(blueprint: Blueprint, ranks: int, overlaps: bool, prefetch: 
         sum(_stored_bytes(f) for f in unit if f.format and not f.keeps_whole) for unit in units
     ]
     ahead = [sum(_stored_bytes(f) for f in unit if not f.keeps_whole) for unit in units]
+    for index, unit in enumerate(units):  # rounded weights wait for their use as records too
+        ahead[index] += sum(WEIGHTS.nbytes(f.layout.size) for f in unit if f.rounds.weights)
     totals = []
     for index in range(len(units)):
         stop, last = index + 1, min(len(units), index + 1 + MOST_UNITS_AHEAD * overlaps)
