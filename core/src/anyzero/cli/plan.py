@@ -13,6 +13,7 @@ from anyzero.errors import ConfigError
 
 if TYPE_CHECKING:
     from anyzero.tools.plan.machine import Machine
+    from anyzero.tools.plan.measured import Measured
     from anyzero.tools.plan.setups import Training
 
 _MOST = 1 << 20
@@ -56,7 +57,9 @@ def plan(
         str | None, typer.Option(help="bf16, fp16 or fp32. Default: the device's best.")
     ] = None,
     accumulation: Annotated[int, _count("Micro-batches in a step.")] = 1,
-    optimizer: Annotated[str, typer.Option(help="AdamW, Adam, Lion, Adagrad or SGD.")] = "AdamW",
+    optimizer: Annotated[
+        str, typer.Option(help="AdamW, Adam, Lion, Adagrad, SGD, or a 1-bit one, as OneBitAdam.")
+    ] = "AdamW",
     output: Annotated[Path, typer.Option("--output", "-o", help="The config to write.")] = Path(
         "anyzero_config.json"
     ),
@@ -101,6 +104,10 @@ def plan(
     link_latency: Annotated[str | None, _figure("TIME", "Within a host, as 2us.")] = None,
     network_bandwidth: Annotated[str | None, _figure("RATE", "Of a host, as 200Gbit/s.")] = None,
     network_latency: Annotated[str | None, _figure("TIME", "Between hosts, as 10us.")] = None,
+    cluster: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="From `anyzero bench`. Its figures become the defaults."),
+    ] = None,
     draw: Annotated[
         bool,
         typer.Option(
@@ -123,9 +130,18 @@ def plan(
     from anyzero.tools.plan.activations import Batch
     from anyzero.tools.plan.adapters import Lora
     from anyzero.tools.plan.machine import describe_machine
+    from anyzero.tools.plan.measured import Measured
     from anyzero.tools.plan.setups import Training
 
     with errors_as_messages():
+        measured = Measured.read(cluster) if cluster else None
+        if measured:
+            ranks = ranks or measured.ranks
+            ranks_per_host = ranks_per_host or min(ranks, measured.ranks_per_host)
+            device_memory = device_memory or (
+                str(measured.device_memory) if measured.device_memory else None
+            )
+            host_memory = host_memory or str(measured.host_memory)
         machine = describe_machine(
             ranks, ranks_per_host, device_memory, host_memory, nvme_path, nvme_space
         )
@@ -135,8 +151,12 @@ def plan(
         if rank := lora or qlora:
             adapters = Lora(rank, lora_targets or "all-linear", bool(qlora), base_format)
             training = replace(training, lora=adapters)
+        if global_batch and training.is_one_bit:
+            raise ConfigError(
+                f"{training.optimizer} cannot split a model. Leave out --global-batch."
+            )
         if global_batch:
-            config, advice = _choose_mesh(model, training, machine, given)
+            config, advice = _choose_mesh(model, training, machine, given, measured)
         else:
             config, advice = _choose_tier(model, training, machine, trainer)
         try:
@@ -223,7 +243,11 @@ def _choose_tier(
 
 
 def _choose_mesh(
-    model: str, training: "Training", machine: "Machine", given: Mapping[str, Any]
+    model: str,
+    training: "Training",
+    machine: "Machine",
+    given: Mapping[str, Any],
+    measured: "Measured | None",
 ) -> tuple[dict[str, Any], str]:
     """Show the search, and return the config with what is left for the user to do."""
     from anyzero.tools.plan.meshes.drawing import draw
@@ -236,7 +260,8 @@ def _choose_mesh(
     fixed = {name: given.get(name) for name in (*_SIZES, "micro_batch", "accumulation")}
     request = Request(given["global_batch"], **fixed, for_trainer="trainer" in given)
     request.check(machine.ranks)
-    cluster = describe_cluster(machine, training.dtype, {n: given.get(n) for n in _FIGURES})
+    figures = {name: given.get(name) for name in _FIGURES}
+    cluster = describe_cluster(machine, training.dtype, figures, measured)
     search = Search(model_from(model), training, machine, cluster, request)
     show(report(search, best := search.fastest()))
     if best is None:

@@ -26,6 +26,8 @@ _OPTIMIZERS: dict[str, type[ops.OpBuilder[Any]]] = {
     "Adagrad": ops.AdagradBuilder,
     "SGD": ops.SgdBuilder,
 }
+_ONE_BIT = {"OneBitAdam": 2, "ZeroOneAdam": 3, "OneBitLamb": 3}
+"""Each with its tensors of state. They run only at stage 0."""
 
 
 class Setup(NamedTuple):
@@ -69,12 +71,18 @@ class Training:
     def named(dtype: str, optimizer: str, accumulation: int) -> "Training":
         return Training(
             _one_of(DTYPES, dtype, "--dtype"),
-            _one_of(_OPTIMIZERS, optimizer, "--optimizer"),
+            _one_of([*_OPTIMIZERS, *_ONE_BIT], optimizer, "--optimizer"),
             accumulation,
         )
 
     @property
+    def is_one_bit(self) -> bool:
+        return self.optimizer in _ONE_BIT
+
+    @property
     def state_tensors(self) -> int:
+        if self.is_one_bit:
+            return _ONE_BIT[self.optimizer]
         return len(_OPTIMIZERS[self.optimizer]().load().state_names)
 
     def stored_bytes(self, nbytes: float, trained_bytes: float) -> float:
@@ -121,7 +129,7 @@ class Training:
         batch = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"
         config |= dict.fromkeys([*batch.split(), "gradient_clipping"], "auto")
         config |= {dtype: {"enabled": "auto"} for dtype in ("bf16", "fp16")}
-        adams = ["betas", "eps"] if self.optimizer.startswith("Adam") else []
+        adams = ["betas", "eps"] if "Adam" in self.optimizer else []
         config["optimizer"]["params"] |= dict.fromkeys(["lr", "weight_decay", *adams], "auto")
         if setup.stage == 3:  # or `save_model` would write no weights
             config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
