@@ -60,6 +60,10 @@ def plan(
     optimizer: Annotated[
         str, typer.Option(help="AdamW, Adam, Lion, Adagrad, SGD, or a 1-bit one, as OneBitAdam.")
     ] = "AdamW",
+    narrow_masters: Annotated[
+        bool, typer.Option("--narrow-masters", help="Keep no fp32 master weights.")
+    ] = False,
+    state_dtype: Annotated[str, typer.Option(help="The optimizer's: fp32, bf16 or fp8.")] = "fp32",
     output: Annotated[Path, typer.Option("--output", "-o", help="The config to write.")] = Path(
         "anyzero_config.json"
     ),
@@ -131,6 +135,7 @@ def plan(
     from anyzero.tools.plan.adapters import Lora
     from anyzero.tools.plan.machine import describe_machine
     from anyzero.tools.plan.measured import Measured
+    from anyzero.tools.plan.narrow_state import NarrowState
     from anyzero.tools.plan.setups import Training
 
     with errors_as_messages():
@@ -155,6 +160,8 @@ def plan(
             raise ConfigError(
                 f"{training.optimizer} cannot split a model. Leave out --global-batch."
             )
+        narrow = NarrowState.named(narrow_masters, state_dtype, training.dtype)
+        training = replace(training, narrow=narrow)
         if global_batch:
             config, advice = _choose_mesh(model, training, machine, given, measured)
         else:

@@ -1,7 +1,7 @@
 """The stages and tiers that there are to choose from, and the config for each."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from anyzero.errors import ConfigError
 from anyzero.hal import ops
 from anyzero.tools.plan.activations import Batch
 from anyzero.tools.plan.adapters import Lora
+from anyzero.tools.plan.narrow_state import WIDE, NarrowState
 from anyzero.tools.plan.trace import Trace, trace_of
 from anyzero.zero.offload.places import Place
 from anyzero.zero.plan.policy import DTYPES
@@ -64,6 +65,7 @@ class Training:
     dtype: str = "bf16"
     optimizer: str = "AdamW"
     accumulation: int = 1
+    narrow: NarrowState = field(default=WIDE, kw_only=True)
     batch: Batch | None = None
     lora: Lora | None = None
 
@@ -115,21 +117,22 @@ class Training:
             zero["zero_quantized_nontrainable_weights"] = True
             zero["nontrainable_weights_format"] = self.lora.base_format
         momentum = {"momentum": 0.9} if self.optimizer == "SGD" else {}
-        return {
+        config = {
             "train_micro_batch_size_per_gpu": self.batch.size if self.batch else 1,
             "gradient_accumulation_steps": self.accumulation,
             **({} if self.dtype == "fp32" else {self.dtype: {"enabled": True}}),
             "optimizer": {"type": self.optimizer, "params": {"lr": 1e-4, **momentum}},
             "zero_optimization": zero,
         }
+        return self.narrow.add_keys(config, self.dtype)
 
     def trainer_config(self, setup: Setup, nvme_path: Path | None = None) -> dict[str, Any]:
         """A Trainer refuses a value that differs from its own arguments, so those are "auto"."""
         config = self.config(setup, nvme_path)
         batch = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"
         config |= dict.fromkeys([*batch.split(), "gradient_clipping"], "auto")
-        config |= {dtype: {"enabled": "auto"} for dtype in ("bf16", "fp16")}
         adams = ["betas", "eps"] if "Adam" in self.optimizer else []
+        config |= {dtype: config.get(dtype, {}) | {"enabled": "auto"} for dtype in ("bf16", "fp16")}
         config["optimizer"]["params"] |= dict.fromkeys(["lr", "weight_decay", *adams], "auto")
         if setup.stage == 3:  # or `save_model` would write no weights
             config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
@@ -137,6 +140,8 @@ class Training:
 
     def __str__(self) -> str:
         text = f"{self.dtype}, {self.optimizer}"
+        if self.narrow != WIDE:
+            text += f", {self.narrow}"
         if self.accumulation > 1:
             text += f", {self.accumulation} micro-batches a step"
         return f"{text}, {self.lora}" if self.lora else text

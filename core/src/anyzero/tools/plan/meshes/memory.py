@@ -149,11 +149,13 @@ class Memory:
         self, parameters: Parameters, sharding: Sharding, shards: int, hpz: int | None
     ) -> float:
         """The ZeRO paper's formula. A blueprint adds padding, and weights that stay whole."""
-        in_fp32, has_masters = parameters.trained * _FP32, self._training.dtype != "fp32"
+        narrow, trained = self._training.narrow, parameters.trained
+        optimizer = trained * narrow.optimizer_bytes(self._state_tensors, self._training.dtype)
         weights = self._training.stored_bytes(parameters.nbytes, parameters.trained_bytes)
-        gradients = in_fp32 if sharding.accumulates else parameters.trained_bytes
+        is_widened = sharding.accumulates and not narrow.masters
+        gradients = trained * _FP32 if is_widened else parameters.trained_bytes
         return (
-            in_fp32 * (self._state_tensors + has_masters) / (shards if sharding.stage >= 1 else 1)
+            optimizer / (shards if sharding.stage >= 1 else 1)
             + gradients / (shards if sharding.stage >= 2 else 1)
             + weights / ((hpz or shards) if sharding.stage == 3 else 1)
         )

@@ -69,9 +69,11 @@ class Timing:
         assert training.batch is not None
         self._splits, self._loads, self._machine, self._cluster = splits, loads, machine, cluster
         self._batch, self._itemsize = training.batch, DTYPES[training.dtype].itemsize
+        self._stored_bytes, self._adds_in_fp32 = training.stored_bytes, not training.narrow.masters
         # The step reads and writes a master and its state, reads a gradient, and writes a weight.
-        self._stored_bytes = training.stored_bytes
-        self._bytes_to_update = 2 * _FP32 * (1 + training.state_tensors) + 2 * self._itemsize
+        master = self._itemsize if training.narrow.masters else 2 * _FP32  # the weight, if narrow
+        state = 2 * training.narrow.state_bytes * training.state_tensors
+        self._bytes_to_update = master + state + 2 * self._itemsize
         self.step, self.bound = cache(self._step), cache(self._bound)
         self._stages, self._length = cache(self._each_stage), cache(self._length_of_schedule)
         self._passes, self._zero = cache(self._each_pass), cache(self._zero_of_load)
@@ -231,7 +233,7 @@ class Timing:
             (experts, sharding.expert_group, sharding.expert_hpz, load.expert_layers),
         ):
             # Below stage 2, micro-batches are added up in fp32, and that is what is sent.
-            is_widened = sharding.stage < 2 and sharding.accumulates
+            is_widened = sharding.stage < 2 and sharding.accumulates and self._adds_in_fp32
             gradients = parameters.trained * _FP32 if is_widened else parameters.trained_bytes
             buckets = parameters.trained / self._machine.sizes.bucket
             buckets = max(buckets, FEWEST_BUCKETS / stages_per_rank)
