@@ -83,6 +83,15 @@ def plan(
     base_format: Annotated[
         str | None, typer.Option(help="With --lora, quantise the frozen weights: as int8 or int4.")
     ] = None,
+    quantised_gathers: Annotated[
+        bool, typer.Option("--quantised-gathers", help="Gather weights in 8 bits.")
+    ] = False,
+    quantised_reductions: Annotated[
+        bool, typer.Option("--quantised-reductions", help="Send gradients in 4 bits.")
+    ] = False,
+    loco: Annotated[
+        bool, typer.Option("--loco", help="Feed those gradients' rounding errors back.")
+    ] = False,
     trainer: Annotated[
         bool, typer.Option("--trainer", help="Write the config for transformers' Trainer.")
     ] = False,
@@ -136,6 +145,7 @@ def plan(
     from anyzero.tools.plan.machine import describe_machine
     from anyzero.tools.plan.measured import Measured
     from anyzero.tools.plan.narrow_state import NarrowState
+    from anyzero.tools.plan.quantised_collectives import QuantisedCollectives
     from anyzero.tools.plan.setups import Training
 
     with errors_as_messages():
@@ -151,6 +161,8 @@ def plan(
             ranks, ranks_per_host, device_memory, host_memory, nvme_path, nvme_space
         )
         training = Training.named(dtype or machine.best_dtype, optimizer, accumulation)
+        collectives = QuantisedCollectives(quantised_gathers, quantised_reductions, loco)
+        training = replace(training, collectives=collectives)
         if sequence_length:
             training = replace(training, batch=Batch(micro_batch or 1, sequence_length, recompute))
         if rank := lora or qlora:
@@ -205,6 +217,8 @@ def _check_options_of_plan(given: Collection[str]) -> None:
         raise typer.BadParameter("--lora-targets needs --lora or --qlora.")
     if "base_format" in given and "lora" not in given:
         raise typer.BadParameter("--base-format needs --lora.")
+    if "loco" in given and "quantised_reductions" not in given:
+        raise typer.BadParameter("--loco needs --quantised-reductions.")
     if "global_batch" in given and "sequence_length" not in given:
         raise typer.BadParameter("--global-batch needs --sequence-length.")
     for name in given:

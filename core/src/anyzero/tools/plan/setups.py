@@ -14,6 +14,7 @@ from anyzero.hal import ops
 from anyzero.tools.plan.activations import Batch
 from anyzero.tools.plan.adapters import Lora
 from anyzero.tools.plan.narrow_state import WIDE, NarrowState
+from anyzero.tools.plan.quantised_collectives import EXACT, QuantisedCollectives
 from anyzero.tools.plan.trace import Trace, trace_of
 from anyzero.zero.offload.places import Place
 from anyzero.zero.plan.policy import DTYPES
@@ -68,6 +69,7 @@ class Training:
     narrow: NarrowState = field(default=WIDE, kw_only=True)
     batch: Batch | None = None
     lora: Lora | None = None
+    collectives: QuantisedCollectives = EXACT
 
     @staticmethod
     def named(dtype: str, optimizer: str, accumulation: int) -> "Training":
@@ -107,7 +109,7 @@ class Training:
         )
 
     def config(self, setup: Setup, nvme_path: Path | None = None) -> dict[str, Any]:
-        zero: dict[str, Any] = {"stage": setup.stage}
+        zero: dict[str, Any] = {"stage": setup.stage, **self.collectives.keys(setup.stage)}
         for key, place in ("offload_optimizer", setup.optimizer), ("offload_param", setup.weights):
             if place is not Place.DEVICE:
                 zero[key] = {"device": place.value}
@@ -144,6 +146,8 @@ class Training:
             text += f", {self.narrow}"
         if self.accumulation > 1:
             text += f", {self.accumulation} micro-batches a step"
+        if any(self.collectives):
+            text += f", {self.collectives}"
         return f"{text}, {self.lora}" if self.lora else text
 
 

@@ -69,7 +69,7 @@ class Timing:
         assert training.batch is not None
         self._splits, self._loads, self._machine, self._cluster = splits, loads, machine, cluster
         self._batch, self._itemsize = training.batch, DTYPES[training.dtype].itemsize
-        self._stored_bytes, self._adds_in_fp32 = training.stored_bytes, not training.narrow.masters
+        self._training, self._adds_in_fp32 = training, not training.narrow.masters
         # The step reads and writes a master and its state, reads a gradient, and writes a weight.
         master = self._itemsize if training.narrow.masters else 2 * _FP32  # the weight, if narrow
         state = 2 * training.narrow.state_bytes * training.state_tensors
@@ -238,8 +238,9 @@ class Timing:
             buckets = parameters.trained / self._machine.sizes.bucket
             buckets = max(buckets, FEWEST_BUCKETS / stages_per_rank)
             calls = max(blocks, 1) if sharding.stage == 3 else buckets
-            weights = self._stored_bytes(parameters.nbytes, parameters.trained_bytes)
+            weights = self._training.stored_bytes(parameters.nbytes, parameters.trained_bytes)
             payload = Payload(weights, parameters.trained_bytes, gradients, calls)
+            payload = self._training.collectives.sent(payload, self._itemsize, self._training.lora)
             traffics.append(
                 Traffic.of(self._cluster, rings_of(sharding.stage, group, hpz), payload)
             )
