@@ -111,7 +111,7 @@ class _ExitGuard:
             said = f"rank {self._rank} raised {type(error).__name__}: {error}"
             self._failure = said[:_LONGEST_ERROR]
             text = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
-            launcher_link.tell("error", {"text": text, "is_effect": _is_effect(error)})
+            launcher_link.tell("error", {"text": text, "is_effect": is_effect(error)})
             self._is_called.set()
 
     def at_exit(self) -> None:
@@ -239,7 +239,7 @@ def fatal_error() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
-def _is_effect(error: BaseException) -> bool:
+def is_effect(error: BaseException) -> bool:
     """Whether it most likely comes of another rank's failure. gloo raises plain `RuntimeError`s."""
     if isinstance(error, (CommunicationError, dist.DistError)):
         return True

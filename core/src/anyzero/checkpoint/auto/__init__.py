@@ -1,5 +1,6 @@
 """What `checkpoint.auto_dir` switches on: a run that saves, stops and resumes by itself.
 
 `run.py` is what an engine calls. `resuming.py` chooses where to go on from, `intervals.py` says
-when to save, `signals.py` hears the request to stop, and `snapshots/` keeps steps in host memory.
+when to save, and `signals.py` hears the request to stop. `checks.py` notices scripts that would not
+resume rightly, and `snapshots/` keeps recent steps in host memory.
 """

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import median_low
 
 from anyzero.config.schema import CheckpointSettings
 
@@ -19,21 +20,26 @@ class Interval:
 
     steps: int | None
     seconds: float | None
-    suited_to: Callable[[float | None], float]
+    suited_to: Callable[[float], float]
     """Gives the seconds for a cost."""
-    cost: float | None = None
-    """The seconds of training that the last one took away."""
+    trials: int
+    """How many are measured before their cost is believed. Until then it counts as nothing."""
+    costs: list[float] = field(default_factory=list)
+    """The seconds of training that each of the last few took away."""
     began: float = field(default_factory=time.monotonic)
+    is_cost_partial: bool = False
+    """Whether the cost of the work in the background has yet to be added."""
 
     @staticmethod
     def of_saves(settings: CheckpointSettings) -> "Interval":
         rule = partial(seconds_between_saves, 3600 * settings.hours_between_failures)
-        return Interval(settings.save_interval_steps, settings.save_interval_seconds, rule)
+        return Interval(settings.save_interval_steps, settings.save_interval_seconds, rule, 1)
 
     @staticmethod
     def of_snapshots(settings: CheckpointSettings) -> "Interval":
+        """The first is due at once, which shows early whether there is room for it."""
         steps, seconds = settings.snapshot_interval_steps, settings.snapshot_interval_seconds
-        return Interval(steps, seconds, seconds_between_snapshots)
+        return Interval(steps, seconds, seconds_between_snapshots, 2, began=-math.inf)
 
     @property
     def elapsed(self) -> float:
@@ -43,22 +49,31 @@ class Interval:
         """By this rank's clock, so the ranks may differ."""
         if self.steps and not self.seconds:
             return False
-        return self.elapsed >= (self.seconds or self.suited_to(self.cost))
+        cost = median_low(self.costs) if len(self.costs) >= self.trials else 0
+        return self.elapsed >= (self.seconds or self.suited_to(cost))
 
     def ends_at(self, step: int) -> bool:
         return self.steps is not None and step % self.steps == 0
+
+    def note_wait(self, seconds: float) -> None:
+        """Training has waited so long for one, which now goes on in the background."""
+        self.costs, self.is_cost_partial = [*self.costs[-2:], seconds], True
+        self.begin()
+
+    def note_background(self, seconds: float) -> None:
+        if self.is_cost_partial:
+            self.costs[-1] += seconds
+            self.is_cost_partial = False
 
     def begin(self, seconds_ago: float = 0) -> None:
         self.began = time.monotonic() - seconds_ago
 
 
-def seconds_between_saves(seconds_between_failures: float, cost: float | None) -> float:
+def seconds_between_saves(seconds_between_failures: float, cost: float) -> float:
     """Young and Daly's interval, which loses the least time to saves and failures together."""
-    cost = cost or 0
     best = math.sqrt(2 * cost * seconds_between_failures)
     return max(best, cost / _SAVING_SHARE, _LEAST_SAVE_SECONDS)
 
 
-def seconds_between_snapshots(cost: float | None) -> float:
-    """The first comes at once, which shows early whether there is room for it."""
-    return 0 if cost is None else max(cost / _SNAPSHOT_SHARE, _LEAST_SNAPSHOT_SECONDS)
+def seconds_between_snapshots(cost: float) -> float:
+    return max(cost / _SNAPSHOT_SHARE, _LEAST_SNAPSHOT_SECONDS)

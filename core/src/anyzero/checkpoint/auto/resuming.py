@@ -14,6 +14,8 @@ from anyzero.checkpoint.format.reader import Reader
 from anyzero.errors import CheckpointError
 from anyzero.mesh.coordinator import Coordinator
 
+TAG_PREFIX = "auto_step"
+
 # `initialize` has no such arguments to pass.
 _ADVICE_FOR_LOAD_CHECKPOINT = re.compile(r"\nTo load the rest, pass .*|,? or pass load_\w+=False")
 
@@ -25,6 +27,7 @@ class Candidate(NamedTuple):
     saved_at: float
     open: Callable[[], Reader]
     """Collective."""
+    is_snapshot: bool = False
 
 
 class Resumed(NamedTuple):
@@ -33,6 +36,7 @@ class Resumed(NamedTuple):
     name: str
     folder: Path
     client_state: dict[str, Any]
+    is_snapshot: bool
 
 
 def checkpoints_in(root: Path, coordinator: Coordinator) -> list[Candidate]:
@@ -60,9 +64,10 @@ def resume(
     for candidate in sorted(candidates, key=lambda each: each.saved_at, reverse=True):
         try:
             reader = candidate.open()
-            return Resumed(candidate.name, reader.folder, restore(reader))
+            return Resumed(candidate.name, reader.folder, restore(reader), candidate.is_snapshot)
         except DamageError as error:
-            damages.append(str(error))
+            if not candidate.is_snapshot:  # to lose those is to be expected
+                damages.append(str(error))
             if coordinator.rank == 0:  # not a warning, which a filter could hide
                 log_line(printable(f"WARNING: cannot resume from {candidate.name}. {error}"))
         except CheckpointError as error:
@@ -77,6 +82,13 @@ def resume(
             f"the beginning, move that folder away. {damages[0]}"
         )
     return None
+
+
+def newest_step(root: Path) -> int:
+    """That of the run's own checkpoints, or 0."""
+    tags = (path.parent.name for path in root.glob(f"{TAG_PREFIX}*/{manifest.NAME}"))
+    steps = (tag.removeprefix(TAG_PREFIX) for tag in tags)
+    return max((int(step) for step in steps if step.isdecimal()), default=0)
 
 
 def _times_of_saves(root: Path) -> dict[str, float]:

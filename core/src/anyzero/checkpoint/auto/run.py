@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from anyzero._text import log_line, printable
-from anyzero._torch_private import is_called_from
-from anyzero.checkpoint.auto import resuming
+from anyzero.checkpoint.auto import checks, resuming
 from anyzero.checkpoint.auto.intervals import Interval
+from anyzero.checkpoint.auto.resuming import TAG_PREFIX
 from anyzero.checkpoint.auto.signals import StopSignals
+from anyzero.checkpoint.auto.snapshots.keeper import Snapshots
 from anyzero.checkpoint.checkpointer import Checkpointer
 from anyzero.checkpoint.failures import failing_together
 from anyzero.checkpoint.format import durable
@@ -29,18 +30,15 @@ from anyzero.checkpoint.load.loader import LoadOptions, find_checkpoint
 from anyzero.checkpoint.save import background
 from anyzero.checkpoint.save.writer import SaveFolder, Writer
 from anyzero.checkpoint.state.components import Components
-from anyzero.checkpoint.state.model import plain_name
-from anyzero.comm.exiting import fatal_error
-from anyzero.comm.launcher_link import SAVED_STATUS
+from anyzero.comm.exiting import fatal_error, is_effect
+from anyzero.comm.launcher_link import SAVED_STATUS, job_folder
 from anyzero.errors import AnyzeroError, CheckpointError, CommunicationError, ConfigError, warn
 from anyzero.mesh.coordinator import Coordinator
-from anyzero.optim.optimizer import ShardedOptimizer, all_optimizers, send_votes
+from anyzero.optim.optimizer import ShardedOptimizer, send_votes
 from anyzero.optim.outcome import PendingOutcome
 from anyzero.zero.model import ShardedModel
-from anyzero.zero.owners import shape_of
 from anyzero.zero.sharded_param import sharded_param_of
 
-TAG_PREFIX = "auto_step"
 PATIENCE_AT_THE_END = 300.0
 """Seconds for which a rank that has finished waits for the others, to save the last steps."""
 
@@ -48,12 +46,6 @@ _KEPT = 2
 _NOTES = "auto_dir"
 """The key of the client state under which a run leaves notes for the one that resumes it."""
 _EVERYTHING = LoadOptions(True, True, True, True, allow_pickle=False, custom_load_fn=None)
-_TRAINERS = {
-    ("transformers.trainer",): "transformers' Trainer, which has save_steps and "
-    "resume_from_checkpoint",
-    ("lightning.pytorch.trainer", "pytorch_lightning.trainer"): "Lightning's Trainer, which has "
-    "ModelCheckpoint and ckpt_path",
-}
 
 _Loaded = tuple[str, dict[str, Any]] | tuple[None, None]
 _runs: list["ResumableRun"] = []
@@ -67,7 +59,7 @@ class _Votes(NamedTuple):
     save_is_due: int = 0
     is_saving: int = 0
     snapshot_is_due: int = 0
-    is_copying: int = 0
+    is_taking_snapshot: int = 0
 
 
 class ResumableRun:
@@ -88,45 +80,59 @@ class ResumableRun:
         self._coordinator = coordinator = sharded.transport.coordinator
         # A branch outlives the process group, which many scripts destroy before they end.
         self._at_the_end = coordinator.for_thread()
-        self._at_the_end.set_alarm(coordinator.for_thread().raise_if_broken)
+        self._require_ranks_alive = coordinator.for_thread().raise_if_broken
+        self._at_the_end.set_alarm(self._require_ranks_alive)
         assert settings.auto_dir is not None
         self.root = settings.auto_dir.resolve()
         divide = SaveFolder.on_each_host if settings.use_node_local_storage else SaveFolder.shared
         self._folder = divide(self.root, coordinator)
 
         self._saves = Interval.of_saves(settings)
-        self._save_is_unmeasured = False
+        self._snapshot_times = Interval.of_snapshots(settings)
+        self._snapshots = Snapshots(self.root, coordinator) if settings.snapshots else None
         self._late_update: PendingOutcome | None = None
         self._has_stepped = self._has_unsaved_steps = False
         self._started_from: list[str] = []
         """The generations of the checkpoints that the script loaded before the run's first step."""
-        self._scheduler, self._shapes = components().lr_scheduler, _shapes(sharded.module)
-        self._steps_of_others: dict[int, PendingOutcome | None] | None = None
-        self._resumed = self._resume()
+        self._checks = checks.ScriptChecks(sharded.module, optimizer, components().lr_scheduler)
+        self._until_first_step = ExitStack()
+        try:
+            self._resumed = self._resume()
+        except BaseException:
+            if self._snapshots:
+                self._snapshots.close()
+            raise
 
         send_votes(optimizer, self._votes)
-        self._signals = _runs[0]._signals if _runs else StopSignals(_abandon_all)
+        self._signals = _runs[0]._signals if _runs else StopSignals(_give_up_snapshots)
         _runs.append(self)
         # Unlike atexit, this also runs in a process that multiprocessing has forked. And it runs
         # late, when this rank has told the others that it will make no more collectives.
         self._at_exit = Finalize(None, self._finish_at_exit, exitpriority=0)
 
     def after_step(self, step: int) -> None:
-        """Save if it is time to. If any rank was told to stop, save and raise `SystemExit`."""
+        """Do what is due. If any rank was told to stop, save and raise `SystemExit`."""
         if not self._has_stepped:
-            self._warn_of_unsaved_scheduler()
+            self._until_first_step.close()
+            self._checks.check_scheduler(self._components().lr_scheduler)
         self._has_stepped = self._has_unsaved_steps = True
-        self._check_other_engines()
+        self._checks.check_other_engines([run._optimizer for run in _runs])
         update = self._optimizer.last_step
         assert update is not None
         votes = self._count_votes(update)
         saves = self._saves.ends_at(step) or (votes.save_is_due and not votes.is_saving)
-        if not (votes.stop or saves):
+        takes_snapshot = self._snapshot_times.ends_at(step) or (
+            votes.snapshot_is_due and not votes.is_taking_snapshot
+        )
+        if not (votes.stop or saves or takes_snapshot):
             return
         self._late_update = None  # its votes were cast before what is done now
         if _Votes(*update.settle().votes).stop:
             self._stop()
-        self._save(self._coordinator, in_background=True)
+        if saves:
+            self._save(self._coordinator, in_background=True)
+        if takes_snapshot:
+            self._take_snapshot()
 
     def load(self, root: Path, tag: str | None, options: LoadOptions) -> _Loaded:
         """The script's own `load_checkpoint`, unless it would only undo what has been resumed."""
@@ -143,6 +149,7 @@ class ResumableRun:
                     with failing_together(self._coordinator):
                         client_state = Decoder(reader, options.allow_pickle).value(own.client)
                     return str(reader.folder), client_state
+        self._until_first_step.close()
         loaded = self._checkpointer.load(self._components(), root, tag, options)
         if loaded[0] is not None:
             self._has_unsaved_steps = False
@@ -163,32 +170,43 @@ class ResumableRun:
     # ---- Resuming --------------------------------------------------------------------------------
 
     def _resume(self) -> resuming.Resumed | None:
-        coordinator = self._coordinator
+        coordinator, snapshots = self._coordinator, self._snapshots
+        candidates = resuming.checkpoints_in(self.root, coordinator)
+        candidates += snapshots.candidates() if snapshots else []
         resumed = resuming.resume(
             self.root,
-            resuming.checkpoints_in(self.root, coordinator),
+            candidates,
             lambda reader: self._checkpointer.restore(self._components(), reader, _EVERYTHING),
             coordinator,
         )
         with failing_together(coordinator):
             _make_writable_folder(self.root)
+        if snapshots:
+            snapshots.begin(resumed.folder if resumed else None)
         if resumed:
             self._say(f"Resuming at step {self._step()}, from {resumed.name}.")
+            self._has_unsaved_steps = resumed.is_snapshot
             self._read_notes(resumed.client_state.get(_NOTES, {}))
+            add_hook: Any = self._sharded.module.register_load_state_dict_post_hook
+            self._until_first_step.enter_context(add_hook(checks.warn_of_replaced_weights))
         return resumed
 
-    def _notes(self) -> dict[str, Any]:
+    def _notes(self, unsaved_seconds: float = 0) -> dict[str, Any]:
         notes = {
             "train_batch_size": self._batch_size(),
             "started_from": self._started_from,
-            "save_cost": self._saves.cost,
+            "save_costs": self._saves.costs,
+            "snapshot_costs": self._snapshot_times.costs,
+            "unsaved_seconds": unsaved_seconds,
         }
         return {_NOTES: notes}
 
     def _read_notes(self, notes: dict[str, Any]) -> None:
         self._started_from = notes.get("started_from", [])
-        self._saves.cost = notes.get("save_cost")
-        self._saves.begin()
+        self._saves.costs = notes.get("save_costs", [])
+        self._snapshot_times.costs = notes.get("snapshot_costs", [])
+        # Or a run that often restarts from snapshots would never get to save.
+        self._saves.begin(seconds_ago=notes.get("unsaved_seconds", 0))
         if (before := notes.get("train_batch_size")) not in (None, self._batch_size()):
             warn(
                 f"This run's train_batch_size was {before}, and is now {self._batch_size()}. To "
@@ -198,16 +216,24 @@ class ResumableRun:
     # ---- Deciding --------------------------------------------------------------------------------
 
     def _votes(self) -> _Votes:
-        saver, keeps_time = self._checkpointer.background, self._coordinator.rank == 0
-        if self._save_is_unmeasured and not saver.is_running:
-            self._save_is_unmeasured = False
-            if self._sharded.policy.device_is_host:  # the write took its time from training
-                self._saves.cost = (self._saves.cost or 0) + saver.processor_seconds
-        return _Votes(
+        """Rank 0 keeps the time."""
+        saver, snapshots = self._checkpointer.background, self._snapshots
+        if self._sharded.policy.device_is_host:  # where the threads take their time from training
+            if not saver.is_running:
+                self._saves.note_background(saver.processor_seconds)
+            if snapshots and not snapshots.is_running:
+                self._snapshot_times.note_background(snapshots.processor_seconds)
+        keeps_time = self._coordinator.rank == 0
+        votes = _Votes(
             stop=self._signals.received is not None,
             save_is_due=keeps_time and self._saves.has_run_out(),
             is_saving=saver.is_running,
         )
+        if snapshots is None:
+            return votes
+        # The next snapshot raises the error of the last, and so all ranks do at the same step.
+        is_due = snapshots.has_failed or (keeps_time and self._snapshot_times.has_run_out())
+        return votes._replace(snapshot_is_due=is_due, is_taking_snapshot=snapshots.is_running)
 
     def _count_votes(self, update: PendingOutcome) -> _Votes:
         """Where the host runs ahead of the device, they are those of the step before."""
@@ -231,12 +257,20 @@ class ResumableRun:
         writer = Writer(folder, tag, draft, ranges, coordinator, True, kept, TAG_PREFIX)
         if in_background:
             checkpointer.background.start(writer)
-            self._saves.cost, self._save_is_unmeasured = time.monotonic() - began, True
+            self._saves.note_wait(time.monotonic() - began)
         else:
             writer.run()
-        self._saves.begin()
         self._has_unsaved_steps = False
         return str(writer.folder)
+
+    def _take_snapshot(self) -> None:
+        assert self._snapshots is not None
+        self._snapshots.wait()
+        began, coordinator = time.monotonic(), self._coordinator
+        notes, everyone = self._notes(self._saves.elapsed), range(coordinator.size)
+        draft, ranges = self._checkpointer.capture(self._components(), notes, everyone, coordinator)
+        allocating = self._snapshots.take(draft, ranges)
+        self._snapshot_times.note_wait(time.monotonic() - began - allocating)
 
     def _stop(self) -> None:
         signals = self._coordinator.exchange(self._signals.received)
@@ -253,21 +287,43 @@ class ResumableRun:
         """Save the last steps, unless an error ends the run. Whether a rank was told to stop."""
         if self not in _runs:
             return False
-        _runs.remove(self)
         self._at_exit.cancel()
+        self._until_first_step.close()
         send_votes(self._optimizer, tuple)
-        ranks = self._at_the_end
-        if _is_failure(error):
-            ranks.abstain()
-            return False
-        self._checkpointer.wait()
-        if not self._has_unsaved_steps:
-            return False
-        if obstacle := self._obstacle_to_last_save():
-            self._say(f"WARNING: the run's last steps are not saved in {self.root}: {obstacle}")
-            return False
-        self._save(ranks, in_background=False)
-        return any(ranks.exchange(self._signals.received))
+        is_saved = False
+        try:
+            if _is_failure(error):
+                self._at_the_end.abstain()
+                return False
+            self._checkpointer.wait()
+            if self._snapshots:
+                with suppress(CheckpointError):  # it is about to be removed
+                    self._snapshots.wait()
+            if not self._has_unsaved_steps:
+                is_saved = True
+                return False
+            if obstacle := self._obstacle_to_last_save():
+                self._say(f"WARNING: the run's last steps are not saved in {self.root}: {obstacle}")
+                return False
+            self._save(self._at_the_end, in_background=False)
+            is_saved = True
+            return any(self._at_the_end.exchange(self._signals.received))
+        finally:
+            _runs.remove(self)
+            if snapshots := self._snapshots:
+                if is_saved or not (_launcher_may_restart() or self._has_lost_a_rank(error)):
+                    snapshots.remove()
+                snapshots.close()
+
+    def _has_lost_a_rank(self, error: BaseException | None) -> bool:
+        """Snapshots are there for that, so they stay for whoever starts the job again."""
+        if error is not None and is_effect(error):
+            return True
+        try:
+            self._require_ranks_alive()
+        except CommunicationError:
+            return True
+        return False
 
     def _obstacle_to_last_save(self) -> str | None:
         ranks = self._at_the_end
@@ -276,7 +332,7 @@ class ResumableRun:
                 return f"another rank has failed, or did not end within {PATIENCE_AT_THE_END:g} s."
         except CommunicationError as error:
             return str(error)
-        if any(ranks.exchange(_shapes(self._sharded.module) != self._shapes)):
+        if any(ranks.exchange(self._checks.has_model_changed())):
             return "the model has other parameters now. Call engine.destroy() before you change it."
         return None
 
@@ -287,33 +343,7 @@ class ResumableRun:
             cause = error if isinstance(error, AnyzeroError) else repr(error)
             background.exit_with_error(f"The run's last steps could not be saved. {cause}")
 
-    # ---- What a run cannot save ------------------------------------------------------------------
-
-    def _warn_of_unsaved_scheduler(self) -> None:
-        is_scheduled = any("initial_lr" in group for group in self._optimizer.param_groups)
-        if self._components().lr_scheduler is not self._scheduler or (
-            is_scheduled and self._scheduler is None
-        ):
-            warn(
-                "checkpoint.auto_dir does not restore a scheduler that initialize was not given, "
-                "so a resumed run would begin its schedule again. Pass it as lr_scheduler=."
-            )
-
-    def _check_other_engines(self) -> None:
-        """Two that take turns would each be saved at a step of its own, and resume out of step."""
-        others = {id(o): o.last_step for o in all_optimizers() if o is not self._optimizer}
-        earlier, self._steps_of_others = self._steps_of_others, others
-        if earlier is None:
-            return
-        stepped = {key for key, last_step in others.items() if last_step is not earlier.get(key)}
-        advice = "Save them together with save_checkpoint, each in a folder of its own."
-        if any(id(run._optimizer) in stepped for run in _runs):
-            raise ConfigError(
-                "Two engines with a checkpoint.auto_dir take turns to step, and would resume from "
-                f"different points of the run. {advice}"
-            )
-        if stepped:
-            warn(f"Another engine trains too, which checkpoint.auto_dir does not save. {advice}")
+    # ---- Internals -------------------------------------------------------------------------------
 
     def _step(self) -> int:
         self._optimizer.finish_last_step()
@@ -326,12 +356,7 @@ class ResumableRun:
 
 def check_start(root: Path, model: nn.Module) -> None:
     """For `initialize`, before it changes the model. Each rank may call it alone."""
-    for packages, trainer in _TRAINERS.items():
-        if is_called_from(packages):
-            raise ConfigError(
-                f"checkpoint.auto_dir cannot be used with {trainer}. It counts steps and reads "
-                "data by itself, and would begin both again with the resumed weights."
-            )
+    checks.refuse_trainers()
     if any(run.root == root.resolve() and run not in _runs_of(model) for run in _runs):
         raise ConfigError(
             f"Another engine of this program has {root} as its checkpoint.auto_dir. Give each "
@@ -350,19 +375,23 @@ def _runs_of(model: nn.Module) -> list[ResumableRun]:
     return [run for run in _runs if run._sharded in owners]
 
 
-def _shapes(model: nn.Module) -> dict[str, object]:
-    """A restart builds the model as `initialize` got it, and could load no other."""
-    return {plain_name(name): shape_of(parameter) for name, parameter in model.named_parameters()}
-
-
 def _is_failure(error: BaseException | None) -> bool:
     if isinstance(error, SystemExit):
         return bool(error.code)
     return error is not None and not isinstance(error, StopIteration)  # the data's end
 
 
-def _abandon_all() -> None:
+def _launcher_may_restart() -> bool:
+    """`anyzero launch` removes the snapshots itself once it gives up. torchrun does not."""
+    made, allowed = (os.environ.get(f"TORCHELASTIC_{n}") for n in ("RESTART_COUNT", "MAX_RESTARTS"))
+    return job_folder() is not None or made != allowed
+
+
+def _give_up_snapshots() -> None:
     """At a second SIGTERM."""
+    for run in _runs if job_folder() is None else []:
+        if run._snapshots:
+            run._snapshots.remove()
 
 
 def _make_writable_folder(root: Path) -> None:

@@ -67,9 +67,8 @@ def write(
     file: BinaryIO, entries: dict[str, StreamedTensor], progress: Progress
 ) -> tuple[bytes, dict[str, list[str]]]:
     """Returns the header, and the checksums of each entry's chunks in the file's order."""
-    # With the widest first, every entry is aligned.
-    entries = dict(sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize))
-    header = _header(entries)
+    entries = in_file_order(entries)
+    header = header_of(entries)
     file.write(header)
     checksums: dict[str, list[str]] = {key: [] for key in entries}
     started, written = 0, len(header)
@@ -85,7 +84,12 @@ def write(
     return header, checksums
 
 
-def _header(entries: dict[str, StreamedTensor]) -> bytes:
+def in_file_order(entries: dict[str, StreamedTensor]) -> dict[str, StreamedTensor]:
+    """With the widest first, every entry is aligned."""
+    return dict(sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def header_of(entries: dict[str, StreamedTensor]) -> bytes:
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for key, entry in entries.items():
