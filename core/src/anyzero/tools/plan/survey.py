@@ -31,6 +31,8 @@ class Survey:
     def __init__(self, model: nn.Module, training: Training, machine: Machine) -> None:
         """`model` is on the meta device. It is given the adapters and the dtype of `training`."""
         self._parameters, setups = count_parameters(model), fastest_first(machine.device_is_host)
+        if training.is_one_bit:
+            setups = [Setup(0)]
         if training.lora:
             model = with_adapters(model, training.lora)
         self._model, self._training, self._machine = model, training, machine
