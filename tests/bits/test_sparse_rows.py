@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from anyzero.hal.collectives.traffic import comms_logger
+from tests.parallel.pipelines import support as pipelines
 from tests.support.parity import Recipe, adamw, assert_matches_reference, run_steps, train_each
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import STAGES, run_on
@@ -115,6 +116,41 @@ def test_rows_race_with_nothing_on_a_device(subtests):
 def test_rows_with_weights_sharded_within_groups(subtests):
     recipe = replace(SPARSE, extra_config={"zero_optimization": IN_GROUPS})
     assert_all_match(subtests, "gloo", 4, {"hpZ": recipe}, [3])
+
+
+@pytest.mark.sweep
+def test_rows_in_a_pipeline_with_two_replicas(subtests):
+    """Only the first stage has the table. One short micro-batch uses few enough of its rows."""
+    untied = partial(pipelines.Model, is_tied=False)
+    job = pipelines.job("1f1b", 2, config=KEY, model=untied, accumulation=1)
+    pipelines.run_jobs(subtests, "gloo", 4, job.at_stages("rows", [0, 1, 3]))
+
+
+class Blocking(nn.Module):
+    """In backward, rank 1 waits in a barrier that rank 0 reaches only after reducing the table."""
+
+    def __init__(self, sparse=True):
+        super().__init__()
+        self.start = nn.Parameter(torch.ones(WIDTH))
+        self.items = nn.Embedding(ROWS, WIDTH, sparse=sparse)
+
+    def forward(self, batch):
+        ids, blocks = batch[:-1], batch[-1, 0] and torch.distributed.is_initialized()
+        before = self.start * 2
+        after = before + self.items(ids)
+        if blocks:
+            waiting = after if torch.distributed.get_rank() else before
+            waiting.register_hook(lambda _: torch.distributed.barrier())
+        return after.square().mean()
+
+
+def blocking_once_on_schedule(step, micro_step, rank):
+    return torch.cat([ids_for(step, micro_step, rank), torch.full((1, 5), int(step == 3))])
+
+
+def test_a_rank_that_is_blocked_still_joins_in(subtests):
+    recipe = replace(SPARSE, model=Blocking, batch=blocking_once_on_schedule, steps=5)
+    assert_all_match(subtests, "gloo", 2, {"blocked": recipe}, [0, 2])
 
 
 def bytes_of_a_step(recipe, stage):
