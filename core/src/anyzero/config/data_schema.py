@@ -33,7 +33,7 @@ class ScheduleShape(Section):
     """For those two: each difficulty is rounded down to a multiple of it."""
     root_degree: Annotated[float, Field(gt=0)] = 1
     """For `fixed_root`: 2 makes the difficulty grow as the square root of the step."""
-    difficulty: list[int | float] = Field(default=[])
+    difficulty: list[float | int] = Field(default=[])
     """For `fixed_discrete`: the difficulties, in turn."""
     max_step: list[int] = Field(default=[])
     """For `fixed_discrete`: the last step of each difficulty but the final one."""
@@ -42,9 +42,9 @@ class ScheduleShape(Section):
 class Schedule(Section):
     """How a difficulty grows with the steps."""
 
-    min_difficulty: int | float = 0
+    min_difficulty: float | int = 0
     """The difficulty to start from."""
-    max_difficulty: int | float = 0
+    max_difficulty: float | int = 0
     """The difficulty to end at."""
     schedule_type: Literal["fixed_linear", "fixed_root", "fixed_discrete", "custom"] = "custom"
     """How it grows. `custom` takes a function from the script."""

@@ -73,6 +73,8 @@ class DataAnalyzer:
                 self.batch_size,
                 collate_fn=partial(_measure, self.collate_fn, self.metric_functions),
                 num_workers=self.num_threads if self.num_threads > 1 else 0,
+                # Forked, since a metric's function is often a lambda, which has no pickle.
+                multiprocessing_context="fork" if self.num_threads > 1 else None,
                 generator=torch.Generator(),  # so that the script's is left alone
             )
             self._write_part(thread, list(batches))

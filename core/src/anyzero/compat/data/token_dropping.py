@@ -1,5 +1,6 @@
 """The calls of `data_routing.helper`, which start random-LTD and save a model without it."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,8 @@ def convert_to_random_ltd(model: Engine, convert_type: type | tuple[type, ...]) 
             "whole sequences between the layers. Switch one of the two off."
         )
     layers = [module for module in model.module.modules() if isinstance(module, convert_type)]
-    model._feed.drop_tokens_in(layers)
+    sharded = weakref.ref(model._sharded)
+    model._feed.drop_tokens_in(layers, lambda: getattr(sharded(), "is_training", False))
     return model
 
 

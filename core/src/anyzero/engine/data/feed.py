@@ -1,7 +1,7 @@
 """All that an engine knows of its data: the batch sizes, the loader and the schedules."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -72,7 +72,7 @@ class Feed:
         self._waiting_state = None
         return loader
 
-    def drop_tokens_in(self, layers: list[nn.Module]) -> None:
+    def drop_tokens_in(self, layers: list[nn.Module], is_in_use: Callable[[], bool]) -> None:
         """Start random-LTD, in those of the layers that the config names."""
         section = self._config.data_efficiency.random_ltd
         if section is None or self.kept_tokens is None:
@@ -87,7 +87,8 @@ class Feed:
         for index in sorted(set(section.random_ltd_layer_id)):
             key = self._config.data_efficiency.seed, self._rank, index
             seed = partial(_seed_of_micro_batch, self._accumulation, key)
-            self._droppers.append(TokenDropper(layers[index], section, self.kept_tokens, seed))
+            dropper = TokenDropper(layers[index], section, self.kept_tokens, seed, is_in_use)
+            self._droppers.append(dropper)
 
     # ---- In each step ----------------------------------------------------------------------------
 

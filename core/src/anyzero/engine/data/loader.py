@@ -67,7 +67,8 @@ class ResumableLoader:
         self._passes, self._has_whole_passes = Passes(), source.has_whole_passes
         self._asked_epoch: int | None = None
         self._loads, self._is_just_loaded = 0, False
-        self._loaded_rates: list[Any] = []
+        self._loaded_rates: list[float | None] = []
+        self._rates_at_first_pass: list[float | None] = []
 
     # ---- For the script --------------------------------------------------------------------------
 
@@ -84,6 +85,11 @@ class ResumableLoader:
     def loss_weight(self) -> float:
         """The weight that the next backward gives its loss. It is 1 in a full, even batch."""
         return self._accumulation.weight
+
+    @property
+    def steps_per_epoch(self) -> int:
+        full, rest = divmod(self.order.packs_per_epoch(), self.sizes.total)
+        return full + bool(rest and not self.drop_last)
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next pass is. Without it, the epochs follow each other."""
@@ -179,10 +185,15 @@ class ResumableLoader:
         if state["batch_keys"] == self._batch_keys() and state["batch_size"] != self.sizes.total:
             # The ranks have changed and not the config, so the batch stays what it was.
             self.sizes = BatchSizes.holding(state["batch_size"], self.sizes.micro, self.sizes.ranks)
-            self._accumulation.set_accumulation_steps(self.sizes.accumulation_steps)
+            self._accumulation.set_accumulation_steps(steps := self.sizes.accumulation_steps)
+            if self._config.gradient_accumulation_steps not in (None, steps):
+                warn(
+                    f"gradient_accumulation_steps is now {steps}, to keep the checkpoint's batch "
+                    f"of {self.sizes.total}. To choose another, set train_batch_size."
+                )
         if self._config.checkpoint.auto_dir and not self._passes.count:
             self._passes.load_state_dict(state["passes"])
-            self._loaded_rates = [_number(group.get("lr")) for group in self._groups()]
+            self._loaded_rates = self._rates()
 
     # ---- Where a pass begins ---------------------------------------------------------------------
 
@@ -191,6 +202,7 @@ class ResumableLoader:
         passes, position = self._passes, self.position
         asked, self._asked_epoch = self._asked_epoch, None
         if passes.is_repeated(this):
+            self._rates_at_first_pass = self._rates_at_first_pass or self._rates()
             if this.number < passes.stopped_in if asked is None else asked < position.epoch:
                 warn(
                     f"The job had come to epoch {position.epoch}, counted from 0, so the passes "
@@ -198,17 +210,17 @@ class ResumableLoader:
                     "epoch itself, it must call loader.sampler.set_epoch(epoch) before each pass."
                 )
                 return None
-            this.number, passes.count = passes.stopped_in, passes.stopped_in + 1
+            passes.catch_up(this)
             if asked in (None, position.epoch):
                 self._restore_rates()
                 return position if self._take(position) else None
-        elif (last := passes.trained) and last.is_exhausted and last.served:
+        elif ahead := passes.read_ahead():
             warn(
                 "A pass over the loader begins before the engine has stepped on all of the last "
                 "one. That is right for a script that prefetches. If it skips micro-batches, the "
                 "position falls behind: give each one its backward and step, with a loss of zero."
             )
-            position = last.served[-1].batch.end
+            position = ahead.batch.end
         goes_on = not (self._has_whole_passes and passes.trained and not self._is_just_loaded)
         if goes_on and asked in (None, position.epoch) and self._take(position):
             return position
@@ -216,6 +228,8 @@ class ResumableLoader:
 
     def _restore_rates(self) -> None:
         """A scheduler that the script steps in each epoch has just decayed them a second time."""
+        if self._rates() == self._rates_at_first_pass:
+            return
         for group, rate in zip(self._groups(), self._loaded_rates, strict=False):
             if isinstance(group.get("lr"), torch.Tensor):
                 group["lr"].fill_(rate)
@@ -226,7 +240,7 @@ class ResumableLoader:
 
     def _serve(self, this: Pass, position: Position, is_endless: bool) -> Iterator[Any]:
         """Yield from the position on. After a load or a new batch size, plan the rest again."""
-        done = self._accumulation.place if position == self.position else 0
+        done = 0 if self._passes.read_ahead() else self._accumulation.place
         while True:
             loads, sizes, planned = self._loads, self.sizes, deque[tuple[Hand, bool]]()
             indices = self._plan(position, done, is_endless, planned)
@@ -308,6 +322,6 @@ class ResumableLoader:
     def _groups(self) -> list[dict[str, Any]]:
         return self._optimizer.param_groups if self._optimizer else []
 
-
-def _number(rate: Any) -> float | None:
-    return None if rate is None else float(rate)
+    def _rates(self) -> list[float | None]:
+        rates = (group.get("lr") for group in self._groups())
+        return [None if rate is None else float(rate) for rate in rates]

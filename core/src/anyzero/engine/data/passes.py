@@ -39,6 +39,8 @@ class Passes:
         self.stopped_in = -1
         """The number of the one from which the last step came, perhaps before a restart."""
         self._is_behind = False
+        self._are_epochs = True
+        """Not so for a script that makes an iterator for each step: `train_batch(iter(loader))`."""
 
     def begin(self) -> Pass:
         new = Pass(self.count)
@@ -52,12 +54,19 @@ class Passes:
     def end(self, ended: Pass) -> None:
         self._open.remove(ended)
         self._closed_last = ended
-        if ended is self.trained and ended.steps == 1 and not ended.is_exhausted:
-            self.count = ended.number  # as in train_batch(iter(loader)), which is no epoch
 
     def is_repeated(self, this: Pass) -> bool:
         """Whether the script had trained on it already, before the restart."""
         return self._is_behind and this.number <= self.stopped_in and this.number not in self._looks
+
+    def catch_up(self, this: Pass) -> None:
+        """It is the one that the job was stopped in."""
+        this.number, self.count, self.trained = self.stopped_in, self.stopped_in + 1, this
+
+    def read_ahead(self) -> Hand | None:
+        """The last batch of a pass that has ended before the steps on it have."""
+        last = self.trained
+        return last.served[-1] if last and last.is_exhausted and last.served else None
 
     def feeding(self) -> Pass | None:
         """The one from which the next step's micro-batches come."""
@@ -68,11 +77,15 @@ class Passes:
         return next((each for each in candidates if each and each.served), None)
 
     def note_step(self, source: Pass) -> None:
+        if last := self.trained:
+            self._are_epochs = last is source or last.steps != 1 or last.is_exhausted
         source.steps += 1
         self._is_behind &= source.number < self.stopped_in
         self.trained, self.stopped_in = source, max(self.stopped_in, source.number)
         self.count = source.number + 1  # any that have begun since are inside its loop
         self._looks = {n for n in self._looks if n != source.number and n < self.stopped_in}
+        if not self._are_epochs:
+            self._looks.clear()
         if self._closed_last is not source:
             self._closed_last = None
 
@@ -82,6 +95,8 @@ class Passes:
                 each.served.clear()
 
     def state_dict(self) -> dict[str, Any]:
+        if not self._are_epochs:
+            return {"stopped_in": -1, "looks": []}
         looks = sorted(number for number in self._looks if number < self.stopped_in)
         return {"stopped_in": self.stopped_in, "looks": looks}
 

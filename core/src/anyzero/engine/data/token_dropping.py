@@ -26,8 +26,13 @@ class TokenDropper:
         section: RandomLtd,
         scheduler: RandomLTDScheduler,
         seed: Callable[[], int],
+        is_in_use: Callable[[], bool],
     ) -> None:
-        """`seed` gives the same number until the micro-batch ends, so recomputation agrees."""
+        """`seed` gives the same number until the micro-batch ends, so recomputation agrees.
+
+        The model outlives its engine, so the hooks do nothing once that no longer `is_in_use`.
+        """
+        self._is_in_use = is_in_use
         self._section, self._scheduler, self._seed = section, scheduler, seed
         self._is_batch_first = section.hidden_state_order == "batch_seq_dim"
         parameters = inspect.signature(type(layer).forward).parameters
@@ -45,7 +50,7 @@ class TokenDropper:
 
     def _drop(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._call = None
-        if not layer.training:
+        if not (layer.training and self._is_in_use()):
             return None
         hidden = args[0] if args else kwargs[self._names[0]]
         if not (torch.is_tensor(hidden) and hidden.dim() == 3):
