@@ -95,6 +95,22 @@ def test_a_spare_takes_a_lost_hosts_place_and_only_allowed_sizes_run():
     assert (cluster.tick(), cluster.members) == (Phase.RUN, "ac")
 
 
+def test_a_job_takes_a_size_that_its_config_fits_at_no_cost_in_restarts():
+    cluster = Cluster(restarts=0)
+    cluster.kill("b")
+    cluster.exit("ac", 137)
+    assert (cluster.tick(TIMEOUT + 1), cluster.members) == (Phase.RUN, "ac")
+    cluster.exit("ac", 1, Blame.RAISED, rank_counts=[1, 3])
+    assert (cluster.tick(), cluster.members) == (Phase.RUN, "a")
+    assert cluster.tick() is Phase.RUN  # c waits, and is no reason to save
+    cluster.boot("b")
+    assert cluster.tick() is Phase.SAVE
+    cluster.exit("a", 75, can_save=True)
+    assert (cluster.tick(), cluster.members) == (Phase.RUN, "abc")
+    cluster.exit("abc", 1, Blame.RAISED, rank_counts=[2])
+    assert cluster.tick() is Phase.END
+
+
 def test_too_few_hosts_are_waited_for_and_then_named():
     cluster = Cluster(sizes=[3])
     cluster.kill("c")

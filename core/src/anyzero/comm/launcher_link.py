@@ -19,12 +19,13 @@ JOB_ID_VARIABLE = "ANYZERO_JOB_ID"
 JOB_FOLDER_VARIABLE = "ANYZERO_JOB_FOLDER"
 WORKER_FOLDER_VARIABLE = "ANYZERO_WORKER_FOLDER"
 WATCH_VARIABLE = "ANYZERO_WATCH_RANKS"
+MOST_RANKS_VARIABLE = "ANYZERO_MOST_RANKS"  # set only in an elastic job
 
 STACK_SIGNAL = signal.SIGURG
 """It makes a watched worker write its stacks to `STACK_FILE`. Any other process ignores it."""
 STACK_FILE = "stack"
 
-Topic = Literal["pid", "saves", "step", "error", "pulse", "work"]
+Topic = Literal["pid", "saves", "step", "error", "pulse", "work", "rank_counts"]
 
 _PAGE = 4096
 

@@ -1,14 +1,25 @@
 """What an engine tells `anyzero launch`: how far it has come, and how long its own work takes."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from anyzero.comm import launcher_link
 from anyzero.comm.pulse import TIMED_STEPS, note_progress
+from anyzero.config import Config
+from anyzero.config.batch import allows_ranks
 from anyzero.zero.transport import Transport
 
 _STEPS_BETWEEN_TIMINGS = 7  # a prime, so that it does not keep meeting a script's logs or saves
+
+
+def offer_other_rank_counts(config: Config, ranks: int) -> None:
+    """If the config is about to refuse this many ranks, tell an elastic job which it would take."""
+    most = os.environ.get(launcher_link.MOST_RANKS_VARIABLE)
+    if most and not allows_ranks(config, ranks):
+        counts = range(1, int(most) + 1)
+        launcher_link.tell("rank_counts", [n for n in counts if allows_ranks(config, n)])
 
 
 class _Timing(NamedTuple):

@@ -155,6 +155,7 @@ class _Agent(LocalElasticAgent):
             launcher_link.JOB_ID_VARIABLE: rendezvous.get_run_id(),
             launcher_link.JOB_FOLDER_VARIABLE: str(self._folder),
             launcher_link.WATCH_VARIABLE: "1" if job.hang_timeout else "",
+            launcher_link.MOST_RANKS_VARIABLE: str(job.most_ranks) if job.is_elastic else "",
         }
         setup = {
             "cpus": self._cpus,

@@ -59,9 +59,9 @@ class JobSpec:
     def meeting_place(self) -> str:
         return f"{self.master_addr}, port {self.master_port}"
 
-    def size_for(self, hosts: int) -> int:
-        """How many of that many hosts the job can use, which may be none."""
-        return max((size for size in self.sizes if size <= hosts), default=0)
+    @property
+    def most_ranks(self) -> int:
+        return sum(map(len, self.hosts.values()))
 
     def ranks_on(self, node: int) -> int:
         return len(self.hosts[self.name_of(node)])

@@ -1,6 +1,7 @@
 """The first host's decisions for the whole job: when it starts, saves, restarts and ends."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
+from itertools import accumulate
 from typing import Any
 
 from anyzero.comm.launcher_link import SAVED_STATUS
@@ -23,7 +24,9 @@ class Leader:
     def __init__(self, job: JobSpec, serve_workers: Callable[[int], int]) -> None:
         """`serve_workers` opens a store for the attempt of that number, and gives its port."""
         self._job, self._serve_workers = job, serve_workers
-        self._names = list(job.hosts)
+        self._names, self._slots = list(job.hosts), list(map(len, job.hosts.values()))
+        self._rank_counts: Container[int] = range(job.most_ranks + 1)
+        """The numbers of ranks that the config may fit, as far as the workers have said."""
         self._order = Order()
         self._restarts = _Restarts(job.max_restarts)
         self._heard: dict[int, tuple[str, int, float]] = {}
@@ -70,21 +73,25 @@ class Leader:
             self._end(128 + signal if signal else 1, self._stopped_on(node))
             return
         ready = _ready(present)
-        size = job.size_for(len(ready))
-        if size:
+        if chosen := self._choose(ready, self._rank_counts):
             # At the start, the others are probably just behind.
             may_wait = order.attempt < 0 and self._now - self._last_arrival < job.host_timeout
-            if size == max(job.sizes) or not may_wait:
-                # Earlier members go first, since they hold the snapshots.
-                chosen = sorted(ready, key=lambda node: node not in order.members)[:size]
-                self._start({node: present[node].launcher for node in sorted(chosen)})
+            if len(chosen) == max(job.sizes) or not may_wait:
+                self._start({node: present[node].launcher for node in chosen})
         elif self._now - self._gathering_since > ARRIVAL_SECONDS:
             absent = self._name(set(range(len(job.hosts))).difference(ready))
             self._end(
                 1,
                 f"{absent} did not come to {job.meeting_place} in {ARRIVAL_SECONDS} seconds, and "
-                f"the job needs {min(job.sizes)} hosts. Check --master_addr and any firewall.",
+                "the job needs more hosts. Check --master_addr and any firewall.",
             )
+
+    def _choose(self, nodes: Iterable[int], rank_counts: Container[int]) -> list[int]:
+        """As many of them as the job can use. Earlier members go first, for their snapshots."""
+        ordered = sorted(nodes, key=lambda node: (node not in self._order.members, node))
+        ranks = accumulate(self._slots[node] for node in ordered)
+        fitting = [size for size, count in enumerate(ranks, start=1) if count in rank_counts]
+        return sorted(ordered[: max(set(fitting).intersection(self._job.sizes), default=0)])
 
     def _start(self, members: dict[int, str]) -> None:
         attempt, hosts = self._order.attempt + 1, len(self._job.hosts)
@@ -156,12 +163,16 @@ class Leader:
         if leaving:
             if self._stopper(reports) is None:
                 say(f"{self._name(leaving)} is leaving the job, which saves first.")
-        elif not is_ending and self._job.size_for(len(members) + len(newcomers)) > len(members):
+        elif newcomers and not is_ending and self._would_grow_with(newcomers):
             say(f"{self._name(newcomers)} is joining the job, which saves first.")
         else:
             return
         self._was_asked_to_save = True
         self._change(phase=Phase.SAVE)
+
+    def _would_grow_with(self, newcomers: list[int]) -> bool:
+        members = self._order.members
+        return len(self._choose([*members, *newcomers], self._rank_counts)) > len(members)
 
     def _conclude(self, reports: Reports, present: Reports) -> None:
         """Every member's workers have ended, or are lost."""
@@ -185,8 +196,18 @@ class Leader:
             self._end(1, " ".join(self._lost.values()))
         elif self._lost or was_asked:
             self._gather_again(present)  # a change of hosts is no failure of the script's
+        elif not furthest and (counts := self._offered_rank_counts()):
+            say(f"The config does not fit {len(self._order.members)} hosts. The job is resized.")
+            self._rank_counts = counts
+            self._gather_again(present)
         else:
             self._restart_after(failure, present)
+
+    def _offered_rank_counts(self) -> set[int]:
+        """Those that the workers would take in place of this one, if the hosts can make any."""
+        offers = (report.workers.rank_counts for report in self._results.values())
+        counts = {count for count in max(offers, key=len) if count in self._rank_counts}
+        return counts if self._choose(range(len(self._slots)), counts) else set()
 
     def _restart_after(self, failure: Failure | None, present: Reports) -> None:
         restarts = self._restarts
@@ -204,8 +225,8 @@ class Leader:
     def _gather_again(self, present: Reports) -> None:
         self._gathering_since = self._now
         self._change(phase=Phase.GATHER)
-        if (count := len(_ready(present))) < (least := min(self._job.sizes)):
-            say(f"The job needs {least} hosts and has {count}. It waits {ARRIVAL_SECONDS} seconds.")
+        if not self._choose(_ready(present), self._rank_counts):
+            say(f"Too few hosts are left. The job waits {ARRIVAL_SECONDS} seconds for more.")
 
     # ---- Helpers ---------------------------------------------------------------------------------
 

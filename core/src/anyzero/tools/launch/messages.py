@@ -62,6 +62,8 @@ class WorkersState(_Message):
     """Whether all have said that they save when they are asked to."""
     step: int = 0
     pulses: list[Pulse] = []
+    rank_counts: list[int] = []
+    """If the config does not fit this number of ranks, those that it does."""
 
 
 class Report(_Message):

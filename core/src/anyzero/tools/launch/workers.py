@@ -152,6 +152,7 @@ class Workers:
             can_save=all(worker.told("saves") is not None for worker in workers),
             step=max(worker.told("step") or 0 for worker in workers),
             pulses=[pulse for pulse in pulses if pulse],
+            rank_counts=workers[0].told("rank_counts") or [],
         )
 
     def ask_to_save(self, number: int, seconds: float = math.inf) -> None:
