@@ -1,17 +1,18 @@
-"""Two hosts on one machine: namespaces joined by a veth pair, each with an sshd of its own."""
+"""Hosts on one machine: namespaces joined by veth pairs, each with an sshd of its own."""
 
 import os
 import shlex
 import shutil
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
+from itertools import count
 
 import psutil
 import pytest
 
 from tests.launch.support import wait_until
 
-ADDRESSES = {"alpha": "10.77.0.1", "beta": "10.77.0.2"}
+ADDRESSES = {"alpha": "10.77.0.1", "beta": "10.77.0.2", "gamma": "10.77.0.3"}
 NOBODY = "10.77.0.9"
 SSH_PORT = 2222
 
@@ -19,32 +20,74 @@ SSH_PORT = 2222
 _UNSHARE = ["unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child"]
 
 
+class Cluster:
+    """Hosts on a bridge of alpha's. All but alpha may lose their power, and boot again."""
+
+    def __init__(self, folder, sshd):
+        self._folder, self._sshd, self._hosts, self._cables = folder, sshd, {}, count()
+        options = shlex.join(["-F", str(folder / "ssh_config")])
+        self.flags = ["--ssh_port", SSH_PORT, "--launcher_args", options]
+        """Those that let the launcher log in."""
+
+    def on(self, name):
+        """The prefix that runs a command on that host's network."""
+        return ["nsenter", f"--net=/proc/{self._first_pid(name)}/ns/net"]
+
+    def boot(self, name):
+        serve = shlex.join([self._sshd, "-D", "-e", "-f", str(self._folder / "sshd_config")])
+        mounts = "mount -t tmpfs none /dev/shm && mount -t tmpfs none /run && mkdir /run/sshd"
+        boot = f"{mounts} && ip link set lo up && exec {serve}"
+        with (path := self._folder / f"{name}.log").open("w") as log:
+            self._hosts[name] = subprocess.Popen([*_UNSHARE, "sh", "-c", boot], stderr=log)
+        wait_until(lambda: "listening" in path.read_text(), 60)
+        if name == "alpha":
+            self._ip(name, "link add name eth0 type bridge")
+        else:
+            cable, peer = f"cable{next(self._cables)}", f"eth0 netns {self._first_pid(name)}"
+            self._ip("alpha", f"link add name {cable} type veth peer name {peer}")
+            self._ip("alpha", f"link set {cable} master eth0 up")
+        self._ip(name, f"link set eth0 address 02:00:00:00:00:0{ADDRESSES[name][-1]} up")
+        self._ip(name, f"address add {ADDRESSES[name]}/24 dev eth0")
+
+    def cut_power(self, name):
+        """Its link goes first, so that no peer hears its connections close."""
+        self._ip(name, "link set eth0 down")
+        self._kill(name)
+
+    def close(self):
+        for name in list(self._hosts):
+            self._kill(name)
+
+    def _kill(self, name):
+        (host := self._hosts.pop(name)).kill()
+        host.wait()
+
+    def _first_pid(self, name):
+        return psutil.Process(self._hosts[name].pid).children()[0].pid
+
+    def _ip(self, name, words):
+        _run(*self.on(name), "ip", *words.split())
+
+
 @contextmanager
-def two_hosts(folder):
-    """The prefix that runs a command on alpha's network, and the flags that let it log in."""
+def running_hosts(folder, names):
     sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
     if not (sshd and all(map(shutil.which, ["ssh", "ip", "unshare", "nsenter"]))):
         pytest.skip("it needs openssh-server, openssh-client, iproute2 and util-linux")
     if subprocess.run([*_UNSHARE, "ip", "link", "add", "type", "veth"]).returncode:
         pytest.skip("it needs the right to make network namespaces and veth pairs")
     _write_keys_and_configs(folder)
-    serve = shlex.join([sshd, "-D", "-e", "-f", str(folder / "sshd_config")])
-    boot = f"mount -t tmpfs none /run && mkdir /run/sshd && ip link set lo up && exec {serve}"
-    with ExitStack() as stack:
-        pids = []
-        for name in ADDRESSES:
-            log = stack.enter_context((folder / f"{name}.log").open("w"))
-            host = stack.enter_context(subprocess.Popen([*_UNSHARE, "sh", "-c", boot], stderr=log))
-            stack.callback(host.kill)
-            wait_until(lambda log=folder / f"{name}.log": "listening" in log.read_text(), 60)
-            pids.append(psutil.Process(host.pid).children()[0].pid)
-        enter = [["nsenter", f"--net=/proc/{pid}/ns/net"] for pid in pids]
-        _run(*enter[0], *f"ip link add name eth0 type veth peer name eth0 netns {pids[1]}".split())
-        for prefix, address in zip(enter, ADDRESSES.values(), strict=True):
-            _run(*prefix, "ip", "address", "add", f"{address}/24", "dev", "eth0")
-            _run(*prefix, "ip", "link", "set", "eth0", "up")
-        options = shlex.join(["-F", str(folder / "ssh_config")])
-        yield enter[0], ["--ssh_port", SSH_PORT, "--launcher_args", options]
+    with closing(Cluster(folder, sshd)) as cluster:
+        for name in names:
+            cluster.boot(name)
+        yield cluster
+
+
+@contextmanager
+def two_hosts(folder):
+    """The prefix that runs a command on alpha's network, and the flags that let it log in."""
+    with running_hosts(folder, ["alpha", "beta"]) as cluster:
+        yield cluster.on("alpha"), cluster.flags
 
 
 def _write_keys_and_configs(folder):

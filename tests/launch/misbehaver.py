@@ -30,7 +30,7 @@ def stops():
 
 
 def raises():
-    atexit.register(time.sleep, 10)  # so the rank that it breaks may well exit first
+    atexit.register(time.sleep, 2)  # so the rank that it breaks may well exit first
     raise ValueError(f"the bug of attempt {attempt}")
 
 
@@ -47,9 +47,6 @@ def is_excused():
         time.sleep(LONG)
 
 
-def nothing(): ...
-
-
 config = {
     "train_micro_batch_size_per_gpu": 1,
     "optimizer": {"type": "SGD", "params": {"lr": 0.01}},
@@ -58,7 +55,8 @@ config = {
 engine, *_ = anyzero.initialize(model=torch.nn.Linear(8, 8), config=config)
 is_culprit = engine.global_rank == engine.world_size - 1
 acts = sys.argv[2 + attempt].split(",")
-is_slow = "is_slow" in acts
+if is_slow := "is_slow" in acts:
+    acts.remove("is_slow")
 for step in range(52 if is_slow else 3):
     if is_culprit and is_slow:
         time.sleep(0.08)
@@ -66,5 +64,5 @@ for step in range(52 if is_slow else 3):
     engine.step()
     if step == 1 and is_culprit:
         for act in acts:
-            globals().get(act if act != "is_slow" else "nothing")()
+            globals()[act]()
 dist.barrier()
