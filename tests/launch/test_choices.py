@@ -101,10 +101,31 @@ def test_flags_choose_hosts_and_slots(plan, flags, hosts):
         ("--autotuning yes", "tune or run, not 'yes'"),
         ("--autotuning tune --no_ssh", "each host would choose its own trials"),
         ("-H absent", "absent"),
+        ("--min_elastic_nodes 2", "need --elastic_training"),
+        ("--elastic_training --min_elastic_nodes 4", "the number of hosts, which is 3"),
+        ("--elastic_training --min_elastic_nodes 3 --max_elastic_nodes 2", "which is 2"),
+        ("--elastic_training --elastic_node_counts 4,8", "no count from 1 to 3"),
+        ("--elastic_training --elastic_node_counts two", "the likes of 2,4,8"),
+        ("--hang_timeout 0", "at least 1"),
+        ("--host_timeout nan", "at least 1"),
     ],
 )
 def test_bad_flags_are_explained(plan, flags, expected):
     assert expected in plan(*flags.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes", "restarts"),
+    [
+        ("", [], 0),
+        ("--elastic_training", [1, 2, 3], 3),
+        ("--elastic_training --min_elastic_nodes 2 --max_elastic_nodes 9", [2, 3], 3),
+        ("--elastic_training --elastic_node_counts 4,2,1 --max_restarts 0", [1, 2], 0),
+    ],
+)
+def test_flags_choose_an_elastic_jobs_sizes(plan, flags, sizes, restarts):
+    job = plan(*flags.split())
+    assert (job.elastic_sizes, job.max_restarts) == (sizes, restarts)
 
 
 def test_the_command_lines_that_accelerate_builds(plan):

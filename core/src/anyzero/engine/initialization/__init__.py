@@ -47,6 +47,7 @@ from anyzero.engine.initialization.replanning import replan
 from anyzero.engine.initialization.resumption import check_auto_dir, close_earlier_runs
 from anyzero.engine.initialization.splitting import plan_splits
 from anyzero.engine.initialization.tensor_requests import requested_mpu, with_requested_size
+from anyzero.engine.monitor.progress import offer_other_rank_counts
 from anyzero.engine.pipeline.engine import PipelineEngine
 from anyzero.errors import ConfigError
 from anyzero.hal.accelerator import get_accelerator
@@ -130,6 +131,7 @@ def initialize(
             document = trials.current.configure(document, has_optimizer=optimizer is not None)
         document = with_layers_expert_size(with_requested_size(document, model), model)
         settings = parse_config(document | ({"scheduler": None} if lr_scheduler else {}))
+        offer_other_rank_counts(settings, dist.get_world_size())
         if not isinstance(model, nn.Module):
             raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}.")
         mpu = requested_mpu(model, settings, mpu)
