@@ -13,6 +13,7 @@ from anyzero.errors import AnyzeroError, ConfigError, warn
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
 from anyzero.zero.gather.compiling import compile_blocks
+from anyzero.zero.params.format_mark import marked_format
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.sharded_param import sharded_param_of
 
@@ -86,7 +87,9 @@ class InferenceEngine(nn.Module):
         accelerator, wants_graphs = get_accelerator(), self._config.enable_cuda_graph
         key = "enable_cuda_graph" if wants_graphs else "replace_with_kernel_inject"
         backend = accelerator.get_compile_backend()
-        if self._sharding():
+        if any(map(marked_format, self.module.parameters())) or self._config.quantises_weights:
+            warn(f"{key} has no effect on quantised weights, each of which would break the graph.")
+        elif self._sharding():
             warn(
                 f"{key} has no effect at stage 3, where the time goes to moving the weights. "
                 "engine.compile() compiles the blocks all the same."

@@ -6,7 +6,7 @@ decoded. So any layer can use it, and a tied one stays tied. Its own memory is a
 
 import copy
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,10 @@ from anyzero.zero.params.placeholder import DATA, name_of, needs_no_values, writ
 from anyzero.zero.records import decode, encode
 
 _ARRAY = "_encoded_array"
+_VIEWING = frozenset(
+    "__getitem__ view view_as reshape flatten unflatten t T mT transpose permute narrow select "
+    "squeeze unsqueeze diagonal chunk split unbind".split()
+)
 
 
 def encode_in_place(parameter: torch.Tensor, format: BlockFormat) -> None:
@@ -66,8 +70,8 @@ def _encoded_class(original: type[torch.Tensor]) -> type[torch.Tensor]:
     return type(original.__name__, (_Encoded, original), {})
 
 
-class _Encoded:
-    """What a parameter's class gains while it keeps its own records."""
+class _Intercepting:
+    """A tensor whose uses all go through `_call`."""
 
     @classmethod
     def __torch_function__(
@@ -76,12 +80,20 @@ class _Encoded:
         call = _call_between_graphs if torch.compiler.is_compiling() else _call
         return call(func, args, kwargs or {})
 
+
+class _Encoded(_Intercepting):
+    """What a parameter's class gains while it keeps its own records."""
+
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return _rebuilt, (type(self).__bases__[1], self.shape, vars(self))
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         attributes = copy.deepcopy(vars(self), memo)
         return memo.setdefault(id(self), _rebuilt(type(self).__bases__[1], self.shape, attributes))
+
+
+class _View(_Intercepting, torch.Tensor):
+    """What would be a view of an encoded weight. It is a decoded copy, so it refuses writes."""
 
 
 def _rebuilt(kind: type[nn.Parameter], shape: torch.Size, attributes: dict[str, Any]) -> Any:
@@ -107,9 +119,16 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if (shortcut := _SHORTCUTS.get(func)) and (result := shortcut(*args, **kwargs)) is not None:
             return result
         target = written_by(name, args, kwargs)
+        if isinstance(target, _View):
+            raise AnyzeroError(
+                "A write to a view of a quantised weight would be lost. Write to the weight "
+                "itself, as in `weight[rows] = values`, or to a clone."
+            )
         if not isinstance(target, _Encoded):
+            is_viewing = name in _VIEWING and args and isinstance(args[0], _Intercepting)
             args, kwargs = map_tensors(_decoded, (args, kwargs))
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            return map_tensors(partial(_guarded, args[0]), result) if is_viewing else result
         values = _decoded(target)
         args, kwargs = map_tensors(lambda t: values if t is target else _decoded(t), (args, kwargs))
         func(*args, **kwargs)
@@ -118,6 +137,11 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 _call_between_graphs = never_compiled(_call)
+
+
+def _guarded(source: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    is_view = result.untyped_storage() is source.untyped_storage()
+    return result.as_subclass(_View) if is_view else result
 
 
 def _unfreezes(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -199,23 +223,25 @@ def _embedding(input: Any, weight: Any, *options: Any, **named: Any) -> torch.Te
     """Only the rows that are looked up are decoded, if each is a run of whole blocks."""
     if named.get("max_norm") is not None or (len(options) > 1 and options[1] is not None):
         raise AnyzeroError("max_norm writes to the weight in forward, so it cannot be quantised.")
-    array, (rows, width) = vars(weight)[_ARRAY], weight.shape
-    if width % array.format.block_size:
+    array, (rows, width) = array_of(weight), weight.shape
+    if array is None or width % array.format.block_size:
         return None
-    records = F.embedding(input, array.records.view(rows, -1)).view(-1)
+    records = F.embedding(input, array.records[:].view(rows, -1)).view(-1)
     values = decode(records, array.format, input.numel() * width, array.dtype)
     return values.view(*input.shape, width)
 
 
 def _one_of_a_stack(weight: Any, index: Any) -> torch.Tensor | None:
     """As a layer takes one expert's matrix."""
+    if (array := array_of(weight)) is None:
+        return None
     if isinstance(index, torch.Tensor) and not index.ndim and index.dtype == torch.int64:
         index = int(index)
     if type(index) is not int or not weight.ndim or not 0 <= index < len(weight):
         return None
     shape = weight.shape[1:]
-    values: torch.Tensor = vars(weight)[_ARRAY][index * shape.numel() : (index + 1) * shape.numel()]
-    return values.view(shape)
+    values = array[index * shape.numel() : (index + 1) * shape.numel()]
+    return values.view(shape).as_subclass(_View)
 
 
 _SHORTCUTS: dict[object, Callable[..., torch.Tensor | None]] = {

@@ -252,7 +252,8 @@ def name_of(func: Any) -> str:
 
 def needs_no_values(name: str) -> bool:
     """Whether the function of that name only asks about a tensor or its memory."""
-    return name in _INDIFFERENT or name in _ABOUT_SHAPE or name in _ABOUT_MEMORY
+    is_question = name.lstrip("_").startswith("is_") and name != "is_nonzero"
+    return is_question or name in _INDIFFERENT or name in _ABOUT_SHAPE or name in _ABOUT_MEMORY
 
 
 def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
