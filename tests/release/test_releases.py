@@ -37,6 +37,7 @@ OVERRIDDEN_BY_BACKENDS = re.compile(r"anyzero\.(accelerator|comm|hal\.\w+|ops)\.
 # A snapshot gives no default for a key that is refused or has no effect. These are now built.
 BUILT_KEYS = {
     "config zero_optimization.zero_quantized_gradients": "key, by default false",
+    "config zero_optimization.zero_quantized_nontrainable_weights": "key, by default false",
     "config zero_optimization.zero_quantized_weights": "key, by default false",
     "config checkpoint.tag_validation": 'key, by default "warn"',
     "config gradient_allreduce_op": 'key, by default "mean"',

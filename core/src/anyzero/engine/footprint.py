@@ -9,6 +9,7 @@ import torch
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.offload.arrays import Array, FileArray, stored
 from anyzero.zero.offload.places import Place
+from anyzero.zero.params.encoded import EncodedFlat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +50,12 @@ def measure(model: ShardedModel, optimizer_state: Iterable[Array]) -> Footprint:
     places = weights + shards + optimizer
     unreduced = sum(gradient.whole.nbytes for gradient in gradients if not gradient.keeps_whole)
     coalesced = sum(total.nbytes for gradient in gradients for total in gradient.coalesced.values())
+    records = [flat.records for flat in model.flats if isinstance(flat, EncodedFlat)]
     return Footprint(
         weights=weights.total(),
         gradients=shards.total(),
         optimizer=optimizer.total(),
-        gathered=sum(flat.whole.nbytes for flat in model.flats if not flat.resident),
+        gathered=sum(flat.whole.nbytes for flat in (*model.flats, *records) if not flat.resident),
         scratch=model.pool.cached_bytes() + unreduced + coalesced,
         device=places[Place.DEVICE],
         host=places[Place.HOST],
