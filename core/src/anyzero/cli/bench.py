@@ -35,7 +35,6 @@ def bench(
     num_gpus: Annotated[
         int | None, typer.Option("--num_gpus", min=1, help="Ranks on each host.")
     ] = None,
-    local_rank: Annotated[int | None, typer.Option("--local_rank", hidden=True)] = None,
 ) -> None:
     """Measure a cluster's devices, collectives and disks, for `anyzero plan --cluster`.
 
@@ -58,7 +57,7 @@ def bench(
     launcher = {"--hostfile": hostfile, "--num_gpus": num_gpus}
     own = {"--folder": folder, "--output": output, "--max-size": max_size}
     own |= {"--file-size": file_size, "--seconds": str(seconds)}
-    command = [sys.executable, "-m", "anyzero", "launch", "--quiet", "--module"]
+    command = [sys.executable, "-m", "anyzero", "launch", "--quiet", "--no_local_rank", "--module"]
     command += [f"{flag}={value}" for flag, value in launcher.items() if value is not None]
     command += ["anyzero", "bench", *["--overwrite"] * overwrite]
     command += [f"{flag}={value}" for flag, value in own.items() if value is not None]

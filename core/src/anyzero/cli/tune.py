@@ -38,7 +38,9 @@ def tune(
     trials: Annotated[int | None, typer.Option(min=1, help="The most to run. Default: 50.")] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(min=1, metavar="SECONDS", help="A trial hangs if no step ends for so long."),
+        typer.Option(
+            min=1, metavar="SECONDS", help="A trial with no progress for so long has hung."
+        ),
     ] = None,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every candidate.")] = False,
     cluster: Annotated[

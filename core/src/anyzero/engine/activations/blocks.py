@@ -16,6 +16,7 @@ from anyzero.parallel.pipeline.layout.blocks import repeated_blocks
 
 _KEY = "activation_checkpointing.recompute_blocks"
 _HAS_OWN_WAY = "supports_gradient_checkpointing"  # every transformers class says yes or no
+_ENABLERS = ("activation_checkpointing_enable", "gradient_checkpointing_enable")  # new, and old
 _SMALL = 1 << 16  # a norm's kernel updates its statistics without raising their versions
 
 
@@ -51,8 +52,8 @@ def recompute(modules: list[nn.Module], section: ActivationCheckpointing) -> Non
             if not isinstance(vars(module).get("forward"), _RecomputedForward):
                 vars(module)["forward"] = _RecomputedForward(module, section.cpu_checkpointing)
         elif not recomputes_by_itself(module):  # its own way knows of its caches
-            enable: Any = getattr(module, "activation_checkpointing_enable", None)  # the newer name
-            (enable or module.gradient_checkpointing_enable)({"use_reentrant": False})
+            enable = next(getattr(module, name) for name in _ENABLERS if hasattr(module, name))
+            enable({"use_reentrant": False})
 
 
 def recomputes_by_itself(model: nn.Module) -> bool:

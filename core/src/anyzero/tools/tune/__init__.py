@@ -12,6 +12,7 @@
 
 | In a trial's ranks | Job |
 |---|---|
+| `site/sitecustomize` | Imports anyzero, and so begins the trial, before the script runs |
 | `rank` | Changes the config, times the steps, and ends the process |
 | `survey` | What the plan says of the script's real model |
 | `clients` | Reaches Accelerate's and the Trainer's settings, which they read before `initialize` |

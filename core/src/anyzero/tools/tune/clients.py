@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 from anyzero._imports import when_imported
@@ -21,14 +22,13 @@ _QUIET_TRACKERS = {
     "wandb": {"WANDB_MODE": "disabled"},
     "comet_ml": {"COMET_START_ONLINE": "0"},
 }
+_LIGHTNINGS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _SAVERS = (
     ("accelerate.accelerator", "Accelerator", "save_state"),
     ("accelerate.accelerator", "Accelerator", "save_model"),
     ("transformers.trainer", "Trainer", "save_model"),
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"),
     ("peft.peft_model", "PeftModel", "save_pretrained"),
-    ("lightning.pytorch.trainer.trainer", "Trainer", "save_checkpoint"),
-    ("pytorch_lightning.trainer.trainer", "Trainer", "save_checkpoint"),
 )
 
 
@@ -71,10 +71,20 @@ def silence() -> None:
 
 
 def skip_saves() -> None:
-    """Make the saving methods of the libraries that have been imported do nothing."""
+    """Make the saving methods of the libraries that have been imported save nothing."""
     for module, kind, method in _SAVERS:
         if found := getattr(sys.modules.get(module), kind, None):
-            setattr(found, method, lambda *_, **__: None)
+            setattr(found, method, only_make_folder)
+    for module in filter(None, map(sys.modules.get, _LIGHTNINGS)):  # it is given a file's path
+        module.Trainer.save_checkpoint = lambda *_, **__: None
+
+
+def only_make_folder(*args: Any, **kwargs: Any) -> bool:
+    """In place of a save. The script may go on to write beside it, in the folder that it named."""
+    named = (value for name, value in kwargs.items() if "dir" in name)
+    if folder := next((v for v in (*args, *named) if isinstance(v, str | os.PathLike)), None):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    return True
 
 
 def _silence_trainer() -> None:

@@ -1,15 +1,15 @@
 """What a candidate will take: the plan's estimate, corrected by the trials so far.
 
 Its time is a sum of costs, and so is its memory. The plan knows how each cost differs between
-candidates, but only roughly how large it is on this hardware. So each has a factor with a mean and
-a spread, and Bayesian linear regression fits the factors to the trials.
+candidates, but only roughly how large it is on this hardware. So each says how wrong it may be,
+and the trials show how wrong it is.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,52 +21,93 @@ from anyzero.tools.tune.messages import Measurement, Planned, Survey
 _FP32 = 4
 _LAUNCHES_PER_TENSOR = 10  # in a forward and a backward
 _LEAST_COMPUTE = 0.3  # of the first trial's step, however much the plan expects of the rest
-_NOISE = 0.03  # of a step's time between two runs, and also of what the costs leave out
-_MEMORY_NOISE = 0.02
+_NOISE = 0.06  # of a step's time between two runs, and also of what the costs leave out
+_MEMORY_NOISE = 0.015
+_FITTING_STEPS = 20
+_NUDGE = 0.01
+_HIDING = 0.75  # the most of a collective that is hidden, and of compute that hides one
 
 
 class Cost(NamedTuple):
-    """One term of an estimate."""
+    """One term of an estimate. How wrong it is, in standard deviations, is its *error*."""
 
     expected: float
-    spread: float
-    """A standard deviation. It has a sign, so that it can say how candidates vary together."""
+    factor: float = 1
+    """What an error of 1 multiplies it by."""
+    shift: float = 0
+    """What an error of 1 adds to it, for a cost that may as well be a saving."""
+
+    def at(self, error: float) -> float:
+        return float(self.expected * self.factor**error + self.shift * error)
 
 
 Costs = Callable[[Candidate], Mapping[str, Cost]]
+Adding = Callable[[Mapping[str, float]], float]
 
 
-class Regression:
-    """A sum of costs, given what has been observed of it."""
+def _sum(costs: Mapping[str, float]) -> float:
+    return sum(costs.values())
 
-    def __init__(self, costs: Costs, observed: Mapping[Candidate, float], noise: float) -> None:
+
+def _sum_with_overlap(seconds: Mapping[str, float]) -> float:
+    """Collectives run beside compute. It hides most of short ones, and only so much of long."""
+    sent, room = seconds["gathers"] + seconds["reductions"], _HIDING * seconds["compute"]
+    return _sum(seconds) - _HIDING * sent * room / math.hypot(sent, room)
+
+
+class Estimate:
+    """A sum of costs, with the errors that best explain what has been observed of it.
+
+    A cost has one error for all candidates. Gauss-Newton steps find the likeliest errors, and their
+    curvature there says how certain they are.
+    """
+
+    def __init__(
+        self, costs: Costs, observed: Mapping[Candidate, float], noise: float, add: Adding = _sum
+    ) -> None:
         """`noise` is the share of a value that no cost explains."""
-        self._costs, self._observed, self._noise = cache(costs), list(observed), noise
-        values = np.array(list(observed.values()))
-        covariance = np.array([self._covariances(candidate) for candidate in observed])
-        self._inverse = np.linalg.inv(covariance + np.diag((noise * values) ** 2))
-        self._weights = self._inverse @ (values - [self._prior(c) for c in observed])
+        self._costs, self._noise, self._add = cache(costs), noise, add
+        self._names = list({name: None for each in observed for name in self._costs(each)})
+        self._errors = np.zeros(len(self._names))
+        targets = np.log(list(observed.values()))
+        for _ in range(_FITTING_STEPS):
+            values, slopes, _ = map(np.array, zip(*map(self._linearised, observed), strict=True))
+            curvature = np.eye(len(self._names)) + slopes.T @ slopes / noise**2
+            self._covariance = np.linalg.inv(curvature)
+            step = self._covariance @ (slopes.T @ (targets - values) / noise**2 - self._errors)
+            self._errors += step / max(1, 2 * np.abs(step).max())
 
-    def __call__(self, candidate: Candidate) -> NormalDist:
-        shared = np.array(self._covariances(candidate))
-        mean = max(self._prior(candidate) + shared @ self._weights, 0.1 * self._prior(candidate))
-        variance = self._covariance(candidate, candidate) - shared @ self._inverse @ shared
-        return NormalDist(mean, math.sqrt(max(0, variance) + (self._noise * mean) ** 2))
+    def logarithm(self, candidate: Candidate) -> NormalDist:
+        value, slopes, unobserved = self._linearised(candidate)
+        variance = slopes @ self._covariance @ slopes + unobserved + self._noise**2
+        return NormalDist(value, math.sqrt(variance))
 
-    def _prior(self, candidate: Candidate) -> float:
-        return sum(cost.expected for cost in self._costs(candidate).values())
+    def likeliest(self, candidate: Candidate) -> float:
+        return math.exp(self._linearised(candidate)[0])
 
-    def _covariances(self, candidate: Candidate) -> list[float]:
-        return [self._covariance(candidate, other) for other in self._observed]
+    def chance_below(self, candidate: Candidate, value: float) -> float:
+        return self.logarithm(candidate).cdf(math.log(value))
 
-    def _covariance(self, first: Candidate, second: Candidate) -> float:
-        ours, theirs = self._costs(first), self._costs(second)
-        return sum(ours[name].spread * theirs[name].spread for name in ours.keys() & theirs.keys())
+    def prior(self, candidate: Candidate) -> float:
+        """What the plan alone expects."""
+        return self._add({name: cost.expected for name, cost in self._costs(candidate).items()})
+
+    def _linearised(self, candidate: Candidate) -> tuple[float, Any, float]:
+        """The sum's logarithm, its slope by each error, and the variance from costs never seen."""
+        costs, errors = self._costs(candidate), dict(zip(self._names, self._errors, strict=True))
+        values = {name: cost.at(errors.get(name, 0)) for name, cost in costs.items()}
+        added = self._add(values)
+        total, slopes = max(added, 0.01 * self.prior(candidate)), {}
+        for name, cost in costs.items():
+            nudged = values | {name: cost.at(errors.get(name, 0) + _NUDGE)}
+            slopes[name] = (self._add(nudged) - added) / _NUDGE / total
+        seen = np.array([slopes.pop(name, 0) for name in self._names])
+        return math.log(total), seen, sum(slope**2 for slope in slopes.values())
 
 
 def step_times(
     survey: Survey, cluster: Cluster, measured: Mapping[Candidate, Measurement]
-) -> Regression:
+) -> Estimate:
     """In seconds. At least one candidate must have been measured."""
     first, measurement = next(iter(measured.items()))
     overhead = sum(cost.expected for cost in _overheads(survey, cluster, first).values())
@@ -78,7 +119,10 @@ def step_times(
         overheads = _overheads(survey, cluster, candidate)
         return _scaled(overheads, scale) | _scaled(_shares_of_compute(candidate), compute)
 
-    return Regression(costs, {c: each.seconds for c, each in measured.items()}, _NOISE)
+    # In shared memory, the ranks' own cores do the sending.
+    overlaps = not survey.hardware.device_is_host or cluster.ranks > cluster.ranks_per_host
+    seconds = {candidate: each.seconds for candidate, each in measured.items()}
+    return Estimate(costs, seconds, _NOISE, _sum_with_overlap if overlaps else _sum)
 
 
 def peaks(
@@ -86,7 +130,7 @@ def peaks(
     planned: Callable[[Candidate], Planned],
     measured: Mapping[Candidate, Measurement],
     out_of_memory: list[Candidate],
-) -> Regression:
+) -> Estimate:
     """In bytes. At least one candidate must have been measured."""
     first, measurement = next(iter(measured.items()))
     rest = measurement.peak - survey.hardware.other_memory - planned(first).device
@@ -103,41 +147,39 @@ def peaks(
 
     def costs(candidate: Candidate) -> dict[str, Cost]:
         state, layout = planned(candidate).device, candidate.layout
-        whole = per_sample * samples(candidate)
-        kept = whole * (kept_share if candidate.recompute else 1)
+        kept = per_sample * samples(candidate) * (kept_share if candidate.recompute else 1)
         return {
-            "constant": Cost(constant, rest),
-            "state": Cost(state, 0.15 * state),
-            "activations": Cost(kept, 0.4 * kept),
-            "recomputed": Cost(0, 0.15 * whole * candidate.recompute),
-            f"stage {layout.stage} {layout.offload}": Cost(0, 0.1 * state),
-            f"mesh {layout.mesh}": Cost(0, 0.2 * (kept + state) * bool(layout.mesh)),
+            "constant": Cost(constant, shift=rest / 2),
+            "state": Cost(state, 1.15),
+            f"activations {candidate.recompute}": Cost(kept, 1.6),
+            f"stage {layout.stage} {layout.offload}": Cost(0, shift=0.15 * state),
+            f"mesh {layout.mesh}": Cost(0, shift=0.2 * (kept + state) * bool(layout.mesh)),
         }
 
     observed = {candidate: float(each.peak) for candidate, each in measured.items()}
-    estimate, full = Regression(costs, observed, _MEMORY_NOISE), survey.hardware.rank_memory
+    estimate, full = Estimate(costs, observed, _MEMORY_NOISE), survey.hardware.rank_memory
     # Of one that ran out, it is only known that it needs more than there is.
-    surprises = {c: 1.05 * full for c in out_of_memory if estimate(c).mean < full}
-    return Regression(costs, observed | surprises, _MEMORY_NOISE)
+    surprises = {c: 1.05 * full for c in out_of_memory if estimate.likeliest(c) < full}
+    return Estimate(costs, observed | surprises, _MEMORY_NOISE)
 
 
-def _scaled(costs: Mapping[str, Cost], factor: float) -> dict[str, Cost]:
-    return {name: Cost(factor * mean, factor * spread) for name, (mean, spread) in costs.items()}
+def _scaled(costs: Mapping[str, Cost], scale: float) -> dict[str, Cost]:
+    return {name: Cost(scale * c.expected, c.factor, scale * c.shift) for name, c in costs.items()}
 
 
 def _shares_of_compute(candidate: Candidate) -> dict[str, Cost]:
     """The costs that only a trial can size, as multiples of the model's forward and backward."""
     layout = candidate.layout
     costs = {
-        "compute": Cost(1, 0.5),
-        "recomputation": Cost(0.3 * candidate.recompute, 0.1 * candidate.recompute),
+        "compute": Cost(1, 2),
+        "recomputation": Cost(0.25 * candidate.recompute, 1.8),
         # Small products do not fill a device, but large ones overflow its caches.
-        "small batches": Cost(0.15 / candidate.micro_batch, 0.2 / candidate.micro_batch),
-        "large batches": Cost(0, 0.04 * math.log2(candidate.micro_batch)),
-        f"stage {layout.stage}": Cost(0.01 * layout.stage, 0.03),
+        "small batches": Cost(0.25 / candidate.micro_batch, 2.5),
+        "large batches": Cost(0, shift=0.03 * math.log2(candidate.micro_batch)),
+        f"stage {layout.stage}": Cost(0.01 * layout.stage, shift=0.03),
     }
     for axis, size in layout.mesh.items():
-        costs[axis] = Cost(0.1 * math.log2(size), 0.15 * math.log2(size))
+        costs[axis] = Cost(0.1 * math.log2(size), shift=0.15 * math.log2(size))
     return costs
 
 
@@ -160,8 +202,6 @@ def _overheads(survey: Survey, cluster: Cluster, candidate: Candidate) -> dict[s
     seconds = {
         "passes": passes * ((2 * weights + trained + wide) / cluster.memory_bandwidth + launches),
         "update": state / cluster.memory_bandwidth,
-    }
-    sent = {
         "gathers": 2 * passes * traffic.gather,
         "reductions": reductions * traffic.reduction + traffic.after_step,
     }
@@ -176,7 +216,4 @@ def _overheads(survey: Survey, cluster: Cluster, candidate: Candidate) -> dict[s
             seconds[f"{name} on the host"] = nbytes / cluster.host_bandwidth
         if place == "nvme":
             seconds[f"{name} on disk"] = nbytes * cluster.ranks_per_host / cluster.disk_bandwidth
-    # Except in shared memory, collectives run beside compute, which hides some of their time.
-    is_hidden = not survey.hardware.device_is_host or cluster.ranks > cluster.ranks_per_host
-    seconds |= {name: value / (2 if is_hidden else 1) for name, value in sent.items()}
-    return {name: Cost(value, 0.7 * value) for name, value in seconds.items()}
+    return {name: Cost(value, 3) for name, value in seconds.items()}

@@ -12,7 +12,7 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import wraps
 from typing import Any
@@ -32,14 +32,17 @@ class FileGuard:
     def __init__(self, own_folder: str) -> None:
         self._own_folder = os.path.realpath(own_folder)
         self._created: dict[str, None] = {}
+        self._spared: set[str] = set()
+        """What the script believes to be gone."""
         self._open, self._unlink, self._rmdir = builtins.open, os.unlink, os.rmdir
 
     def start(self) -> None:
         """It lasts until the process ends."""
         builtins.open = io.open = self._diverting(self._open)
         os.remove = os.unlink = self._sparing(os.unlink)
-        os.rmdir, shutil.rmtree = self._sparing(os.rmdir), self._sparing(shutil.rmtree)  # type: ignore[assignment]
+        os.rmdir, shutil.rmtree = self._sparing(os.rmdir), self._sparing(shutil.rmtree)
         os.rename, os.replace = self._moving(os.rename), self._moving(os.replace)
+        os.mkdir, os.symlink = self._remaking(os.mkdir), self._remaking(os.symlink)
         sys.addaudithook(self._audit)
         # These write from compiled code, where nothing above would see them.
         self._divert_torch_save()
@@ -60,14 +63,7 @@ class FileGuard:
         except (OSError, ValueError):
             return False
         has_content = stat.S_ISDIR(mode) or stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and size > 0)
-        return has_content and not self._is_own(name)
-
-    def _is_own(self, name: str) -> bool:
-        while name not in self._created and name != self._own_folder:
-            if name == (parent := os.path.split(name)[0]):
-                return False
-            name = parent
-        return True
+        return has_content and not (_is_in(name, self._created) or _is_in(name, [self._own_folder]))
 
     def _leave_empty(self, path: Any) -> None:
         """In place of a save. The script may go on to rename the file."""
@@ -109,19 +105,36 @@ class FileGuard:
         def call(path: Any, *args: Any, **kwargs: Any) -> None:
             if kwargs.get("dir_fd") is not None or not self._is_protected(path):
                 remove(path, *args, **kwargs)
+            else:
+                self._spared.add(_absolute(path))
+
+        return call
+
+    def _remaking(self, make: Callable[..., None]) -> Any:
+        @wraps(make)
+        def call(*args: Any, **kwargs: Any) -> None:
+            try:
+                make(*args, **kwargs)
+            except FileExistsError as error:
+                if not _is_in(_absolute(error.filename2 or error.filename), self._spared):
+                    raise
 
         return call
 
     def _moving(self, move: Callable[..., None]) -> Any:
         @wraps(move)
         def call(src: Any, dst: Any, **kwargs: Any) -> None:
-            if self._is_protected(dst):
-                return
-            if not self._is_protected(src):
+            if self._is_protected(src):
+                self._spared.add(_absolute(src))
+                if not os.path.lexists(dst):  # a compiler's output, say, which the script now needs
+                    with suppress(OSError):
+                        shutil.copy2(src, dst)
+            elif not self._is_protected(dst):
                 move(src, dst, **kwargs)
-            elif not os.path.lexists(dst):  # a compiler's output, say, which the script now needs
-                with suppress(OSError):
-                    shutil.copy2(src, dst)
+            elif stat.S_ISDIR(os.lstat(src).st_mode):  # the script may make it again
+                shutil.rmtree(src)
+            else:
+                self._unlink(src)
 
         return call
 
@@ -158,6 +171,15 @@ class FileGuard:
     def _refuse(self, path: Any, is_harm: bool) -> None:
         if is_harm:
             raise PermissionError(f"A trial of `anyzero tune` may not change {os.fsdecode(path)}.")
+
+
+def _is_in(name: str, places: Container[str]) -> bool:
+    """Whether it is one of those paths, or lies inside one."""
+    while name not in places:
+        if name == (parent := os.path.split(name)[0]):
+            return False
+        name = parent
+    return True
 
 
 def _absolute(path: Any) -> str:

@@ -35,7 +35,9 @@ class Order(BaseModel):
     def variables(self) -> dict[str, str]:
         # `accelerate launch` keeps variables in .deepspeed_env for later jobs, but none that has a
         # space. This text always has one.
-        return {VARIABLE: json.dumps(self.model_dump())}
+        order = json.dumps(self.model_dump())
+        folders = str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")
+        return {VARIABLE: order, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 class Planned(BaseModel):
@@ -108,7 +110,7 @@ class Measurement(BaseModel):
 
 
 class Message(BaseModel):
-    """One rank's news."""
+    """One rank's news. With no field set, it only says that the trial has not hung."""
 
     survey: Survey | None = None
     running: Candidate | None = None

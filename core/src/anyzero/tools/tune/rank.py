@@ -3,10 +3,12 @@
 import atexit
 import faulthandler
 import os
+import re
 import signal
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 _WRITERS = ("tensorboard", "csv_monitor", "wandb", "comet", "flops_profiler")
 _LONGEST_ERROR = 1000
+_NEWS_SECONDS = 0.5
 
 
 def begin() -> None:
@@ -51,7 +54,12 @@ class _TunedJob:
     def configure(self, document: dict[str, Any], has_optimizer: bool) -> dict[str, Any]:
         client = clients.calling_client()
         self._is_tuned = client != "trl" and (has_optimizer or bool(document.get("optimizer")))
-        if not self._is_tuned or (client and self._written is not None):
+        if self._is_tuned and client and self._written is None:
+            raise ConfigError(
+                "Accelerate read its config before the tuner could change it. Keep the PYTHONPATH "
+                "that the tuner sets, or put `import anyzero` at the top of the script."
+            )
+        if client or not self._is_tuned:
             return document
         self._written = document
         return changed(document, self._order.changes)
@@ -77,6 +85,7 @@ class _Trial(_TunedJob):
         self._step_ends: list[Any] = []
         """An event on the device for each step that has changed the weights."""
         self._activations = self._micro_batches = 0
+        self._told_at = 0.0
         clients.silence()
 
     def configure(self, document: dict[str, Any], has_optimizer: bool) -> dict[str, Any]:
@@ -111,13 +120,23 @@ class _Trial(_TunedJob):
         self._tell(Message(running=Candidate.of(job.config, job.batch_sizes)))
 
     def watch(self, engine: "Engine") -> None:
-        for name in ("save_checkpoint", "save_16bit_model", "save_fp16_model", "_resume"):
-            setattr(engine, name, lambda *_, **__: True)
+        def save_checkpoint(save_dir: Any, tag: object = None, *_: Any, **__: Any) -> bool:
+            name = f"global_step{engine.global_steps}" if tag is None else str(tag)
+            return clients.only_make_folder(Path(save_dir, name))
+
+        skipped = dict.fromkeys(["save_16bit_model", "save_fp16_model"], clients.only_make_folder)
+        vars(engine).update(skipped, save_checkpoint=save_checkpoint, _resume=lambda: None)
         if not self._is_tuned:
             return
         self._accelerator = engine._sharded.transport.accelerator
         self._watch_first_forward(engine)
-        update = engine._update
+        update, phase = engine._update, engine._phase
+
+        def phase_and_tell(name: str) -> Any:
+            # A step of many micro-batches may take minutes, and has not hung.
+            if name == "backward" and time.monotonic() - self._told_at > _NEWS_SECONDS:
+                self._tell(Message())
+            return phase(name)
 
         def update_and_count(*args: Any) -> Any:
             self._count_micro_batches(engine)
@@ -127,7 +146,7 @@ class _Trial(_TunedJob):
                 self._end_step()
             return pending
 
-        engine._update = update_and_count  # type: ignore[method-assign,assignment]
+        vars(engine).update(_update=update_and_count, _phase=phase_and_tell)
 
     def _take_over_process(self) -> None:
         import torch
@@ -193,7 +212,7 @@ class _Trial(_TunedJob):
         ends = self._step_ends[self._steps[0] - 2 :]
         own = {
             "seconds": statistics.median(a.elapsed_time(b) / 1e3 for a, b in pairwise(ends)),
-            "peak": self._accelerator.max_memory_allocated(),
+            "peak": self._peak(),
             "activations": max(0, self._activations),
             "micro_batches": self._micro_batches,
         }
@@ -207,13 +226,27 @@ class _Trial(_TunedJob):
             sys.stdout.flush()
         os._exit(0)  # past the script's `finally` blocks, which may save
 
+    def _peak(self) -> int:
+        peak: int = self._accelerator.max_memory_allocated()
+        return peak - _shared_with_others() if self._accelerator.device_type == "cpu" else peak
+
     def _tell(self, message: Message) -> None:
+        self._told_at = time.monotonic()
         if self._rank == 0:
             message.send(self._folder, self._rank)
 
     def _fail(self, error: str) -> None:
         self._guard.remove_created()
         Message(error=error[:_LONGEST_ERROR]).send(self._folder, self._rank)
+
+
+def _shared_with_others() -> int:
+    """The bytes by which resident memory overcounts: it has all of each page that ranks share."""
+    with suppress(OSError, KeyError):  # only Linux tells
+        text = "".join(Path("/proc/self", name).read_text() for name in ("status", "smaps_rollup"))
+        kibibytes = dict(re.findall(r"(\w+):\s+(\d+) kB", text))
+        return (int(kibibytes["RssShmem"]) - int(kibibytes["Pss_Shmem"])) << 10
+    return 0
 
 
 def _values_of(batch: Any) -> Any:

@@ -7,7 +7,7 @@ from anyzero.tools.plan.machine import show_size
 from anyzero.tools.plan.speeds import show_seconds
 from anyzero.tools.tune.candidates import NO_OFFLOAD, Candidate
 from anyzero.tools.tune.search import Search
-from anyzero.tools.tune.trial import Ending
+from anyzero.tools.tune.trial import Ending, Outcome
 
 _COLUMNS = {
     "Trial": 5,
@@ -42,12 +42,12 @@ def kept_line(choice: str, reason: str) -> str:
     return f"Kept:   the {choice}, because {reason}"
 
 
-def row(search: Search, candidate: Candidate) -> str:
+def row(search: Search, candidate: Candidate, outcome: Outcome) -> str:
     """Of a trial that has ended."""
-    outcome, layout = search.outcomes[candidate], candidate.layout
+    layout = candidate.layout
     places = [place for place in layout.offload if place != NO_OFFLOAD]
     cells = [
-        str(list(search.outcomes).index(candidate) + 1),
+        str(outcome.number),
         str(layout.stage),
         ("/".join(layout.offload) if layout.weights in places else "".join(places)) or "-",
         _mesh_of(candidate) or "-",
@@ -55,7 +55,8 @@ def row(search: Search, candidate: Candidate) -> str:
         "yes" if candidate.recompute else "no",
     ]
     notes = ["as given"] if candidate == search.survey.given else []
-    if measurement := search.measured.get(candidate):
+    notes += ["again"] * (candidate in search.repeats)
+    if outcome.ending is Ending.MEASURED and (measurement := outcome.measurement):
         rate = search.survey.global_batch / measurement.seconds
         cells += [show_size(measurement.peak), show_seconds(measurement.seconds), f"{rate:,.1f}"]
         if measurement.peak > search.limit:
@@ -86,7 +87,7 @@ def verdict(search: Search, best: Candidate) -> str:
     given, measured = search.survey.given, search.measured
     if best == given:
         return "No trial was faster than the job as it was given."
-    text = f"The fastest is trial {list(search.outcomes).index(best) + 1}: {in_words(best)}."
+    text = f"The fastest is trial {search.outcomes[best].number}: {in_words(best)}."
     if given not in measured or measured[given].peak > search.limit:
         return text
     speedup = measured[given].seconds / measured[best].seconds
@@ -95,9 +96,12 @@ def verdict(search: Search, best: Candidate) -> str:
 
 def shortfall(search: Search) -> str:
     """Why there is no result."""
-    if reasons := list(_what_is_short(search)):
-        return "\n".join(["Nothing fits.", *reasons, *_remedies(search)])
-    return "No trial came to its end. The table says why, and the logs have the rest."
+    if search.next():
+        return "No trial has fitted so far, and others still may. Allow more with --trials."
+    endings = {outcome.ending for outcome in search.outcomes.values()}
+    if endings <= {Ending.FAILED, Ending.HUNG, Ending.IGNORED}:
+        return "No trial came to its end. The table says why."
+    return "\n".join(["Nothing fits.", *_what_is_short(search), *_remedies(search)])
 
 
 def _what_is_short(search: Search) -> Iterator[str]:

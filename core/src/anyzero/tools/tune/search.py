@@ -1,5 +1,6 @@
 """Which candidates there are, which are ruled out, and which is most worth a trial."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import product
 from statistics import NormalDist
@@ -13,8 +14,9 @@ from anyzero.tools.tune.trial import Ending, Outcome
 
 LEAST_GAIN = 0.02
 """What a candidate must save of a step to count as faster."""
-_WORTH_A_TRIAL = 0.005  # of a step: the gain beyond that one which a trial is expected to find
+_WORTH_A_TRIAL = 0.002  # of a step: the gain beyond that one which a trial is expected to find
 _PLAN_ERROR = 0.1
+_MOST_LUCK = 0.3  # of a step, on a machine that has other work
 _LEAST_CHANCE = 0.02  # of fitting
 
 _Setting = tuple[str, object]
@@ -36,6 +38,11 @@ class Search:
         self._section, self._cluster = section, cluster
         self._planned = {(each.layout, each.accumulates): each for each in survey.planned}
         self.outcomes: dict[Candidate, Outcome] = {}
+        self.repeats: dict[Candidate, Outcome] = {}
+        """The second outcomes of those that have been run again."""
+
+    def record(self, candidate: Candidate, outcome: Outcome) -> None:
+        (self.repeats if candidate in self.outcomes else self.outcomes)[candidate] = outcome
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -49,8 +56,16 @@ class Search:
 
     @property
     def measured(self) -> dict[Candidate, Measurement]:
-        ran = ((c, o.measurement) for c, o in self.outcomes.items() if o.ending is Ending.MEASURED)
-        return {candidate: measurement for candidate, measurement in ran if measurement}
+        """Of two trials, the mean time and the higher peak."""
+        found: dict[Candidate, Measurement] = {}
+        for candidate, outcome in (*self.outcomes.items(), *self.repeats.items()):
+            if outcome.ending is Ending.MEASURED and (new := outcome.measurement):
+                old = found.get(candidate, new)
+                both = {"seconds": (old.seconds + new.seconds) / 2, "peak": max(old.peak, new.peak)}
+                found[candidate] = new.model_copy(update=both)
+            else:
+                found.pop(candidate, None)
+        return found
 
     @property
     def best(self) -> Candidate | None:
@@ -82,6 +97,9 @@ class Search:
 
     def next(self) -> Candidate | None:
         """The one to try next, unless none is worth it."""
+        return self._next_new() or self._next_repeat()
+
+    def _next_new(self) -> Candidate | None:
         if self._trials_since_best() >= max(1, self._section.tuner_early_stopping):
             return None
         suspects = list(self._suspects())
@@ -97,14 +115,30 @@ class Search:
             return min(untried, key=self._frugality, default=None)
         return max(worth, key=worth.__getitem__, default=None)
 
+    def _next_repeat(self) -> Candidate | None:
+        """A winner that should have lost to another may have been lucky, so both run again."""
+        if (best := self.best) is None or len(self.repeats) > 1:
+            return None
+        measured = self.measured
+        expected = estimates.step_times(self.survey, self._cluster, measured).prior
+        rivals = (
+            candidate
+            for candidate, each in measured.items()
+            if each.peak <= self.limit
+            and each.seconds < (1 + _MOST_LUCK) * measured[best].seconds
+            and expected(candidate) < (1 - 2 * LEAST_GAIN) * expected(best)
+        )
+        rival = min(rivals, key=expected, default=None)
+        return next((c for c in (rival, best) if rival and c not in self.repeats), None)
+
     def _all(self) -> Iterator[Candidate]:
         survey, given = self.survey, self.survey.given
         ranks = survey.replicas * given.layout.tp * given.layout.sp
         for layout in dict.fromkeys(each.layout for each in survey.planned):
             samples, rest = divmod(survey.global_batch * layout.tp * layout.sp, ranks)
             batches = [(size, samples // size) for size in self._micro_batches(samples) if not rest]
-            if layout.mesh == given.layout.mesh and given.batch not in batches:
-                batches.append(given.batch)
+            if "micro-batch" in self.kept and layout.mesh == given.layout.mesh:
+                batches = [given.batch]  # which need not divide the samples
             for batch, recompute in product(batches, (False, True)):
                 yield Candidate(layout, *batch, recompute)
 
@@ -124,16 +158,18 @@ class Search:
         ran_out = [c for c, o in self.outcomes.items() if self._ran_out_on_device(o)]
         peak_of = estimates.peaks(self.survey, self.planned, measured, ran_out)
         time_of = estimates.step_times(self.survey, self._cluster, measured)
-        chances = {candidate: peak_of(candidate).cdf(self.limit) for candidate in candidates}
+        chances = {
+            candidate: peak_of.chance_below(candidate, self.limit) for candidate in candidates
+        }
         chances = {c: chance for c, chance in chances.items() if chance >= _LEAST_CHANCE}
         if best is None:
-            return {c: chance / time_of(c).mean for c, chance in chances.items()}
-        seconds = measured[best].seconds
+            return {c: chance / time_of.likeliest(c) for c, chance in chances.items()}
+        to_beat = math.log(measured[best].seconds * (1 - LEAST_GAIN))
         gains = {
-            candidate: chance * _expected_gain(time_of(candidate), seconds * (1 - LEAST_GAIN))
+            candidate: chance * _expected_gain(time_of.logarithm(candidate), to_beat)
             for candidate, chance in chances.items()
         }
-        return {c: gain for c, gain in gains.items() if gain >= _WORTH_A_TRIAL * seconds}
+        return {c: gain for c, gain in gains.items() if gain >= _WORTH_A_TRIAL}
 
     def _frugality(self, candidate: Candidate) -> tuple[object, ...]:
         """While nothing fits: the least memory without offload, then with the host, then disk."""
@@ -187,5 +223,6 @@ class Search:
         return len(fitting) - 1 - fitting.index(best)
 
 
-def _expected_gain(seconds: NormalDist, to_beat: float) -> float:
-    return (to_beat - seconds.mean) * seconds.cdf(to_beat) + seconds.variance * seconds.pdf(to_beat)
+def _expected_gain(time: NormalDist, to_beat: float) -> float:
+    """As a share of a step, since both are logarithms."""
+    return (to_beat - time.mean) * time.cdf(to_beat) + time.variance * time.pdf(to_beat)

@@ -24,6 +24,7 @@ from anyzero.hal.host import this_host
 from anyzero.mesh.axes import SHARD_AXES, MeshShape
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Box
+from anyzero.optim.one_bit import memory as one_bit
 from anyzero.optim.rules.kernels import load_kernels
 from anyzero.parallel.pipeline.layout.blocks import repeated_blocks
 from anyzero.tools.plan.needs import BackendSizes, needs_of
@@ -108,6 +109,8 @@ def _kept(job: Job) -> dict[str, str]:
         kept["mesh"] = "gradients are summed, so their size depends on the number of replicas"
     if reason:
         kept |= dict.fromkeys(["micro-batch", "mesh"], reason)
+    if one_bit.is_named_in(job.config):
+        kept |= dict.fromkeys(["stage", "offload", "mesh"], "a 1-bit optimizer needs it")
     if recomputes_by_itself(job.model):
         kept["recomputation"] = "the script has switched on the model's own"
     else:

@@ -27,7 +27,7 @@ _LOG_TAIL = 1 << 20
 _HOST_SHORTAGE = re.compile(r"\bMemoryError|can't allocate memory|Cannot allocate memory")
 _DEVICE_SHORTAGE = re.compile(r"OutOfMemoryError|out of memory|ALLOC_FAILED", re.IGNORECASE)
 _KILLED = re.compile(r"SIGKILL|oom[-_]kill|return code = -9", re.IGNORECASE)
-_EXCEPTION = re.compile(r"\b\w*(Error|Exception): .*|\S+: error: .*")
+_EXCEPTION = re.compile(r"\b\w*(Error|Exception): .*|\berror: .*")
 
 
 class Ending(Enum):
@@ -48,6 +48,8 @@ class Outcome:
 
     ending: Ending = Ending.FAILED
     cause: str = ""
+    number: int = 0
+    """Its place among the trials, from 1."""
     survey: Survey | None = None
     running: Candidate | None = None
     input_shape: list[int] | None = None
@@ -86,7 +88,7 @@ def run_trial(
     if outcome.measurement:
         outcome.ending = Ending.MEASURED
     elif has_hung:
-        outcome.ending, outcome.cause = Ending.HUNG, f"no step ended in {patience:,.0f} s"
+        outcome.ending, outcome.cause = Ending.HUNG, f"no progress for {patience:,.0f} s"
     else:
         outcome.ending, outcome.cause = _diagnose(outcome.errors, status, output)
     return outcome

@@ -168,18 +168,20 @@ class Tuner:
         return run_trial(words, order, patience, show_progress)
 
     def _record(self, candidate: Candidate, outcome: Outcome) -> None:
-        self._search.outcomes[candidate] = outcome
+        outcome.number = self._trials
+        self._search.record(candidate, outcome)
         shutil.move(self._folder / LOG, self._logs / f"trial-{self._trials}.log")
-        self._show(report.row(self._search, candidate))
+        self._show(report.row(self._search, candidate, outcome))
 
     def _write_trials(self) -> None:
         search = self._search
+        ran = *search.outcomes.items(), *search.repeats.items()
         trials = [
             candidate._asdict()
             | {"layout": candidate.layout._asdict(), "ending": outcome.ending.value}
             | {"cause": outcome.cause, "is_best": candidate == search.best}
-            | (search.measured[candidate].model_dump() if candidate in search.measured else {})
-            for candidate, outcome in search.outcomes.items()
+            | (outcome.measurement.model_dump() if outcome.measurement else {})
+            for candidate, outcome in sorted(ran, key=lambda pair: pair[1].number)
         ]
         document = {"candidates": len(search.candidates), "limit": search.limit, "trials": trials}
         _write_json(self._section.results_dir / "trials.json", document)
