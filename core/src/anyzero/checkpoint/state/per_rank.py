@@ -50,7 +50,9 @@ def _fed_back_errors(sharded: ShardedModel) -> Iterator[tuple[str, torch.Tensor]
     for gradient in (gradient for gradient in sharded.reducer.gradients if gradient.errors):
         flat = gradient.flat
         places = [(plain_name(s.name), s.start, s.stop) for s in flat.layout.segments]
-        layout = checksum(f"{mesh.shape} {flat.group.within.size} {places}".encode())
+        # A 1-bit optimizer's errors are not those of gradients, which the plan would round.
+        kind = sharded.policy.config.zero_optimization.stage, flat.plan.rounds.gradients
+        layout = checksum(f"{mesh.shape} {flat.group.within.size} {kind} {places}".encode())
         for hop, error in enumerate(gradient.errors):
             name = f"optimizer/rank{mesh.rank}/{layout}/error{hop}"
             yield from ((name, error.records), (f"{name}/age", error.age))

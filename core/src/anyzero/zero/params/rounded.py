@@ -158,7 +158,9 @@ class RoundedResidentFlat(_RoundedFlat, ResidentFlat):
         own = self.whole.tensor[self._partition_range]
         if self._comparisons_left and not self._has_aliases:
             self._comparisons_left -= 1
+            known = self._shown
             self._has_aliases = not have_same_bytes(own, self._shown_partition())
+            self._shown = known  # or every flat would keep its copy through the step
         if self._has_aliases:
             for position in self._following():
                 self._count_edit(position, self.whole.views[position])
