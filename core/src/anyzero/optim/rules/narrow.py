@@ -61,4 +61,5 @@ def check_narrow_state(config: Config, optimizer: Optimizer | None) -> None:
 
 def _noise_offset(param: ParamShard) -> int:
     name = param.segment.name.replace("_orig_mod.", "")  # which torch.compile adds
-    return zlib.crc32(name.encode()) + param.in_parameter.start - param.in_shard.start
+    shift: int = param.in_parameter.start - param.in_shard.start
+    return zlib.crc32(name.encode()) + shift
