@@ -17,7 +17,7 @@ class BoundaryCheck:
     def __init__(self, sharded: ShardedModel, kinds: Iterable[Splitting]) -> None:
         self._accumulation, self._coordinator = sharded.accumulation, sharded.transport.coordinator
         self._compares_job = sharded.policy.config.ranks_may_diverge
-        self._roll_calls = [call for kind in kinds if (call := getattr(kind, "roll_call", None))]
+        self._roll_calls = [kind.roll_call for kind in kinds if kind.roll_call]
         """Those of groups that also meet before each forward, and so notice a skipped call."""
 
     def before_backward(self) -> None:

@@ -1,24 +1,36 @@
 """What every kind of model parallelism gives the engine: specs, and a change to the modules."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import Protocol
+from types import MappingProxyType
 
 import torch
+from torch import nn
 
 from anyzero.errors import ConfigError
 from anyzero.mesh.mesh import Mesh
 from anyzero.mesh.param_spec import Box, ParamSpec
+from anyzero.parallel.calls import Call
 
 
-class Splitting(Protocol):
+class Splitting(ABC):
     """One kind's plan for a model. Making it changes nothing, and sends nothing."""
 
-    @property
-    def specs(self) -> Mapping[torch.Tensor, ParamSpec]:
-        """For each parameter or buffer that it cuts, or whose gradient it makes partial."""
+    specs: Mapping[torch.Tensor, ParamSpec]
+    """For each parameter or buffer that it cuts, or whose gradient it makes partial."""
 
+    whole_blocks: Sequence[nn.Module] = ()
+    """Those whose ranks take different paths inside, so ZeRO must gather all of it first."""
+
+    meetings: Mapping[nn.Module, Callable[[], object]] = MappingProxyType({})
+    """Once it is applied: for each module that a script calls, what comes before ZeRO's gather."""
+
+    roll_call: Callable[[Call], None] | None = None
+    """Once it is applied: what checks that all the ranks of its group are in one call."""
+
+    @abstractmethod
     def apply(self, mesh: Mesh) -> None:
         """Make the modules compute on their tensors, which have been cut by now. Collective."""
 

@@ -94,10 +94,10 @@ class SplitPlan:
             self.uncut, self._is_applied = {}, True
             for kind in self.kinds:
                 kind.apply(transport.mesh)
-                for block in getattr(kind, "whole_blocks", ()):
+                for block in kind.whole_blocks:
                     for parameter in block.parameters():
                         register_external_parameter(block, parameter)
-                for module, meet in getattr(kind, "meetings", {}).items():
+                for module, meet in kind.meetings.items():
                     call_before_gathering(module, meet)
             SplitRecord(self._model, self, self.specs, self._config, transport.mesh).keep()
 

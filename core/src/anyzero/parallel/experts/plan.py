@@ -19,13 +19,14 @@ from anyzero.parallel.experts.listed import ListedExperts, ListedLayer
 from anyzero.parallel.experts.routed import RoutedExperts
 from anyzero.parallel.experts.stacked import StackedExperts, StackedLayer
 from anyzero.parallel.experts.wrapping import wrap
+from anyzero.parallel.splitting import Splitting
 
 
 def plan_experts(model: nn.Module, config: Config, shape: MeshShape, rank: int) -> "ExpertPlan":
     return ExpertPlan(model, config, shape.size_of(["ep"]), shape.index_along(["ep"], rank))
 
 
-class ExpertPlan:
+class ExpertPlan(Splitting):
     """A `Splitting` that leaves each rank some of every layer's experts, and all the rest."""
 
     def __init__(self, model: nn.Module, config: Config, ranks: int, rank: int) -> None:
@@ -42,9 +43,7 @@ class ExpertPlan:
             *(layer.block for layer in self._listed),
             *(layer.block for layer in self._routed),
         ]
-        """Those whose ranks take different paths inside, so ZeRO must gather all of it first."""
         self.meetings: dict[nn.Module, Callable[[], object]] = {}
-        """For each module that a script would call, what must come before ZeRO's first gather."""
 
     def apply(self, mesh: Mesh) -> None:
         group = ExpertGroup(mesh)

@@ -15,6 +15,7 @@ from anyzero.parallel.pipeline.holdings import Users, specs_of, tied_weights_of
 from anyzero.parallel.pipeline.packing import pack, unpack
 from anyzero.parallel.pipeline.random_streams import random_stream_of
 from anyzero.parallel.pipeline.stage import Placement, Tensors
+from anyzero.parallel.splitting import Splitting
 
 
 class LayerSequence(nn.Module, ABC):
@@ -42,7 +43,7 @@ class LayerSequence(nn.Module, ABC):
         return None
 
 
-class StagedLayers:
+class StagedLayers(Splitting):
     """A `LayerSequence`'s plan, and this rank's part of its pipeline."""
 
     def __init__(self, model: LayerSequence, section: Pipeline, rank: int) -> None:

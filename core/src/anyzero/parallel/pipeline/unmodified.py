@@ -19,12 +19,12 @@ from anyzero.parallel.pipeline.replay.forward import Placed, StageLayout
 from anyzero.parallel.pipeline.replay.stage import ReplayingStage
 from anyzero.parallel.pipeline.replay.state import StateGuard
 from anyzero.parallel.pipeline.stage import Placement
-from anyzero.parallel.splitting import unsplit_shape
+from anyzero.parallel.splitting import Splitting, unsplit_shape
 
 _INSTEAD = "Export a checkpoint, and load that into a model that is not a pipeline."
 
 
-class StagedModules:
+class StagedModules(Splitting):
     """An unmodified model's plan, and this rank's part of its pipeline."""
 
     def __init__(

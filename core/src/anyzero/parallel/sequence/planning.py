@@ -17,10 +17,11 @@ from anyzero.parallel.sequence import survey
 from anyzero.parallel.sequence.distributed_attention import DistributedAttention
 from anyzero.parallel.sequence.groups import SequenceGroups
 from anyzero.parallel.sequence.model import Convention, SplitModel
+from anyzero.parallel.splitting import Splitting
 
 
 @dataclass(frozen=True)
-class SequenceSplitting:
+class SequenceSplitting(Splitting):
     """The transformers models that are to run on slices. It cuts no tensor."""
 
     models: list[nn.Module]

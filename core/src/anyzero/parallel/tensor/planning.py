@@ -16,9 +16,8 @@ from anyzero.errors import ConfigError, warn
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.mesh import Mesh
 from anyzero.mesh.param_spec import ParamSpec
-from anyzero.parallel.calls import Call
 from anyzero.parallel.communication import Communicator
-from anyzero.parallel.splitting import cut, unsplit_shape
+from anyzero.parallel.splitting import Splitting, cut, unsplit_shape
 from anyzero.parallel.tensor import forwards
 from anyzero.parallel.tensor.experts import ExpertsLayout, layouts_of, right_layouts
 from anyzero.parallel.tensor.forwards import TensorGroup
@@ -43,7 +42,7 @@ def plan_section(
     return _Planner(model, section, ranks, rank).plan()
 
 
-class TensorSplitting:
+class TensorSplitting(Splitting):
     """One rank's plan for a model's tensors."""
 
     def __init__(self, model: nn.Module, gathers_logits: bool) -> None:
@@ -58,8 +57,6 @@ class TensorSplitting:
         self.head_counts: dict[str, list[int]] = {}
         """For each attention, how many query heads each rank has."""
         self.warnings: dict[str, str] = {}
-        self.roll_call: Callable[[Call], None] | None = None
-        """Once it is applied: what checks that all the ranks of the group are in one call."""
 
     def apply(self, mesh: Mesh) -> None:
         group = TensorGroup(Communicator(mesh.group(["tp"])))
