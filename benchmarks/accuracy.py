@@ -9,7 +9,7 @@ which draw the first weights and the batches. A feature's run has the first of t
 import argparse
 import sys
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean
@@ -52,16 +52,42 @@ def zero(**keys: Any) -> dict[str, dict[str, Any]]:
     return {"zero_optimization": keys}
 
 
-LOCO = {"err_beta": 0.8, "reset_T": 1024}
-EXACT = {
-    "exact": Run(),
-    "exact fine-tuning": Run(fine_tunes=True, learning_rate=1e-3),
-}
+def one_bit(optimizer: str, **params: Any) -> Run:
+    return Run(optimizer=optimizer, params={"bias_correction": True, **params}, stage=0)
+
+
+def frozen(element: str) -> Run:
+    keys = zero(zero_quantized_nontrainable_weights=True, nontrainable_weights_format=element)
+    return replace(FINE_TUNING, sections=keys, against="exact fine-tuning")
+
+
+FINE_TUNING = Run(fine_tunes=True, learning_rate=1e-3)
+LAMB = Run(optimizer="Lamb", learning_rate=2e-2, stage=0)
+NARROW_MASTERS = {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}
+
+EXACT = {"exact": Run(), "exact fine-tuning": FINE_TUNING, "exact LAMB": LAMB}
 FEATURES = {
-    "quantised weights": Run(zero(zero_quantized_weights=True)),
-    "quantised gradients": Run(zero(zero_quantized_gradients=True)),
-    "both, with LoCo": Run(
-        zero(zero_quantized_weights=True, zero_quantized_gradients=True, zeropp_loco_param=LOCO)
+    "int8-gathers": Run(zero(zero_quantized_weights=True)),
+    "int4-reductions": Run(zero(zero_quantized_gradients=True)),
+    "both-with-loco": Run(
+        zero(zero_quantized_weights=True, zero_quantized_gradients=True, zeropp_loco_param={})
+    ),
+    "bf16-state": Run(NARROW_MASTERS | {"data_types": {"optimizer_state_dtype": "bf16"}}),
+    "fp8-state": Run(NARROW_MASTERS | {"data_types": {"optimizer_state_dtype": "fp8"}}),
+    "int8-frozen": frozen("int8"),
+    "int4-frozen": frozen("int4"),
+    "OneBitAdam": one_bit("OneBitAdam", freeze_step=200),
+    "ZeroOneAdam": one_bit(
+        "ZeroOneAdam",
+        var_freeze_step=200,
+        var_update_scaler=32,
+        local_step_scaler=100,
+        local_step_clipper=4,
+    ),
+    "OneBitLamb": replace(
+        one_bit("OneBitLamb", freeze_step=200),
+        learning_rate=LAMB.learning_rate,
+        against="exact LAMB",
     ),
 }
 
@@ -97,7 +123,7 @@ def engine_for(run: Run, seed: int, steps: int, trained: Weights) -> anyzero.Eng
 
 
 def held_out_loss(run: Run, seed: int, steps: int, trained: Weights) -> float:
-    """The first call leaves its weights in `trained`."""
+    """The first exact run leaves its weights in `trained`."""
     engine, (passages, held_out) = engine_for(run, seed, steps, trained), split_text()
 
     def loss_of(tokens: torch.Tensor) -> torch.Tensor:
@@ -112,7 +138,7 @@ def held_out_loss(run: Run, seed: int, steps: int, trained: Weights) -> float:
         engine.step()
     with torch.no_grad():
         loss = loss_of(held_out).item()
-    if not trained:
+    if run == EXACT["exact"] and not trained:
         with anyzero.zero.GatheredParameters(list(engine.parameters())):
             trained |= {name: value.clone() for name, value in engine.module.state_dict().items()}
     engine.destroy()
@@ -125,7 +151,8 @@ def measure(args: argparse.Namespace) -> Report:
     join_ranks()
     features = {name: FEATURES[name] for name in args.features}
     trained: Weights = {}
-    needed = {"exact", *(run.against for run in features.values())}
+    needed = {run.against for run in features.values()}
+    needed |= {"exact"} if any(run.fine_tunes for run in features.values()) else set()
     exact = {
         name: [held_out_loss(run, seed, args.steps, trained) for seed in range(args.seeds)]
         for name, run in EXACT.items()
