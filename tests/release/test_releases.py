@@ -36,6 +36,11 @@ OVERRIDDEN_BY_BACKENDS = re.compile(r"anyzero\.(accelerator|comm|hal\.\w+|ops)\.
 
 # A snapshot gives no default for a key that is refused or has no effect. These are now built.
 BUILT_KEYS = {
+    "config bf16.bf16_master_weights_and_grads": "key, by default false",
+    "config bf16.bf16_optimizer_states": "key, by default false",
+    "config bfloat16.bf16_master_weights_and_grads": "key, by default false",
+    "config bfloat16.bf16_optimizer_states": "key, by default false",
+    "config fp16.fp16_master_weights_and_grads": "key, by default false",
     "config zero_optimization.zero_quantized_gradients": "key, by default false",
     "config zero_optimization.zero_quantized_nontrainable_weights": "key, by default false",
     "config zero_optimization.zero_quantized_weights": "key, by default false",

@@ -35,8 +35,12 @@ _WITHHELD = [
     "anyzero.ops.OpenFile.descriptors",
     "deepspeed.PipelineEngine.staged",
     *(f"*.PipelineModule.{name}" for name in ("has_cut_values", "mesh_sizes", "placement")),
-    "ANYZERO_LAUNCHER_PORT",  # these two pass between anyzero's own processes
+    "ANYZERO_LAUNCHER_PORT",  # these pass between anyzero's own processes
+    "ANYZERO_MOST_RANKS",
     "ANYZERO_PYTHON",
+    "ANYZERO_TRIAL",
+    "ANYZERO_WATCH_RANKS",
+    "ANYZERO_WORKER_FOLDER",
     "ANYZERO_SIM_*",  # the simulator is not released
 ]
 

@@ -35,9 +35,9 @@ def launch(
         int, _flag("--master_port", "Where ranks meet. Default: 29500.", min=1, max=65535)
     ] = 29500,
     max_restarts: Annotated[
-        int | None,
+        int,
         _flag("--max_restarts", "Restarts in a row after failures. Default: 0; elastic: 3.", min=0),
-    ] = None,
+    ] = 0,
     elastic_training: Annotated[
         bool, _flag("--elastic_training", "Go on without lost hosts, and take them back.")
     ] = False,
@@ -101,6 +101,9 @@ def launch(
         from anyzero.tools.launch.request import LaunchRequest
 
         flags = {field.name: given[field.name] for field in fields(LaunchRequest)}
+        source = context.get_parameter_source("max_restarts")
+        if source and source.name == "DEFAULT":  # an elastic job has a default of its own
+            flags["max_restarts"] = None
         status = LaunchRequest(**flags).run()
     raise typer.Exit(status)
 
