@@ -127,7 +127,7 @@ BAD_SETTINGS = {
     "Did you mean 'tensor_parallel.tp_size'": {"tp": {"tpsize": 2}},
     "Did you mean 'zero'": {"zero_optimization": {"stage": 3}},
     "tp is another name for tensor_parallel": {"tp": {}, "tensor_parallel": {}},
-    "dtype is 'fp64': it should be fp16, bf16 or fp32": {"dtype": "fp64"},
+    "dtype is 'fp64': it should be fp16, bf16, fp32 or int8": {"dtype": "fp64"},
     "zero.stage is 4": {"zero": {"stage": 4}},
     "checkpoint is 3: it should be a path": {"checkpoint": 3},
     "Use zero.offload_param": {"zero": {"stage": 3}, "keep_module_on_host": True},

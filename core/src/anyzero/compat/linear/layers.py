@@ -105,10 +105,10 @@ class LoRAOptimizedLinear(_QuantisingLinear):
         if not hasattr(self, "lora_weight_1"):
             rank, weight = self.lora_config.lora_r, self.weight
             like = {"bias": False, "device": weight.device, "dtype": weight.dtype}
-            self.lora_weight_1: Any = self.linear_cls(self.input_dim, rank, **like)
-            self.lora_weight_2: Any = self.linear_cls(rank, self.output_dim, **like)
-            nn.init.kaiming_uniform_(self.lora_weight_1.weight, a=math.sqrt(5))
-            nn.init.zeros_(self.lora_weight_2.weight)
+            self.lora_weight_1 = self.linear_cls(self.input_dim, rank, **like)
+            self.lora_weight_2 = self.linear_cls(rank, self.output_dim, **like)
+            nn.init.kaiming_uniform_(self.lora_weight_1.get_parameter("weight"), a=math.sqrt(5))
+            nn.init.zeros_(self.lora_weight_2.get_parameter("weight"))
         self.lora_weight_1.requires_grad_()
         self.lora_weight_2.requires_grad_()
 

@@ -2,9 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -30,7 +29,8 @@ _LOST = (
 )
 
 
-class EarlierRecords(NamedTuple):
+@dataclass(frozen=True)
+class EarlierRecords:
     """The `earlier_values` of a weight that is encoded already.
 
     A new flat of the same format takes the records themselves, so no weight is rounded twice.

@@ -124,7 +124,7 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
                 "A write to a view of a quantised weight would be lost. Write to the weight "
                 "itself, as in `weight[rows] = values`, or to a clone."
             )
-        if not isinstance(target, _Encoded):
+        if array_of(target) is None:
             is_viewing = name in _VIEWING and args and isinstance(args[0], _Intercepting)
             args, kwargs = map_tensors(_decoded, (args, kwargs))
             result = func(*args, **kwargs)
