@@ -185,9 +185,9 @@ def _placed(
 ) -> Iterator[tuple[torch.Tensor, bool]]:
     """The weights that `place_weight` has asked to shard, and whether each is offloaded too."""
     asked: dict[torch.Tensor, tuple[bool, float]] = {
-        weight: vars(layer)[_PLACEMENT]
+        own: vars(layer)[_PLACEMENT]
         for layer in model.modules()
-        if _PLACEMENT in vars(layer) and (weight := layer.get_parameter("weight")) not in trainable
+        if _PLACEMENT in vars(layer) and (own := layer.get_parameter("weight")) not in trainable
     }
     totals, offloaded = Counter[float](), Counter[float]()
     for weight, (_, ratio) in asked.items():
