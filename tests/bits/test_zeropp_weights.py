@@ -1,0 +1,244 @@
+"""Who sees rounded weights, and who sees exact ones. Rounding never reaches the shards."""
+
+import io
+import logging
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from anyzero.config import parse_config
+from anyzero.errors import ConfigError
+from anyzero.utils import safe_set_full_fp32_param
+from anyzero.zero import GatheredParameters
+from tests.bits.zeropp import (
+    DTYPES,
+    LOCO,
+    Reference,
+    Run,
+    as_the_model_sees,
+    assert_same,
+    run_steps,
+)
+from tests.support.models import LanguageModel, tokens_for
+from tests.support.parity import weights_of
+from tests.support.scenarios import run_scenarios
+from tests.support.setups import run_on
+
+
+def trained(run):
+    engine = run.new_engine()
+    run_steps(engine, run, range(1))
+    return engine
+
+
+def seen_in_forward(engine):
+    """The weights that each layer computes with."""
+    seen, names = {}, {p: name for name, p in engine.module.named_parameters()}
+
+    def look(module, _):
+        seen.update({names[p]: p.detach().cpu().clone() for p in module.parameters(recurse=False)})
+
+    hooks = [module.register_forward_pre_hook(look) for module in engine.module.modules()]
+    with torch.no_grad():
+        engine(tokens_for(0, 0, 0).to(engine.device))
+    for hook in hooks:
+        hook.remove()
+    return seen
+
+
+def all_rounded(weights, dtype=torch.float32):
+    return {name: as_the_model_sees(values, dtype) for name, values in weights.items()}
+
+
+def a_rank_alone_sees_the_same_and_saves_exact_weights(run):
+    engine = trained(run)
+    exact, dtype = weights_of(engine), DTYPES[run.dtype]
+    assert_same(seen_in_forward(engine), all_rounded(exact, dtype))
+    if dist.get_rank() == 1:
+        assert_same(seen_in_forward(engine), all_rounded(exact, dtype))
+        torch.save(engine.module.state_dict(), file := io.BytesIO())
+        saved = torch.load(io.BytesIO(file.getvalue()))
+        assert_same({n: saved[n] for n in exact}, {n: w.to(dtype) for n, w in exact.items()})
+    dist.barrier()
+
+
+def gathered_parameters_are_exact():
+    engine = trained(Run())
+    exact = weights_of(engine)
+    with GatheredParameters(engine.module.parameters(), modifier_rank=0):
+        assert_same(seen_in_forward(engine), exact)
+    assert_same(weights_of(engine), exact)
+
+
+class Generates(LanguageModel):
+    def __init__(self):
+        super().__init__(depth=2)
+
+    @torch.no_grad()
+    def generate(self, tokens):
+        return [self(tokens).cpu() for _ in range(2)]
+
+
+def generate_sees_rounded_weights():
+    engine, plain = trained(Run(model=Generates)), Generates()
+    plain.load_state_dict(all_rounded(weights_of(engine)), strict=False)
+    tokens = tokens_for(0, 0, dist.get_rank())
+    assert_same(engine.module.generate(tokens.to(engine.device)), plain.generate(tokens))
+
+
+def a_16bit_save_is_exact_below_stage_3(folder):
+    engine = trained(Run(2, dtype="bf16"))
+    exact = {name: values.bfloat16() for name, values in weights_of(engine).items()}
+    engine.save_16bit_model(folder, "model.bin")
+    if dist.get_rank() == 0:
+        saved = torch.load(folder / "model.bin")
+        assert_same({name: saved[name] for name in exact}, exact)
+
+
+class WritesBack(LanguageModel):
+    """Its forward writes to each of a layer's weights, but changes only one."""
+
+    def __init__(self):
+        super().__init__(depth=2)
+        self.blocks[0].up.register_forward_pre_hook(self.edit)
+
+    def edit(self, layer, _):
+        with GatheredParameters(layer.bias, modifier_rank=0):
+            layer.bias.data = layer.bias.data.clone()
+        layer.weight.data.mul_(1)
+        layer.weight.data[0, 0] = 5.0
+
+
+def only_what_forward_changes_replaces_exact_weights(run):
+    engine = replace(run, model=WritesBack).new_engine()
+    expected = weights_of(engine)
+    expected["blocks.0.up.weight"][0, 0] = 5.0
+    for _ in range(4):
+        with torch.no_grad():
+            engine(tokens_for(0, 0, 0).to(engine.device))
+        assert_same(weights_of(engine), expected)
+
+
+def a_scripts_edits_below_stage_3_are_kept_and_nothing_else_is_lost(dtype):
+    engine = trained(Run(2, dtype=dtype))
+    model, expected = engine.module, weights_of(engine)
+    model.load_state_dict({name: values.clone() for name, values in model.state_dict().items()})
+    assert_same(weights_of(engine), expected)
+
+    outlier = torch.full((39,), 1e-3).index_fill(0, torch.tensor(0), 9.0)
+    safe_set_full_fp32_param(model.blocks[0].up.bias, outlier)
+    run_steps(engine, Run(), range(1))
+    expected = weights_of(engine)
+    assert (model.blocks[0].up.bias == 0).any(), "so zeroing it changes only some of its values"
+    model.blocks[0].up.bias.data.zero_()
+    with torch.no_grad():
+        model.norm.weight[3] = 0.5
+    expected["blocks.0.up.bias"].zero_()
+    expected["norm.weight"][3] = 0.5
+    assert_same(weights_of(engine), expected)
+
+
+def editing_rounded_weights_at_every_step_draws_a_warning():
+    engine = Run(1).new_engine()
+    with patch.object(logging.getLogger("anyzero"), "warning") as warning:
+        for step in range(4):
+            engine.module.norm.weight.data.norm()
+            engine.module.embed.weight.data.mul_(0.9)
+            run_steps(engine, Run(), [step])
+    assert [call.args[1] for call in warning.call_args_list] == ["embed.weight"]
+
+
+class Routed(LanguageModel):
+    def __init__(self):
+        super().__init__(depth=3)
+
+    def body(self, x):
+        return self.blocks[2](self.blocks[self.route](x))
+
+
+class RoutedReference(Reference):
+    def _gradients(self, model, step, micro_step, rank):
+        model.route = (rank * step) % 2
+        return super()._gradients(model, step, micro_step, rank)
+
+
+def ranks_that_take_different_paths_match_the_reference():
+    run = Run(loco=LOCO, model=Routed)
+    engine, reference = run.new_engine(), RoutedReference(run, dist.get_world_size())
+    for step in range(4):
+        engine.module.route = (dist.get_rank() * step) % 2
+        run_steps(engine, run, [step])
+        reference.step(step)
+    assert_same(weights_of(engine), reference.weights)
+
+
+def other_dtypes_go_exactly():
+    def doubles():
+        return nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3)).double()
+
+    with pytest.warns(match="has no effect") if dist.get_rank() == 0 else nullcontext():
+        engine = Run(model=doubles).new_engine()
+    inputs = torch.ones(2, 5, dtype=torch.float64)
+    assert_same(engine(inputs.to(engine.device)).cpu(), Run(model=doubles).new_model()(inputs))
+
+
+ALONE = a_rank_alone_sees_the_same_and_saves_exact_weights
+EDITS = a_scripts_edits_below_stage_3_are_kept_and_nothing_else_is_lost
+WRITES = only_what_forward_changes_replaces_exact_weights
+ON_HOST = {"offload_param": {"device": "cpu"}}
+SCENARIOS = {
+    "alone": partial(ALONE, Run(dtype="bf16", zero=ON_HOST)),
+    "whole weights": gathered_parameters_are_exact,
+    "generate": generate_sees_rounded_weights,
+    "writes in forward": partial(WRITES, Run()),
+    "writes in forward, offloaded": partial(WRITES, Run(dtype="bf16", zero=ON_HOST)),
+    "writes in forward at stage 1": partial(WRITES, Run(1)),
+    "edits in fp32": partial(EDITS, "fp32"),
+    "edits in bf16": partial(EDITS, "bf16"),
+    "repeated edits": editing_rounded_weights_at_every_step_draws_a_warning,
+    "different paths": ranks_that_take_different_paths_match_the_reference,
+    "fp64": other_dtypes_go_exactly,
+}
+
+
+@pytest.mark.parametrize(
+    "setup", ["sim", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("shm", "gloo"))]
+)
+def test_the_model_sees_rounded_weights_and_the_shards_stay_exact(subtests, setup, tmp_path):
+    scenarios = SCENARIOS | {"saved": partial(a_16bit_save_is_exact_below_stage_3, tmp_path)}
+    run_scenarios(subtests, partial(run_on, setup, 2), scenarios)
+
+
+def test_so_it_is_where_groups_of_ranks_replicate_them():
+    run_on("shm", 4, ALONE, Run(hpz=2))
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_rounding_again_changes_nothing(dtype):
+    """Groups rely on it: one encodes a shard's exact weights, and the others its rounded ones."""
+    generator = torch.Generator().manual_seed(0)
+    scales = 10.0 ** torch.randint(-7, 4, (4096, 1), generator=generator)
+    once = as_the_model_sees(torch.randn(4096, 128, generator=generator) * scales, dtype)
+    assert_same(as_the_model_sees(once, dtype), once)
+
+
+def test_stage_0_has_no_gathers_to_quantise():
+    with pytest.raises(ConfigError, match="zero_quantized_weights is true, but stage 0"):
+        parse_config({"zero_optimization": {"zero_quantized_weights": True}})
+
+
+@pytest.mark.parametrize("loco", [{"err_beta": 1}, {"err_beta": -0.1}, {"reset_T": 0}])
+def test_bad_feedback_is_refused_by_name(loco):
+    with pytest.raises(ConfigError, match=f"zeropp_loco_param.{next(iter(loco))} is"):
+        parse_config(Run(loco=loco).config())
+
+
+def test_feedback_with_nothing_to_feed_back_draws_a_warning():
+    with pytest.warns(match="zeropp_loco_param' has no effect without zero_quantized_gradients"):
+        parse_config(Run(gradients=False, loco={}).config())
