@@ -5,7 +5,8 @@ import torch
 from anyzero.hal.collectives import Handle
 from anyzero.hal.ops import BlockFormat, CodecOp
 from anyzero.mesh.mesh import RankGroup
-from anyzero.zero.encoded.links import Decoding, Links
+from anyzero.zero.encoded.decoding import Decoding
+from anyzero.zero.links import Links
 from anyzero.zero.transport import Transport
 
 

@@ -15,9 +15,10 @@ from anyzero.hal.collectives import Handle
 from anyzero.hal.ops import BlockFormat
 from anyzero.mesh.mesh import RankGroup
 from anyzero.mesh.shard_group import ShardGroup
+from anyzero.zero.encoded.decoding import Decoding
 from anyzero.zero.encoded.feedback import FedBackError, Feedback, chunk_length, chunks_of
 from anyzero.zero.encoded.gather import records_of
-from anyzero.zero.encoded.links import Decoding, Links
+from anyzero.zero.links import Links
 from anyzero.zero.transport import Transport
 
 
