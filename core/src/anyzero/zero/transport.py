@@ -17,8 +17,8 @@ from anyzero.hal.ops import CodecBuilder, CodecOp
 from anyzero.mesh.mesh import Mesh, RankGroup
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero.agreement.interface import Agreement, Request, RequestKind, describe_mismatch
-from anyzero.zero.encoded.links import Links
 from anyzero.zero.fingerprints import Fingerprints
+from anyzero.zero.links import Links
 from anyzero.zero.streams import CommStream, WaitClock, side_stream
 
 _one_thread_at_a_time = threading.Lock()

@@ -10,7 +10,6 @@ from anyzero.hal.ops import BlockFormat
 from anyzero.hal.ops.checks import FLOATS
 from anyzero.mesh.axes import MeshShape
 from anyzero.mesh.param_spec import Distribution
-from anyzero.zero.params.packed import Packed
 from anyzero.zero.plan.blocks import BLOCK_SIZE
 from anyzero.zero.plan.layout import Layout
 from anyzero.zero.plan.policy import Policy
@@ -44,7 +43,8 @@ def rounds_of(
     if not (zero.zero_quantized_weights or zero.zero_quantized_gradients):
         return EXACT
     is_sent = mesh.size_of(distribution.shard_axes) > 1
-    if not is_sent or dtype not in FLOATS or any(isinstance(p, Packed) for p in parameters):
+    # A weight that is already quantised may have its codes in a float's bytes, but says so.
+    if not (is_sent and dtype in FLOATS and all(p.is_floating_point() for p in parameters)):
         return EXACT
     # At stage 3 the resident parameters are the small ones, which are not worth their rounding.
     is_gathered = unit is not None if policy.shards_weights else trainable
