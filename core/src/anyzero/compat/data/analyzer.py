@@ -84,7 +84,7 @@ class DataAnalyzer:
         for name, kind in zip(self.metric_names, self.metric_types, strict=True):
             parts, prefix = self._read_parts(name), Path(self.save_path, name, name)
             if kind == _SUMMED:
-                total = np.sum([part[0] for part in parts if len(part)], axis=0, dtype=np.int64)
+                total: Any = np.sum([part[0] for part in parts if len(part)], 0, dtype=np.int64)
                 write_rows(f"{prefix}_metric_value", total, np.array([len(total)]))
                 continue
             values, samples = (
