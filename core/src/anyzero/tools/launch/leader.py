@@ -146,7 +146,8 @@ class Leader:
     def _watch_ranks(self) -> None:
         if not self._job.hang_timeout or len(self._results) < len(self._order.members):
             return
-        hosts, pulses = {}, []
+        hosts: dict[int, str] = {}
+        pulses = []
         for node, report in self._results.items():
             hosts |= {pulse.rank: self._names[node] for pulse in report.workers.pulses}
             pulses += report.workers.pulses

@@ -127,6 +127,13 @@ class _Session:
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self._open()
 
+    def _open(self) -> None:
+        self.process, self._opened_at = self._connect(), time.monotonic()
+        self._unsent, self._signals_sent = _lines(self._opening), 0
+        self._retry_at: float | None = None
+        assert self.process.stdin
+        os.set_blocking(self.process.stdin.fileno(), False)
+
     def pass_on(self, signals: Signals) -> None:
         """Write what it has not heard yet, as far as that takes no wait for a slow host."""
         numbers = signals.received[self._signals_sent :]
@@ -155,13 +162,6 @@ class _Session:
     def hang_up(self) -> None:
         assert self.process.stdin
         self.process.stdin.close()
-
-    def _open(self) -> None:
-        self.process, self._opened_at = self._connect(), time.monotonic()
-        self._unsent, self._signals_sent = _lines(self._opening), 0
-        self._retry_at: float | None = None
-        assert self.process.stdin
-        os.set_blocking(self.process.stdin.fileno(), False)
 
 
 def _lines(values: Sequence[object]) -> bytes:
