@@ -18,12 +18,14 @@ from anyzero.errors import AnyzeroError
 from tests.checkpoint.support import (
     assert_follows_reference,
     assert_identical,
+    nadam,
     new_engine,
     on_rank_zero,
     refusal,
     state_of,
     train,
 )
+from tests.offload.support import tiers
 from tests.parallel.pipelines.support import job as pipeline_job
 from tests.parallel.support import run_steps
 from tests.recovery.runs import (
@@ -197,6 +199,29 @@ def test_a_device_resumes_exactly(subtests, tmp_path):
         "offloaded": partial(_resumes_exactly, {"stage": 2, "zero_optimization": offloaded}),
     }
     each_in_a_folder(subtests, tmp_path, "sim", 2, scenarios)
+
+
+@pytest.mark.sweep
+def test_every_kind_of_state_resumes_exactly(subtests, tmp_path):
+    bf16 = {"enabled": True}
+    quantised = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
+    kinds = {
+        "stage 0": {"stage": 0},
+        "lockstep": {"ranks_may_diverge": False},
+        "fp16 that overflows": {"fp16": {"enabled": True, "initial_scale_power": 19}},
+        "in files": {"zero_optimization": tiers("nvme", "nvme", tmp_path)},
+        "an unfused optimizer": {"optimizer": nadam},
+        "8-bit moments": {
+            "bf16": bf16 | {"bf16_master_weights_and_grads": True},
+            "data_types": {"optimizer_state_dtype": "fp8"},
+        },
+        "errors fed back": {
+            "bf16": bf16,
+            "zero_optimization": quantised | {"zeropp_loco_param": {"err_beta": 0.8}},
+        },
+    }
+    scenarios = {name: partial(_resumes_exactly, options) for name, options in kinds.items()}
+    each_in_a_folder(subtests, tmp_path, "shm", 2, scenarios)
 
 
 def _die_in_a_snapshot(folder):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -194,3 +195,25 @@ def test_snapshots_outlive_a_killed_worker_and_no_other_ending(tmp_path):
     assert run(2, _end, tmp_path, 1, "evaluation on rank 0") == [0, 0]
     assert (tmp_path / "resumed").read_text() == "2"
     assert saved_step(tmp_path) == 3 and not snapshot_folders(tmp_path)
+
+
+_OFFLOADED = """
+import sys
+from pathlib import Path
+
+from tests.checkpoint.support import train
+from tests.offload.support import tiers
+from tests.recovery.runs import auto_engine
+
+def main(folder):
+    train(auto_engine(folder / "run", zero_optimization=tiers("nvme", "nvme", folder)), 2)
+
+main(Path(sys.argv[1]))
+"""
+
+
+def test_the_last_steps_are_saved_while_python_shuts_down(tmp_path):
+    """By then it has stopped its thread pools, and the script has let go of the engine."""
+    command, env = [sys.executable, "-c", _OFFLOADED, tmp_path], {"DS_ACCELERATOR": "sim"}
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | env, check=True)
+    assert saved_step(tmp_path) == 2
