@@ -44,10 +44,14 @@ class ScriptChecks:
     def check_scheduler(self, present: Any) -> None:
         """`present` is the engine's, at the first step."""
         is_scheduled = any("initial_lr" in group for group in self._optimizer.param_groups)
-        if present is not self._scheduler or (is_scheduled and present is None):
+        if present is None:
+            is_lost = is_scheduled
+        else:
+            is_lost = present is not self._scheduler and bool(present.state_dict())
+        if is_lost:
             warn(
                 "checkpoint.auto_dir does not restore a scheduler that initialize was not given, "
-                "so a resumed run would begin its schedule again. Pass it as lr_scheduler=."
+                "so a resumed run may begin its schedule again. Pass it as lr_scheduler=."
             )
 
     def check_other_engines(self, resumable: Collection[ShardedOptimizer]) -> None:
