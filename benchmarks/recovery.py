@@ -15,6 +15,7 @@ import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -38,6 +39,8 @@ class Job:
         self._log.touch()
         launcher = [sys.executable, "-m", "anyzero", "launch", "-H", "", "--no_local_rank"]
         launcher += ["--num_gpus", str(ranks), "--max_restarts", "1000"]
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            launcher += ["--master_port", str(probe.getsockname()[1])]
         command = [*launcher, str(WORKER), folder, *options]
         self._process = subprocess.Popen(command, stdout=sys.stderr)
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from anyzero.checkpoint.auto import finish_line
 from anyzero.checkpoint.auto.signals import ECHO_SECONDS
 from anyzero.checkpoint.format.manifest import checksum
 from anyzero.checkpoint.format.reader import Reader
@@ -96,7 +97,7 @@ def test_a_script_is_stopped_on_three_ranks_and_ends_on_two_as_if_unbroken(tmp_p
 
 @pytest.mark.sweep
 def test_the_same_under_the_launcher(tmp_path):
-    program = "--no_local_rank", resumable_script.__file__, tmp_path
+    program = "--master_port", free_port(), "--no_local_rank", resumable_script.__file__, tmp_path
     with launching(tmp_path, "--num_gpus", 3, *program, 4) as launcher:
         wait_for_pause(tmp_path, 3)
         launcher.terminate()
@@ -195,6 +196,20 @@ def test_snapshots_outlive_a_killed_worker_and_no_other_ending(tmp_path):
     assert run(2, _end, tmp_path, 1, "evaluation on rank 0") == [0, 0]
     assert (tmp_path / "resumed").read_text() == "2"
     assert saved_step(tmp_path) == 3 and not snapshot_folders(tmp_path)
+
+
+def _leave_early(folder):
+    finish_line.STUCK_SECONDS = 1
+    engine = train(auto_engine(folder / "run", ranks_may_diverge=False), 1)
+    if engine.global_rank:
+        sys.exit(0)
+    train(engine, 1)
+
+
+def test_a_rank_that_leaves_early_does_not_wait_for_those_that_wait_for_it(tmp_path):
+    """`statuses` gives up long before a rank's patience at the end does."""
+    assert run(2, _leave_early, tmp_path) == [1, 0]
+    assert not list(tmp_path.glob("run/auto_step*"))
 
 
 _OFFLOADED = """

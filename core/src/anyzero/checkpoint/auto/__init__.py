@@ -2,5 +2,6 @@
 
 `run.py` is what an engine calls. `resuming.py` chooses where to go on from, `intervals.py` says
 when to save, and `signals.py` hears the request to stop. `checks.py` notices scripts that would not
-resume rightly, and `snapshots/` keeps recent steps in host memory.
+resume rightly, `finish_line.py` gathers the ranks for the last save, and `snapshots/` keeps recent
+steps in host memory.
 """

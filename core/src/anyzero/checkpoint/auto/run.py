@@ -17,6 +17,7 @@ from torch import nn
 
 from anyzero._text import log_line, printable
 from anyzero.checkpoint.auto import checks, resuming
+from anyzero.checkpoint.auto.finish_line import FinishLine
 from anyzero.checkpoint.auto.intervals import Interval
 from anyzero.checkpoint.auto.resuming import TAG_PREFIX
 from anyzero.checkpoint.auto.signals import StopSignals
@@ -32,15 +33,12 @@ from anyzero.checkpoint.save.writer import SaveFolder, Writer
 from anyzero.checkpoint.state.components import Components
 from anyzero.comm.exiting import fatal_error, is_effect
 from anyzero.comm.launcher_link import SAVED_STATUS, job_folder
-from anyzero.errors import AnyzeroError, CheckpointError, CommunicationError, ConfigError, warn
+from anyzero.errors import AnyzeroError, CheckpointError, ConfigError, warn
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.optim.optimizer import ShardedOptimizer, send_votes
 from anyzero.optim.outcome import PendingOutcome
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.sharded_param import sharded_param_of
-
-PATIENCE_AT_THE_END = 300.0
-"""Seconds for which a rank that has finished waits for the others, to save the last steps."""
 
 _KEPT = 2
 _NOTES = "auto_dir"
@@ -78,10 +76,6 @@ class ResumableRun:
         self._components, self._batch_size = components, batch_size
         self._settings = settings = sharded.policy.config.checkpoint
         self._coordinator = coordinator = sharded.transport.coordinator
-        # A branch outlives the process group, which many scripts destroy before they end.
-        self._at_the_end = coordinator.for_thread()
-        self._require_ranks_alive = coordinator.for_thread().raise_if_broken
-        self._at_the_end.set_alarm(self._require_ranks_alive)
         assert settings.auto_dir is not None
         self.root = settings.auto_dir.resolve()
         divide = SaveFolder.on_each_host if settings.use_node_local_storage else SaveFolder.shared
@@ -104,7 +98,8 @@ class ResumableRun:
             raise
 
         send_votes(optimizer, self._votes)
-        self._signals = _runs[0]._signals if _runs else StopSignals(_give_up_snapshots)
+        self._finish_line = FinishLine(coordinator)
+        self._signals: StopSignals = _runs[0]._signals if _runs else StopSignals(_give_up_snapshots)
         _runs.append(self)
         # Unlike atexit, this also runs in a process that multiprocessing has forked. And it runs
         # late, when this rank has told the others that it will make no more collectives.
@@ -287,13 +282,14 @@ class ResumableRun:
         """Save the last steps, unless an error ends the run. Whether a rank was told to stop."""
         if self not in _runs:
             return False
+        self._finish_line.arrive()
         self._at_exit.cancel()
         self._until_first_step.close()
         send_votes(self._optimizer, tuple)
         is_saved = False
         try:
             if _is_failure(error):
-                self._at_the_end.abstain()
+                self._finish_line.call_off()
                 return False
             self._checkpointer.wait()
             if self._snapshots:
@@ -305,9 +301,9 @@ class ResumableRun:
             if obstacle := self._obstacle_to_last_save():
                 self._say(f"WARNING: the run's last steps are not saved in {self.root}: {obstacle}")
                 return False
-            self._save(self._at_the_end, in_background=False)
+            self._save(self._finish_line.ranks, in_background=False)
             is_saved = True
-            return any(self._at_the_end.exchange(self._signals.received))
+            return any(self._finish_line.ranks.exchange(self._signals.received))
         finally:
             _runs.remove(self)
             if snapshots := self._snapshots:
@@ -317,22 +313,12 @@ class ResumableRun:
 
     def _has_lost_a_rank(self, error: BaseException | None) -> bool:
         """Snapshots are there for that, so they stay for whoever starts the job again."""
-        if error is not None and is_effect(error):
-            return True
-        try:
-            self._require_ranks_alive()
-        except CommunicationError:
-            return True
-        return False
+        return (error is not None and is_effect(error)) or self._finish_line.has_a_rank_died()
 
     def _obstacle_to_last_save(self) -> str | None:
-        ranks = self._at_the_end
-        try:
-            if not ranks.vote_for(PATIENCE_AT_THE_END):
-                return f"another rank has failed, or did not end within {PATIENCE_AT_THE_END:g} s."
-        except CommunicationError as error:
-            return str(error)
-        if any(ranks.exchange(self._checks.has_model_changed())):
+        if not self._finish_line.do_all_come():
+            return "another rank has failed, or has not come to its end."
+        if any(self._finish_line.ranks.exchange(self._checks.has_model_changed())):
             return "the model has other parameters now. Call engine.destroy() before you change it."
         return None
 
