@@ -1,6 +1,6 @@
 """Compare `anyzero tune` with an exhaustive search, under a memory cap, on two ranks.
 
-For each model, it tries every candidate, and sets a cap that about half of them exceed. The tuner
+For each model, it tries every candidate, and sets a cap that 10% to 60% of them exceed. The tuner
 then searches under that cap, knowing nothing of those trials. Last, its choice and the exhaustive
 search's three best take steps in turn in one job, so that the machine's drift falls on all alike.
 
@@ -52,7 +52,7 @@ def tune(folder: Path, job: list[str], *options: str) -> list[Trial]:
 def cap_for(trials: list[Trial]) -> int:
     """In the widest gap among the middle peaks, so that noise does not decide what fits."""
     peaks = sorted(trial["peak"] for trial in trials)
-    middle = peaks[len(peaks) // 3 : len(peaks) * 2 // 3 + 1]
+    middle = peaks[len(peaks) * 2 // 5 : len(peaks) * 9 // 10]
     return int(sum(max(pairwise(middle), key=lambda pair: pair[1] - pair[0])) // 2)
 
 

@@ -67,7 +67,7 @@ class ConvNet(nn.Module):
 
     @staticmethod
     def batch(size: int) -> Tensor:
-        return torch.randn(size, 3, 32, 32)
+        return torch.randn(size, 3, 40, 40)
 
 
 MODELS: dict[str, type[Transformer | ConvNet]] = {"transformer": Transformer, "convnet": ConvNet}
