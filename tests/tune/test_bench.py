@@ -58,6 +58,7 @@ def test_it_measures_without_harm_and_plan_reads_the_result(folder):
         assert expected in plan.output
 
 
+@pytest.mark.sweep
 def test_hosts_of_unequal_sizes(folder):
     results = run_on("gloo", 3, _bench_on_two_hosts, "-o", folder / "cluster.json")
     assert [status for status, _ in results] == [0] * 3, results

@@ -23,6 +23,7 @@ _LAUNCHES_PER_TENSOR = 10  # in a forward and a backward
 _LEAST_COMPUTE = 0.3  # of the first trial's step, however much the plan expects of the rest
 _NOISE = 0.06  # of a step's time between two runs, and also of what the costs leave out
 _MEMORY_NOISE = 0.015
+_RESIDENT_NOISE = 0.025  # on the CPU, where the heap keeps some of what is freed
 _FITTING_STEPS = 20
 _NUDGE = 0.01
 _HIDING = 0.75  # the most of a collective that is hidden, and of compute that hides one
@@ -153,14 +154,16 @@ def peaks(
             "state": Cost(state, 1.15),
             f"activations {candidate.recompute}": Cost(kept, 1.6),
             f"stage {layout.stage} {layout.offload}": Cost(0, shift=0.15 * state),
+            "accumulating": Cost(0, shift=0.2 * state * (candidate.accumulation > 1)),
             f"mesh {layout.mesh}": Cost(0, shift=0.2 * (kept + state) * bool(layout.mesh)),
         }
 
     observed = {candidate: float(each.peak) for candidate, each in measured.items()}
-    estimate, full = Estimate(costs, observed, _MEMORY_NOISE), survey.hardware.rank_memory
+    noise = _RESIDENT_NOISE if survey.hardware.device_is_host else _MEMORY_NOISE
+    estimate, full = Estimate(costs, observed, noise), survey.hardware.rank_memory
     # Of one that ran out, it is only known that it needs more than there is.
     surprises = {c: 1.05 * full for c in out_of_memory if estimate.likeliest(c) < full}
-    return Estimate(costs, observed | surprises, _MEMORY_NOISE)
+    return Estimate(costs, observed | surprises, noise)
 
 
 def _scaled(costs: Mapping[str, Cost], scale: float) -> dict[str, Cost]:
