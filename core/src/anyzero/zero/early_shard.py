@@ -10,11 +10,11 @@ from torch import nn
 from anyzero.hal.accelerator import get_host_accelerator
 from anyzero.mesh.mesh import RankGroup
 from anyzero.zero import owners
+from anyzero.zero.format_mark import marked_format
 from anyzero.zero.offload import arrays
 from anyzero.zero.offload.arrays import Array, EncodedArray
 from anyzero.zero.params import marks, placeholder
 from anyzero.zero.params.encoded_weight import decode_in_place
-from anyzero.zero.params.format_mark import marked_format
 from anyzero.zero.params.write_tracker import WriteTracker
 from anyzero.zero.transport import Transport
 

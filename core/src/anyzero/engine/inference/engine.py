@@ -12,8 +12,8 @@ from anyzero.engine.inference.splitting import model_split
 from anyzero.errors import AnyzeroError, ConfigError, warn
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.hal.plugins.selection import refuse_accidental_host, selected_backend
+from anyzero.zero.format_mark import marked_format
 from anyzero.zero.gather.compiling import compile_blocks
-from anyzero.zero.params.format_mark import marked_format
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.sharded_param import sharded_param_of
 

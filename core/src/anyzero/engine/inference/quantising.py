@@ -5,9 +5,9 @@ from torch import nn
 from anyzero.config.weight_schema import QuantisedWeights
 from anyzero.errors import ConfigError
 from anyzero.zero.early_shard import early_shard_of
+from anyzero.zero.format_mark import mark_format
 from anyzero.zero.owners import owner_of
 from anyzero.zero.params.encoded_weight import array_of, encode_in_place
-from anyzero.zero.params.format_mark import mark_format
 from anyzero.zero.plan.storage import Formats, formats_of_layers
 
 

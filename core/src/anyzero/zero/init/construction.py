@@ -19,6 +19,7 @@ from anyzero._torch_private import has_own_dispatch, is_viewed
 from anyzero.config.zero_schema import Offload
 from anyzero.hal.ops.codec import BlockFormat
 from anyzero.zero.early_shard import EarlyShard, early_shard_of
+from anyzero.zero.format_mark import mark_format
 from anyzero.zero.init.state_dict import gather_when_copied
 from anyzero.zero.offload.arrays import Array
 from anyzero.zero.offload.folders import refusing_folder
@@ -26,7 +27,6 @@ from anyzero.zero.offload.places import Place
 from anyzero.zero.offload.tiers import Tier
 from anyzero.zero.owners import owner_of
 from anyzero.zero.params import placeholder
-from anyzero.zero.params.format_mark import mark_format
 from anyzero.zero.params.packed import Scales, with_scales
 from anyzero.zero.params.placeholder import guard_load_state_dict
 from anyzero.zero.plan.external import external_parameters

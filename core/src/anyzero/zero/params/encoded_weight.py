@@ -17,8 +17,8 @@ from anyzero._torch_private import map_tensors, never_compiled, without_subclass
 from anyzero.errors import AnyzeroError
 from anyzero.hal.ops.checks import FLOATS
 from anyzero.hal.ops.codec import BlockFormat
+from anyzero.zero.format_mark import mark_format
 from anyzero.zero.offload.arrays import EncodedArray
-from anyzero.zero.params.format_mark import mark_format
 from anyzero.zero.params.placeholder import DATA, name_of, needs_no_values, written_by
 from anyzero.zero.records import decode, encode
 
