@@ -11,9 +11,9 @@ from anyzero.config.weight_schema import Grouping, QuantisedWeights
 from anyzero.errors import ConfigError, warn
 from anyzero.hal.ops.checks import FLOATS
 from anyzero.hal.ops.codec import ELEMENTS, BlockFormat
+from anyzero.zero.format_mark import marked_format
 from anyzero.zero.offload.places import Place
 from anyzero.zero.owners import shape_of
-from anyzero.zero.params.format_mark import marked_format
 from anyzero.zero.plan.policy import Policy
 from anyzero.zero.plan.precision import needing_all_digits
 from anyzero.zero.plan.sizes import Sizes
