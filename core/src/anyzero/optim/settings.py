@@ -31,6 +31,7 @@ class _Settings(BaseModel):
     param_groups: list[dict[str, Any]]
     loss_scaler: _Scaler | None = None
     family: str | None = None
+    applied_steps: Annotated[int, Field(ge=0, lt=1 << 32, strict=True)] = 0
     shared_state: dict[Any, Any] = {}
     own_state: dict[str, dict[str, Any]] = {}
 
