@@ -91,9 +91,11 @@ def test_a_step_equals_one_process_that_rounds_at_the_same_places(subtests, setu
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("setup", SETUPS)
 def test_it_does_so_at_every_stage_in_every_dtype(subtests, setup, ranks):
+    # A device divides a flat's gradients in one call, whose thirds differ in the last digit.
+    run = Run(steps=2, averages=(setup, ranks) != ("sim", 3))
     choices = itertools.product(STAGES, DTYPES, [None, LOCO])
     runs = {
-        f"stage {stage}, {dtype}, {loco}": Run(stage, dtype=dtype, loco=loco, steps=2)
+        f"stage {stage}, {dtype}, {loco}": replace(run, stage=stage, dtype=dtype, loco=loco)
         for stage, dtype, loco in choices
     }
     assert_each_matches(subtests, setup, ranks, runs)

@@ -36,6 +36,7 @@ class Run:
     loco: dict | None = None
     dtype: str = "fp32"
     accumulation: int = 1
+    averages: bool = True
     hpz: int = 1
     steps: int = 3
     overflows: tuple[int, ...] = ()
@@ -53,6 +54,7 @@ class Run:
             "train_micro_batch_size_per_gpu": 3,
             "gradient_accumulation_steps": self.accumulation,
             "gradient_clipping": 0,
+            "gradient_allreduce_op": "mean" if self.averages else "sum",
             "bf16": {"enabled": self.dtype == "bf16"},
             "fp16": {"enabled": self.dtype == "fp16", "initial_scale_power": 8, "hysteresis": 1},
             "optimizer": {"type": "SGD", "params": {"lr": RATE}},
@@ -151,7 +153,7 @@ class Reference:
         return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
     def _total(self, name, gradients):
-        run, share = self.run, 1 / self.ranks
+        run, share = self.run, 1 / self.ranks if self.run.averages else 1
         zeros = torch.zeros_like(self.weights[name], dtype=self.dtype)
         by_rank = [
             [gradients[micro_step, rank].get(name, zeros) for micro_step in range(run.accumulation)]
