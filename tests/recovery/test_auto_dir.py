@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from anyzero.checkpoint.auto.intervals import seconds_between_saves, seconds_between_snapshots
+from anyzero.checkpoint.auto.intervals import Interval, seconds_between_saves
 from anyzero.config import parse_config
 from anyzero.errors import ConfigError
 from tests.checkpoint.models import new_model
@@ -325,4 +325,7 @@ def test_the_default_interval_loses_the_least_time(cost):
 
 @pytest.mark.parametrize("cost", [1e-4, 0.3, 30, 3000])
 def test_the_default_intervals_cost_under_three_percent(cost):
-    assert cost / seconds_between_saves(60, cost) + cost / seconds_between_snapshots(cost) < 0.03
+    section = {"auto_dir": "run", "snapshots": True, "hours_between_failures": 0.01}
+    settings = parse_config({"train_batch_size": 1, "checkpoint": section}).checkpoint
+    intervals = Interval.of_saves(settings), Interval.of_snapshots(settings)
+    assert sum(cost / interval.suited_to(cost) for interval in intervals) < 0.03

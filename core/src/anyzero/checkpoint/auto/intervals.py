@@ -9,7 +9,7 @@ from statistics import median_low
 
 from anyzero.config.schema import CheckpointSettings
 
-_SAVING_SHARE, _SNAPSHOT_SHARE = 0.01, 0.0125
+_SAVING_SHARE, _SAVING_SHARE_WITH_SNAPSHOTS, _SNAPSHOT_SHARE = 0.01, 0.005, 0.02
 """The most of a run's time that each may take, unless the user sets its interval."""
 _LEAST_SAVE_SECONDS, _LEAST_SNAPSHOT_SECONDS = 60.0, 1.0
 
@@ -32,7 +32,8 @@ class Interval:
 
     @staticmethod
     def of_saves(settings: CheckpointSettings) -> "Interval":
-        rule = partial(seconds_between_saves, 3600 * settings.hours_between_failures)
+        share = _SAVING_SHARE_WITH_SNAPSHOTS if settings.snapshots else _SAVING_SHARE
+        rule = partial(seconds_between_saves, 3600 * settings.hours_between_failures, share=share)
         return Interval(settings.save_interval_steps, settings.save_interval_seconds, rule, 1)
 
     @staticmethod
@@ -69,10 +70,12 @@ class Interval:
         self.began = time.monotonic() - seconds_ago
 
 
-def seconds_between_saves(seconds_between_failures: float, cost: float) -> float:
+def seconds_between_saves(
+    seconds_between_failures: float, cost: float, share: float = _SAVING_SHARE
+) -> float:
     """Young and Daly's interval, which loses the least time to saves and failures together."""
     best = math.sqrt(2 * cost * seconds_between_failures)
-    return max(best, cost / _SAVING_SHARE, _LEAST_SAVE_SECONDS)
+    return max(best, cost / share, _LEAST_SAVE_SECONDS)
 
 
 def seconds_between_snapshots(cost: float) -> float:

@@ -118,14 +118,15 @@ class Snapshots:
             self._require_room(layout.size + sum(each.byte_count for each in documents))
         older = self._slots.pop(0) if len(self._slots) == 2 else None
         recycled, prefix = older.generation if older else None, f"rank{self._coordinator.rank}"
+        began = time.monotonic()
         with failing_together(self._coordinator):
-            began = time.monotonic()
             path = self._folder.place_for(draft.generation, f"{prefix}.safetensors", recycled)
             state = older.state if older else None
             if not (state and len(state.memory) == layout.size and path.exists()):
                 older = state = None  # so that the two are never held at once
                 state = _new_state_file(path, layout.size)
-            allocating = time.monotonic() - began
+        allocating = time.monotonic() - began  # on the slowest rank
+        with failing_together(self._coordinator):
             state.fill(layout)
             files = write_files(path.parent, prefix, documents, Progress("", 0, shown=False))
         self._slots.append(_Slot(draft.generation, state))
