@@ -1,1 +1,1 @@
-"""How an engine runs the 1-bit optimizers, whose arithmetic is in `classes/one_bit.py`."""
+"""What an engine needs to run the 1-bit optimizers. Their rule is in `rules/one_bit.py`."""
