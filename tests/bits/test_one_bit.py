@@ -288,23 +288,32 @@ def a_tenth_is_sent_and_the_plan_counts_the_memory(name):
     assert plan.state.total() == pytest.approx(engine.footprint().model_state, rel=1e-3)
 
 
-def test_with_the_rest_of_the_engine(subtests):
-    scenarios = {
-        function.__name__: function
-        for function in (
-            a_script_may_read_and_clip_the_gradient_after_the_warm_up,
-            ranks_that_are_apart_take_in_edits_and_resets,
-            a_parameter_that_is_added_later_has_its_own_warm_up,
-        )
-    }
-    for function in (
+def test_what_a_script_may_do(subtests):
+    scenarios = [
+        a_script_may_read_and_clip_the_gradient_after_the_warm_up,
+        ranks_that_are_apart_take_in_edits_and_resets,
+        a_parameter_that_is_added_later_has_its_own_warm_up,
+    ]
+    run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ZeroOneAdam",  # which has every kind of step
+        pytest.param("OneBitAdam", marks=pytest.mark.sweep),
+        pytest.param("OneBitLamb", marks=pytest.mark.sweep),
+    ],
+)
+def test_with_the_rest_of_the_engine(subtests, name):
+    functions = (
         a_class_steps_as_the_config_does,
         an_overflow_on_one_rank_leaves_no_trace,
         rows_with_no_variance_learn_and_stay_in_bounds,
         a_mask_and_non_freeze_are_honoured,
         a_tenth_is_sent_and_the_plan_counts_the_memory,
-    ):
-        scenarios |= {f"{function.__name__}: {name}": partial(function, name) for name in PARAMS}
+    )
+    scenarios = [partial(function, name) for function in functions]
     run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios)
 
 
@@ -378,6 +387,7 @@ def named(name, **params):
 REFUSED = {
     "only at stage 0": {"zero_optimization": {"stage": 1}},
     "zero_quantized_gradients": {"zero_optimization": {"zero_quantized_gradients": True}},
+    "Narrow state is not built": {"data_types": {"optimizer_state_dtype": "bf16"}},
     "is split by": {"sequence_parallel_size": 2},
     "freeze_step": named("OneBitAdam", freeze_step=0),
     "local_step_clipper": named("ZeroOneAdam", local_step_clipper=0),
