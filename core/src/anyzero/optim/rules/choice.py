@@ -8,13 +8,13 @@ from anyzero.errors import warn
 from anyzero.optim.classes import Lamb
 from anyzero.optim.classes.one_bit import OneBitOptimizer
 from anyzero.optim.kinds import MUONS, is_known, kind_of
-from anyzero.optim.one_bit.rule import OneBitRule
 from anyzero.optim.probe.needs import Need, judge
 from anyzero.optim.rules.base import Rule
 from anyzero.optim.rules.formulas import formula_of
 from anyzero.optim.rules.fused import FusedRule
 from anyzero.optim.rules.guard import Guard
 from anyzero.optim.rules.kernels import Kernels
+from anyzero.optim.rules.one_bit import OneBitRule
 from anyzero.optim.rules.owners import OwnerRule
 from anyzero.optim.rules.routes import routes_to_unsplit, routes_within_shard_groups
 from anyzero.optim.rules.torch_rule import TorchRule
