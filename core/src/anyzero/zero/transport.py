@@ -133,6 +133,14 @@ class Transport:
         gather = partial(all_gather, whole, own, group)
         return self._start(self._gathers, f"gather {subject}", among, gather)
 
+    def gather_ahead(
+        self, subject: str, whole: torch.Tensor, own: torch.Tensor, among: RankGroup
+    ) -> Handle:
+        """As `gather`, for what prepares the collective that `ask` granted, which is still owed."""
+        handle = self.gather(subject, whole, own, among)
+        self._collectives_begun -= 1
+        return handle
+
     def reduce(
         self, subject: str, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup
     ) -> Handle:
