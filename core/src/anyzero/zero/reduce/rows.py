@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,7 +11,6 @@ from anyzero.hal.collectives import DONE, Handle
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero.params.flat import Flat
 from anyzero.zero.plan.layout import Segment
-from anyzero.zero.transport import Transport
 
 _INDEX = torch.int32
 
@@ -31,6 +31,14 @@ def sparse_tables(model: nn.Module, all_embeddings: bool) -> set[torch.Tensor]:
     return {weight for weight in weights if weight is not None and weight not in tied}
 
 
+class _Exchange(NamedTuple):
+    """A gather of a vector from each rank, with the tensors that it uses."""
+
+    handle: Handle
+    everyone: torch.Tensor
+    own: torch.Tensor
+
+
 class RowReduction:
     """A flat's reduction that leaves out the rows of its tables which are zero on every rank.
 
@@ -44,6 +52,8 @@ class RowReduction:
         self._transport, self._shard_range = flat.context.transport, flat.shard_range
         self._tables = tables
         self._others = [segment for segment in flat.layout.segments if segment not in tables]
+        self._exchanges: dict[str, _Exchange] = {}
+        """Those of a reduction whose sum has not been started yet, by their subjects."""
 
     @staticmethod
     def of(flat: Flat, tables: Collection[torch.Tensor]) -> "RowReduction | None":
@@ -55,10 +65,31 @@ class RowReduction:
         found = [table for table in found if table.shape[0] < torch.iinfo(_INDEX).max]
         return RowReduction(flat, found) if found else None
 
+    @torch.inference_mode(False)  # gloo's threads may not write to tensors made in it
+    @torch.no_grad()
     def reduce(
+        self,
+        subject: str,
+        shard: torch.Tensor,
+        whole: torch.Tensor,
+        group: ShardGroup,
+        *,
+        may_resume: bool = False,
+    ) -> Handle:
+        """As `Transport.reduce`. The host waits for the device, to learn how much is to be sent.
+
+        That takes up to three collectives. If this rank raises between them, the others go on to
+        the next, so a call that `may_resume` joins them there. Its `whole` must be all zeros.
+        """
+        if not may_resume:
+            self._exchanges.clear()
+        handle = self._start(subject, shard, whole, group)
+        self._exchanges.clear()
+        return handle
+
+    def _start(
         self, subject: str, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup
     ) -> Handle:
-        """As `Transport.reduce`. The host waits for the device, to learn how much is to be sent."""
         if (rows := self._rows_of_any_rank(subject, shard, whole, group)) is None:
             return self._transport.reduce(subject, shard, whole, group)
         tables = [table.view(whole) for table in self._tables]
@@ -74,22 +105,32 @@ class RowReduction:
         self, subject: str, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup
     ) -> list[torch.Tensor] | None:
         """Each table's, in order. `None`, on every rank, if the flat is cheaper to send whole."""
-        transport, ranks = self._transport, group.ranks
         # An all-reduce sends each element twice, and a reduce-scatter once.
         dense_bytes = whole.nbytes * (2 if shard is whole else 1)
 
         is_used = [table.view(whole).ne(0).any(1) for table in self._tables]
         own_counts = torch.stack([mask.sum() for mask in is_used])
-        counts = _from_each_rank(transport, f"the row counts of {subject}", own_counts, group)
+        counts = self._from_each_rank(f"the row counts of {subject}", own_counts, group)
         longest: list[int] = counts.amax(0).tolist()
-        index_bytes = ranks.size * sum(longest) * _INDEX.itemsize
+        index_bytes = group.ranks.size * sum(longest) * _INDEX.itemsize
         if index_bytes + self._bytes_to_sum(longest, whole.dtype) >= dense_bytes:
             return None
 
         own_numbers = torch.cat(list(map(_numbers_of, is_used, longest)))
-        numbers = _from_each_rank(transport, f"the rows of {subject}", own_numbers, group)
+        numbers = self._from_each_rank(f"the rows of {subject}", own_numbers, group)
         rows = list(map(_union, numbers.split(longest, dim=1), map(len, is_used)))
         return rows if self._bytes_to_sum(list(map(len, rows)), whole.dtype) < dense_bytes else None
+
+    def _from_each_rank(self, subject: str, own: torch.Tensor, group: ShardGroup) -> torch.Tensor:
+        """A matrix with a row for each rank's vector. It is gathered once for each reduction."""
+        if subject not in self._exchanges:
+            everyone, handle = own.new_empty(group.ranks.size, len(own)), DONE
+            if len(own):
+                handle = self._transport.gather_ahead(subject, everyone, own, group.ranks)
+            self._exchanges[subject] = _Exchange(handle, everyone, own)
+        exchange = self._exchanges[subject]
+        exchange.handle.wait()
+        return exchange.everyone
 
     def _bytes_to_sum(self, row_counts: Sequence[int], dtype: torch.dtype) -> int:
         in_rows = sum(n * t.shape[1] for n, t in zip(row_counts, self._tables, strict=True))
@@ -118,16 +159,6 @@ class _Unpacking:
             values.copy_(next(sums))
         if self.shard.data_ptr() != self.shard_in_whole.data_ptr():
             self.shard.copy_(self.shard_in_whole)
-
-
-def _from_each_rank(
-    transport: Transport, subject: str, own: torch.Tensor, group: ShardGroup
-) -> torch.Tensor:
-    """A matrix with a row for each rank's vector."""
-    everyone = own.new_empty(group.ranks.size, len(own))
-    if len(own):
-        transport.gather(subject, everyone, own, group.ranks).wait()
-    return everyone
 
 
 def _numbers_of(is_used: torch.Tensor, length: int) -> torch.Tensor:
