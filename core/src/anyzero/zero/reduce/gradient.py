@@ -241,9 +241,11 @@ class FlatGradient:
         self, result: torch.Tensor, whole: torch.Tensor, *, is_aside: bool = False
     ) -> Handle:
         flat = self.flat
-        if self._rounded and not self.rows:
+        if self.rows:
+            return self.rows.reduce(flat.name, result, whole, flat.group, may_resume=is_aside)
+        if self._rounded:
             return self._rounded.start(flat.name, result, whole, feeds_back=not is_aside)
-        return (self.rows or self._transport).reduce(flat.name, result, whole, flat.group)
+        return self._transport.reduce(flat.name, result, whole, flat.group)
 
     def take_unreduced(self) -> torch.Tensor:
         """This rank's term of a sum that the step makes by itself. It is the whole buffer."""
