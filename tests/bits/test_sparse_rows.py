@@ -2,14 +2,23 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
 from anyzero.hal.collectives.traffic import comms_logger
+from anyzero.zero.reduce import rows
 from tests.parallel.pipelines import support as pipelines
-from tests.support.parity import Recipe, adamw, assert_matches_reference, run_steps, train_each
+from tests.support.parity import (
+    Recipe,
+    adamw,
+    assert_matches_reference,
+    run_steps,
+    train_each,
+    weights_of,
+)
 from tests.support.scenarios import run_scenarios
 from tests.support.setups import STAGES, run_on
 
@@ -151,6 +160,63 @@ def blocking_once_on_schedule(step, micro_step, rank):
 def test_a_rank_that_is_blocked_still_joins_in(subtests):
     recipe = replace(SPARSE, model=Blocking, batch=blocking_once_on_schedule, steps=5)
     assert_all_match(subtests, "gloo", 2, {"blocked": recipe}, [0, 2])
+
+
+def raising_once(function, error):
+    errors = [error]
+
+    def call_or_raise(*args):
+        if errors:
+            raise errors.pop()
+        return function(*args)
+
+    return call_or_raise
+
+
+def raise_between_collectives(stage, helper, error):
+    """Rank 1 raises in a reduction that rank 0 goes on with. Both then take the step afresh."""
+    engine = SPARSE.new_engine(stage)
+    norms = run_steps(engine, range(2), ids_for)
+    loss = engine(ids_for(7, 0, engine.global_rank))
+    if engine.global_rank == 1:
+        failing = patch.object(rows, helper, raising_once(getattr(rows, helper), error))
+        with failing, pytest.raises(error):
+            engine.backward(loss)
+    else:
+        engine.backward(loss)
+    weights_of(engine)  # a collective call, in which rank 1 serves the rest of rank 0's backward
+    engine.zero_grad()
+    norms += run_steps(engine, [2], ids_for)
+    return [(weights_of(engine), norms)]
+
+
+def serve_in_inference_mode():
+    """Rank 1 has no backward, and joins rank 0's reductions from within a collective call."""
+    engine = SPARSE.new_engine(2)
+    if engine.global_rank == 0:
+        engine.backward(engine(ids_for(7, 0, 0)))
+    with torch.inference_mode():
+        weights_of(engine)
+    engine.zero_grad()
+    norms = run_steps(engine, range(3), ids_for)
+    return [(weights_of(engine), norms)]
+
+
+def test_no_rank_is_left_waiting_for_rows(subtests):
+    scenarios = {
+        "out of memory after the counts": partial(
+            raise_between_collectives, 0, "_numbers_of", torch.OutOfMemoryError
+        ),
+        "Ctrl-C after the lists": partial(
+            raise_between_collectives, 2, "_union", KeyboardInterrupt
+        ),
+        "in inference mode": serve_in_inference_mode,
+    }
+
+    def check(name, results):
+        assert_matches_reference(with_dense_gradients(SPARSE), results)
+
+    run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios, check)
 
 
 def bytes_of_a_step(recipe, stage):
