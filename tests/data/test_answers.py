@@ -45,6 +45,18 @@ def test_batch_sizes_beside_it_are_refused_or_replaced():
     assert BatchSizes.resolve(config, 2).total == 48
 
 
+def test_a_trainer_is_told_of_the_sizes_that_replace_its_own():
+    keys = {"elasticity": ELASTIC | {"ignore_non_elastic_batch_info": True}}
+    config = parse_config(keys | {"train_micro_batch_size_per_gpu": 8})
+    with pytest.warns(AnyzeroWarning, match="micro-batch of 4 and 6 accumulation steps"):
+        BatchSizes.resolve(config, 2)
+
+
+def test_uneven_batches_keep_the_accumulation_that_is_given():
+    config = parse_config({"train_batch_size": 12, "gradient_accumulation_steps": 4})
+    assert BatchSizes.resolve(config, 2, may_be_uneven=True) == BatchSizes(12, 2, 4, 2)
+
+
 def test_a_scheduler_that_planned_with_another_section_is_noticed(monkeypatch):
     other = ELASTIC | {"max_train_batch_size": 60}
     monkeypatch.setenv("DEEPSPEED_ELASTICITY_CONFIG", json.dumps(other))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from anyzero.config import elasticity
 from anyzero.config.schema import Config
-from anyzero.errors import ConfigError
+from anyzero.errors import ConfigError, warn
 
 _KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
@@ -36,9 +36,10 @@ class BatchSizes:
                 )
             total = micro * (steps or 1) * ranks
         if may_be_uneven and not _gives_all(config):
-            return BatchSizes.holding(
-                total, micro or math.ceil(total / (steps or 1) / ranks), ranks
-            )
+            if micro:
+                return BatchSizes.holding(total, micro, ranks)
+            steps = steps or 1
+            return BatchSizes(total, math.ceil(total / (steps * ranks)), steps, ranks)
         micro = micro or max(1, total // ((steps or 1) * ranks))
         steps = steps or max(1, total // (micro * ranks))
         if total == micro * steps * ranks * config.tensor_parallel.size and _gives_all(config):
@@ -75,7 +76,16 @@ def _elastic_sizes(config: Config, ranks: int) -> BatchSizes:
             f"The elasticity section has no batch for {ranks} ranks. Raise max_train_batch_size, "
             f"or use one of these numbers: {elasticity.preferred_batch(section).ranks}."
         )
-    return BatchSizes.holding(batch.size, micro, ranks)
+    sizes = BatchSizes.holding(batch.size, micro, ranks)
+    steps = sizes.accumulation_steps
+    has_other_micro = config.train_micro_batch_size_per_gpu not in (None, micro)
+    if has_other_micro or config.gradient_accumulation_steps not in (None, steps):
+        warn(
+            f"The elasticity section replaces the config's sizes with a micro-batch of {micro} and "
+            f"{steps} accumulation steps. A script or a trainer that loads its own data must be "
+            "given those, or its batch will be another."
+        )
+    return sizes
 
 
 def allows_ranks(config: Config, world_size: int) -> bool:
