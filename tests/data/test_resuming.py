@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -105,6 +106,17 @@ def with_looks(train):
         assert list(train.loader)
 
 
+def with_a_look_on_rank_zero(train):
+    if dist.get_rank() == 0:
+        next(iter(train.loader))
+    for _ in range(EPOCHS):
+        for batch in train.loader:
+            train(batch)
+        steps = [None] * dist.get_world_size()
+        dist.all_gather_object(steps, train.engine.global_steps)
+        assert len(set(steps)) == 1
+
+
 def with_prefetching(train):
     for _ in range(EPOCHS):
         for batch in list(train.loader):
@@ -191,6 +203,10 @@ CASES = {
     "while": Case(until_enough_steps),
     "a new iterator each time": Case(with_a_new_iterator_each_time, stop=6),
     "looks": Case(with_looks),
+    "a look on rank 0": Case(with_a_look_on_rank_zero),
+    "the accumulation and the batch size": Case(
+        sizes={"train_batch_size": 12, "gradient_accumulation_steps": 4}, has_fillers=True
+    ),
     "prefetching": Case(with_prefetching),
     "prefetching across epochs": Case(with_prefetching_across_epochs, stop=5),
     "loss.backward()": Case(with_plain_backward, count=25, has_fillers=True),
@@ -227,7 +243,7 @@ SAMPLE = [
     "only the micro-batch",
     "its own first epoch",
     "from global_steps",
-    "looks",
+    "a look on rank 0",
     "prefetching across epochs",
     "loss.backward()",
     "a scheduler, at an epoch's end",
@@ -283,6 +299,32 @@ def reading_leaves_the_generator_alone(folder):
     assert (len(list(loader)), len(loader), loader.steps_per_epoch) == (8, 8, 3)
     assert torch.equal(state, torch.get_rng_state())
     engine.destroy()
+
+
+def a_look_does_not_use_up_set_epoch(folder):
+    data = samples(24)
+    engine, loader = start(folder, Regressor(), data, **SIZES)
+    loader.set_epoch(5)
+    next(iter(loader))
+    steps_on(engine, itertools.chain(loader, loader))
+    if weights := finish(engine):
+        assert_same_weights(weights, regressed(data, batches_of(24, 12, [5, 6])))
+
+
+def a_look_may_be_left_out_after_a_restart(folder):
+    data = samples(24)
+    engine, loader = start(folder, Regressor(), data, **SIZES)
+    next(iter(loader))
+    steps_on(engine, itertools.islice(itertools.chain(loader, loader), 9))
+    engine.destroy()
+    engine, loader = start(folder, Regressor(), data, **SIZES)
+    is_told = dist.get_rank() == 0
+    with pytest.warns(AnyzeroWarning, match="epochs is off") if is_told else nullcontext():
+        for epoch in range(3):
+            loader.set_epoch(epoch)
+            steps_on(engine, loader)
+    if weights := finish(engine):
+        assert_same_weights(weights, regressed(data, batches_of(24, 12, range(3))))
 
 
 def other_data_is_refused(folder):
@@ -383,6 +425,8 @@ def test_the_edges(subtests, tmp_path):
     functions = [
         without_the_key_the_loader_is_torchs,
         reading_leaves_the_generator_alone,
+        a_look_does_not_use_up_set_epoch,
+        a_look_may_be_left_out_after_a_restart,
         other_data_is_refused,
         next_on_a_finished_pass_says_what_to_do,
         ranks_with_other_datasets_are_refused,

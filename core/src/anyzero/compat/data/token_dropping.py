@@ -23,8 +23,13 @@ def convert_to_random_ltd(model: Engine, convert_type: type | tuple[type, ...]) 
             "whole sequences between the layers. Switch one of the two off."
         )
     layers = [module for module in model.module.modules() if isinstance(module, convert_type)]
-    sharded = weakref.ref(model._sharded)
-    model._feed.drop_tokens_in(layers, lambda: getattr(sharded(), "is_training", False))
+    reference = weakref.ref(model._sharded)
+
+    def is_in_use() -> bool:
+        sharded = reference()
+        return sharded is not None and sharded.is_training
+
+    model._feed.drop_tokens_in(layers, is_in_use)
     return model
 
 

@@ -162,11 +162,15 @@ class Feed:
         elif self.loader:
             warn("The checkpoint has no place in the data, so the loader stays where it is.")
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], own: dict[str, Any] | None = None) -> None:
+        """Ranks may differ in their `own` passes, as when only rank 0 looks at a batch."""
+        place = state["loader"]
+        if place and own and own["loader"]:
+            place = place | {"passes": own["loader"]["passes"]}
         if not self.loader:
-            self._waiting_state = state["loader"]
-        elif state["loader"]:
-            self.loader.load_state_dict(state["loader"])
+            self._waiting_state = place
+        elif place:
+            self.loader.load_state_dict(place)
         if self.difficulty and state["difficulty"] is not None:
             self.difficulty.set_current_difficulty(state["difficulty"])
         if self.kept_tokens and state["kept_tokens"]:

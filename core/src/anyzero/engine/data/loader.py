@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from anyzero.config import BatchSizes, Config
 from anyzero.engine.data.order import Hand, Order, Position, deal, fewest_repeats
 from anyzero.engine.data.passes import Pass, Passes
+from anyzero.engine.data.rates import ResumedRates
 from anyzero.errors import AnyzeroError, CheckpointError, warn
 from anyzero.zero.reduce.accumulation import AccumulationState
 
@@ -67,8 +68,7 @@ class ResumableLoader:
         self._passes, self._has_whole_passes = Passes(), source.has_whole_passes
         self._asked_epoch: int | None = None
         self._loads, self._is_just_loaded = 0, False
-        self._loaded_rates: list[float | None] = []
-        self._rates_at_first_pass: list[float | None] = []
+        self._resumed_rates: ResumedRates | None = None
 
     # ---- For the script --------------------------------------------------------------------------
 
@@ -108,6 +108,7 @@ class ResumableLoader:
         this = self._passes.begin()
         try:
             if (start := self._start_of(this)) is None:
+                self._asked_epoch = None
                 return _EMPTY_PASS
             yield from self._serve(this, start, is_endless=False)
             this.is_exhausted = True
@@ -154,7 +155,9 @@ class ResumableLoader:
         if source := self._passes.feeding():
             self.position = source.served.popleft().batch.end
             self._passes.note_step(source)
-        self._loaded_rates, self._is_just_loaded = [], False
+            if source.steps == 1 and source.asked_epoch == self._asked_epoch:
+                self._asked_epoch = None  # only now, or a look at one batch would use it up
+        self._resumed_rates, self._is_just_loaded = None, False
         self._accumulation.restart()
         self._announce_shares()
 
@@ -193,16 +196,19 @@ class ResumableLoader:
                 )
         if self._config.checkpoint.auto_dir and not self._passes.count:
             self._passes.load_state_dict(state["passes"])
-            self._loaded_rates = self._rates()
+            self._resumed_rates = ResumedRates(self._optimizer) if self._optimizer else None
 
     # ---- Where a pass begins ---------------------------------------------------------------------
 
     def _start_of(self, this: Pass) -> Position | None:
         """It is `None` for a pass that the job had finished before it was restarted."""
         passes, position = self._passes, self.position
-        asked, self._asked_epoch = self._asked_epoch, None
-        if passes.is_repeated(this):
-            self._rates_at_first_pass = self._rates_at_first_pass or self._rates()
+        asked = this.asked_epoch = self._asked_epoch
+        if passes.was_look(this):
+            asked = None  # should it train after all, it must not go back in the data
+        elif passes.is_repeated(this):
+            if self._resumed_rates:
+                self._resumed_rates.note_pass()
             if this.number < passes.stopped_in if asked is None else asked < position.epoch:
                 warn(
                     f"The job had come to epoch {position.epoch}, counted from 0, so the passes "
@@ -212,7 +218,8 @@ class ResumableLoader:
                 return None
             passes.catch_up(this)
             if asked in (None, position.epoch):
-                self._restore_rates()
+                if self._resumed_rates:
+                    self._resumed_rates.restore()
                 return position if self._take(position) else None
         elif ahead := passes.read_ahead():
             warn(
@@ -225,16 +232,6 @@ class ResumableLoader:
         if goes_on and asked in (None, position.epoch) and self._take(position):
             return position
         return position.start_of(position.epoch + 1 if asked is None else asked)
-
-    def _restore_rates(self) -> None:
-        """A scheduler that the script steps in each epoch has just decayed them a second time."""
-        if self._rates() == self._rates_at_first_pass:
-            return
-        for group, rate in zip(self._groups(), self._loaded_rates, strict=False):
-            if isinstance(group.get("lr"), torch.Tensor):
-                group["lr"].fill_(rate)
-            elif rate is not None:
-                group["lr"] = rate
 
     # ---- Reading ---------------------------------------------------------------------------------
 
@@ -318,10 +315,3 @@ class ResumableLoader:
             config.gradient_accumulation_steps,
             elastic.model_dump_json() if elastic.enabled else None,
         ]
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return self._optimizer.param_groups if self._optimizer else []
-
-    def _rates(self) -> list[float | None]:
-        rates = (group.get("lr") for group in self._groups())
-        return [None if rate is None else float(rate) for rate in rates]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anyzero.engine.data.order import Hand
+from anyzero.errors import warn
 
 
 @dataclass(eq=False)
@@ -20,6 +21,8 @@ class Pass:
     """The batches that it has begun to yield, and that no step has consumed yet."""
     steps: int = 0
     is_exhausted: bool = False
+    asked_epoch: int | None = None
+    """The one that the script had named with `set_epoch`."""
 
 
 class Passes:
@@ -39,6 +42,7 @@ class Passes:
         self.stopped_in = -1
         """The number of the one from which the last step came, perhaps before a restart."""
         self._is_behind = False
+        """Whether a restarted script has yet to step in the pass that it was stopped in."""
         self._are_epochs = True
         """Not so for a script that makes an iterator for each step: `train_batch(iter(loader))`."""
 
@@ -59,6 +63,10 @@ class Passes:
         """Whether the script had trained on it already, before the restart."""
         return self._is_behind and this.number <= self.stopped_in and this.number not in self._looks
 
+    def was_look(self, this: Pass) -> bool:
+        """Whether the script had begun it before the restart, and taken no step from it."""
+        return self._is_behind and this.number < self.stopped_in and this.number in self._looks
+
     def catch_up(self, this: Pass) -> None:
         """It is the one that the job was stopped in."""
         this.number, self.count, self.trained = self.stopped_in, self.stopped_in + 1, this
@@ -77,6 +85,14 @@ class Passes:
         return next((each for each in candidates if each and each.served), None)
 
     def note_step(self, source: Pass) -> None:
+        if self.was_look(source):
+            warn(
+                "Before its restart, the script looked at the loader here and did not train. Now "
+                "it trains, from the right position, but its count of epochs is off. Keep such "
+                "looks the same in every start, or loop until engine.global_steps is high enough."
+            )
+            while self.was_look(source):  # the script has left these out
+                source.number += 1
         if last := self.trained:
             self._are_epochs = last is source or last.steps != 1 or last.is_exhausted
         source.steps += 1
