@@ -79,6 +79,7 @@ class ValidatedState:
     """Each parameter's optimizer state that is not shaped like it, such as its step count."""
     scheduler: Any = None
     data: dict[str, Any] | None = None
+    own_data: dict[str, Any] | None = None
     random: list[tuple[Generator, Any]] = field(default_factory=list)
     small: dict[_Need, bytes] = field(default_factory=dict)
     """The bytes of small spans, so that those are read only once."""
@@ -157,8 +158,12 @@ class Loader:
             state.optimizer = optimizer.fit_settings(state.optimizer, pairing)
             state.plain = self._validate_optimizer_state(optimizer)
         if options.train_state and self._components.data:
-            document = manifest.ranks[0].data
-            state.data = decoder.value(document) if document else None
+            # Scripts single out rank 0, so on another number of ranks the rest follow the last.
+            alike = self._rank if len(manifest.ranks) == self._ranks or not self._rank else -1
+            state.data, state.own_data = (
+                decoder.value(name) if (name := manifest.ranks[rank].data) else None
+                for rank in (0, alike)
+            )
             self._components.data.check_state(state.data)
         if options.train_state:
             state.random = [
@@ -187,7 +192,7 @@ class Loader:
             optimizer.load_own_state(state.optimizer)
         self._apply_train_state()
         if self._components.data and state.data is not None:
-            self._components.data.load_state_dict(state.data)
+            self._components.data.load_state_dict(state.data, state.own_data)
         for generator, saved in state.random:
             generator.set(saved)
 

@@ -45,14 +45,15 @@ class TrainState:
 
 
 class DataState(Protocol):
-    """The place in the data, and its schedules. The state is small, and alike on all ranks."""
+    """The place in the data, and its schedules. The state is small."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
     def check_state(self, state: dict[str, Any] | None) -> None:
         """Raise unless it can be loaded. It is `None` if the checkpoint has none."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any], own: dict[str, Any] | None) -> None:
+        """`state` is rank 0's, and `own` is that of the saved rank that is most like this one."""
 
 
 @dataclass(frozen=True)
