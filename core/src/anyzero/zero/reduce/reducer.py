@@ -172,6 +172,8 @@ class Reducer:
                 "Small fp16 gradients vanish unless the loss is scaled. Call engine.backward(loss) "
                 "or engine.scale(loss).backward() in place of loss.backward()."
             )
+        if applied.weight is None and self._accumulation.shares:
+            self._require_own_gradients()
         self._edits.commit(self.loss_scale)
         weight = self._accumulation.weight if applied.weight is None else 1
         if is_foreign:
@@ -335,6 +337,15 @@ class Reducer:
         self.script_max_norm = min(max_norm, self.script_max_norm or max_norm)
 
     # ---- Internals -------------------------------------------------------------------------------
+
+    def _require_own_gradients(self) -> None:
+        """A weight that the loss did not get can only go on gradients of this rank's loss alone."""
+        if self.transport.mesh.shape.size_of(["ep"]) > 1:
+            raise AnyzeroError(
+                "With expert parallelism, this engine's loader needs engine.backward(loss) in "
+                "place of loss.backward(). Each rank's loss has a weight of its own, and an "
+                "expert's gradient comes from the losses of several ranks."
+            )
 
     def _release_gradients(self) -> None:
         """With accumulation it would save nothing, since later forwards run beside them."""
