@@ -26,8 +26,9 @@ struct Float16 {
   uint16_t bits;
 
   Float16() = default;
-  ANYZERO_DEVICE explicit Float16(float x)
-      : bits(x == x ? Code::encode<ScalarBits>(x, 1.0f, 0.0f) : 0x7e00) {}
+  ANYZERO_DEVICE explicit Float16(float x) {
+    bits = x == x ? Code::encode<ScalarBits>(x, 1.0f, 0.0f) : 0x7e00;
+  }
   ANYZERO_DEVICE explicit operator float() const {
     const uint32_t wide = ScalarBits::bits(Code::decode<ScalarBits>(uint32_t(bits)));
     return ScalarBits::floats((bits & 0x7c00) == 0x7c00 ? wide | 0x7f800000u : wide);
