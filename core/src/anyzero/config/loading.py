@@ -39,7 +39,7 @@ def review(document: Mapping[str, Any], *, client_fills_auto: bool = False) -> R
     undecided = {key.path for key in keys if client_fills_auto and is_auto(key.value)}
     warnings = [f"The config key {brief(key.path)} {key.warning}" for key in keys if key.warning]
     if f"{_ZERO}stage" not in undecided:
-        warnings += _idle_offload(config)
+        warnings += [*_idle_offload(config), *_idle_quantised_gathers(config)]
     zero = config.zero_optimization
     if zero.zeropp_loco_param is not None and not zero.zero_quantized_gradients:
         warnings.append(
@@ -67,15 +67,23 @@ def _idle_offload(config: Config) -> Iterator[str]:
             yield f"The config key {_ZERO + old!r} has no effect, because {new}.device is given."
 
 
+def _idle_quantised_gathers(config: Config) -> Iterator[str]:
+    zero, key = config.zero_optimization, f"'{_ZERO}zero_quantized_weights'"
+    if zero.zero_quantized_weights and zero.stage == 0:
+        yield f"The config key {key} has no effect at stage 0, which gathers no weights."
+    elif zero.zero_quantized_weights and not zero.rounds_weights:
+        yield (
+            f"The config key {key} has no effect at stage {zero.stage}, as in DeepSpeed. It does "
+            f"with {_ZERO}allow_rounded_parameters, but the model's state_dict is then rounded too."
+        )
+    elif zero.allow_rounded_parameters and not zero.zero_quantized_weights:
+        yield f"The config key '{_ZERO}allow_rounded_parameters' has no effect without {key}."
+
+
 def _conflicts(config: Config, undecided: Collection[str]) -> Iterator[str]:
     if config.fp16.enabled and config.bf16.enabled:
         yield "fp16.enabled and bf16.enabled are both true. Switch one of them off."
     zero = config.zero_optimization
-    if zero.zero_quantized_weights and zero.stage == 0 and f"{_ZERO}stage" not in undecided:
-        yield (
-            f"{_ZERO}zero_quantized_weights is true, but stage 0 gathers no weights. "
-            "Choose a higher stage, or switch it off."
-        )
     for key in "nontrainable_weights_format", "nontrainable_weights_block_size":
         is_changed = getattr(zero, key) != type(zero).model_fields[key].default
         if is_changed and not zero.zero_quantized_nontrainable_weights:

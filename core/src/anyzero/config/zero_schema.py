@@ -125,7 +125,9 @@ class Zero(Section):
     mics_shard_size: int = -1
     """The same, and it wins if both are given. Here 1 is a group of one, and less is off."""
     zero_quantized_weights: bool = False
-    """From stage 1, weights are gathered in 8 bits, and the model computes with them so rounded."""
+    """At stage 3, weights are gathered in 8 bits, and the model computes with them so rounded."""
+    allow_rounded_parameters: bool = False
+    """It does so at stages 1 and 2 too, where `state_dict` is then rounded. It is anyzero's own."""
     zero_quantized_gradients: bool = False
     """Gradients travel in 4 bits, and are summed in fp32."""
     zeropp_loco_param: Loco | None = None
@@ -177,6 +179,12 @@ class Zero(Section):
     save_muon_momentum_buffer_in_memory: SwitchHint = None
     sub_group_size: AmountHint = None
     use_multi_rank_bucket_allreduce: SwitchHint = None
+
+    @property
+    def rounds_weights(self) -> bool:
+        """Whether `zero_quantized_weights` acts."""
+        lowest_stage = 1 if self.allow_rounded_parameters else 3
+        return self.zero_quantized_weights and self.stage >= lowest_stage
 
     @property
     def group_size(self) -> int | None:

@@ -16,7 +16,7 @@ def block_size(config: Config, *, trainable: bool) -> int:
     rounded in the same way, on any number of ranks.
     """
     zero, asked = config.zero_optimization, list[int]()
-    if zero.zero_quantized_weights:
+    if zero.rounds_weights:
         asked.append(BLOCK_SIZE)
     if trainable and zero.zero_quantized_gradients:
         asked.append(BLOCK_SIZE)

@@ -40,7 +40,7 @@ def rounds_of(
 ) -> Rounds:
     """For a flat of those parameters. One that has no `unit` is resident."""
     zero = policy.config.zero_optimization
-    if not (zero.zero_quantized_weights or zero.zero_quantized_gradients):
+    if not (zero.rounds_weights or zero.zero_quantized_gradients):
         return EXACT
     is_sent = mesh.size_of(distribution.shard_axes) > 1
     # A weight that is already quantised may have its codes in a float's bytes, but says so.
@@ -52,7 +52,7 @@ def rounds_of(
     # magnify that, and their copies of the weights would drift apart.
     is_duplicated = mesh.size_of(distribution.duplicate_axes) > 1
     return Rounds(
-        weights=zero.zero_quantized_weights and policy.shards_optimizer and is_gathered,
+        weights=zero.rounds_weights and policy.shards_optimizer and is_gathered,
         gradients=zero.zero_quantized_gradients and trainable and not is_duplicated,
     )
 
@@ -69,7 +69,7 @@ def error_bytes(layout: Layout, group_size: int, policy: Policy) -> int:
 
 def warn_if_nothing_is_rounded(policy: Policy, flats: Sequence[Rounds]) -> None:
     zero = policy.config.zero_optimization
-    if zero.zero_quantized_weights and not any(flat.weights for flat in flats):
+    if zero.rounds_weights and not any(flat.weights for flat in flats):
         warn(
             "zero_quantized_weights has no effect, because this job sends no weights that it could "
             "round. They have only one rank, or are all below stage3_param_persistence_threshold, "
