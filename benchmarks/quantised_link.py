@@ -20,6 +20,7 @@ from slow_link_step import BUCKET
 
 TARGET = 2
 QUANTISED = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
+QUANTISED |= {"allow_rounded_parameters": True}  # for --stage 1 or 2
 CHOICES = {"Exact": {}, "Quantised": QUANTISED, "With LoCo": QUANTISED | {"zeropp_loco_param": {}}}
 
 

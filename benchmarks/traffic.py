@@ -69,7 +69,8 @@ def quantised_ratios(args: argparse.Namespace, device: torch.device) -> Report:
         model, step, tokens = new_step(3, zero, args, device)
         sent["gathers"].append(bytes_of(torch.no_grad()(model), tokens))
         sent["stage 3"].append(bytes_of(step, tokens))
-        sent["stage 2"].append(bytes_of(*new_step(2, zero, args, device)[1:]))
+        at_stage_2 = zero | {"allow_rounded_parameters": bool(zero)}
+        sent["stage 2"].append(bytes_of(*new_step(2, at_stage_2, args, device)[1:]))
         only_gradients = zero | {"zero_quantized_weights": False}
         sent["reductions"].append(bytes_of(*new_step(0, only_gradients, args, device)[1:]))
     return {name: round(quantised / exact, 4) for name, (exact, quantised) in sent.items()}

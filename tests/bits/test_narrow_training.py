@@ -357,6 +357,7 @@ def other_optimizers_are_refused_by_name():
 
 def test_with_the_rest_of_the_engine(subtests, tmp_path):
     zeropp = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
+    zeropp |= {"allow_rounded_parameters": True}
     recipes = {"plain": recipe_of(Job()), "ZeRO++": recipe_of(Job().at(2), **zeropp)}
     scenarios = {
         name: partial(a_real_model_resumes_bit_for_bit, recipe, tmp_path / name)

@@ -19,6 +19,7 @@ from tests.support.setups import run_on
 pytestmark = pytest.mark.sweep
 
 KEYS = {"zero_quantized_weights": True, "zero_quantized_gradients": True, "zeropp_loco_param": LOCO}
+KEYS |= {"allow_rounded_parameters": True}
 PLAIN = Job(config={"zero_optimization": KEYS}, steps=1)
 
 

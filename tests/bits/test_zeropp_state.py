@@ -185,6 +185,7 @@ def resume_in_groups_and_save(folder):
     return save(replace(FED_BACK, hpz=2), folder)
 
 
+@pytest.mark.sweep
 def test_groups_resume_exactly_and_other_ranks_soundly(tmp_path):
     saved, *_ = run_on("shm", 4, resume_in_groups_and_save, tmp_path)
     run_on("shm", 3, another_job_starts_without_the_errors, FED_BACK, tmp_path, saved)
@@ -198,4 +199,5 @@ def test_the_plan_writes_the_keys(tmp_path):
     assert "8-bit gathers, 4-bit reductions, LoCo" in done.output
     zero = json.loads(output.read_text())["zero_optimization"]
     assert zero.pop("zero_quantized_weights") and zero.pop("zero_quantized_gradients")
+    assert zero.pop("allow_rounded_parameters", False) == (zero["stage"] < 3)
     assert zero.keys() == {"stage", "zeropp_loco_param"}

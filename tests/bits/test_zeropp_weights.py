@@ -2,6 +2,7 @@
 
 import io
 import logging
+import warnings
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import anyzero
 from anyzero.config import parse_config
-from anyzero.errors import ConfigError
+from anyzero.errors import AnyzeroWarning, ConfigError
 from anyzero.utils import safe_set_full_fp32_param
 from anyzero.zero import GatheredParameters
 from tests.bits.zeropp import (
@@ -23,6 +25,7 @@ from tests.bits.zeropp import (
     Run,
     as_the_model_sees,
     assert_same,
+    reference_weights,
     run_steps,
 )
 from tests.support.models import LanguageModel, tokens_for
@@ -92,13 +95,44 @@ def generate_sees_rounded_weights():
     assert_same(engine.module.generate(tokens.to(engine.device)), plain.generate(tokens))
 
 
-def a_16bit_save_is_exact_below_stage_3(folder):
+def warns_on_rank_0(match):
+    return pytest.warns(AnyzeroWarning, match=match) if dist.get_rank() == 0 else nullcontext()
+
+
+def below_stage_3_saves_are_exact_and_a_state_dict_warns(folder):
     engine = trained(Run(2, dtype="bf16"))
     exact = {name: values.bfloat16() for name, values in weights_of(engine).items()}
-    engine.save_16bit_model(folder, "model.bin")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "This state_dict")
+        engine.save_16bit_model(folder, "model.bin")
+        engine.save_checkpoint(folder)
+        engine.load_checkpoint(folder)
     if dist.get_rank() == 0:
         saved = torch.load(folder / "model.bin")
         assert_same({name: saved[name] for name in exact}, exact)
+    with warns_on_rank_0("This state_dict has weights that are rounded"):
+        engine.module.state_dict()
+
+
+def below_stage_3_nothing_is_rounded_unless_it_is_allowed():
+    run = Run(2, weights=False, steps=1, zero={"zero_quantized_weights": True})
+    engine = trained(run)
+    state, expected = engine.module.state_dict(), reference_weights(run, dist.get_world_size())
+    assert_same({name: state[name].cpu() for name in expected}, expected)
+
+
+def a_model_made_in_shards_trains_alike():
+    run = Run(loco=LOCO)
+    with anyzero.zero.Init(config_dict_or_path=run.config()):
+        model = run.new_model()
+    engine = anyzero.initialize(model=model, config=run.config())[0]
+    reference = Reference(run, dist.get_world_size())
+    reference.masters.load_state_dict(weights_of(engine), strict=False)
+    assert not torch.equal(first := reference.weights["embed.weight"], as_the_model_sees(first))
+    for step in range(2):
+        run_steps(engine, run, [step])
+        reference.step(step)
+    assert_same(weights_of(engine), reference.weights)
 
 
 class WritesBack(LanguageModel):
@@ -182,7 +216,7 @@ def other_dtypes_go_exactly():
     def doubles():
         return nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3)).double()
 
-    with pytest.warns(match="has no effect") if dist.get_rank() == 0 else nullcontext():
+    with warns_on_rank_0("has no effect"):
         engine = Run(model=doubles).new_engine()
     inputs = torch.ones(2, 5, dtype=torch.float64)
     assert_same(engine(inputs.to(engine.device)).cpu(), Run(model=doubles).new_model()(inputs))
@@ -203,6 +237,8 @@ SCENARIOS = {
     "edits in bf16": partial(EDITS, "bf16"),
     "repeated edits": editing_rounded_weights_at_every_step_draws_a_warning,
     "different paths": ranks_that_take_different_paths_match_the_reference,
+    "not allowed": below_stage_3_nothing_is_rounded_unless_it_is_allowed,
+    "zero.Init": a_model_made_in_shards_trains_alike,
     "fp64": other_dtypes_go_exactly,
 }
 
@@ -211,8 +247,8 @@ SCENARIOS = {
     "setup", ["sim", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("shm", "gloo"))]
 )
 def test_the_model_sees_rounded_weights_and_the_shards_stay_exact(subtests, setup, tmp_path):
-    scenarios = SCENARIOS | {"saved": partial(a_16bit_save_is_exact_below_stage_3, tmp_path)}
-    run_scenarios(subtests, partial(run_on, setup, 2), scenarios)
+    saved = partial(below_stage_3_saves_are_exact_and_a_state_dict_warns, tmp_path)
+    run_scenarios(subtests, partial(run_on, setup, 2), SCENARIOS | {"saved": saved})
 
 
 def test_so_it_is_where_groups_of_ranks_replicate_them():
@@ -228,9 +264,19 @@ def test_rounding_again_changes_nothing(dtype):
     assert_same(as_the_model_sees(once, dtype), once)
 
 
-def test_stage_0_has_no_gathers_to_quantise():
-    with pytest.raises(ConfigError, match="zero_quantized_weights is true, but stage 0"):
-        parse_config({"zero_optimization": {"zero_quantized_weights": True}})
+@pytest.mark.parametrize(
+    ("stage", "quantised", "allowed", "message"),
+    [
+        (0, True, True, "zero_quantized_weights' has no effect at stage 0"),
+        (1, True, False, "no effect at stage 1, .* with zero_optimization.allow_rounded"),
+        (2, True, False, "no effect at stage 2, .* with zero_optimization.allow_rounded"),
+        (2, False, True, "allow_rounded_parameters' has no effect without"),
+    ],
+)
+def test_a_key_that_rounds_no_weights_draws_a_warning(stage, quantised, allowed, message):
+    keys = {"zero_quantized_weights": quantised, "allow_rounded_parameters": allowed}
+    with pytest.warns(AnyzeroWarning, match=message):
+        parse_config({"zero_optimization": {"stage": stage, **keys}})
 
 
 @pytest.mark.parametrize("loco", [{"err_beta": 1}, {"err_beta": -0.1}, {"reset_T": 0}])

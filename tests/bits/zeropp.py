@@ -63,6 +63,7 @@ class Run:
                 "stage3_param_persistence_threshold": 0,
                 "zero_hpz_partition_size": self.hpz,
                 "zero_quantized_weights": self.rounds_weights,
+                "allow_rounded_parameters": self.rounds_weights and self.stage < 3,
                 "zero_quantized_gradients": self.gradients,
                 "zeropp_loco_param": self.loco,
                 **self.zero,

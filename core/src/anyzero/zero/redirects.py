@@ -14,19 +14,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from anyzero._torch_private import is_called_from
-from anyzero.errors import AnyzeroError
+from anyzero.errors import AnyzeroError, warn
+from anyzero.zero.params.rounded import RoundedResidentFlat
 from anyzero.zero.sharded_param import sharded_param_of
 
 # These refuse a model whose tensors are parts of a larger one, as those in a flat are.
 _WRITERS = ("safetensors.", "huggingface_hub.serialization.")
 
-_hooked = WeakSet[nn.Module]()
+_hooked, _warning_of_rounding = WeakSet[nn.Module](), WeakSet[nn.Module]()
 
 
 def redirect_modules(model: nn.Module) -> None:
     for module in model.modules():
         redirect_zero_grad(module)
         separate_state_for_writers(module)
+        _watch_for_rounded_state(module)
 
 
 def separate_state_for_writers(module: nn.Module) -> None:
@@ -62,6 +64,31 @@ def _separate_state(module: nn.Module, state: dict[str, Any], prefix: str, _: ob
             if key not in copies:
                 copies[key] = tensor.to("cpu", copy=True)
             state[name] = copies[key]
+
+
+def _watch_for_rounded_state(module: nn.Module) -> None:
+    if module in _warning_of_rounding or isinstance(module, torch.jit.ScriptModule):
+        return
+    if any(map(_is_rounded, module.parameters(recurse=False))):
+        _warning_of_rounding.add(module)
+        module.register_state_dict_post_hook(_warn_if_rounded)
+
+
+def _warn_if_rounded(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """A caller that asks for the parameters themselves, as checkpoints do, is not saving them."""
+    for name, parameter in module.named_parameters(recurse=False):
+        if state.get(prefix + name, parameter) is not parameter and _is_rounded(parameter):
+            warn(
+                "This state_dict has weights that are rounded to 8 bits, because of "
+                "allow_rounded_parameters. To save the exact ones, call engine.save_16bit_model, "
+                "or export a checkpoint."
+            )
+            return
+
+
+def _is_rounded(parameter: torch.Tensor) -> bool:
+    param = sharded_param_of(parameter)
+    return param is not None and isinstance(param.flat, RoundedResidentFlat)
 
 
 def _refuse_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

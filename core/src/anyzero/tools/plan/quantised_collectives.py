@@ -24,6 +24,8 @@ class QuantisedCollectives(NamedTuple):
         keys: dict[str, Any] = {}
         if self.gathers and stage > 0:
             keys["zero_quantized_weights"] = True
+        if self.gathers and stage in (1, 2):
+            keys["allow_rounded_parameters"] = True
         if self.reductions:
             keys["zero_quantized_gradients"] = True
         if self.loco:

@@ -145,6 +145,7 @@ class RoundedGatheredFlat(_RoundedFlat, GatheredFlat):
 class RoundedResidentFlat(_RoundedFlat, ResidentFlat):
     """A flat of stage 1 or 2 that is encoded for the gather after each step.
 
+    Its parameters hold rounded values between steps too, so it needs `allow_rounded_parameters`.
     Unlike another resident flat's, its shard has memory of its own.
     """
 
