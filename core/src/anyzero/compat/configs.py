@@ -166,7 +166,7 @@ _RENAMED = {
     "float16_config": "fp16",
     "flops_profiler_config": "flops_profiler",
     "fp16_enabled": "fp16.enabled",
-    "grad_accum_dtype": "data_types.grad_accum_dtype",
+    "grad_accum_dtype": "grad_accum_dtype",  # which is no key, but what takes effect
     "load_universal_checkpoint": "checkpoint.load_universal",
     "param_dtype": "data_types.param_dtype",
     "scheduler_name": "scheduler.type",
