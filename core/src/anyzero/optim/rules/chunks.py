@@ -21,6 +21,12 @@ from anyzero.zero.records import records_around
 class _EncodedState(EncodedArray):
     """8-bit state, whose writes get the scales that the step itself would give them."""
 
+    def __setitem__(self, span: slice, values: torch.Tensor) -> None:
+        """A piece at a time, since rounding in torch takes many times the values' memory."""
+        start = span.indices(len(self))[0]
+        for piece in spans(len(values)):
+            super().__setitem__(slice(start + piece.start, start + piece.stop), values[piece])
+
     def _encode(self, values: torch.Tensor) -> torch.Tensor:
         return encode_state(values, self.format)
 
