@@ -144,7 +144,7 @@ def plan(
     from anyzero.tools.plan.adapters import Lora
     from anyzero.tools.plan.machine import describe_machine
     from anyzero.tools.plan.measured import Measured
-    from anyzero.tools.plan.narrow_state import NarrowState
+    from anyzero.tools.plan.narrow_state import WIDE, NarrowState
     from anyzero.tools.plan.quantised_collectives import QuantisedCollectives
     from anyzero.tools.plan.setups import Training
 
@@ -173,6 +173,11 @@ def plan(
                 f"{training.optimizer} cannot split a model. Leave out --global-batch."
             )
         narrow = NarrowState.named(narrow_masters, state_dtype, training.dtype)
+        if training.is_one_bit and narrow != WIDE:
+            raise ConfigError(
+                f"{training.optimizer} has no narrow state. "
+                "Leave out --narrow-masters and --state-dtype."
+            )
         training = replace(training, narrow=narrow)
         if global_batch:
             config, advice = _choose_mesh(model, training, machine, given, measured)
