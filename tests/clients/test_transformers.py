@@ -35,7 +35,7 @@ def base(tmp_path_factory):
 def run(run_job, base):
     script = Path(__file__).with_name("trainer_job.py")
     command = "deepspeed", "--num_gpus", 2, "--master_port", "{port}", script, base
-    return run_job(*command, cases=[*EXACT, "stage-3-bf16", "evaluate-only"])
+    return run_job(*command, cases=[*EXACT, "stage-3-bf16", "narrow", "evaluate-only"])
 
 
 def load(base, case, folder):
@@ -86,6 +86,12 @@ def test_it_trains_and_evaluates_as_plain_pytorch_does(run, base, case):
         assert found[key] == pytest.approx(getattr(expected, key), rel=tolerance), key
 
 
+def test_narrow_state_learns_as_plain_pytorch_does(run, base):
+    found, expected = run.result("narrow"), reference(base, "narrow")
+    for key in ("losses", "eval_loss"):
+        assert found[key] == pytest.approx(getattr(expected, key), rel=2e-2), key
+
+
 @pytest.mark.parametrize("case", EXACT)
 def test_it_generates_to_different_lengths_on_each_rank(run, base, case):
     found = [run.result(case, rank)["generated"][0] for rank in range(2)]
@@ -100,7 +106,7 @@ def test_the_exported_weights_load_and_are_the_references(run, base, case):
     assert_same_weights(exported.state_dict(), reference(base, case).weights)
 
 
-@pytest.mark.parametrize("case", [*EXACT, "stage-3-bf16"])
+@pytest.mark.parametrize("case", [*EXACT, "stage-3-bf16", "narrow"])
 def test_resuming_ends_with_the_same_bits(run, base, case):
     run.result(case)
     assert not (run.folder / case / "second" / f"checkpoint-{RESUME_AT}").exists()

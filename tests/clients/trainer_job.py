@@ -50,11 +50,17 @@ CONFIGS = {
         **OPTIMIZER,
     },
     "stage-3-bf16": {"zero_optimization": STAGE_3, **OPTIMIZER},
+    "narrow": {
+        "zero_optimization": STAGE_3,
+        "bf16": {"enabled": "auto", "bf16_master_weights_and_grads": True},
+        "data_types": {"optimizer_state_dtype": "fp8"},
+    },
     "lora": {"zero_optimization": STAGE_3},
     "planned": Training().trainer_config(Setup(3)),  # as `anyzero plan --trainer` writes it
 }
 OPTIONS = {
     "stage-3-bf16": {"bf16": True, "bf16_full_eval": True},
+    "narrow": {"bf16": True},
     "lora": {"activation_checkpointing": True},
 }
 HELD_OUT = tokens(8, seed=2)
