@@ -11,8 +11,6 @@ import pytest
 
 from tests.support.environments import REPOSITORY
 
-pytestmark = pytest.mark.install
-
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
 
 SHARED_HEADER = (REPOSITORY / "backends/cpu/csrc/shared/step_math.h").read_bytes()
@@ -40,8 +38,15 @@ def build(backend, folder, env):
 
 
 @needs_nvcc
-def test_the_cuda_module_compiles_imports_and_notices_that_it_cannot_launch(tmp_path):
-    _, wheel = build("cuda", tmp_path, {})
+@pytest.mark.parametrize(
+    "env",
+    [
+        pytest.param({"CUDAARCHS": "90"}, id="one GPU", marks=pytest.mark.install),
+        pytest.param({}, id="every GPU", marks=pytest.mark.sweep),
+    ],
+)
+def test_the_cuda_module_compiles_imports_and_notices_that_it_cannot_launch(tmp_path, env):
+    _, wheel = build("cuda", tmp_path, env)
     package = tmp_path / "site"
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(package)
@@ -55,6 +60,7 @@ def test_the_cuda_module_compiles_imports_and_notices_that_it_cannot_launch(tmp_
     assert "anyzero build cuda" in output
 
 
+@pytest.mark.install
 @pytest.mark.parametrize(("backend", "compiler"), [("cuda", "nvcc"), ("xpu", "icpx")])
 def test_a_broken_toolchain_leaves_a_wheel_that_carries_its_sources(tmp_path, backend, compiler):
     broken = tmp_path / compiler
@@ -70,6 +76,7 @@ def test_a_broken_toolchain_leaves_a_wheel_that_carries_its_sources(tmp_path, ba
         assert archive.read(f"anyzero_{backend}/sources/csrc/shared/step_math.h") == SHARED_HEADER
 
 
+@pytest.mark.install
 def test_the_top_level_project_says_what_it_leaves_out(tmp_path):
     options = [f"-DPython_EXECUTABLE={sys.executable}", "-DANYZERO_SYCL_COMPILER=OFF"]
     output = subprocess.check_output(
