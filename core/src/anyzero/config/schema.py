@@ -170,7 +170,7 @@ class CheckpointSettings(Section):
     snapshots: bool = False
     """Also keep recent steps in host memory, with a copy on another host, to restart from."""
     snapshot_interval_steps: Count | None = None
-    """Take a snapshot every so many steps. By default they take about 2% of the time."""
+    """Take a snapshot every so many steps. By default they take 1.25% of the time."""
     snapshot_interval_seconds: Annotated[Amount, Field(gt=0)] | None = None
     """The same, by time."""
     use_node_local_storage: bool = False
