@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -44,7 +45,36 @@ def evaluates():
 
 def is_excused():
     with anyzero.comm.without_hang_timeout():
+        ctypes.PyDLL(None).system(f"sleep {LONG}".encode())
+
+
+def has_a_slow_disk():
+    def fsync_once(descriptor, fsync=os.fsync):
+        os.fsync = fsync
         time.sleep(LONG)
+        Path("synced slowly").touch()
+
+    os.fsync = fsync_once
+
+
+def step():
+    engine.backward(engine(torch.ones(1, 8)).sum())
+    engine.step()
+
+
+def train_slowly_until_named():
+    """The culprit sleeps for longer than a step takes, however busy the machine is."""
+    seconds, is_named = 0, torch.zeros(1)
+    for _ in range(500):
+        if is_culprit:
+            time.sleep(0.05 + seconds)
+        began = time.monotonic()
+        step()
+        seconds = time.monotonic() - began
+        is_named += "is slow" in Path("output").read_text()
+        dist.all_reduce(is_named)
+        if is_named:
+            return
 
 
 config = {
@@ -55,14 +85,13 @@ config = {
 engine, *_ = anyzero.initialize(model=torch.nn.Linear(8, 8), config=config)
 is_culprit = engine.global_rank == engine.world_size - 1
 acts = sys.argv[2 + attempt].split(",")
-if is_slow := "is_slow" in acts:
-    acts.remove("is_slow")
-for step in range(52 if is_slow else 3):
-    if is_culprit and is_slow:
-        time.sleep(0.08)
-    engine.backward(engine(torch.ones(1, 8)).sum())
-    engine.step()
-    if step == 1 and is_culprit:
-        for act in acts:
-            globals()[act]()
+for_all = {"saves": lambda: engine.save_checkpoint("saved"), "is_slow": train_slowly_until_named}
+step()
+step()
+for act in acts:
+    if act in for_all:
+        for_all[act]()
+    elif is_culprit:
+        globals()[act]()
+step()
 dist.barrier()

@@ -25,7 +25,7 @@ STACK_SIGNAL = signal.SIGURG
 """It makes a watched worker write its stacks to `STACK_FILE`. Any other process ignores it."""
 STACK_FILE = "stack"
 
-Topic = Literal["pid", "saves", "step", "error", "pulse", "work", "rank_counts"]
+Topic = Literal["pid", "saves", "step", "error", "pulse", "excused", "work", "rank_counts"]
 
 _PAGE = 4096
 
@@ -68,7 +68,7 @@ def own_folder() -> Path | None:
     folder = Path(name)
     try:
         fcntl.lockf(_descriptor(folder / "pid"), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        for earlier in ("saves", "error", "pulse"):  # a shell script may run several programs
+        for earlier in ("saves", "error", "pulse", "excused"):  # a shell may run several programs
             _write(_descriptor(folder / earlier), None)
         _write(_descriptor(folder / "pid"), os.getpid())
     except OSError:

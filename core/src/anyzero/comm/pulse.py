@@ -25,16 +25,22 @@ TIMED_STEPS = 5
 
 _BEAT_SECONDS = 0.25
 _PROGRESS_BYTES = 64 << 10  # read or written between two beats
-_WAITS = (*CALLS_BETWEEN_RANKS, "anyzero.zero.agreement", "anyzero.engine.pipeline.links")
+_WAITS = (
+    *CALLS_BETWEEN_RANKS,
+    "anyzero.zero.agreement",
+    "anyzero.engine.pipeline.links",
+    "anyzero.optim.outcome",  # where the host waits for a device to finish a step's collectives
+)
 _MODULE_CALLS = "torch.nn.modules.module"
 _LONG_WORK = ("anyzero.checkpoint", "torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
 class _Program:
-    """What the program's own threads tell the pulse's."""
+    """The counts that the program's own threads keep."""
 
     phases = 0
-    excuses: list[None] = []  # noqa: RUF012 - there is only the class
+    excuses = 0
+    lock = threading.Lock()
 
 
 def note_progress() -> None:
@@ -47,11 +53,18 @@ def without_hang_timeout() -> Iterator[None]:
 
     Meanwhile `anyzero launch --hang_timeout` takes the job to be making progress.
     """
-    _Program.excuses.append(None)
+    _count_excuses(1)
     try:
         yield
     finally:
-        _Program.excuses.pop()
+        _count_excuses(-1)
+
+
+def _count_excuses(change: int) -> None:
+    """The launcher is told at once, since the work may hold the GIL, and so stop the pulse."""
+    with _Program.lock:
+        _Program.excuses += change
+        launcher_link.tell("excused", _Program.excuses)
 
 
 @cache
@@ -77,12 +90,11 @@ def _beat(has_ended: threading.Event) -> None:
     for beat in itertools.count():
         stack = stack_of(threading.main_thread().ident or 0) or Stack([], [])
         collectives = {name: collectives_started(each) for name, each in groups_by_name().items()}
-        is_in_call = _is_in_call(stack)
         pulse: dict[str, object] = {"beat": beat}
-        if signs.show_progress(stack, is_in_call, collectives):
+        if signs.show_progress(stack, collectives):
             progress += 1
         else:
-            pulse |= {"is_in_call": is_in_call, "collectives": collectives}
+            pulse |= {"is_in_call": _is_in_call(stack), "collectives": collectives}
         launcher_link.tell("pulse", pulse | {"progress": progress})
         if has_ended.wait(_BEAT_SECONDS):
             launcher_link.tell("pulse", "ended")
@@ -96,6 +108,10 @@ def _is_in_call(stack: Stack) -> bool:
     return innermost.startswith("torch.distributed") or ours.startswith(_WAITS)
 
 
+def _is_at_long_work(stack: Stack) -> bool:
+    return not _is_in_call(stack) and any(each.startswith(_LONG_WORK) for each in stack.modules)
+
+
 class _Signs:
     """The signs of progress, each as it stood at the last beat."""
 
@@ -105,11 +121,10 @@ class _Signs:
         self._module_call: object = None
         self._bytes = 0
 
-    def show_progress(self, stack: Stack, is_in_call: bool, collectives: dict[str, int]) -> bool:
+    def show_progress(self, stack: Stack, collectives: dict[str, int]) -> bool:
         counts, self._counts = self._counts, (_Program.phases, len(sys.modules), collectives)
-        is_long_work = not is_in_call and any(m.startswith(_LONG_WORK) for m in stack.modules)
         signs = [counts != self._counts, self._has_moved_bytes(), self._is_in_new_module(stack)]
-        return any(signs) or is_long_work or bool(_Program.excuses)
+        return any(signs) or _is_at_long_work(stack)
 
     def _has_moved_bytes(self) -> bool:
         before = self._bytes

@@ -69,7 +69,9 @@ class SlowRanks:
     def news(self, pulses: list[Pulse]) -> dict[int, str]:
         """Those that have not been named before, each with its figures."""
         timed = [pulse for pulse in pulses if pulse.work]
-        steps = set.intersection(*(set(pulse.work) for pulse in timed)) if len(timed) > 1 else set()
+        if len(timed) < 2:
+            return {}
+        steps = sorted(set.intersection(*(set(pulse.work) for pulse in timed)))[-TIMED_STEPS:]
         if len(steps) < TIMED_STEPS:
             return {}
         usual = {step: median_low([pulse.work[step][0] for pulse in timed]) for step in steps}

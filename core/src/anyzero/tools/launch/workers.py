@@ -58,12 +58,15 @@ class WorkerProcess:
         _send(-self.process.pid, number)
 
     def pulse(self, now: float) -> Pulse | None:
-        """`None` once its program has ended. Before that has begun, it can only be stopped."""
+        """`None` once its program has ended.
+
+        Before that has begun, and while it is excused, it hangs only if it is stopped.
+        """
         told = self.told("pulse")
         if not self.is_running or told == "ended":
             return None
         is_stopped = self._is_stopped()
-        if told is None:
+        if told is None or self.told("excused"):
             unknown = None if is_stopped else now
             told = {"beat": unknown, "progress": unknown}
         return Pulse(
@@ -152,7 +155,7 @@ class Workers:
             can_save=all(worker.told("saves") is not None for worker in workers),
             step=max(worker.told("step") or 0 for worker in workers),
             pulses=[pulse for pulse in pulses if pulse],
-            rank_counts=workers[0].told("rank_counts") or [],
+            rank_counts=max((worker.told("rank_counts") or [] for worker in workers), key=len),
         )
 
     def ask_to_save(self, number: int, seconds: float = math.inf) -> None:
@@ -224,7 +227,7 @@ class Workers:
         if code == 0 or self._is_stopping:
             return False
         if code == SAVED_STATUS:
-            return not (worker.sent or worker.told("saves"))
+            return not worker.sent and worker.told("saves") is None
         return _status_of(code) - 128 not in worker.sent
 
     def _note_exit(self, worker: WorkerProcess, code: int) -> None:
