@@ -54,7 +54,9 @@ def main(holds=()):
         engine.step()
         if engine.was_step_applied() and f"{engine.global_steps}:{attempt}" in holds:
             engine.wait_for_checkpoint()
-            Path(f"held{attempt}-{engine.global_rank}").write_text(os.environ["ANYZERO_JOB_FOLDER"])
+            draft = Path(f"draft{engine.global_rank}")
+            draft.write_text(os.environ["ANYZERO_JOB_FOLDER"])
+            draft.rename(f"held{attempt}-{engine.global_rank}")
             while not signals:
                 time.sleep(0.02)
     torch.save(weights_of(engine), f"weights{engine.global_rank}.pt")

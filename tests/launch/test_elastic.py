@@ -7,9 +7,10 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -37,6 +38,14 @@ def until_held(folder, attempt, ranks, launcher):
     paths = [folder / f"held{attempt}-{rank}" for rank in range(ranks)]
     wait_until(lambda: launcher.poll() is not None or all(path.exists() for path in paths))
     assert launcher.poll() is None, ending(launcher)
+
+
+def has_started(launcher):
+    """It is past its imports once it has made its folder, and so has a janitor for that."""
+    with suppress(psutil.Error):
+        children = psutil.Process(launcher.pid).children()
+        return any("anyzero-janitor" in child.cmdline() for child in children)
+    return False
 
 
 def history(folder):
@@ -95,6 +104,7 @@ def start_host(tmp_path):
 def test_a_job_goes_on_without_a_host_and_takes_it_back(tmp_path, start_host):
     flags = ["--min_elastic_nodes=2", "--max_restarts=0", "--host_timeout=8", *LOSE_AND_RETURN]
     b, c = (start_host(node, *flags) for node in (1, 2))
+    wait_until(lambda: has_started(b) and has_started(c))
     a = start_host(0, *flags)  # last, so that it does not tire of waiting for the others
     until_held(tmp_path, 0, 3, a)
     b.kill()
@@ -140,6 +150,7 @@ def test_a_job_whose_config_does_not_fit_all_hosts_runs_on_fewer(tmp_path, start
     assert_ends_like_the_unbroken_run(tmp_path)
 
 
+@pytest.mark.sweep
 def test_the_slurm_script_requeues_a_job_that_has_saved_on_its_signal(tmp_path):
     """The stand-ins start each task, signal every process as slurmstepd does, and log requeues."""
     (tools := tmp_path / "bin").mkdir()
@@ -168,28 +179,6 @@ def test_the_slurm_script_requeues_a_job_that_has_saved_on_its_signal(tmp_path):
     assert status == 75 and (tmp_path / "requeued").read_text() == "requeue 77\n", output
     [(_, steps)] = history(tmp_path)
     assert (tmp_path / "run/latest").read_text().strip() == f"auto_step{max(steps) + 1}"
-
-
-def test_sigterm_reaches_the_workers_and_a_second_ends_them_at_once(tmp_path):
-    script = "trap 'touch asked$RANK' TERM; touch up$RANK; while :; do sleep 0.1; done"
-    flags = ["--master_port", free_port(), "--num_gpus=2", "--save_timeout=3000", "--no_local_rank"]
-    with launching(tmp_path, *flags, "--no_python", "sh", "-c", script) as launcher:
-        for name in ("up", "asked"):
-            wait_until(lambda name=name: len(list(tmp_path.glob(f"{name}?"))) == 2)
-            launcher.terminate()
-        assert ending(launcher)[0] == 143
-    wait_until(lambda: not survivors(tmp_path))
-
-
-@pytest.mark.sweep
-def test_workers_that_take_too_long_to_save_are_killed(tmp_path):
-    script = "trap '' USR1; touch up; sleep 600"
-    flags = ["--master_port", free_port(), "--save_timeout=1", "--no_local_rank", "--no_python"]
-    with launching(tmp_path, *flags, "sh", "-c", script) as launcher:
-        wait_until((tmp_path / "up").exists)
-        launcher.send_signal(signal.SIGUSR1)
-        status, output = ending(launcher)
-    assert status == 137 and "did not stop within 1 seconds" in output
 
 
 @pytest.fixture

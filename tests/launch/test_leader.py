@@ -139,6 +139,41 @@ def test_workers_that_save_on_a_signal_of_their_own_end_the_job():
     assert (cluster.tick(), cluster.order.status) == (Phase.END, 75)
 
 
+@pytest.mark.parametrize(("status", "ending"), [(0, 143), (1, 143), (75, 75)])
+def test_a_script_that_handles_sigterm_itself_does_not_seem_to_have_finished(status, ending):
+    cluster = Cluster(sizes=[])
+    cluster.set("a", signal=signal.SIGTERM)
+    assert cluster.tick() is Phase.SAVE
+    cluster.exit("abc", status)
+    assert (cluster.tick(), cluster.order.status) == (Phase.END, ending)
+
+
+def test_a_job_succeeds_only_once_every_host_has():
+    cluster = Cluster(sizes=[])
+    cluster.exit("ab", 0)
+    assert cluster.tick() is Phase.RUN
+    cluster.exit("c", 0)
+    assert (cluster.tick(), cluster.order.status) == (Phase.END, 0)
+
+
+@pytest.mark.parametrize("status", [7, 75])
+def test_the_first_failure_stops_the_other_hosts_and_gives_the_status(status):
+    cluster = Cluster(sizes=[], restarts=0)
+    cluster.exit("b", status, Blame.EXITED)
+    assert cluster.tick() is Phase.STOP
+    cluster.exit("ac", 1, Blame.EXITED)
+    assert (cluster.tick(), cluster.order.status) == (Phase.END, status)
+
+
+def test_a_launcher_that_leaves_a_job_of_fixed_hosts_ends_it_and_is_named():
+    cluster = Cluster(sizes=[])
+    cluster.set("b", has_left=True)
+    assert cluster.tick() is Phase.STOP
+    cluster.exit("ac", 143)
+    assert (cluster.tick(), cluster.order.status) == (Phase.END, 1)
+    assert cluster.order.message == "The job was stopped on b."
+
+
 def test_a_failure_that_repeats_ends_the_job_with_the_first_cause(capsys):
     cluster = Cluster()
     for status in (7, 8, 9):
@@ -150,11 +185,19 @@ def test_a_failure_that_repeats_ends_the_job_with_the_first_cause(capsys):
     assert "The first failure was this. cause 7" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("seconds", "phase"), [(STEADY_SECONDS, Phase.RUN), (5, Phase.END)])
-def test_only_steady_progress_earns_the_restarts_back(seconds, phase):
-    cluster = Cluster()
+@pytest.mark.parametrize(
+    ("sizes", "can_save", "seconds", "phase"),
+    [
+        ([3], False, STEADY_SECONDS, Phase.RUN),
+        ([], True, STEADY_SECONDS, Phase.RUN),
+        ([], False, STEADY_SECONDS, Phase.END),
+        ([3], True, 5, Phase.END),
+    ],
+)
+def test_steady_progress_earns_a_long_run_its_restarts_back(sizes, can_save, seconds, phase):
+    cluster = Cluster(sizes=sizes)
     for step in range(1, 30):
-        cluster.exit("abc", 137, Blame.KILLED, step=step)
+        cluster.exit("abc", 137, Blame.KILLED, step=step, can_save=can_save)
         cluster.tick(seconds)
     assert cluster.order.phase is phase
 
@@ -218,12 +261,12 @@ def test_only_the_ranks_that_others_wait_for_are_blamed(pulses, blamed):
 
 def test_a_rank_is_named_once_and_only_if_it_is_slow_in_every_timed_step():
     def pulses(*seconds):
-        own = [[1.0] * 5, seconds, [1.05] * 5]
+        own = [[1.0] * len(seconds), seconds, [1.05] * len(seconds)]
         work = [{step: (s, max(seconds)) for step, s in enumerate(each)} for each in own]
         return [Pulse(rank=rank, work=each) for rank, each in enumerate(work)]
 
     slow_ranks = SlowRanks()
     assert slow_ranks.news(pulses(2, 2, 1, 2, 2)) == {}
     assert slow_ranks.news(pulses(1.1, 1.1, 1.1, 1.1, 1.1)) == {}
-    assert list(slow_ranks.news(pulses(2, 2, 2, 2, 2))) == [1]
+    assert list(slow_ranks.news(pulses(1, 2, 2, 2, 2, 2))) == [1]
     assert slow_ranks.news(pulses(2, 2, 2, 2, 2)) == {}

@@ -18,18 +18,18 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs
 from torch.distributed.elastic.utils.api import macros
 
 from anyzero.comm import launcher_link
 from anyzero.comm.process_group import LAUNCHER_PORT_VARIABLE
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.tools.launch import become_worker
-from anyzero.tools.launch._torch_private import worker_processes
+from anyzero.tools.launch._torch_private import passing_signals_to, worker_processes
 from anyzero.tools.launch.cores import divide_cores
 from anyzero.tools.launch.job import GRACE_SECONDS, POLL_SECONDS, JobSpec
 from anyzero.tools.launch.job_folder import job_folder
-from anyzero.tools.launch.messages import Phase, exit_status
+from anyzero.tools.launch.messages import Phase, status_after_notice
 from anyzero.tools.launch.network import interface_variables
 from anyzero.tools.launch.process import Signals, keeping_handlers
 from anyzero.tools.launch.rendezvous import JobRendezvous
@@ -59,16 +59,15 @@ def run_node(job: JobSpec, node: int, signals: Signals) -> Ending:
     rendezvous = JobRendezvous(job, node, signals)
     with signals.listening(), job_folder() as folder, rendezvous.membership():
         agent = _Agent(job, node, rendezvous, signals, cpus, folder)
-        try:
-            agent.run()
-        except SignalException as error:  # it came while torch's handlers were in place
-            signals.receive(error.sigval)
+        agent.run()
     order, report = rendezvous.last_order, rendezvous.report
     if signals.first and (signals.are_urgent or not signals.are_notice):
         return Ending(signals.status)
     if order.phase is Phase.END:
         return Ending(order.status, "" if signals.first else order.message)
-    return Ending(exit_status([report]) if agent.was_running_at_signal else signals.status)
+    if agent.was_running_at_signal:
+        return Ending(status_after_notice([report], signals.first))
+    return Ending(signals.status)
 
 
 def _prepare_host(job: JobSpec, node: int) -> list[list[int]]:
@@ -142,7 +141,7 @@ class _Agent(LocalElasticAgent):
             for file in folder.iterdir():
                 file.unlink()
         worker_group.spec.args = self._arguments(folders)
-        with keeping_handlers():  # torch's own would end a job under nohup
+        with keeping_handlers() as ours, passing_signals_to(ours):
             pids: dict[int, Any] = super()._start_workers(worker_group)
         started = list(map(WorkerProcess, ranks, worker_processes(self), folders))
         self._workers = Workers(self._job, self._node, started, self._log_stem)

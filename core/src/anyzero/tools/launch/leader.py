@@ -7,7 +7,15 @@ from typing import Any
 from anyzero.comm.launcher_link import SAVED_STATUS
 from anyzero.tools.launch.diagnosis import SlowRanks, hung_ranks
 from anyzero.tools.launch.job import ARRIVAL_SECONDS, JobSpec, name_hosts
-from anyzero.tools.launch.messages import Failure, Order, Phase, Report, exit_status, first_failure
+from anyzero.tools.launch.messages import (
+    Failure,
+    Order,
+    Phase,
+    Report,
+    exit_status,
+    first_failure,
+    status_after_notice,
+)
 from anyzero.tools.launch.process import NOTICES, say
 
 STEADY_SECONDS = 60
@@ -105,6 +113,8 @@ class Leader:
         self._started_at, self._was_asked_to_save = self._now, False
         self._results: Reports = {}
         """Each member's last report on this attempt."""
+        self._failed: list[int] = []
+        """The members that have told of a failure, in the order in which they did."""
         self._lost: dict[int, str] = {}
         """The members that went before their workers had ended, each with what happened."""
         self._slow_ranks = SlowRanks()
@@ -119,12 +129,15 @@ class Leader:
                 continue
             if (report.launcher, report.attempt) == (launcher, order.attempt):
                 self._results[node] = report
+                if report.workers.failures and node not in self._failed:
+                    self._failed.append(node)
             is_gone = node not in present or report.launcher != launcher
             will_not_start = report.signal and node not in self._results
             if will_not_start or (is_gone and not self._has_ended(node)):
                 self._lose(node, report)
-        # Any other status is a failure, or a death by the signal to save, and no save can follow.
-        if self._lost or exit_status(list(self._results.values())) not in (0, SAVED_STATUS):
+        # A death by the signal to save is no failure, but no save can follow it either.
+        has_died = exit_status(list(self._results.values())) not in (0, SAVED_STATUS)
+        if self._lost or self._failed or has_died:
             self._change(phase=Phase.STOP)
         if self._order.phase is not Phase.STOP:
             self._watch_ranks()
@@ -177,20 +190,24 @@ class Leader:
 
     def _conclude(self, reports: Reports, present: Reports) -> None:
         """Every member's workers have ended, or are lost."""
-        results = list(self._results.values())
+        results = [self._results[node] for node in dict.fromkeys([*self._failed, *self._results])]
         status, failure = exit_status(results), first_failure(results)
         is_whole = not (self._lost or failure or self._order.hung)
         was_asked = self._was_asked_to_save or any(report.signal for report in results)
         furthest = max((report.workers.step for report in results), default=0)
-        self._restarts.note_attempt(furthest, self._now - self._started_at)
+        can_save = all(report.workers.can_save for report in results)
+        if can_save or self._job.is_elastic:  # any other job has `max_restarts` in all
+            self._restarts.note_attempt(furthest, self._now - self._started_at)
         # A script with a handler of its own may exit with 0 when it is asked to, unfinished.
-        has_finished = status == 0 and all(report.workers.can_save for report in results)
+        has_finished = status == 0 and can_save
         if is_whole and (has_finished or not was_asked):
             saved = "The workers were told to stop, and have saved. Start the job again to resume."
             self._end(status, saved if status == SAVED_STATUS else "")
         elif (node := self._stopper(reports)) is not None:
             signal = reports[node].signal
-            if signal not in NOTICES or self._lost:
+            if signal in NOTICES and not self._lost:
+                status = status_after_notice(results, signal)
+            else:
                 status = 128 + signal if signal else 1
             self._end(status, self._stopped_on(node))
         elif self._lost and not self._job.is_elastic:

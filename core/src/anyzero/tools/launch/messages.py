@@ -110,7 +110,7 @@ class Order(_Message):
 
 
 def first_failure(reports: Iterable[Report]) -> Failure | None:
-    """The one that most likely caused the others."""
+    """The one that most likely caused the others. Of equals, it is the earliest report's."""
     failures = (failure for report in reports for failure in report.workers.failures)
     return min(failures, key=lambda failure: failure.blame, default=None)
 
@@ -121,3 +121,10 @@ def exit_status(reports: list[Report]) -> int:
         return failure.status
     statuses = {status for report in reports for status in report.workers.statuses}
     return max(statuses - {0, SAVED_STATUS} or statuses, default=0)
+
+
+def status_after_notice(reports: list[Report], signal: int) -> int:
+    """A script with a handler of its own may exit with 0 unfinished, which is no success."""
+    status = exit_status(reports)
+    is_meant = status == SAVED_STATUS or all(report.workers.can_save for report in reports)
+    return status if is_meant else 128 + signal

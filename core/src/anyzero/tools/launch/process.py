@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 from anyzero._text import printable
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)
+
+ECHO_SECONDS = 0.5
+"""SIGTERMs this close are one: `timeout` sends two, and ssh passes on what a scheduler has sent."""
 
 
 def say(message: str) -> None:
@@ -26,8 +30,13 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: list[int] = []
+        self._echo_ends = 0.0
 
     def receive(self, number: int, frame: object = None) -> None:
+        if number == signal.SIGTERM:
+            if (now := time.monotonic()) < self._echo_ends:
+                return
+            self._echo_ends = now + ECHO_SECONDS
         self.received.append(number)
 
     @property
