@@ -413,6 +413,18 @@ def steps_on_other_data_are_named(folder):
     engine.destroy()
 
 
+def a_skipped_micro_batch_is_named_at_the_next_step(folder):
+    engine, loader = start(folder, Regressor(), samples(24), **SIZES)
+    batches = loader.repeat()
+    next(batches)
+    is_told = dist.get_rank() == 0
+    with pytest.warns(AnyzeroWarning, match="skips micro-batches") if is_told else nullcontext():
+        while engine.global_steps == 0:
+            engine.backward(engine(**next(batches)))
+            engine.step()
+    engine.destroy()
+
+
 def an_overflow_uses_up_its_batch(folder):
     fp16 = {"enabled": True, "auto_cast": True, "initial_scale_power": 30}
     engine, loader = start(folder, Regressor(), samples(29), **SIZES, fp16=fp16)
@@ -436,6 +448,7 @@ def test_the_edges(subtests, tmp_path):
         the_batch_size_may_change,
         the_script_may_end_each_accumulation,
         steps_on_other_data_are_named,
+        a_skipped_micro_batch_is_named_at_the_next_step,
         an_overflow_uses_up_its_batch,
     ]
     scenarios = [partial(function, tmp_path / function.__name__) for function in functions]

@@ -20,6 +20,11 @@ _EMPTY_PASS = (
     "This pass over the loader is empty, because the job had finished it before it was restarted. "
     "To take batches with next(), take them from loader.repeat() or RepeatingLoader(loader)."
 )
+_READ_AHEAD = (
+    "The script has read further in the loader than the engine has stepped. That is right if it "
+    "prefetches. If it skips micro-batches, the position and the losses' weights fall behind: give "
+    "each one its backward and step, with a loss of zero."
+)
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,8 @@ class ResumableLoader:
     def note_step(self) -> None:
         if source := self._passes.feeding():
             self.position = source.served.popleft().batch.end
+            if source.served:
+                warn(_READ_AHEAD)
             self._passes.note_step(source)
             if source.steps == 1 and source.asked_epoch == self._asked_epoch:
                 self._asked_epoch = None  # only now, or a look at one batch would use it up
@@ -222,11 +229,7 @@ class ResumableLoader:
                     self._resumed_rates.restore()
                 return position if self._take(position) else None
         elif ahead := passes.read_ahead():
-            warn(
-                "A pass over the loader begins before the engine has stepped on all of the last "
-                "one. That is right for a script that prefetches. If it skips micro-batches, the "
-                "position falls behind: give each one its backward and step, with a loss of zero."
-            )
+            warn(_READ_AHEAD)
             position = ahead.batch.end
         goes_on = not (self._has_whole_passes and passes.trained and not self._is_just_loaded)
         if goes_on and asked in (None, position.epoch) and self._take(position):
