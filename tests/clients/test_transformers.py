@@ -32,9 +32,13 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run(run_job, base):
+def command(base):
     script = Path(__file__).with_name("trainer_job.py")
-    command = "deepspeed", "--num_gpus", 2, "--master_port", "{port}", script, base
+    return "deepspeed", "--num_gpus", 2, "--master_port", "{port}", script, base
+
+
+@pytest.fixture(scope="module")
+def run(run_job, command):
     return run_job(*command, cases=[*EXACT, "stage-3-bf16", "narrow", "evaluate-only"])
 
 
@@ -133,6 +137,21 @@ def test_the_export_of_a_trainers_output_loads(run, base, case, flags, tmp_path)
     exported = load(base, "merged" if flags else case, tmp_path)
     loss = exported(HELD_OUT, labels=HELD_OUT).loss.item()
     assert loss == pytest.approx(reference(base, case).eval_loss, rel=1e-4)
+
+
+@pytest.mark.sweep
+def test_with_quantised_collectives_it_saves_exact_weights_and_resumes(run_job, command, base):
+    cases = ["stage-2-zeropp", "stage-3-zeropp"]
+    run = run_job(*command, cases=cases)
+    for case in cases:
+        losses, exact_losses = run.result(case)["losses"], reference(base, case).losses
+        assert losses == pytest.approx(exact_losses, rel=0.05)
+        assert losses != pytest.approx(exact_losses, rel=1e-4)
+        checkpoint = run.folder / case / "first" / f"checkpoint-{STEPS}"
+        exact = get_fp32_state_dict_from_zero_checkpoint(checkpoint)
+        for name in "exported", "resumed":
+            saved = load(base, case, run.folder / case / name).state_dict()
+            assert_same_weights(saved, exact, tolerance=0)
 
 
 def test_it_evaluates_without_training(run, base):

@@ -36,6 +36,7 @@ STAGE_3 = {
 }
 ON_HOST = {"device": "cpu", "pin_memory": True}
 ON_DISK = {"device": "nvme", "nvme_path": "."}
+ZEROPP = {"zero_quantized_weights": True, "zero_quantized_gradients": True, "zeropp_loco_param": {}}
 
 # With no optimizer or scheduler in the config, the Trainer makes its own.
 CONFIGS = {
@@ -55,6 +56,8 @@ CONFIGS = {
         "bf16": {"enabled": "auto", "bf16_master_weights_and_grads": True},
         "data_types": {"optimizer_state_dtype": "fp8"},
     },
+    "stage-2-zeropp": {"zero_optimization": STAGE_2 | ZEROPP},
+    "stage-3-zeropp": {"zero_optimization": STAGE_3 | ZEROPP},
     "lora": {"zero_optimization": STAGE_3},
     "planned": Training().trainer_config(Setup(3)),  # as `anyzero plan --trainer` writes it
 }
