@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -12,12 +12,14 @@ import torch.distributed as dist
 
 import anyzero
 from anyzero.checkpoint.format.reader import Reader
+from anyzero.compat.configs import DeepSpeedConfig
 from anyzero.compat.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from anyzero.config import parse_config
 from anyzero.errors import ConfigError
 from anyzero.hal.ops import NarrowStepBuilder
 from anyzero.mesh.param_spec import ParamSpec
 from anyzero.optim.classes import Lamb
+from anyzero.optim.rules import chunks
 from anyzero.tools.plan.needs import needs_of
 from anyzero.utils import (
     safe_get_full_fp32_param,
@@ -149,6 +151,21 @@ def state_is_read_and_written(job):
     engine.destroy()
 
 
+def long_writes_are_rounded_in_pieces():
+    engine = Job().at(0).new_engine()
+    run_steps(engine, [0])
+    parameter = engine.module.blocks[0].p0
+    given = (torch.arange(37 * 19) % 13.0).view(37, 19)
+    with (
+        patch.object(staging, "CHUNK", 96),
+        patch.object(chunks, "encode_state", wraps=chunks.encode_state) as encode,
+    ):
+        safe_set_full_optimizer_state(parameter, given, "exp_avg")
+    assert max(len(call.args[0]) for call in encode.call_args_list) == 96
+    assert_same(safe_get_full_optimizer_state(parameter, "exp_avg").float().cpu(), given)
+    engine.destroy()
+
+
 def moving_the_state_changes_nothing(job):
     engine = job.new_engine()
     run_steps(engine, [0, 1])
@@ -204,6 +221,7 @@ def test_scripts_use_the_state(subtests):
     ]
     scenarios = {
         "no kernel": a_backend_without_the_kernel_gives_the_same_bits,
+        "long writes": long_writes_are_rounded_in_pieces,
         **{f"edits, {job}": partial(state_is_read_and_written, job) for job in jobs},
         **{f"moves, {job}": partial(moving_the_state_changes_nothing, job) for job in jobs[:2]},
         **{f"bytes, {job}": partial(bytes_are_as_planned, job, most) for job, most in sizes},
@@ -369,9 +387,19 @@ def test_with_the_rest_of_the_engine(subtests, tmp_path):
     run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_keys_that_are_false_change_nothing(dtype):
+    keys = [f"{dtype}_master_weights_and_grads", *["bf16_optimizer_states"] * (dtype == "bf16")]
+    config = parse_config({dtype: {"enabled": True, **dict.fromkeys(keys, False)}})
+    assert not config.narrow_keys
+    assert (config.grad_accum_dtype, config.optimizer_state_dtype) == ("fp32", "fp32")
+
+
 def test_the_keys_must_agree_and_gradients_follow_the_masters():
     section = {"enabled": True, "bf16_master_weights_and_grads": True}
     assert parse_config({"bf16": section}).grad_accum_dtype == "bf16"
+    shown = DeepSpeedConfig({"bf16": section, "train_batch_size": 1})
+    assert shown.grad_accum_dtype == "bf16"
     wide_sums = {"bf16": section, "data_types": {"grad_accum_dtype": "fp32"}}
     assert parse_config(wide_sums).grad_accum_dtype == "fp32"
     assert not parse_config({"bf16": section | {"enabled": False}}).narrow_keys
