@@ -66,8 +66,11 @@ def weight_format(element: str, block_size: int | None = None) -> BlockFormat:
 
 def format_of_grouping(keys: Mapping[str, object]) -> BlockFormat:
     grouping = Grouping.model_validate(keys)
-    if not grouping.symmetric:
-        _warn_of_symmetry("symmetric: false")
+    if not grouping.symmetric:  # DeepSpeed takes no other value, so all its users' configs have it
+        warn(
+            "The config has symmetric: false, but the weights get symmetric codes, with a scale "
+            "for each group and no offset. A smaller group_size makes up for that."
+        )
     return weight_format(f"int{grouping.num_bits}", grouping.group_size)
 
 
@@ -75,10 +78,13 @@ def formats_of_layers(
     model: nn.Module, section: QuantisedWeights, but_not: Collection[torch.Tensor] = ()
 ) -> Formats:
     """The weights that an inference config chooses."""
-    if section.q_type == "asymmetric":
-        _warn_of_symmetry("q_type: asymmetric")
+    if section.q_type != "symmetric":
+        raise ConfigError("Asymmetric codes are not built. Leave q_type out.")
     if section.q_groups != 1:
-        warn("q_groups has no effect. To size the groups, give post_init_quant a group_size.")
+        raise ConfigError(
+            "Groups have a size here and not a number. Leave q_groups out, and give "
+            "post_init_quant or quantized_initialization a group_size."
+        )
     exact = _never_encoded(model).union(but_not)
     weights = [(name, p) for name, p in _weights_of_layers(model) if p not in exact]
     formats: Formats = {}
@@ -171,13 +177,6 @@ def _chosen_by_name(
                     f"under {text!r}. Give longer names, or the same settings."
                 )
     return formats
-
-
-def _warn_of_symmetry(setting: str) -> None:
-    warn(
-        f"The config has {setting}, but the weights get symmetric codes, with a scale for each "
-        "group and no offset. Smaller groups make up for that."
-    )
 
 
 def _placed(
