@@ -148,6 +148,8 @@ def planning_again_keeps_the_codes():
 
 def a_state_dict_below_stage_3_has_the_values():
     state = engine_for(Adapted(), config_for(2)).module.state_dict()
+    with pytest.raises(AnyzeroError, match="a write to it would be lost"):
+        state["blocks.0.up.weight"].zero_()
     if dist.get_rank() == 0:
         copies = {name: value.detach().clone().cpu() for name, value in state.items()}
         assert_same(copies, round_base(Adapted(), INT8).state_dict())
@@ -298,6 +300,7 @@ def test_weights_of_many_chunks_change_their_form(tmp_path):
     run_on("shm", 2, large_weights_change_their_form, tmp_path)
 
 
+@pytest.mark.sweep
 def test_groups_each_keep_the_records(subtests, tmp_path):
     scenarios = [
         partial(trains_as_one_process, 3, INT4, zero_hpz_partition_size=2),

@@ -1,6 +1,7 @@
 """`deepspeed.linear` and `ops.fp_quantizer`, and the weight that keeps its own records."""
 
 import copy
+import inspect
 import io
 from functools import partial
 
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import anyzero
-from anyzero.errors import AnyzeroError, ConfigError
+from anyzero.errors import AnyzeroError, AnyzeroWarning, ConfigError
 from anyzero.hal.ops import BlockFormat
 from anyzero.linear import Init, LoRAConfig, OptimizedLinear, QuantizationConfig, init_lora
 from anyzero.linear.optimized_linear import LoRAOptimizedLinear
@@ -129,10 +130,6 @@ def test_a_quantised_weight_is_copied_cast_and_written_to():
     copies = copy.deepcopy(layer), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     layer.weight.data.copy_(new := torch.randn(7, WIDTH).bfloat16())
     assert torch.equal(layer.weight, rounded(new, FP6))
-    with pytest.raises(AnyzeroError, match="would be lost"):
-        layer.weight.data[1].zero_()
-    with pytest.raises(AnyzeroError, match="would be lost"):
-        layer.weight.t()[:2].data.mul_(2)
     assert type(layer.weight[[1, 0]].zero_() + layer.weight[:2]) is torch.Tensor
     for other in copies:
         assert torch.equal(other.weight, before)
@@ -141,6 +138,78 @@ def test_a_quantised_weight_is_copied_cast_and_written_to():
     torch.testing.assert_close(layer.weight.detach(), rounded(new, FP6).float(), atol=0, rtol=0.01)
     layer.load_state_dict({"weight": new}, assign=True)
     assert torch.equal(layer.weight, rounded(new, FP6))
+
+
+def layer_and_plain():
+    layer = QuantizedLinear(WIDTH, 7, False, SIX_BITS, torch.float32)
+    plain = nn.Linear(WIDTH, 7, bias=False).requires_grad_(False)
+    plain.load_state_dict(layer.state_dict())
+    return layer, plain
+
+
+WRITES = {
+    "detach": lambda layer: layer.weight.detach().mul_(3),
+    "data": lambda layer: layer.weight.data.mul_(3),
+    "state dict": lambda layer: layer.state_dict()["weight"].mul_(3),
+    "row": lambda layer: layer.weight[1].zero_(),
+    "item": lambda layer: layer.weight.data.__setitem__((2, 3), 1.0),
+    "view of a view": lambda layer: layer.weight.detach().t()[:2].data.mul_(3),
+    "each row": lambda layer: [row.fill_(1) for row in layer.weight],
+    "needless cast": lambda layer: layer.weight.float().contiguous().mul_(3),
+    "out": lambda layer: torch.mul(layer.weight, 3, out=layer.weight.detach()),
+    "foreach": lambda layer: torch._foreach_mul_([layer.weight], 3),
+    "init": lambda layer: nn.init.constant_(layer.weight, 2),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_through_any_view_reaches_the_weight(write, mode):
+    layer, plain = layer_and_plain()
+    before = plain.weight.clone()
+    with mode():
+        WRITES[write](layer)
+        WRITES[write](plain)
+    assert not torch.equal(plain.weight, before)
+    torch.testing.assert_close(layer.weight.dequantized(), rounded(plain.weight, FP6))
+
+
+def test_a_view_keeps_the_values_that_the_weight_had():
+    layer, plain = layer_and_plain()
+    kept = layer.weight.data
+    layer.weight.data = torch.ones(7, WIDTH)
+    with pytest.raises(AnyzeroError, match="would be lost"):
+        kept.zero_()
+    layer.weight.data = kept
+    torch.testing.assert_close(layer.weight.dequantized(), plain.weight.data)
+    plain.weight.data = layer.weight.data
+    assert torch.equal(plain.weight, layer.weight)
+
+
+def test_a_write_that_cannot_take_effect_is_told():
+    weight = layer_and_plain()[0].weight
+    with pytest.raises(ValueError, match="read-only"):
+        weight.detach().numpy()[0] = 0
+    with pytest.raises(AnyzeroError, match="t_ cannot change"):
+        weight.t_()
+    with pytest.warns(AnyzeroWarning, match="Much of a change"):
+        weight.data += 1e-4 * torch.randn(7, WIDTH)
+
+
+def test_a_state_dict_is_saved_copied_and_assigned_as_any_other():
+    (layer, plain), file = layer_and_plain(), io.BytesIO()
+    before = plain.weight.clone()
+    torch.save(layer.state_dict(), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for state in loaded, copy.deepcopy(layer.state_dict()):
+        assert type(state["weight"]) is torch.Tensor
+        assert torch.equal(state["weight"], before)
+    plain.requires_grad_().load_state_dict(layer.state_dict(), assign=True)
+    assert type(plain.weight) is nn.Parameter
+    plain(torch.ones(WIDTH)).sum().backward()
+    sgd(plain).step()
+    torch.testing.assert_close(plain.weight.data, before - 0.1)
+    assert torch.equal(layer.weight, before)
 
 
 def test_backward_keeps_no_decoded_weight():
@@ -267,5 +336,14 @@ def builds_in_shards():
         Init(LoRAConfig(base_weight_sharding=3))
 
 
-def test_init_with_sharding_builds_in_shards():
-    run_on("shm", 2, builds_in_shards)
+def a_broadcast_reaches_the_weight():
+    weight = QuantizedParameter(torch.full((3, WIDTH), 448.0 * dist.get_rank()))
+    dist.broadcast(weight.data, 1, async_op=True).wait()
+    assert torch.equal(weight, torch.full((3, WIDTH), 448.0))
+
+
+def test_on_two_ranks_with_no_engine_yet(subtests):
+    scenarios = [builds_in_shards]
+    if "handle_torch_function" in inspect.getsource(dist.broadcast):  # an old torch has none
+        scenarios.append(a_broadcast_reaches_the_weight)
+    run_scenarios(subtests, partial(run_on, "gloo", 2), scenarios)

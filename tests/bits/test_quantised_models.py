@@ -179,6 +179,44 @@ def a_trainer_can_save_below_stage_3(folder):
         assert_same(dict(saved.named_parameters()), expected)
 
 
+def by_a_trainer(folder, name, config, checkpoint=None):
+    """If the config does not quantise the base, it is rounded by the reference."""
+    transformers, _ = libraries()
+    arguments = transformers.TrainingArguments(
+        folder / name,
+        deepspeed=config | {"train_micro_batch_size_per_gpu": "auto"},
+        use_cpu=True,
+        per_device_train_batch_size=1,
+        max_grad_norm=0,
+        learning_rate=0.01,
+        max_steps=3,
+        save_steps=2,
+        disable_tqdm=True,
+    )
+    is_quantising = "zero_quantized_nontrainable_weights" in config["zero_optimization"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+    if not is_quantising:
+        with GatheredParameters(model.parameters(), modifier_rank=0):
+            round_layers(model, INT4, bool)
+    samples = [{"input_ids": row, "labels": row} for step in range(3) for row in tokens(step)]
+    trainer = transformers.Trainer(with_lora(model), arguments, train_dataset=samples)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    trainer.save_model(str(folder / name / "adapter"))
+    dist.barrier()
+    adapter = libraries()[1].load_peft_weights(str(folder / name / "adapter"), "cpu")
+    return weights_of(trainer.model) | adapter | {"loss": trainer.evaluate(samples)["eval_loss"]}
+
+
+def a_trainer_trains_saves_and_resumes(folder, stage):
+    gathering = {"stage3_gather_16bit_weights_on_model_save": True}
+    config = config_for(stage, INT4, **gathering)
+    found = by_a_trainer(folder, f"first{stage}", config)
+    expected = by_a_trainer(folder, f"rounded{stage}", config_for(stage, None, **gathering))
+    torch.testing.assert_close(found, expected)
+    checkpoint = str(folder / f"first{stage}" / "checkpoint-2")
+    torch.testing.assert_close(by_a_trainer(folder, f"again{stage}", config, checkpoint), found)
+
+
 def with_trained_norms():
     model = tiny(intermediate_size=64).train()
     for parameter in model.parameters():
@@ -254,6 +292,14 @@ def int8_is_for_the_layers_between_the_ends(architecture):
     assert torch.equal(engine(tokens()).logits, plain(tokens()).logits)  # with gradients too
 
 
+def a_model_with_no_engine_saves_its_values(folder):
+    engine = anyzero.init_inference(tiny(), dtype="fp32", quant={"weight": {"num_bits": 4}})
+    engine.module.save_pretrained(folder / "decoded")
+    dist.barrier()
+    saved = libraries()[0].AutoModelForCausalLM.from_pretrained(folder / "decoded")
+    assert_same(saved.state_dict(), round_layers(tiny(), INT4, is_projection).state_dict())
+
+
 def zero_inference_builds_encoded_shards(folder):
     section = {"quantized_initialization": BY_ROWS | {"symmetric": False}}
     config = config_for(3, None) | {"weight_quantization": section}
@@ -319,6 +365,7 @@ def test_transformers_models(subtests, tmp_path):
         adapters_merge_into_the_rounded_base,
         a_trainer_can_save_below_stage_3,
         deepspeeds_init_adapts_a_pretrained_model,
+        a_model_with_no_engine_saves_its_values,
         zero_inference_builds_encoded_shards,
         the_plan_counts_the_records,
     ]
@@ -338,6 +385,15 @@ def test_transformers_models(subtests, tmp_path):
 
 
 @pytest.mark.sweep
+def test_under_transformers_trainer(subtests, tmp_path):
+    scenarios = {"the base": partial(saves_a_base, tmp_path)}
+    for stage in 2, 3:
+        scenarios[f"stage {stage}"] = partial(a_trainer_trains_saves_and_resumes, tmp_path, stage)
+    one_host = {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
+    run_scenarios(subtests, partial(run_on, "shm", 2), scenarios, env=one_host)
+
+
+@pytest.mark.sweep
 def test_a_quantised_model_compiles():
     run_on("shm", 1, a_quantised_model_compiles, "inductor")
 
@@ -346,6 +402,8 @@ def test_a_quantised_model_compiles():
     ("weight", "message"),
     [
         ({"num_bits": 3}, "4 or 8"),
+        ({"q_groups": 4}, "Leave q_groups out"),
+        ({"q_type": "asymmetric"}, "Leave q_type out"),
         ({"post_init_quant": {"0": {"group_dim": 0}}}, "along rows"),
         ({"post_init_quant": {"0": {"group_size": 20}}}, "multiple of 32"),
         ({"post_init_quant": {"0": {"bits": 4}}}, "not permitted"),
@@ -364,7 +422,7 @@ def test_bad_settings_leave_the_model_as_it_was(weight, message):
     ("quant", "message"),
     [
         ({"enabled": True}, "nothing is quantised"),
-        ({"weight": {"q_groups": 4}}, "q_groups has no effect"),
+        ({"weight": {"post_init_quant": {"0": {"symmetric": False}}}}, "get symmetric codes"),
         ({"weight": {"post_init_quant": {"0": {}, "fc": {}}}}, "'fc', which is in the name of no"),
     ],
 )

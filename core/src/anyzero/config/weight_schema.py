@@ -45,9 +45,9 @@ class QuantisedWeights(Section):
     num_bits: Literal[4, 8] = 8
     """The width of the linear layers' weights, unless one of the last two keys chooses layers."""
     q_type: Literal["symmetric", "asymmetric"] = "symmetric"
-    """Codes are always symmetric, so `asymmetric` draws a warning."""
+    """Codes are always symmetric, so `asymmetric` is refused."""
     q_groups: Count = 1
-    """Groups have a size here and not a number, so any other value draws a warning."""
+    """Groups have a size here and not a number, so any other value is refused."""
     quantized_initialization: _GroupingKeys = Field(default_factory=dict)
     """The `num_bits` and the `group_size` of every linear layer and embedding."""
     post_init_quant: dict[str, _GroupingKeys] = Field(default_factory=dict)

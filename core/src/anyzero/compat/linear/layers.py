@@ -40,7 +40,8 @@ class QuantizedParameter(nn.Parameter):
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
     def dequantized(self) -> torch.Tensor:
-        return self.detach()
+        """A copy of its values."""
+        return self.clone()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         copy = QuantizedParameter(self.detach(), False, self.quantization_config)

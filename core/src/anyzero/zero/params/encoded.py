@@ -1,6 +1,5 @@
 """A flat of frozen weights that are kept, and gathered, as the block codec's records."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,24 +8,19 @@ import torch
 from torch import nn
 
 from anyzero._torch_private import version
-from anyzero.errors import AnyzeroError, AnyzeroWarning
+from anyzero.errors import AnyzeroError
 from anyzero.hal.ops.codec import BlockFormat
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero.offload.arrays import Array, EncodedArray
 from anyzero.zero.params.buffer import WholeBuffer
 from anyzero.zero.params.encoded_weight import array_of, give_up_records
 from anyzero.zero.params.flat import Flat, FlatContext
+from anyzero.zero.params.lost_change import warn_if_mostly_lost
 from anyzero.zero.params.write_tracker import WriteTracker
 from anyzero.zero.plan.blueprint import FlatPlan
 from anyzero.zero.records import codec_for, decode, encode
 
 MakeFlat = Callable[[FlatPlan, ShardGroup, FlatContext], Flat]
-
-_LOST = (
-    "Much of a change to a quantised weight was lost, since it is smaller than the steps between "
-    "the weight's codes. To merge adapters exactly, use `anyzero export --merge` or "
-    "anyzero.serving.named_weights, or save the merged model inside the GatheredParameters block."
-)
 
 
 @dataclass(frozen=True)
@@ -170,8 +164,7 @@ class EncodedFlat(Flat):
         self._versions[position] = version(self.parameters[position])
         self._aliases.pop(position, None)
         after = self.partition[in_partition].to(values.device)
-        if _is_mostly_lost(before, values.reshape(-1)[in_parameter], after):
-            warnings.warn(_LOST, AnyzeroWarning, stacklevel=1)  # only this rank may have seen it
+        warn_if_mostly_lost(before, values.reshape(-1)[in_parameter], after)
 
 
 def _take_own_records(parameter: nn.Parameter, context: FlatContext) -> None:
@@ -180,10 +173,3 @@ def _take_own_records(parameter: nn.Parameter, context: FlatContext) -> None:
         earlier = EarlierRecords(read, array.format, parameter.shape, array.dtype)
         context.earlier_values[parameter] = earlier
         give_up_records(parameter)
-
-
-def _is_mostly_lost(before: torch.Tensor, wanted: torch.Tensor, after: torch.Tensor) -> bool:
-    """Changes as small as the dtype's rounding do not count: a merge and its undoing leave such."""
-    norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
-    change, noise = norm(wanted - before), torch.finfo(wanted.dtype).eps / 2 * norm(wanted)
-    return bool((change > noise) & (norm(wanted - after) > change / 2))

@@ -2,14 +2,18 @@
 
 It shows the shape and the dtype of its values, and each function that is given it gets them
 decoded. So any layer can use it, and a tied one stays tied. Its own memory is a single NaN.
+What would share its memory, as `.data` or a slice does, is a decoded copy that passes writes on.
 """
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -19,13 +23,19 @@ from anyzero.hal.ops.checks import FLOATS
 from anyzero.hal.ops.codec import BlockFormat
 from anyzero.zero.format_mark import mark_format
 from anyzero.zero.offload.arrays import EncodedArray
+from anyzero.zero.params.encoded_layers import Product, look_up
+from anyzero.zero.params.lost_change import warn_if_mostly_lost
 from anyzero.zero.params.placeholder import DATA, name_of, needs_no_values, written_by
-from anyzero.zero.records import decode, encode
+from anyzero.zero.records import encode
 
-_ARRAY = "_encoded_array"
-_VIEWING = frozenset(
-    "__getitem__ view view_as reshape flatten unflatten t T mT transpose permute narrow select "
-    "squeeze unsqueeze diagonal chunk split unbind".split()
+_ARRAY, _COPY = "_encoded_array", "_decoded_copy"
+_RECEIVING = {dist.broadcast, dist.all_reduce, dist.reduce, dist.scatter, dist.recv, dist.irecv}
+"""The collectives that write to their first argument."""
+_CHANGING = frozenset("add_ sub_ addmm_ __iadd__ __isub__".split())
+"""How adapters are merged."""
+_RESHAPING = frozenset(
+    "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_ resize_as_ as_strided_ "
+    "set_".split()
 )
 
 
@@ -92,8 +102,53 @@ class _Encoded(_Intercepting):
         return memo.setdefault(id(self), _rebuilt(type(self).__bases__[1], self.shape, attributes))
 
 
+@dataclass(eq=False)
+class _Copy:
+    """A span of a weight's values, decoded from the records that it had then."""
+
+    weight: torch.Tensor
+    array: EncodedArray
+    span: slice
+    values: torch.Tensor
+
+    @classmethod
+    def of(cls, weight: torch.Tensor, span: slice) -> "_Copy":
+        array = vars(weight)[_ARRAY]
+        return cls(weight, array, span, array[span])
+
+    def refuse_if_stale(self) -> None:
+        if array_of(self.weight) is not self.array:
+            raise AnyzeroError(
+                "A quantised weight has changed since this view of it was taken, so a write to the "
+                "view would be lost. Take the view again, or write to a clone."
+            )
+
+    @torch.no_grad()
+    def write_back(self, *, is_a_change: bool) -> None:
+        """Round the values into the weight. `is_a_change` says that they build on the old ones."""
+        old, self.array = self.array, _copied(self.array, self.values)
+        self.array[self.span] = self.values.detach()
+        vars(self.weight)[_ARRAY] = self.array
+        rounded = self.array[self.span]
+        if is_a_change and not rounded.is_meta:
+            warn_if_mostly_lost(old[self.span], self.values, rounded)
+        self.values.copy_(rounded)
+
+
 class _View(_Intercepting, torch.Tensor):
-    """What would be a view of an encoded weight. It is a decoded copy, so it refuses writes."""
+    """A view of a `_Copy`. Saved, deep-copied or made a parameter, it is an ordinary tensor."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(self, nn.Parameter):  # which only marks a tensor of another class as one
+            vars(self).clear()
+            super().__setattr__("__class__", nn.Parameter)
 
 
 def _rebuilt(kind: type[nn.Parameter], shape: torch.Size, attributes: dict[str, Any]) -> Any:
@@ -108,40 +163,64 @@ def _rebuilt(kind: type[nn.Parameter], shape: torch.Size, attributes: dict[str, 
 def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     name = name_of(func)
     with without_subclass_dispatch():
-        if name in ("requires_grad", "requires_grad_") and _unfreezes(name, args, kwargs):
-            raise AnyzeroError("A quantised weight cannot be trained. Leave it frozen.")
-        if name == "data":  # so that a write through it is seen
-            return args[0]
-        if name == "data=" and isinstance(args[0], _Encoded):
-            return _assign(args[0], _decoded(args[1]))
+        if args and isinstance(args[0], _Encoded):
+            if name in ("requires_grad", "requires_grad_") and _unfreezes(name, args, kwargs):
+                raise AnyzeroError("A quantised weight cannot be trained. Leave it frozen.")
+            if name == "data=":
+                return _assign(args[0], _decoded(args[1]))
         if needs_no_values(name):
             return func(*args, **kwargs)
         if (shortcut := _SHORTCUTS.get(func)) and (result := shortcut(*args, **kwargs)) is not None:
             return result
-        target = written_by(name, args, kwargs)
-        if isinstance(target, _View):
-            raise AnyzeroError(
-                "A write to a view of a quantised weight would be lost. Write to the weight "
-                "itself, as in `weight[rows] = values`, or to a clone."
-            )
-        if array_of(target) is None:
-            is_viewing = name in _VIEWING and args and isinstance(args[0], _Intercepting)
-            args, kwargs = map_tensors(_decoded, (args, kwargs))
-            result = func(*args, **kwargs)
-            return map_tensors(partial(_guarded, args[0]), result) if is_viewing else result
-        values = _decoded(target)
-        args, kwargs = map_tensors(lambda t: values if t is target else _decoded(t), (args, kwargs))
-        func(*args, **kwargs)
-        _assign(target, values)
-        return target
+        return _call_on_copies(func, name, args, kwargs)
 
 
 _call_between_graphs = never_compiled(_call)
 
 
-def _guarded(source: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    is_view = result.untyped_storage() is source.untyped_storage()
-    return result.as_subclass(_View) if is_view else result
+def _call_on_copies(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Decode the arguments, write back those that the call writes to, and mark the views."""
+    copies: dict[torch.Tensor, _Copy] = {}
+
+    def values_of(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, _View):
+            copies[tensor] = vars(tensor)[_COPY]
+        elif isinstance(tensor, _Encoded):
+            if tensor not in copies:
+                copies[tensor] = _Copy.of(tensor, slice(0, tensor.numel()))
+            return copies[tensor].values.view(tensor.shape)
+        return tensor
+
+    target = args[0] if func in _RECEIVING and args else written_by(name, args, kwargs)
+    if isinstance(target, _Encoded) and name in _RESHAPING:
+        raise AnyzeroError(f"{name} cannot change a quantised weight. Assign to its .data instead.")
+    args, kwargs = map_tensors(values_of, (args, kwargs))
+    targets = target if isinstance(target, list | tuple) else [target]
+    written = {copies[t] for t in targets if isinstance(t, torch.Tensor) and t in copies}
+    for each in written:
+        each.refuse_if_stale()
+    result = func(*args, **kwargs)
+    if written and isinstance(result, dist.Work):
+        result.wait()
+    for each in written:
+        each.write_back(is_a_change=name in _CHANGING)
+    if written and isinstance(result, torch.Tensor):
+        return target
+    if name in ("numpy", "__array__"):
+        result.flags.writeable = False  # since no write to it could be seen
+    if isinstance(result, torch.Tensor | tuple):
+        for each in copies.values():
+            map_tensors(partial(_mark_if_view, each), result)
+    return result
+
+
+def _mark_if_view(source: _Copy, tensor: torch.Tensor) -> torch.Tensor:
+    with suppress(RuntimeError):  # a sparse tensor, or one inside `vmap`, has no storage
+        is_view = tensor.untyped_storage() is source.values.untyped_storage()
+        if is_view and type(tensor) is torch.Tensor:
+            vars(tensor)[_COPY] = source
+            tensor.__class__ = _View
+    return tensor
 
 
 def _unfreezes(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -162,40 +241,20 @@ def _assign(weight: Any, values: torch.Tensor) -> None:
         raise AnyzeroError(f"A quantised weight is fp32, bf16 or fp16, and not {values.dtype}.")
     old, values = vars(weight)[_ARRAY], values.detach()
     if values.shape == weight.shape and not (weight.is_meta or values.is_meta):
-        array = EncodedArray(old.records.to(values.device, copy=True), old.format, values.dtype)
+        array = _copied(old, values)
         array[:] = values.reshape(-1)
     else:
         array = EncodedArray(encode(values, old.format), old.format, values.dtype)
     _hold(weight, array, values.shape)
 
 
-# ---- Uses that need less memory than a decoded copy ----------------------------------------------
+@torch.inference_mode(False)
+def _copied(array: EncodedArray, like: torch.Tensor) -> EncodedArray:
+    """Records are never changed where they lie, since a graph or a view may still need them."""
+    return EncodedArray(array.records[:].to(like.device, copy=True), array.format, like.dtype)
 
 
-class _Product(torch.autograd.Function):
-    """A layer's product with its weight, which backward decodes again instead of keeping it."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, inputs: Any, bias: Any, array: EncodedArray, shape: torch.Size, is_linear: bool
-    ) -> Any:
-        ctx.weight = array, shape, is_linear
-        return F.linear(inputs, _matrix(*ctx.weight), bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        for_inputs, for_bias = ctx.needs_input_grad[:2]
-        return (
-            gradient @ _matrix(*ctx.weight).to(gradient.dtype) if for_inputs else None,
-            gradient.reshape(-1, gradient.shape[-1]).sum(0) if for_bias else None,
-            *[None] * 3,
-        )
-
-
-def _matrix(array: EncodedArray, shape: torch.Size, is_linear: bool) -> torch.Tensor:
-    """With a row for each output."""
-    values = array[: shape.numel()].view(shape)
-    return values if is_linear else values.T
+# ---- Uses that need less memory than a decoded copy. Each gives `None` if it does not apply ------
 
 
 def _product(inputs: Any, weight: Any, bias: Any, is_linear: bool) -> torch.Tensor | None:
@@ -203,7 +262,7 @@ def _product(inputs: Any, weight: Any, bias: Any, is_linear: bool) -> torch.Tens
         return None
     if (array := array_of(weight)) is None or (bias is not None and bias.ndim != 1):
         return None
-    result: torch.Tensor = _Product.apply(inputs, _decoded(bias), array, weight.shape, is_linear)  # type: ignore[no-untyped-call]
+    result: torch.Tensor = Product.apply(inputs, _decoded(bias), array, weight.shape, is_linear)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -223,25 +282,22 @@ def _embedding(input: Any, weight: Any, *options: Any, **named: Any) -> torch.Te
     """Only the rows that are looked up are decoded, if each is a run of whole blocks."""
     if named.get("max_norm") is not None or (len(options) > 1 and options[1] is not None):
         raise AnyzeroError("max_norm writes to the weight in forward, so it cannot be quantised.")
-    array, (rows, width) = array_of(weight), weight.shape
-    if array is None or width % array.format.block_size:
+    if (array := array_of(weight)) is None or weight.shape[-1] % array.format.block_size:
         return None
-    records = F.embedding(input, array.records[:].view(rows, -1)).view(-1)
-    values = decode(records, array.format, input.numel() * width, array.dtype)
-    return values.view(*input.shape, width)
+    return look_up(input, array, weight.shape)
 
 
 def _one_of_a_stack(weight: Any, index: Any) -> torch.Tensor | None:
     """As a layer takes one expert's matrix."""
-    if (array := array_of(weight)) is None:
+    if array_of(weight) is None:
         return None
     if isinstance(index, torch.Tensor) and not index.ndim and index.dtype == torch.int64:
         index = int(index)
     if type(index) is not int or not weight.ndim or not 0 <= index < len(weight):
         return None
     shape = weight.shape[1:]
-    values = array[index * shape.numel() : (index + 1) * shape.numel()]
-    return values.view(shape).as_subclass(_View)
+    part = _Copy.of(weight, slice(index * shape.numel(), (index + 1) * shape.numel()))
+    return _mark_if_view(part, part.values.view(shape))
 
 
 _SHORTCUTS: dict[object, Callable[..., torch.Tensor | None]] = {

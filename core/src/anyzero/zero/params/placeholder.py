@@ -232,6 +232,7 @@ class _PlaceholderState(_PlaceholderData, torch.Tensor):  # `set_values` leaves 
         if name_of(func) not in (*_INDIFFERENT, *_ABOUT_SHAPE):
             tensors = list(_tensors_among([*args, *(kwargs or {}).values()]))
             entries = [tensor for tensor in tensors if isinstance(tensor, _PlaceholderState)]
+            _refuse_writing_copies(written_by(name_of(func), args, kwargs or {}))
             _read(entries)
             if not entries or any(map(is_placeholder, entries)):
                 _refuse_saving()
@@ -341,6 +342,16 @@ def _refuse(tensors: Any, consequence: str) -> None:
     for parameter in filter(is_placeholder, _tensors_among([tensors])):
         name = owner.name if (owner := owner_of(parameter)) else "This parameter"
         raise AnyzeroError(f"{name} is sharded, so {consequence}.")
+
+
+def _refuse_writing_copies(written: Any) -> None:
+    """A state dict's entry that `_whole_alone` fills would be a copy of the weights."""
+    for tensor in filter(is_placeholder, _tensors_among([written])):
+        if "convert" in vars(tensor) and "source" not in vars(tensor):
+            raise AnyzeroError(
+                "This entry of the state dict is a copy of a quantised or sharded weight, so a "
+                f"write to it would be lost. Write to a clone, or to the weight {_CURE}."
+            )
 
 
 def _refuse_saving() -> NoReturn:
