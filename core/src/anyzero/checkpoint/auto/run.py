@@ -1,8 +1,4 @@
-"""A run that resumes by itself, saves now and then, and saves and exits when it is told to stop.
-
-The ranks must act at the same step, though their clocks and signals differ. So each puts its votes
-in the all-reduce that every step makes for the gradient's norm, and all act on the sums.
-"""
+"""A run that resumes by itself, saves now and then, and saves and exits when it is told to stop."""
 
 import os
 import sys
@@ -11,15 +7,15 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from anyzero._text import log_line, printable
 from anyzero.checkpoint.auto import checks, resuming
 from anyzero.checkpoint.auto.finish_line import FinishLine
-from anyzero.checkpoint.auto.intervals import Interval
 from anyzero.checkpoint.auto.resuming import TAG_PREFIX
+from anyzero.checkpoint.auto.schedule import Schedule
 from anyzero.checkpoint.auto.signals import StopSignals
 from anyzero.checkpoint.auto.snapshots.keeper import Snapshots
 from anyzero.checkpoint.checkpointer import Checkpointer
@@ -36,7 +32,6 @@ from anyzero.comm.launcher_link import SAVED_STATUS, job_folder
 from anyzero.errors import AnyzeroError, CheckpointError, ConfigError, warn
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.optim.optimizer import ShardedOptimizer, send_votes
-from anyzero.optim.outcome import PendingOutcome
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.sharded_param import sharded_param_of
 
@@ -48,16 +43,6 @@ _EVERYTHING = LoadOptions(True, True, True, True, allow_pickle=False, custom_loa
 _Loaded = tuple[str, dict[str, Any]] | tuple[None, None]
 _runs: list["ResumableRun"] = []
 """Those that have yet to finish. It keeps their engines alive, for the save of the last steps."""
-
-
-class _Votes(NamedTuple):
-    """What one rank tells the others in a step, or how many ranks told each thing."""
-
-    stop: int = 0
-    save_is_due: int = 0
-    is_saving: int = 0
-    snapshot_is_due: int = 0
-    is_taking_snapshot: int = 0
 
 
 class ResumableRun:
@@ -81,10 +66,8 @@ class ResumableRun:
         divide = SaveFolder.on_each_host if settings.use_node_local_storage else SaveFolder.shared
         self._folder = divide(self.root, coordinator)
 
-        self._saves = Interval.of_saves(settings)
-        self._snapshot_times = Interval.of_snapshots(settings)
         self._snapshots = Snapshots(self.root, coordinator) if settings.snapshots else None
-        self._late_update: PendingOutcome | None = None
+        self._schedule = Schedule(sharded, checkpointer.background, self._snapshots)
         self._has_stepped = self._has_unsaved_steps = False
         self._started_from: list[str] = []
         """The generations of the checkpoints that the script loaded before the run's first step."""
@@ -97,7 +80,7 @@ class ResumableRun:
                 self._snapshots.close()
             raise
 
-        send_votes(optimizer, self._votes)
+        send_votes(optimizer, lambda: self._schedule.votes(self._signals.received is not None))
         self._finish_line = FinishLine(coordinator)
         self._signals: StopSignals = _runs[0]._signals if _runs else StopSignals(_give_up_snapshots)
         _runs.append(self)
@@ -114,19 +97,12 @@ class ResumableRun:
         self._checks.check_other_engines([run._optimizer for run in _runs])
         update = self._optimizer.last_step
         assert update is not None
-        votes = self._count_votes(update)
-        saves = self._saves.ends_at(step) or (votes.save_is_due and not votes.is_saving)
-        takes_snapshot = self._snapshot_times.ends_at(step) or (
-            votes.snapshot_is_due and not votes.is_taking_snapshot
-        )
-        if not (votes.stop or saves or takes_snapshot):
-            return
-        self._late_update = None  # its votes were cast before what is done now
-        if _Votes(*update.settle().votes).stop:
+        due = self._schedule.due_after(step, update)
+        if due.stop:
             self._stop()
-        if saves:
+        if due.save:
             self._save(self._coordinator, in_background=True)
-        if takes_snapshot:
+        if due.snapshot:
             self._take_snapshot()
 
     def load(self, root: Path, tag: str | None, options: LoadOptions) -> _Loaded:
@@ -186,56 +162,18 @@ class ResumableRun:
             self._until_first_step.enter_context(add_hook(checks.warn_of_replaced_weights))
         return resumed
 
-    def _notes(self, unsaved_seconds: float = 0) -> dict[str, Any]:
-        notes = {
-            "train_batch_size": self._batch_size(),
-            "started_from": self._started_from,
-            "save_costs": self._saves.costs,
-            "snapshot_costs": self._snapshot_times.costs,
-            "unsaved_seconds": unsaved_seconds,
-        }
-        return {_NOTES: notes}
+    def _notes(self, is_for_snapshot: bool = False) -> dict[str, Any]:
+        notes = {"train_batch_size": self._batch_size(), "started_from": self._started_from}
+        return {_NOTES: notes | self._schedule.notes(is_for_snapshot)}
 
     def _read_notes(self, notes: dict[str, Any]) -> None:
         self._started_from = notes.get("started_from", [])
-        self._saves.costs = notes.get("save_costs", [])
-        self._snapshot_times.costs = notes.get("snapshot_costs", [])
-        # Or a run that often restarts from snapshots would never get to save.
-        self._saves.begin(seconds_ago=notes.get("unsaved_seconds", 0))
+        self._schedule.read_notes(notes)
         if (before := notes.get("train_batch_size")) not in (None, self._batch_size()):
             warn(
                 f"This run's train_batch_size was {before}, and is now {self._batch_size()}. To "
                 "keep it on any number of ranks, set it, and leave gradient_accumulation_steps out."
             )
-
-    # ---- Deciding --------------------------------------------------------------------------------
-
-    def _votes(self) -> _Votes:
-        """Rank 0 keeps the time."""
-        saver, snapshots = self._checkpointer.background, self._snapshots
-        if self._sharded.policy.device_is_host:  # where the threads take their time from training
-            if not saver.is_running:
-                self._saves.note_background(saver.processor_seconds)
-            if snapshots and not snapshots.is_running:
-                self._snapshot_times.note_background(snapshots.processor_seconds)
-        keeps_time = self._coordinator.rank == 0
-        votes = _Votes(
-            stop=self._signals.received is not None,
-            save_is_due=keeps_time and self._saves.has_run_out(),
-            is_saving=saver.is_running,
-        )
-        if snapshots is None:
-            return votes
-        # The next snapshot raises the error of the last, and so all ranks do at the same step.
-        is_due = snapshots.has_failed or (keeps_time and self._snapshot_times.has_run_out())
-        return votes._replace(snapshot_is_due=is_due, is_taking_snapshot=snapshots.is_running)
-
-    def _count_votes(self, update: PendingOutcome) -> _Votes:
-        """Where the host runs ahead of the device, they are those of the step before."""
-        counted: PendingOutcome | None = update
-        if update.is_late:
-            counted, self._late_update = self._late_update, update
-        return _Votes(*counted.settle().votes) if counted else _Votes()
 
     # ---- Saving ----------------------------------------------------------------------------------
 
@@ -252,7 +190,7 @@ class ResumableRun:
         writer = Writer(folder, tag, draft, ranges, coordinator, True, kept, TAG_PREFIX)
         if in_background:
             checkpointer.background.start(writer)
-            self._saves.note_wait(time.monotonic() - began)
+            self._schedule.between_saves.note_wait(time.monotonic() - began)
         else:
             writer.run()
         self._has_unsaved_steps = False
@@ -262,10 +200,10 @@ class ResumableRun:
         assert self._snapshots is not None
         self._snapshots.wait()
         began, coordinator = time.monotonic(), self._coordinator
-        notes, everyone = self._notes(self._saves.elapsed), range(coordinator.size)
+        notes, everyone = self._notes(is_for_snapshot=True), range(coordinator.size)
         draft, ranges = self._checkpointer.capture(self._components(), notes, everyone, coordinator)
         allocating = self._snapshots.take(draft, ranges)
-        self._snapshot_times.note_wait(time.monotonic() - began - allocating)
+        self._schedule.between_snapshots.note_wait(time.monotonic() - began - allocating)
 
     def _stop(self) -> None:
         signals = self._coordinator.exchange(self._signals.received)
