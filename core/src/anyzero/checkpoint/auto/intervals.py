@@ -9,7 +9,7 @@ from statistics import median_low
 
 from anyzero.config.schema import CheckpointSettings
 
-_SAVING_SHARE, _SAVING_SHARE_WITH_SNAPSHOTS, _SNAPSHOT_SHARE = 0.01, 0.005, 0.02
+_SAVING_SHARE, _SAVING_SHARE_WITH_SNAPSHOTS, _SNAPSHOT_SHARE = 0.01, 0.005, 0.0125
 """The most of a run's time that each may take, unless the user sets its interval."""
 _LEAST_SAVE_SECONDS, _LEAST_SNAPSHOT_SECONDS = 60.0, 1.0
 
