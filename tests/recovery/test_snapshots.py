@@ -3,9 +3,11 @@
 A host here is a folder of its own, as `anyzero launch` gives each. The copies pass over loopback.
 """
 
+import fcntl
 import os
 import shutil
 import signal
+from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
@@ -15,6 +17,9 @@ import torch.distributed as dist
 from anyzero.checkpoint.auto.snapshots import peers, state_file
 from anyzero.checkpoint.format.reader import Reader
 from anyzero.errors import AnyzeroError
+from anyzero.runtime.fp16.onebit.adam import OnebitAdam
+from anyzero.runtime.fp16.onebit.zoadam import ZeroOneAdam
+from tests.checkpoint.models import ADAMW, two_groups
 from tests.checkpoint.support import (
     assert_follows_reference,
     assert_identical,
@@ -84,6 +89,41 @@ def two_are_kept_in_the_same_pages_and_each_host_has_a_copy(folder):
         )
     dist.barrier()
     engine.destroy()
+
+
+def _state_files(folder):
+    return sorted(folder.glob("[ab]/*/*/rank?.safetensors"))
+
+
+def a_restart_takes_over_the_pages_and_spares_what_it_resumed(folder):
+    crash(train(start(folder), 2))
+    with ExitStack() as held:  # open, so that no new file can get the number of an old one
+        files = [held.enter_context(path.open("rb")) for path in _state_files(folder)]
+        inodes = {os.fstat(file.fileno()).st_ino for file in files}
+        resumed = snapshots_on(folder / "a")[2] / "rank0.safetensors"
+        kept, content = held.enter_context(resumed.open("rb")), resumed.read_bytes()
+        crash(start(folder))  # the pages last through a restart that takes no snapshot
+        engine = train(start(folder, seed=1), 1)
+        wait_for_snapshot()
+        assert kept.read() == content
+        train(engine, 1)
+        crash(engine)
+        assert {path.stat().st_ino for path in _state_files(folder)} == inodes
+    assert len(inodes) == 8 and not list(folder.glob("*/*/spare"))
+    crash(engine := start(folder, seed=2))
+    assert engine.global_steps == 4
+
+
+def pages_that_an_earlier_worker_still_maps_are_left_to_it(folder):
+    crash(train(start(folder, "aa"), 2))
+    with (snapshots_on(folder / "a")[1] / f"rank{dist.get_rank()}.safetensors").open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        content = file.read()
+        crash(train(start(folder, "aa"), 1))
+        assert os.pread(file.fileno(), len(content), 0) == content
+    engine = start(folder, "aa", seed=1)
+    assert_follows_reference(weights_of(engine), 3)
+    crash(engine)
 
 
 def the_newest_is_taken_be_it_a_snapshot_or_a_checkpoint(folder):
@@ -179,6 +219,8 @@ def a_pipeline_resumes_from_the_copy_of_a_lost_stage(folder):
 def test_on_two_hosts(subtests, tmp_path):
     scenarios = [
         two_are_kept_in_the_same_pages_and_each_host_has_a_copy,
+        a_restart_takes_over_the_pages_and_spares_what_it_resumed,
+        pages_that_an_earlier_worker_still_maps_are_left_to_it,
         the_newest_is_taken_be_it_a_snapshot_or_a_checkpoint,
         a_damaged_one_gives_way_to_the_one_before,
         another_runs_are_never_taken,
@@ -201,6 +243,14 @@ def test_a_device_resumes_exactly(subtests, tmp_path):
     each_in_a_folder(subtests, tmp_path, "sim", 2, scenarios)
 
 
+def _one_bit(model):
+    return OnebitAdam(two_groups(model), **ADAMW, freeze_step=2)
+
+
+def _with_local_steps(model):
+    return ZeroOneAdam(two_groups(model), **ADAMW, var_freeze_step=1, local_step_scaler=1)
+
+
 @pytest.mark.sweep
 def test_every_kind_of_state_resumes_exactly(subtests, tmp_path):
     bf16 = {"enabled": True}
@@ -219,6 +269,11 @@ def test_every_kind_of_state_resumes_exactly(subtests, tmp_path):
             "bf16": bf16,
             "zero_optimization": quantised | {"zeropp_loco_param": {"err_beta": 0.8}},
         },
+        "quantised frozen weights": {
+            "zero_optimization": {"zero_quantized_nontrainable_weights": True}
+        },
+        "1-bit errors": {"stage": 0, "optimizer": _one_bit},
+        "local steps": {"stage": 0, "optimizer": _with_local_steps},
     }
     scenarios = {name: partial(_resumes_exactly, options) for name, options in kinds.items()}
     each_in_a_folder(subtests, tmp_path, "shm", 2, scenarios)

@@ -1,13 +1,15 @@
 """A host's folder of one run's snapshots, in a file system that is kept in memory.
 
 Each snapshot is a subfolder, named after its generation, with a checkpoint's manifest and those of
-its files that this host has.
+its files that this host has. After a restart, the subfolder `spare` has files of which only the
+pages matter: fresh ones cost several times what a snapshot does.
 """
 
 import json
 import os
 import secrets
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from anyzero.comm.launcher_link import job_folder
 from anyzero.errors import CheckpointError
 
 SHARED_MEMORY = Path("/dev/shm")
+SPARE = "spare"
 
 _SUMMARY, _HOST = "summary.json", "host"
 
@@ -65,7 +68,7 @@ class SnapshotFolder:
         return found
 
     def place_for(self, generation: str, name: str, recycled: str | None = None) -> Path:
-        """A file's path. It takes over that snapshot's file, since fresh pages are slow."""
+        """A file's path. It takes over the file of that name in the `recycled` subfolder."""
         path = self.path / generation / name
         path.parent.mkdir(exist_ok=True)
         if recycled:
@@ -79,10 +82,19 @@ class SnapshotFolder:
         content = json.dumps(summary._asdict()).encode()
         durable.replace_file(self.path / generation / _SUMMARY, content, "new")
 
-    def keep_only(self, *generations: str | None) -> None:
+    def keep_only(self, generations: Collection[str], spares: Collection[str]) -> None:
+        """Remove the other snapshots. Of their files, one of each name in `spares` is set aside."""
         for folder in self._snapshots():
-            if folder.name not in generations:
-                shutil.rmtree(folder, ignore_errors=True)
+            if folder.name in generations:
+                continue
+            (folder / _SUMMARY).unlink(missing_ok=True)
+            for path in list(folder.iterdir()):
+                if path.name in spares:
+                    self.place_for(SPARE, path.name, recycled=folder.name)
+                else:
+                    path.unlink()
+            with suppress(OSError):  # it holds the spares
+                folder.rmdir()
 
     def remove_earlier_runs(self) -> None:
         """Those that had the same `auto_dir`, and were killed."""

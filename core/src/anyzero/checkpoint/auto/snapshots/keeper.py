@@ -7,7 +7,7 @@ every host. So whenever a worker dies one snapshot is whole, and each of its fil
 import secrets
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from typing import Any
 
 from anyzero.checkpoint.auto.resuming import Candidate, newest_step
 from anyzero.checkpoint.auto.snapshots import peers
-from anyzero.checkpoint.auto.snapshots.folder import SnapshotFolder, Summary, too_little_room
+from anyzero.checkpoint.auto.snapshots.folder import SPARE, SnapshotFolder, Summary, too_little_room
 from anyzero.checkpoint.auto.snapshots.state_file import Layout, StateFile
 from anyzero.checkpoint.failures import failing_together, on_every_rank, on_rank_zero
 from anyzero.checkpoint.format import durable, manifest
@@ -97,11 +97,11 @@ class Snapshots:
         ]
 
     def begin(self, resumed_from: Path | None) -> None:
-        """The run has resumed, so all but the snapshot that it took is of no more use."""
+        """The run has resumed, so of all but the snapshot that it took, only the pages count."""
         self._close_readers()
         with failing_together(self._coordinator):
             if self._keeps_folder:
-                self._folder.keep_only(resumed_from.name if resumed_from else None)
+                self._folder.keep_only([resumed_from.name] if resumed_from else [], self._spares())
                 self._folder.remove_earlier_runs()
                 if _run_id_in(self._auto_dir) != self._run_id:  # a host may have its own disk
                     text, prefix = self._run_id.encode(), secrets.token_hex(8)
@@ -117,10 +117,10 @@ class Snapshots:
         if not self._slots:
             self._require_room(layout.size + sum(each.byte_count for each in documents))
         older = self._slots.pop(0) if len(self._slots) == 2 else None
-        recycled, prefix = older.generation if older else None, f"rank{self._coordinator.rank}"
+        recycled, rank = older.generation if older else SPARE, self._coordinator.rank
         began = time.monotonic()
         with failing_together(self._coordinator):
-            path = self._folder.place_for(draft.generation, f"{prefix}.safetensors", recycled)
+            path = self._folder.place_for(draft.generation, _state_name(rank), recycled)
             state = older.state if older else None
             if not (state and len(state.memory) == layout.size and path.exists()):
                 older = state = None  # so that the two are never held at once
@@ -128,13 +128,13 @@ class Snapshots:
         allocating = time.monotonic() - began  # on the slowest rank
         with failing_together(self._coordinator):
             state.fill(layout)
-            files = write_files(path.parent, prefix, documents, Progress("", 0, shown=False))
+            files = write_files(path.parent, f"rank{rank}", documents, Progress("", 0, shown=False))
         self._slots.append(_Slot(draft.generation, state))
 
         def write() -> dict[str, Any]:
             own = files | {path.name: state.describe(layout)}
             if self._addresses:
-                peer = self._addresses[self._partner_of(self._coordinator.rank)]
+                peer = self._addresses[self._partner_of(rank)]
                 peers.send_copies(peer, [path.parent / name for name in own], recycled)
             return own
 
@@ -192,13 +192,19 @@ class Snapshots:
         following = self._hosts[(index + 1) % len(self._hosts)]
         return following[self._hosts[index].index(rank) % len(following)]
 
+    def _ranks_kept_here(self) -> set[int]:
+        """This host's, and those of the host before, which send it their copies."""
+        return {*self._host, *self._hosts[self._hosts.index(self._host) - 1]}
+
+    def _spares(self) -> set[str]:
+        """The files that are worth setting aside, until both sets have their pages."""
+        return set(map(_state_name, self._ranks_kept_here())) if len(self._slots) < 2 else set()
+
     def _require_room(self, own_bytes: int) -> None:
         sizes: list[int] = self._coordinator.exchange(own_bytes)
-        held = Counter(dict(enumerate(sizes)))
-        for rank, size in enumerate(sizes if self._addresses else []):
-            held[self._partner_of(rank)] += size
         with failing_together(self._coordinator):
-            needed, room = 2 * sum(held[rank] for rank in self._host), self._folder.room()
+            needed = 2 * sum(sizes[rank] for rank in self._ranks_kept_here())
+            room = self._folder.room()
             if needed > room:
                 raise CheckpointError(too_little_room(self._folder.path.parent, needed, room))
 
@@ -233,7 +239,7 @@ class Snapshots:
         # It is an exchange so that no rank begins the next snapshot, which this would remove.
         with failing_together(coordinator):
             if self._keeps_folder:
-                self._folder.keep_only(*kept)
+                self._folder.keep_only(kept, self._spares())
 
     # ---- Reading ---------------------------------------------------------------------------------
 
@@ -266,6 +272,10 @@ def _run_id_in(auto_dir: Path) -> str:
         return bytes.fromhex((auto_dir / RUN_ID).read_text())[:8].hex() or secrets.token_hex(8)
     except (OSError, ValueError):
         return secrets.token_hex(8)
+
+
+def _state_name(rank: int) -> str:
+    return f"rank{rank}.safetensors"
 
 
 def _new_state_file(path: Path, size: int) -> StateFile:

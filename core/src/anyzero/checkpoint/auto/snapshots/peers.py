@@ -31,7 +31,7 @@ def serve(folder: SnapshotFolder, greeting: Any, caller: Connection) -> None:
                 return
 
 
-def send_copies(peer: Introduction, paths: list[Path], recycled: str | None) -> None:
+def send_copies(peer: Introduction, paths: list[Path], recycled: str) -> None:
     """Have the peer's host keep these files too, in the pages of the `recycled` snapshot."""
     with closing(Connection.to(peer, "snapshots", SILENCE_SECONDS)) as line:
         for path in paths:
@@ -81,7 +81,7 @@ def _receive_file(
     folder: SnapshotFolder,
     generation: str,
     name: str,
-    recycled: str | None,
+    recycled: str,
     size: int,
 ) -> str | None:
     """Returns what went wrong, if there is no room for it. The caller then sends nothing."""

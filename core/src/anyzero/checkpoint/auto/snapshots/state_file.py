@@ -4,13 +4,14 @@ Training waits only for one copy into the mapping, which on a device is pinned. 
 later, on a thread.
 """
 
+import fcntl
 import mmap
 import os
 import weakref
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -43,8 +44,9 @@ class StateFile:
 
     @torch.inference_mode(False)
     def __init__(self, path: Path, size: int, accelerator: Accelerator) -> None:
-        path.unlink(missing_ok=True)
-        with path.open("x+b") as file:
+        """If the file exists, its pages are used again."""
+        with _open_alone(path) as file:
+            file.truncate(size)
             # A write to a mapping that finds no room would be a bus error.
             os.posix_fallocate(file.fileno(), 0, size)
             pages = mmap.mmap(file.fileno(), size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -81,6 +83,18 @@ class StateFile:
         can_pin &= mmap.PAGESIZE % accelerator.pin_memory_alignment() == 0
         if can_pin and accelerator.register_host_memory(address, size):
             weakref.finalize(self, _unpin, accelerator, pages, address, os.getpid()).atexit = False
+
+
+def _open_alone(path: Path) -> BinaryIO:
+    """A worker from before a restart may yet live, and write to its mapping. It keeps that file."""
+    file = path.open("a+b")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held for as long as it is mapped
+    except BlockingIOError:
+        file.close()
+        path.unlink()
+        return _open_alone(path)
+    return file
 
 
 def _unpin(accelerator: Accelerator, pages: mmap.mmap, address: int, owner: int) -> None:
