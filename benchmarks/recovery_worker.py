@@ -21,7 +21,8 @@ from workload import LanguageModel
 
 
 def snapshots() -> set[Path]:
-    return set(Path(os.environ["ANYZERO_JOB_FOLDER"]).glob("anyzero-snapshots-*/*/rank0.*"))
+    """Their folders, which are not looked into, since a thread may be removing one."""
+    return set(Path(os.environ["ANYZERO_JOB_FOLDER"]).glob("anyzero-snapshots-*/" + 16 * "?"))
 
 
 def is_running(work: str) -> bool:
