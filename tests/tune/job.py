@@ -23,6 +23,7 @@ parser.add_argument("--batch", type=int, help="a micro-batch size of the script'
 parser.add_argument("--stage", type=int, help="one that replaces the config's")
 parser.add_argument("--faults", type=json.loads, default={}, help="by stage")
 parser.add_argument("--saves", action="store_true")
+parser.add_argument("--dies-after-saving", action="store_true")
 parser.add_argument("--pause", type=float, default=0, help="seconds in each micro-batch")
 parser.add_argument("--steps", type=int, default=4)
 parser.add_argument("--width", type=int, default=19)
@@ -60,6 +61,11 @@ def save(step):
         save_file({"step": torch.tensor(step)}, "saved/model.safetensors")
         Path(f"saved/step-{step}").mkdir()
         Path(f"saved/step-{step}/state.json").write_text("{}")
+        os.link("saved/best.pt", "saved/copy.pt")
+        Path("saved/copy.pt").write_text("new")
+        Path("saved/copy.pt").unlink()
+        Path(".cache/mine").mkdir(parents=True, exist_ok=True)
+        torch.save(step, ".cache/mine/features.pt")
         Path("saved/latest").write_text(f"step-{step}")
         with Path("saved/losses.csv").open("a") as file:
             file.write("1.0\n")
@@ -79,6 +85,8 @@ while engine.global_steps < args.steps:
         engine.step()
     if args.saves:
         save(engine.global_steps)
+        if args.dies_after_saving and engine.global_rank == 0:
+            misbehave("killed")
 if engine.global_rank == 0:
     ran = {
         "stage": engine.zero_optimization_stage(),

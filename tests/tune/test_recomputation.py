@@ -19,7 +19,7 @@ from tests.support.setups import STAGES, run_on
 ON = {"activation_checkpointing": {"recompute_blocks": True}}
 
 
-@pytest.mark.parametrize("setup", ["shm", "sim"])
+@pytest.mark.parametrize("setup", ["shm", pytest.param("sim", marks=pytest.mark.sweep)])
 def test_each_stage_trains_as_one_process_does(setup):
     section = {"recompute_blocks": True, "cpu_checkpointing": True}
     recipe = Recipe(accumulation=2, steps=2, extra_config={"activation_checkpointing": section})

@@ -2,11 +2,15 @@
 
 import random
 from itertools import product
+from statistics import median
+
+import pytest
 
 from anyzero.config.tuning_schema import Autotuning
 from anyzero.tools.plan.cluster import Cluster
 from anyzero.tools.tune.candidates import Candidate, Layout
 from anyzero.tools.tune.messages import Hardware, Measurement, ModelFacts, Planned, Survey
+from anyzero.tools.tune.noise import noise_of
 from anyzero.tools.tune.search import Search
 from anyzero.tools.tune.trial import Ending, Outcome
 
@@ -21,7 +25,9 @@ LAYOUTS = [
 class World:
     """A job on eight GPUs, drawn at random."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, drift=0.01, jitter=0, memory_noise=0):
+        """`drift` slows a whole trial by chance, and `jitter` one step."""
+        self.drift, self.jitter, self.memory_noise = drift, jitter, memory_noise
         self.draw = draw = random.Random(seed)
         self.parameters = round(draw.uniform(1e9, 20e9))
         self.per_sample = draw.uniform(1, 20) * 2**30
@@ -54,9 +60,14 @@ class World:
     def outcome(self, candidate):
         if (peak := self.peak(candidate)) > MEMORY:
             return Outcome(Ending.OUT_OF_MEMORY)
+        seconds, chance = self.seconds(candidate), self.draw.lognormvariate
+        seconds *= chance(0, self.drift)
+        # The second step has longer samples in every trial.
+        steps = [seconds * length * chance(0, self.jitter) for length in (0.8, 1.3, 1)]
         measurement = Measurement(
-            seconds=self.seconds(candidate) * self.draw.gauss(1, 0.01),
-            peak=peak,
+            seconds=median(steps),
+            step_seconds=steps,
+            peak=round(peak * chance(0, self.memory_noise)),
             activations=round(0.8 * self.activations(candidate)),
             micro_batches=candidate.accumulation,
         )
@@ -107,9 +118,10 @@ def run(search, outcome_of):
         candidate = search.next()
 
 
-def test_it_comes_within_a_twentieth_of_the_best_in_a_quarter_of_the_trials():
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 40), marks=pytest.mark.sweep)])
+def test_it_comes_within_a_twentieth_of_the_best_in_a_quarter_of_the_trials(seeds):
     slowdowns, counts = {}, []
-    for seed in range(40):
+    for seed in seeds:
         run(search := (world := World(seed)).search(), world.outcome)
         fitting = [each for each in search.candidates if world.peak(each) <= search.limit]
         assert search.best in fitting
@@ -146,3 +158,39 @@ def test_a_winner_that_was_only_lucky_is_run_again():
 
     run(search, outcome_of)
     assert search.repeats.keys() == times.keys() and search.best == sound
+
+
+def timed(*steps):
+    sizes = {"peak": MEMORY // 2, "activations": 1 << 20, "micro_batches": SAMPLES}
+    return Measurement(seconds=median(steps), step_seconds=steps, **sizes)
+
+
+def test_noise_is_what_differs_between_trials_and_not_between_samples():
+    assert noise_of([[timed(1, 2, 1)], [timed(3, 6, 3)]]) == 0.01
+    assert noise_of([[timed(1, 2, 1)], [timed(6, 3, 3)]]) > 0.2
+    assert noise_of([[timed(1, 1, 1), timed(1.4, 1.4, 1.4)]]) > 0.2
+
+
+@pytest.mark.parametrize(("jitter", "is_believed"), [(1, True), (1.3, False)])
+def test_a_surprising_time_is_believed_only_on_a_quiet_machine(jitter, is_believed):
+    world = World(0)
+    plain = world.given = Candidate(Layout(3), 1, SAMPLES, False)
+    search, recomputing = world.search(), plain._replace(recompute=True)
+    for candidate, steps in ((plain, (1 / jitter, 1, jitter)), (recomputing, (0.85,) * 3)):
+        search.record(candidate, Outcome(Ending.MEASURED, measurement=timed(*steps)))
+    assert search.best == (recomputing if is_believed else plain)
+
+
+def test_noise_does_not_draw_the_search_out():
+    for seed in range(5):
+        world = World(seed, drift=0.15, jitter=0.15, memory_noise=0.02)
+        run(search := world.search(), world.outcome)
+        assert search.measured[search.best].peak <= search.limit
+        assert len(search.outcomes) + len(search.repeats) <= len(search.candidates) / 4
+
+
+def test_no_candidate_adds_up_more_micro_batches_than_is_accurate():
+    world = World(0)
+    world.given = Candidate(Layout(3), 8, 4, False)
+    (search := world.search()).survey.most_accumulation = 8
+    assert {each.accumulation for each in search.candidates} == {1, 2, 4, 8}

@@ -28,6 +28,7 @@ CONFIG = {
 }
 
 
+@pytest.mark.sweep
 def test_the_trainers_flags_and_the_mesh_are_tuned(tune, folder, monkeypatch):
     for name, value in environment_for_commands(os.environ).items():
         monkeypatch.setenv(name, value)

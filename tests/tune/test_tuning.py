@@ -76,6 +76,32 @@ def test_trials_leave_the_files_of_the_job_alone(tune, warm, folder):
     assert json.loads(RESULT.read_text()).items() >= config.items()
     assert "Have the script use it as its config" in output
 
+    _, trials = tune("--trials", "1", *job, "--dies-after-saving", status=1)
+    assert [trial["ending"] for trial in trials] == ["out of host memory"]
+    assert contents(folder / "job") == before
+
+
+def test_fewer_bits_limit_the_candidates(tune, warm):
+    keys = {
+        "train_batch_size": 64,
+        "train_micro_batch_size_per_gpu": 64,
+        "bf16": {"enabled": True, "bf16_master_weights_and_grads": True},
+        "zero_optimization": {"stage": 3, "zero_quantized_weights": True},
+    }
+    output, trials = tune("--trials", "1", *warm, "1", JOB, *config_file(**keys))
+    assert "the stage, because it decides what the quantised collectives round" in output
+    # With and without recomputation, micro-batches of 2 to 64. Those of 1 would be too many.
+    assert "12 candidates" in output and trials[0]["ending"] == "measured"
+
+
+def test_a_job_whose_steps_grow_is_refused(tune, warm):
+    schedule = {"total_curriculum_step": 100, "difficulty_step": 8}
+    curriculum = {"enabled": True, "min_difficulty": 8, "max_difficulty": 64}
+    curriculum |= {"curriculum_type": "seqlen", "schedule_type": "fixed_linear"}
+    curriculum |= {"schedule_config": schedule}
+    output, _ = tune(*warm, "1", JOB, *config_file(curriculum_learning=curriculum), status=1)
+    assert "With curriculum_learning, the first steps are the smallest" in output
+
 
 def test_settings_that_the_script_ignores_are_noticed_and_kept(tune, warm):
     job = *warm, "2", JOB, *config_file(), "--batch", "1", "--stage=2", "--pause", "0.05"
@@ -86,6 +112,7 @@ def test_settings_that_the_script_ignores_are_noticed_and_kept(tune, warm):
     assert json.loads(RESULT.read_text()) == CONFIG
 
 
+@pytest.mark.sweep
 def test_arg_mappings_reach_the_flags_of_the_script(tune, warm):
     section = CONFIG["autotuning"] | {
         "arg_mappings": {"train_micro_batch_size_per_gpu": "--batch", "stage ": "--stage"},
@@ -139,7 +166,7 @@ def test_a_device_that_is_too_small_leads_to_offload_or_to_what_is_short(tune, w
     [
         (["--faults", '{"2": "raise"}'], "ValueError: the script's own bug"),
         (["--steps", "1"], "The script ended after 1 step"),
-        (["--steps", "many"], "invalid int value"),
+        pytest.param(["--steps", "many"], "invalid int value", marks=pytest.mark.sweep),
     ],
 )
 def test_a_job_that_does_not_run_as_given_is_explained(tune, warm, flags, expected):
@@ -166,6 +193,7 @@ def test_bad_arguments_are_explained(folder, arguments, expected):
     assert contents(folder) == {folder / "mine.json": b"{}"}
 
 
+@pytest.mark.sweep
 def test_ctrl_c_leaves_no_process(folder):
     job = JOB, *config_file(), "--faults", '{"2": "hang"}', "--with-child"
     launch = "launch", "-H", "", "--master_port", str(free_port()), "--autotuning", "tune"

@@ -8,7 +8,7 @@ and the trials show how wrong it is.
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
-from statistics import NormalDist
+from statistics import NormalDist, geometric_mean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,12 @@ from anyzero.tools.plan.cluster import Cluster, Group
 from anyzero.tools.plan.traffic import Payload, Traffic, rings_of
 from anyzero.tools.tune.candidates import NO_OFFLOAD, Candidate
 from anyzero.tools.tune.messages import Measurement, Planned, Survey
+from anyzero.tools.tune.noise import noise_of
 
 _FP32 = 4
 _LAUNCHES_PER_TENSOR = 10  # in a forward and a backward
 _LEAST_COMPUTE = 0.3  # of the first trial's step, however much the plan expects of the rest
-_NOISE = 0.06  # of a step's time between two runs, and also of what the costs leave out
+_MISFIT = 0.06  # of a step's time: what the costs leave out
 _MEMORY_NOISE = 0.015
 _RESIDENT_NOISE = 0.025  # on the CPU, where the heap keeps some of what is freed
 _FITTING_STEPS = 20
@@ -64,24 +65,39 @@ class Estimate:
     """
 
     def __init__(
-        self, costs: Costs, observed: Mapping[Candidate, float], noise: float, add: Adding = _sum
+        self,
+        costs: Costs,
+        observed: Mapping[Candidate, float],
+        misfit: float,
+        add: Adding = _sum,
+        noises: Mapping[Candidate, float] | None = None,
     ) -> None:
-        """`noise` is the share of a value that no cost explains."""
-        self._costs, self._noise, self._add = cache(costs), noise, add
+        """`misfit` is the share of a true value that no cost explains. `noises` has the share by
+        which each observation may differ from the true value."""
+        self._costs, self._misfit, self._add = cache(costs), misfit, add
+        self._observed = observed
+        self._variances = {c: misfit**2 + (noises[c] ** 2 if noises else 0) for c in observed}
         self._names = list({name: None for each in observed for name in self._costs(each)})
         self._errors = np.zeros(len(self._names))
         targets = np.log(list(observed.values()))
+        weights = 1 / np.array(list(self._variances.values()))
         for _ in range(_FITTING_STEPS):
             values, slopes, _ = map(np.array, zip(*map(self._linearised, observed), strict=True))
-            curvature = np.eye(len(self._names)) + slopes.T @ slopes / noise**2
-            self._covariance = np.linalg.inv(curvature)
-            step = self._covariance @ (slopes.T @ (targets - values) / noise**2 - self._errors)
+            weighted = slopes.T * weights
+            self._covariance = np.linalg.inv(np.eye(len(self._names)) + weighted @ slopes)
+            step = self._covariance @ (weighted @ (targets - values) - self._errors)
             self._errors += step / max(1, 2 * np.abs(step).max())
 
     def logarithm(self, candidate: Candidate) -> NormalDist:
+        """Of one that has not been observed."""
         value, slopes, unobserved = self._linearised(candidate)
-        variance = slopes @ self._covariance @ slopes + unobserved + self._noise**2
+        variance = slopes @ self._covariance @ slopes + unobserved + self._misfit**2
         return NormalDist(value, math.sqrt(variance))
+
+    def corrected(self, candidate: Candidate) -> float:
+        """Of one that has. The noisier its observation, the more the others' count instead."""
+        trust, fitted = self._misfit**2 / self._variances[candidate], self.likeliest(candidate)
+        return float(fitted * (self._observed[candidate] / fitted) ** trust)
 
     def likeliest(self, candidate: Candidate) -> float:
         return math.exp(self._linearised(candidate)[0])
@@ -107,10 +123,10 @@ class Estimate:
 
 
 def step_times(
-    survey: Survey, cluster: Cluster, measured: Mapping[Candidate, Measurement]
+    survey: Survey, cluster: Cluster, runs: Mapping[Candidate, list[Measurement]]
 ) -> Estimate:
     """In seconds. At least one candidate must have been measured."""
-    first, measurement = next(iter(measured.items()))
+    first, (measurement, *_) = next(iter(runs.items()))
     overhead = sum(cost.expected for cost in _overheads(survey, cluster, first).values())
     scale = min(1, (1 - _LEAST_COMPUTE) * measurement.seconds / overhead)
     shares = sum(cost.expected for cost in _shares_of_compute(first).values())
@@ -122,8 +138,10 @@ def step_times(
 
     # In shared memory, the ranks' own cores do the sending.
     overlaps = not survey.hardware.device_is_host or cluster.ranks > cluster.ranks_per_host
-    seconds = {candidate: each.seconds for candidate, each in measured.items()}
-    return Estimate(costs, seconds, _NOISE, _sum_with_overlap if overlaps else _sum)
+    seconds = {c: geometric_mean(each.seconds for each in trials) for c, trials in runs.items()}
+    noise = noise_of(list(runs.values()))
+    noises = {candidate: noise / math.sqrt(len(trials)) for candidate, trials in runs.items()}
+    return Estimate(costs, seconds, _MISFIT, _sum_with_overlap if overlaps else _sum, noises)
 
 
 def peaks(
@@ -146,13 +164,16 @@ def peaks(
     per_sample = activations / samples(first) / (kept_share if first.recompute else 1)
     constant = measurement.peak - planned(first).device - activations
 
+    # On the CPU, the first forward also brings in libraries' code, which counts as resident.
+    doubt = 2.5 if survey.hardware.device_is_host else 1.6
+
     def costs(candidate: Candidate) -> dict[str, Cost]:
         state, layout = planned(candidate).device, candidate.layout
         kept = per_sample * samples(candidate) * (kept_share if candidate.recompute else 1)
         return {
             "constant": Cost(constant, shift=rest / 2),
             "state": Cost(state, 1.15),
-            f"activations {candidate.recompute}": Cost(kept, 1.6),
+            f"activations {candidate.recompute}": Cost(kept, doubt),
             f"stage {layout.stage} {layout.offload}": Cost(0, shift=0.15 * state),
             "accumulating": Cost(0, shift=0.2 * state * (candidate.accumulation > 1)),
             f"mesh {layout.mesh}": Cost(0, shift=0.2 * (kept + state) * bool(layout.mesh)),

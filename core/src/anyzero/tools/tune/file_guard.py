@@ -7,7 +7,6 @@ temporary one, what it removes stays, and what it creates is removed when the tr
 import builtins
 import io
 import os
-import re
 import shutil
 import stat
 import sys
@@ -15,15 +14,15 @@ import tempfile
 from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from anyzero._imports import when_imported
+from anyzero.tools.tune import leftovers
 from anyzero.tools.tune._torch_private import replace_archive_opener
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _NOT_FILES = ("/proc/", "/sys/", "/dev/fd/", "/dev/std", "/dev/shm/torch_", "/dev/shm/sem.")
-_CACHES = re.compile(r"cache|torchinductor|\.triton", re.IGNORECASE)
-"""What is created in these stays, so that the next trial need not compile it again."""
 
 
 class FileGuard:
@@ -31,10 +30,11 @@ class FileGuard:
 
     def __init__(self, own_folder: str) -> None:
         self._own_folder = os.path.realpath(own_folder)
-        self._created: dict[str, None] = {}
+        self._created: set[str] = set()
         self._spared: set[str] = set()
         """What the script believes to be gone."""
-        self._open, self._unlink, self._rmdir = builtins.open, os.unlink, os.rmdir
+        self._listing = leftovers.list_in(Path(self._own_folder))
+        self._open, self._unlink = builtins.open, os.unlink
 
     def start(self) -> None:
         """It lasts until the process ends."""
@@ -49,10 +49,7 @@ class FileGuard:
         when_imported("safetensors.torch", self._divert_safetensors)
 
     def remove_created(self) -> None:
-        for path in reversed(list(self._created)):
-            if not _CACHES.search(path):
-                with suppress(OSError):  # it is gone, or has another rank's files
-                    (self._rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else self._unlink)(path)
+        leftovers.remove(self._created)
 
     def _is_protected(self, path: Any) -> bool:
         """Whether it is a folder, or a file with something in it, that the trial has not made."""
@@ -141,7 +138,10 @@ class FileGuard:
     def _writing_would_harm(self, file: Any) -> bool:
         if isinstance(file, int) or _absolute(file).startswith(_NOT_FILES):
             return False
-        return os.path.isfile(file) and self._is_protected(os.path.realpath(file))  # noqa: PTH113
+        if not os.path.isfile(file):  # noqa: PTH113
+            return False
+        # A hard link that the trial has made still leads to the job's own bytes.
+        return self._is_protected(os.path.realpath(file)) or os.stat(file).st_nlink > 1  # noqa: PTH116
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         """Note what is created, and refuse whatever has come by a way that is not diverted."""
@@ -166,7 +166,8 @@ class FileGuard:
         if not isinstance(path, int) and not os.path.lexists(path):
             name = _absolute(path)
             if not name.startswith((*_NOT_FILES, self._own_folder)):
-                self._created[name] = None
+                self._created.add(name)
+                leftovers.add_to(self._listing, name)
 
     def _refuse(self, path: Any, is_harm: bool) -> None:
         if is_harm:

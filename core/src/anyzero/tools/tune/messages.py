@@ -91,6 +91,8 @@ class Survey(BaseModel):
     """The ranks that have different samples."""
     kept: dict[str, str]
     """For each choice that must stay as it is, why."""
+    most_accumulation: int | None = None
+    """The most micro-batches in a step, if more would add up inaccurately."""
     nvme_path: str | None
     planned: list[Planned]
     model: ModelFacts
@@ -102,6 +104,8 @@ class Measurement(BaseModel):
 
     seconds: float
     """The median step."""
+    step_seconds: list[float] = []
+    """Each step that was timed."""
     peak: int
     activations: int
     """What the first forward left in memory."""

@@ -210,8 +210,9 @@ class _Trial(_TunedJob):
     def _finish(self) -> NoReturn:
         self._accelerator.synchronize()
         ends = self._step_ends[self._steps[0] - 2 :]
+        seconds = [start.elapsed_time(end) / 1e3 for start, end in pairwise(ends)]
         own = {
-            "seconds": statistics.median(a.elapsed_time(b) / 1e3 for a, b in pairwise(ends)),
+            "seconds": statistics.median(seconds),
             "peak": self._peak(),
             "activations": max(0, self._activations),
             "micro_batches": self._micro_batches,
@@ -220,7 +221,7 @@ class _Trial(_TunedJob):
         of_ranks = self._coordinator.exchange(own)
         self._guard.remove_created()  # the folders that had other ranks' files
         highest = {name: max(each[name] for each in of_ranks) for name in own}
-        self._tell(Message(measurement=Measurement(**highest)))
+        self._tell(Message(measurement=Measurement(step_seconds=seconds, **highest)))
         with suppress(Exception):  # the first rank to leave may take the store with it
             self._coordinator.exchange(None)
             sys.stdout.flush()

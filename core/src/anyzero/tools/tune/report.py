@@ -6,7 +6,7 @@ from anyzero.mesh.axes import describe
 from anyzero.tools.plan.machine import show_size
 from anyzero.tools.plan.speeds import show_seconds
 from anyzero.tools.tune.candidates import NO_OFFLOAD, Candidate
-from anyzero.tools.tune.search import Search
+from anyzero.tools.tune.search import LEAST_GAIN, Search
 from anyzero.tools.tune.trial import Ending, Outcome
 
 _COLUMNS = {
@@ -84,14 +84,19 @@ def in_words(candidate: Candidate) -> str:
 
 
 def verdict(search: Search, best: Candidate) -> str:
-    given, measured = search.survey.given, search.measured
-    if best == given:
-        return "No trial was faster than the job as it was given."
-    text = f"The fastest is trial {search.outcomes[best].number}: {in_words(best)}."
-    if given not in measured or measured[given].peak > search.limit:
-        return text
-    speedup = measured[given].seconds / measured[best].seconds
-    return f"{text} It is {speedup:.2f} times as fast as the job was."
+    given, fitting, time_of = search.survey.given, search.fitting, search.times.corrected
+    text = "No trial was faster than the job as it was given."
+    if best != given:
+        text = f"The fastest is trial {search.outcomes[best].number}: {in_words(best)}."
+        if given in fitting:
+            text += f" It is {time_of(given) / time_of(best):.2f} times as fast as the job was."
+    shortest = {c: min(trial.seconds for trial in search.runs[c]) for c in fitting}
+    if min(shortest.values()) < (1 - LEAST_GAIN) * shortest[best]:
+        text += (
+            "\nTimes vary on this machine, so each trial was judged by the others' too. "
+            "A higher autotuning.end_profile_step makes them surer."
+        )
+    return text
 
 
 def shortfall(search: Search) -> str:

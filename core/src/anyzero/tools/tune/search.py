@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import product
 from statistics import NormalDist
 
@@ -18,6 +19,9 @@ _WORTH_A_TRIAL = 0.002  # of a step: the gain beyond that one which a trial is e
 _PLAN_ERROR = 0.1
 _MOST_LUCK = 0.3  # of a step, on a machine that has other work
 _LEAST_CHANCE = 0.02  # of fitting
+_SHARE_OF_CANDIDATES = 0.25  # that are tried at most, unless that is under _LEAST_TRIALS
+_LEAST_TRIALS = 8
+_MOST_REPEATS = 2
 
 _Setting = tuple[str, object]
 
@@ -43,6 +47,7 @@ class Search:
 
     def record(self, candidate: Candidate, outcome: Outcome) -> None:
         (self.repeats if candidate in self.outcomes else self.outcomes)[candidate] = outcome
+        vars(self).pop("times", None)
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -55,28 +60,38 @@ class Search:
         ]
 
     @property
-    def measured(self) -> dict[Candidate, Measurement]:
-        """Of two trials, the mean time and the higher peak."""
-        found: dict[Candidate, Measurement] = {}
+    def runs(self) -> dict[Candidate, list[Measurement]]:
+        """The trials of each candidate that has never failed."""
+        found: dict[Candidate, list[Measurement]] = {}
         for candidate, outcome in (*self.outcomes.items(), *self.repeats.items()):
-            if outcome.ending is Ending.MEASURED and (new := outcome.measurement):
-                old = found.get(candidate, new)
-                both = {"seconds": (old.seconds + new.seconds) / 2, "peak": max(old.peak, new.peak)}
-                found[candidate] = new.model_copy(update=both)
+            if outcome.ending is Ending.MEASURED and outcome.measurement:
+                found.setdefault(candidate, []).append(outcome.measurement)
             else:
                 found.pop(candidate, None)
         return found
 
     @property
+    def measured(self) -> dict[Candidate, Measurement]:
+        """Of two trials, the one with the higher peak."""
+        return {c: max(trials, key=lambda each: each.peak) for c, trials in self.runs.items()}
+
+    @cached_property
+    def times(self) -> estimates.Estimate:
+        """Of a step. At least one candidate must have been measured."""
+        return estimates.step_times(self.survey, self._cluster, self.runs)
+
+    @property
     def best(self) -> Candidate | None:
         """The fastest that fits. The job as it was given stays, unless another is really faster."""
-        given, allowed = self.survey.given, set(self.candidates)
-        times = {
-            candidate: each.seconds * (1 - LEAST_GAIN * (candidate == given))
-            for candidate, each in self.measured.items()
-            if each.peak <= self.limit and candidate in allowed
-        }
+        given = self.survey.given
+        times = {c: self.times.corrected(c) * (1 - LEAST_GAIN * (c == given)) for c in self.fitting}
         return min(times, key=times.__getitem__, default=None)
+
+    @property
+    def fitting(self) -> list[Candidate]:
+        """Those that have run within the limit, in the order of their trials."""
+        allowed = set(self.candidates)
+        return [c for c, each in self.measured.items() if each.peak <= self.limit and c in allowed]
 
     def planned(self, candidate: Candidate) -> Planned:
         return self._planned[candidate.layout, candidate.accumulation > 1]
@@ -97,7 +112,15 @@ class Search:
 
     def next(self) -> Candidate | None:
         """The one to try next, unless none is worth it."""
-        return self._next_new() or self._next_repeat()
+        left = self._trials_left()
+        if (repeat := self._next_repeat()) and 0 < left <= _MOST_REPEATS:
+            return repeat
+        return (self._next_new() or repeat) if left > 0 else None
+
+    def _trials_left(self) -> float:
+        """There is no end to them while nothing fits."""
+        most = max(_LEAST_TRIALS, int(_SHARE_OF_CANDIDATES * len(self.candidates)))
+        return most - len(self.outcomes) - len(self.repeats) if self.fitting else math.inf
 
     def _next_new(self) -> Candidate | None:
         if self._trials_since_best() >= max(1, self._section.tuner_early_stopping):
@@ -117,15 +140,13 @@ class Search:
 
     def _next_repeat(self) -> Candidate | None:
         """A winner that should have lost to another may have been lucky, so both run again."""
-        if (best := self.best) is None or len(self.repeats) > 1:
+        if (best := self.best) is None or len(self.repeats) >= _MOST_REPEATS:
             return None
-        measured = self.measured
-        expected = estimates.step_times(self.survey, self._cluster, measured).prior
+        time_of, expected = self.times.corrected, self.times.prior
         rivals = (
             candidate
-            for candidate, each in measured.items()
-            if each.peak <= self.limit
-            and each.seconds < (1 + _MOST_LUCK) * measured[best].seconds
+            for candidate in self.fitting
+            if time_of(candidate) < (1 + _MOST_LUCK) * time_of(best)
             and expected(candidate) < (1 - 2 * LEAST_GAIN) * expected(best)
         )
         rival = min(rivals, key=expected, default=None)
@@ -139,6 +160,8 @@ class Search:
             batches = [(size, samples // size) for size in self._micro_batches(samples) if not rest]
             if "micro-batch" in self.kept and layout.mesh == given.layout.mesh:
                 batches = [given.batch]  # which need not divide the samples
+            most = survey.most_accumulation or math.inf
+            batches = [(size, count) for size, count in batches if count <= most]
             for batch, recompute in product(batches, (False, True)):
                 yield Candidate(layout, *batch, recompute)
 
@@ -157,14 +180,14 @@ class Search:
         measured, best = self.measured, self.best
         ran_out = [c for c, o in self.outcomes.items() if self._ran_out_on_device(o)]
         peak_of = estimates.peaks(self.survey, self.planned, measured, ran_out)
-        time_of = estimates.step_times(self.survey, self._cluster, measured)
+        time_of = self.times
         chances = {
             candidate: peak_of.chance_below(candidate, self.limit) for candidate in candidates
         }
         chances = {c: chance for c, chance in chances.items() if chance >= _LEAST_CHANCE}
         if best is None:
             return {c: chance / time_of.likeliest(c) for c, chance in chances.items()}
-        to_beat = math.log(measured[best].seconds * (1 - LEAST_GAIN))
+        to_beat = math.log(time_of.corrected(best) * (1 - LEAST_GAIN))
         gains = {
             candidate: chance * _expected_gain(time_of.logarithm(candidate), to_beat)
             for candidate, chance in chances.items()
@@ -219,8 +242,7 @@ class Search:
         """Those that did not fit do not count: they tell nothing against a faster one."""
         if (best := self.best) is None:
             return 0
-        fitting = [c for c, each in self.measured.items() if each.peak <= self.limit]
-        return len(fitting) - 1 - fitting.index(best)
+        return self.fitting[::-1].index(best)
 
 
 def _expected_gain(time: NormalDist, to_beat: float) -> float:

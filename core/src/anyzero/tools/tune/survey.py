@@ -8,14 +8,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
-from anyzero._torch_private import NormWithRunningStatistics
 from anyzero.config import Config
 from anyzero.config.loading import review
-from anyzero.config.schema import ActivationCheckpointing
 from anyzero.config.tuning_schema import Autotuning
-from anyzero.engine.activations.blocks import modules_to_recompute, recomputes_by_itself
 from anyzero.engine.initialization.splitting import SplitPlan
 from anyzero.engine.trials import Job
 from anyzero.errors import ConfigError
@@ -24,7 +19,6 @@ from anyzero.hal.host import this_host
 from anyzero.mesh.axes import SHARD_AXES, MeshShape
 from anyzero.mesh.model_specs import ModelSpecs
 from anyzero.mesh.param_spec import Box
-from anyzero.optim.one_bit import memory as one_bit
 from anyzero.optim.rules.kernels import load_kernels
 from anyzero.parallel.pipeline.layout.blocks import repeated_blocks
 from anyzero.tools.plan.needs import BackendSizes, needs_of
@@ -38,6 +32,7 @@ from anyzero.tools.tune.candidates import (
     changed,
 )
 from anyzero.tools.tune.clients import calling_client
+from anyzero.tools.tune.limits import check_tunable, kept_choices, most_accumulation
 from anyzero.tools.tune.messages import Hardware, ModelFacts, Planned, Survey
 from anyzero.zero.owners import owner_of, shape_of
 from anyzero.zero.plan.precision import compute_dtypes
@@ -60,8 +55,7 @@ def survey_of(
     job: Job, document: dict[str, Any], folder: Path, nvme_path: str | None
 ) -> Survey | None:
     """`None` on all ranks but the first. Collective."""
-    if job.coordinator.size != dist.get_world_size():
-        raise ConfigError("`anyzero tune` cannot tune an engine that has only some of the ranks.")
+    check_tunable(job)
     hosts, have_folder = zip(*job.coordinator.exchange([this_host(), folder.is_dir()]), strict=True)
     if job.coordinator.rank != 0:
         return None
@@ -69,7 +63,7 @@ def survey_of(
     paths = config.autotuning, config.optimizer_offload, config.parameter_offload
     nvme_path = nvme_path or next((str(each.nvme_path) for each in paths if each.nvme_path), None)
     hardware = _hardware(job, hosts.count(hosts[0]), nvme_path, all(have_folder))
-    kept, model = _kept(job), _model_facts(job)
+    kept, model = kept_choices(job), _model_facts(job)
     # A script's dict may hold what JSON cannot, such as a dtype.
     written = json.loads(json.dumps(document, default=_as_json))
     planner = _Planner(job, written, nvme_path, hardware, model.state_tensors)
@@ -81,6 +75,7 @@ def survey_of(
         global_batch=job.batch_sizes.total,
         replicas=job.batch_sizes.ranks,
         kept=kept,
+        most_accumulation=most_accumulation(job),
         nvme_path=nvme_path,
         planned=list(planner.plan(axes)),
         model=model,
@@ -90,35 +85,6 @@ def survey_of(
 
 def _as_json(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else str(getattr(value, "value", value))
-
-
-def _kept(job: Job) -> dict[str, str]:
-    kept = {}
-    if job.has_own_mesh or job.shape.size_of(["pp"]) > 1 or job.config.pipeline.split:
-        kept["mesh"] = "the script is written for this one"
-    norms = (m for m in job.model.modules() if isinstance(m, NormWithRunningStatistics))
-    sizes = job.batch_sizes
-    reason = None
-    if any("BatchNorm" in type(norm).__name__ for norm in norms):
-        reason = "the model has batch norms, whose results depend on it"
-    elif job.config.elasticity.enabled or job.config.data_efficiency.dynamic_batching:
-        reason = "another section of the config chooses the batches"
-    elif sizes.total % sizes.ranks:
-        reason = "the ranks do not divide the global batch"
-    elif job.config.gradient_allreduce_op == "sum":
-        kept["mesh"] = "gradients are summed, so their size depends on the number of replicas"
-    if reason:
-        kept |= dict.fromkeys(["micro-batch", "mesh"], reason)
-    if one_bit.is_named_in(job.config):
-        kept |= dict.fromkeys(["stage", "offload", "mesh"], "a 1-bit optimizer needs it")
-    if recomputes_by_itself(job.model):
-        kept["recomputation"] = "the script has switched on the model's own"
-    else:
-        try:
-            modules_to_recompute(job.model, ActivationCheckpointing(recompute_blocks=True))
-        except ConfigError:
-            kept["recomputation"] = "the model has no blocks that anyzero can recompute"
-    return kept
 
 
 def _model_facts(job: Job) -> ModelFacts:

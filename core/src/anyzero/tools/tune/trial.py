@@ -15,6 +15,7 @@ import psutil
 
 from anyzero.errors import LaunchError
 from anyzero.tools.launch.job import STOP_SECONDS
+from anyzero.tools.tune import leftovers
 from anyzero.tools.tune.candidates import Candidate
 from anyzero.tools.tune.messages import MARK, Inbox, Measurement, Message, Order, Survey
 
@@ -83,6 +84,7 @@ def run_trial(
         status, output = processes.status(), _tail(folder / LOG)  # before our own signals show
     finally:
         processes.stop()
+        leftovers.remove_listed(leftovers.list_in(folder))
     for message in inbox.take():
         outcome.note(message)
     if outcome.measurement:
