@@ -1,12 +1,11 @@
 """The training script that tuning.py tunes. It knows nothing of the tuner.
 
-Given several configs, it trains a model with each, a step at a time in turn, and prints each one's
-median step in seconds.
+Given several configs, it trains a model with each, a step at a time in turn, and prints the seconds
+of every step.
 """
 
 import argparse
 import json
-import statistics
 import time
 
 import torch
@@ -19,7 +18,7 @@ import anyzero
 class Transformer(nn.Module):
     """A wide encoder on short sequences. Its memory is mostly weights and optimizer state."""
 
-    def __init__(self, depth: int = 4, width: int = 384) -> None:
+    def __init__(self, depth: int = 3, width: int = 384) -> None:
         super().__init__()
         self.embed, self.head = nn.Embedding(256, width), nn.Linear(width, 256)
         self.blocks = nn.Sequential(
@@ -54,7 +53,7 @@ class ImageBlock(nn.Module):
 class ConvNet(nn.Module):
     """A narrow ConvNeXt on small images. Its memory is mostly activations."""
 
-    def __init__(self, depth: int = 8, channels: int = 64) -> None:
+    def __init__(self, depth: int = 6, channels: int = 32) -> None:
         super().__init__()
         self.stem = nn.Conv2d(3, channels, 2, stride=2)
         self.blocks = nn.Sequential(*(ImageBlock(channels) for _ in range(depth)))
@@ -67,7 +66,7 @@ class ConvNet(nn.Module):
 
     @staticmethod
     def batch(size: int) -> Tensor:
-        return torch.randn(size, 3, 40, 40)
+        return torch.randn(size, 3, 56, 56)
 
 
 MODELS: dict[str, type[Transformer | ConvNet]] = {"transformer": Transformer, "convnet": ConvNet}
@@ -94,7 +93,7 @@ def main() -> None:
     ]
     rounds = [[seconds_of_step(engine) for engine in engines] for _ in range(args.steps)]
     if engines[0].global_rank == 0:
-        print(json.dumps([statistics.median(times) for times in zip(*rounds[2:], strict=True)]))
+        print(json.dumps(rounds))
 
 
 if __name__ == "__main__":
