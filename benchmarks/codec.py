@@ -16,9 +16,9 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from anyzero.hal.accelerator import get_host_accelerator
 from anyzero.hal.ops import BlockFormat
 from anyzero.hal.ops.codec import ELEMENTS
+from anyzero_cpu.builders import NativeCodec
 
 SETS = 4
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -33,7 +33,7 @@ def seconds(work: Callable[[int], object]) -> float:
 
 def shares_of_a_copy(dtype: torch.dtype, args: argparse.Namespace) -> dict[str, list[float]]:
     """For each format: encoding, encoding stochastically, and decoding."""
-    codec = get_host_accelerator().create_op_builder("CodecBuilder").load_native()
+    codec = NativeCodec()
     codec.threads = 1
     count = (args.mebibytes << 20) // dtype.itemsize
     sources = torch.randn(count, dtype=dtype).repeat(SETS, 1)

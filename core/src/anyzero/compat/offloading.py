@@ -7,6 +7,7 @@ import torch
 from anyzero.engine.engine import Engine
 from anyzero.engine.offloaded_states import _arrays
 from anyzero.errors import AnyzeroError
+from anyzero.zero.offload.arrays import stored
 from anyzero.zero.offload.state_offloader import State
 
 
@@ -20,7 +21,7 @@ class OffloadDeviceEnum(str, Enum):
 
 def get_state_devices(model: Engine, state: State | str) -> set[torch.device]:
     """The devices that hold this rank's share of that state. A file counts as the CPU's."""
-    arrays = _arrays(State(state), model._sharded, model.optimizer)
+    arrays = map(stored, _arrays(State(state), model._sharded, model.optimizer))
     host = torch.device("cpu")
     return {a.device if isinstance(a, torch.Tensor) else host for a in arrays if a.nbytes}
 

@@ -198,7 +198,8 @@ class EarlyShard:
 
     def _keep_part_of(self, values: torch.Tensor) -> None:
         self._shape, rank, ranks = values.shape, self.copies.rank, self.copies.size
-        block = format.block_size if (format := marked_format(self.parameter)) else 1
+        format = marked_format(self.parameter)
+        block = format.block_size if format else 1
         length = -(-values.numel() // (ranks * block)) * block
         if (len(self._shard), self._shard.dtype) != (length, values.dtype):
             self._shard = self._new_shard(length, values.dtype)

@@ -158,9 +158,9 @@ class EncodedArray:
 Array: TypeAlias = torch.Tensor | FileArray | EncodedArray
 
 
-def stored(array: Array) -> Array:
+def stored(array: Array) -> torch.Tensor | FileArray:
     """What takes the array's memory, or its space on the disk."""
-    return array.records if isinstance(array, EncodedArray) else array
+    return stored(array.records) if isinstance(array, EncodedArray) else array
 
 
 def in_whole_pages(nbytes: int) -> int:

@@ -16,7 +16,7 @@ State = dict[str, Any]
 Groups = Mapping[torch.Tensor, Group]
 """Some parameters, each with its group."""
 
-_SCHEDULE = "schedule"
+_SCHEDULE: Any = "schedule"
 """The key in the optimizer's state of what belongs to no parameter."""
 
 
@@ -67,7 +67,9 @@ class OneBitOptimizer(PlainOptimizer):
     def _update(self) -> None:
         schedule = self.state[_SCHEDULE]
         schedule["step"] = step = schedule.get("step", 0) + 1
-        due, exact_ones, frozen_ones = self._exact_steps_by(step), {}, {}
+        due = self._exact_steps_by(step)
+        exact_ones: dict[torch.Tensor, Group] = {}
+        frozen_ones: dict[torch.Tensor, Group] = {}
         for parameter, group in self._members().items():
             if parameter.grad is not None:
                 state = self._fill_state(self.state[parameter], parameter)
