@@ -75,8 +75,8 @@ def skip_saves() -> None:
     for module, kind, method in _SAVERS:
         if found := getattr(sys.modules.get(module), kind, None):
             setattr(found, method, only_make_folder)
-    for module in filter(None, map(sys.modules.get, _LIGHTNINGS)):  # it is given a file's path
-        module.Trainer.save_checkpoint = lambda *_, **__: None
+    for lightning in filter(None, map(sys.modules.get, _LIGHTNINGS)):  # it is given a file's path
+        lightning.Trainer.save_checkpoint = lambda *_, **__: None
 
 
 def only_make_folder(*args: Any, **kwargs: Any) -> bool:
