@@ -47,7 +47,7 @@ class GradStats:
         unique, copies = duplicated.pop((), []), list(map(mesh.shape.size_of, duplicated))
         slots = [0] * sum(copies)
         blanks = [0] * len(used) if is_read_late else []
-        rest: list[Sequence[float]] = [slots, fingerprints, used, votes, blanks]
+        rest: list[Sequence[int]] = [slots, fingerprints, used, votes, blanks]
         shared = self._measure(unique, followed_by=list(chain(*rest)))
         parts = shared.split([2, *map(len, rest)])
         totals, duplicates, all_fingerprints, users, all_votes, norms = parts

@@ -105,12 +105,9 @@ class ZeroOneAdam(OneBitOptimizer):
 
         def own_direction(parameter: torch.Tensor) -> torch.Tensor:
             state = self.state[parameter]
-            direction: torch.Tensor
             if state["local_rates"]:
-                direction = (state["common_weights"] - parameter).div_(state["local_rates"])
-            else:
-                direction = state["exp_avg"] / self._root(parameter, groups[parameter])
-            return direction
+                return torch.sub(state["common_weights"], parameter).div_(state["local_rates"])
+            return torch.div(state["exp_avg"], self._root(parameter, groups[parameter]))
 
         for parameter, mean in self._ranks.average_signs(groups, own_direction):
             state, group = self.state[parameter], groups[parameter]
