@@ -21,7 +21,6 @@ REFUSED = {
     "deepspeed_bsz64k_lamb_config_seq128": "sparse attention",
     "zf_config": "ZenFlow",
     "adam_zero1_amp": "apex amp",
-    "bf16_full": "bf16 master weights",
 }
 CLIENTS_VALUES = {
     "train_micro_batch_size_per_gpu": 3,
@@ -41,14 +40,14 @@ def feature_refused_in(file):
     return REFUSED.get(file.stem.rpartition("__")[2])
 
 
-def test_the_check_passes_54_and_refuses_7_by_name(shared):
+def test_the_check_passes_55_and_refuses_6_by_name(shared):
     statuses = []
     for file in (shared / "configs").glob("*.json"):
         result, feature = invoke("config", "check", file), feature_refused_in(file)
         assert result.exit_code == bool(feature), f"{file.name}: {result.output}"
         assert not feature or feature in result.output.partition("Error:")[2]
         statuses.append(result.exit_code)
-    assert sorted(statuses) == [0] * 54 + [1] * 7
+    assert sorted(statuses) == [0] * 55 + [1] * 6
 
 
 def test_a_syntax_error_is_placed_and_an_unfilled_template_is_named(shared):
@@ -86,7 +85,9 @@ def apply_two_steps(files, folder):
         optimizer = None if "optimizer" in config else adamw(model)
         engine = anyzero.initialize(model=model, optimizer=optimizer, config=config)[0]
         before = weights_of(engine)
-        while engine.global_steps - engine.skipped_steps < 2:  # fp16 first finds its scale
+        # In bf16 masters, a small update moves a weight of 1 only now and then.
+        steps = 30 if config.get("bf16", {}).get("bf16_master_weights_and_grads") else 2
+        while engine.global_steps - engine.skipped_steps < steps:  # fp16 first finds its scale
             assert engine.skipped_steps < 40, file.name
             if splits_the_model(file):
                 tokens = parallel.tokens_for(engine.micro_steps, 0, engine.dp_rank)
@@ -111,4 +112,4 @@ def test_each_that_passes_applies_two_steps(shared, tmp_path):
     together = [file for file in files if file not in alone]
     done = run_ranks(1, apply_two_steps, alone, tmp_path)[0]
     done += run_ranks(2, apply_two_steps, together, tmp_path, timeout=600)[0]
-    assert done == 54
+    assert done == 55
