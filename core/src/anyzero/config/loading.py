@@ -118,6 +118,8 @@ def effective_settings(found: Review) -> Iterator[tuple[str, Any]]:
     dtypes = {key: getattr(config, key) for key in ("grad_accum_dtype", "optimizer_state_dtype")}
     config = config.model_copy(update={"data_types": config.data_types.model_copy(update=dtypes)})
     for prefix, section in sections(config):
+        if section is config.autotuning and not section.model_fields_set:
+            continue  # it has no switch, and only the tuner reads it
         for name, field in type(section).model_fields.items():
             path, value = prefix + spellings(name, field)[0], getattr(section, name)
             if mark_of(field) or name.startswith("cpu_offload"):
