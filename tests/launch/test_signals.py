@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
+from anyzero.comm.launcher_link import ECHO_SECONDS
 from anyzero.tools.launch import process
 from anyzero.tools.launch._torch_private import passing_signals_to
-from anyzero.tools.launch.process import ECHO_SECONDS, Signals, keeping_handlers
+from anyzero.tools.launch.process import Signals, keeping_handlers
 from tests.launch.support import ending, free_port, launching, survivors, wait_until
 from tests.support.ranks import run_alone
 

@@ -15,6 +15,9 @@ from typing import Any, Literal
 SAVED_STATUS = os.EX_TEMPFAIL
 """The exit status of a worker that was told to stop, and has saved."""
 
+ECHO_SECONDS = 0.5
+"""SIGTERMs this close are one: a scheduler signals every process, and a launcher passes it on."""
+
 JOB_ID_VARIABLE = "ANYZERO_JOB_ID"
 JOB_FOLDER_VARIABLE = "ANYZERO_JOB_FOLDER"
 WORKER_FOLDER_VARIABLE = "ANYZERO_WORKER_FOLDER"

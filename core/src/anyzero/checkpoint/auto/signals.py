@@ -14,9 +14,6 @@ from anyzero._torch_private import is_called_from
 from anyzero.comm import launcher_link
 from anyzero.errors import warn
 
-ECHO_SECONDS = 0.5
-"""SIGTERMs this close are one: a scheduler signals every process, and a launcher passes it on."""
-
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _listening: list["StopSignals"] = []
 
@@ -80,7 +77,7 @@ class StopSignals:
         if number != signal.SIGTERM:
             return
         self._first_sigterm = self._first_sigterm or time.monotonic()
-        if time.monotonic() - self._first_sigterm > ECHO_SECONDS:
+        if time.monotonic() - self._first_sigterm > launcher_link.ECHO_SECONDS:
             try:
                 log_line("A second SIGTERM came, so this rank exits now, without a save.")
                 self._before_exit()

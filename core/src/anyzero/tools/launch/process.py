@@ -8,11 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from anyzero._text import printable
+from anyzero.comm.launcher_link import ECHO_SECONDS
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)
-
-ECHO_SECONDS = 0.5
-"""SIGTERMs this close are one: `timeout` sends two, and ssh passes on what a scheduler has sent."""
 
 
 def say(message: str) -> None:
