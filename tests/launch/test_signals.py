@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from anyzero.comm.launcher_link import ECHO_SECONDS
+from anyzero._launcher_link import ECHO_SECONDS
 from anyzero.tools.launch import process
 from anyzero.tools.launch._torch_private import passing_signals_to
 from anyzero.tools.launch.process import Signals, keeping_handlers

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from anyzero._launcher_link import ECHO_SECONDS
 from anyzero.checkpoint.auto import finish_line
 from anyzero.checkpoint.format.manifest import checksum
 from anyzero.checkpoint.format.reader import Reader
-from anyzero.comm.launcher_link import ECHO_SECONDS
 from tests.checkpoint.models import decay, new_model
 from tests.checkpoint.support import adamw, train
 from tests.launch.support import ending, launch, launching, wait_until

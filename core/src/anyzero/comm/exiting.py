@@ -22,8 +22,8 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from anyzero import _launcher_link
 from anyzero._text import log_line
-from anyzero.comm import launcher_link
 from anyzero.comm._torch_private import before_threads_are_joined
 from anyzero.errors import CommunicationError
 from anyzero.mesh.store_client import SilentStoreError, StoreClient, own_connection, tcp_store_of
@@ -111,7 +111,7 @@ class _ExitGuard:
             said = f"rank {self._rank} raised {type(error).__name__}: {error}"
             self._failure = said[:_LONGEST_ERROR]
             text = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
-            launcher_link.tell("error", {"text": text, "is_effect": is_effect(error)})
+            _launcher_link.tell("error", {"text": text, "is_effect": is_effect(error)})
             self._is_called.set()
 
     def at_exit(self) -> None:
@@ -182,7 +182,7 @@ class _ExitGuard:
     def _stop_process(self) -> None:
         try:
             if fatal_error() is None:
-                launcher_link.tell("error", {"text": self._failure, "is_effect": True})
+                _launcher_link.tell("error", {"text": self._failure, "is_effect": True})
             log_line(f"Error: rank {self._rank} is stopping, because {self._failure}")
             sys.stdout.flush()
         finally:

@@ -16,7 +16,7 @@ from functools import cache
 
 import psutil
 
-from anyzero.comm import launcher_link
+from anyzero import _launcher_link
 from anyzero.mesh._torch_private import collectives_started, groups_by_name
 from anyzero.mesh.activity import CALLS_BETWEEN_RANKS, Stack, stack_of
 
@@ -64,16 +64,16 @@ def _count_excuses(change: int) -> None:
     """The launcher is told at once, since the work may hold the GIL, and so stop the pulse."""
     with _Program.lock:
         _Program.excuses += change
-        launcher_link.tell("excused", _Program.excuses)
+        _launcher_link.tell("excused", _Program.excuses)
 
 
 @cache
 def start_pulse() -> None:
     """Beat until the program ends, if the launcher wants that."""
-    if not launcher_link.is_watched() or (folder := launcher_link.own_folder()) is None:
+    if not _launcher_link.is_watched() or (folder := _launcher_link.own_folder()) is None:
         return
-    stacks = os.open(folder / launcher_link.STACK_FILE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    faulthandler.register(launcher_link.STACK_SIGNAL, stacks, all_threads=True)
+    stacks = os.open(folder / _launcher_link.STACK_FILE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    faulthandler.register(_launcher_link.STACK_SIGNAL, stacks, all_threads=True)
     has_ended, owner = threading.Event(), os.getpid()
     thread = threading.Thread(target=_beat, args=[has_ended], name="anyzero pulse", daemon=True)
     thread.start()
@@ -95,9 +95,9 @@ def _beat(has_ended: threading.Event) -> None:
             progress += 1
         else:
             pulse |= {"is_in_call": _is_in_call(stack), "collectives": collectives}
-        launcher_link.tell("pulse", pulse | {"progress": progress})
+        _launcher_link.tell("pulse", pulse | {"progress": progress})
         if has_ended.wait(_BEAT_SECONDS):
-            launcher_link.tell("pulse", "ended")
+            _launcher_link.tell("pulse", "ended")
             return
 
 

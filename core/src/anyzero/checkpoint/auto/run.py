@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from anyzero._launcher_link import SAVED_STATUS, job_folder
 from anyzero._text import log_line, printable
 from anyzero.checkpoint.auto import checks, resuming
 from anyzero.checkpoint.auto.finish_line import FinishLine
@@ -28,7 +29,6 @@ from anyzero.checkpoint.save import background
 from anyzero.checkpoint.save.writer import SaveFolder, Writer
 from anyzero.checkpoint.state.components import Components
 from anyzero.comm.exiting import fatal_error, is_effect
-from anyzero.comm.launcher_link import SAVED_STATUS, job_folder
 from anyzero.errors import AnyzeroError, CheckpointError, ConfigError, warn
 from anyzero.mesh.coordinator import Coordinator
 from anyzero.optim.optimizer import ShardedOptimizer, send_votes

@@ -9,9 +9,9 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from anyzero import _launcher_link
 from anyzero._text import log_line
 from anyzero._torch_private import is_called_from
-from anyzero.comm import launcher_link
 from anyzero.errors import warn
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -39,13 +39,13 @@ class StopSignals:
         self._earlier = {number: signal.signal(number, self._handle) for number in _SIGNALS}
         self._start_watching()
         _listening.append(self)
-        launcher_link.announce_saving()
+        _launcher_link.announce_saving()
 
     def close(self) -> None:
         """Give the signals back to the handlers that had them."""
         if self in _listening and threading.current_thread() is threading.main_thread():
             _listening.remove(self)
-            launcher_link.tell("saves", False)
+            _launcher_link.tell("saves", False)
             self._restore(*_SIGNALS)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
@@ -77,7 +77,7 @@ class StopSignals:
         if number != signal.SIGTERM:
             return
         self._first_sigterm = self._first_sigterm or time.monotonic()
-        if time.monotonic() - self._first_sigterm > launcher_link.ECHO_SECONDS:
+        if time.monotonic() - self._first_sigterm > _launcher_link.ECHO_SECONDS:
             try:
                 log_line("A second SIGTERM came, so this rank exits now, without a save.")
                 self._before_exit()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from anyzero.comm import launcher_link
+from anyzero import _launcher_link
 from anyzero.comm.pulse import TIMED_STEPS, note_progress
 from anyzero.config import Config
 from anyzero.config.batch import allows_ranks
@@ -16,10 +16,10 @@ _STEPS_BETWEEN_TIMINGS = 7  # a prime, so that it does not keep meeting a script
 
 def offer_other_rank_counts(config: Config, ranks: int) -> None:
     """If the config is about to refuse this many ranks, tell an elastic job which it would take."""
-    most = os.environ.get(launcher_link.MOST_RANKS_VARIABLE)
+    most = os.environ.get(_launcher_link.MOST_RANKS_VARIABLE)
     if most and not allows_ranks(config, ranks):
         counts = range(1, int(most) + 1)
-        launcher_link.tell("rank_counts", [n for n in counts if allows_ranks(config, n)])
+        _launcher_link.tell("rank_counts", [n for n in counts if allows_ranks(config, n)])
 
 
 class _Timing(NamedTuple):
@@ -40,8 +40,8 @@ class Progress:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._is_launched = launcher_link.own_folder() is not None
-        self._times_steps = launcher_link.is_watched() and transport.mesh.size > 1
+        self._is_launched = _launcher_link.own_folder() is not None
+        self._times_steps = _launcher_link.is_watched() and transport.mesh.size > 1
         self._timing: _Timing | None = None
         self._clock = ExitStack()
         self._work: list[tuple[int, tuple[float, float]]] = []
@@ -51,7 +51,7 @@ class Progress:
     def note_step(self, step: int) -> None:
         """After the update that brought the count to `step`."""
         if self._is_launched:
-            launcher_link.tell("step", step)
+            _launcher_link.tell("step", step)
         if not self._times_steps:
             return
         if self._timing and self._timing.end is None:
@@ -72,4 +72,4 @@ class Progress:
         own = max(0.0, whole - timing.waited() / 1000)
         # One more than is needed, since the launcher may see another rank's a little earlier.
         self._work = [*self._work[-TIMED_STEPS:], (timing.step, (own, whole))]
-        launcher_link.tell("work", dict(self._work))
+        _launcher_link.tell("work", dict(self._work))

@@ -21,7 +21,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs
 from torch.distributed.elastic.utils.api import macros
 
-from anyzero.comm import launcher_link
+from anyzero import _launcher_link
 from anyzero.comm.process_group import LAUNCHER_PORT_VARIABLE
 from anyzero.hal.accelerator import get_accelerator
 from anyzero.tools.launch import become_worker
@@ -151,16 +151,18 @@ class _Agent(LocalElasticAgent):
         job, rendezvous = self._job, self._job_rendezvous
         shared = {
             "TORCHELASTIC_RESTART_COUNT": str(rendezvous.started_by.attempt),
-            launcher_link.JOB_ID_VARIABLE: rendezvous.get_run_id(),
-            launcher_link.JOB_FOLDER_VARIABLE: str(self._folder),
-            launcher_link.WATCH_VARIABLE: "1" if job.hang_timeout else "",
-            launcher_link.MOST_RANKS_VARIABLE: str(job.most_ranks) if job.is_elastic else "",
+            _launcher_link.JOB_ID_VARIABLE: rendezvous.get_run_id(),
+            _launcher_link.JOB_FOLDER_VARIABLE: str(self._folder),
+            _launcher_link.WATCH_VARIABLE: "1" if job.hang_timeout else "",
+            _launcher_link.MOST_RANKS_VARIABLE: str(job.most_ranks) if job.is_elastic else "",
         }
         setup = {
             "cpus": self._cpus,
             "log_stem": self._log_stem,
             "aliases": _ALIASES,
-            "variables": [shared | {launcher_link.WORKER_FOLDER_VARIABLE: str(f)} for f in folders],
+            "variables": [
+                shared | {_launcher_link.WORKER_FOLDER_VARIABLE: str(f)} for f in folders
+            ],
         }
         arguments = _literal(["-I", "-S", become_worker.__file__, json.dumps(setup), *job.program])
         if job.passes_local_rank:

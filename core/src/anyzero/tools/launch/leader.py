@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable
 from itertools import accumulate
 from typing import Any
 
-from anyzero.comm.launcher_link import SAVED_STATUS
+from anyzero._launcher_link import SAVED_STATUS
 from anyzero.tools.launch.diagnosis import SlowRanks, hung_ranks
 from anyzero.tools.launch.job import ARRIVAL_SECONDS, JobSpec, name_hosts
 from anyzero.tools.launch.messages import (

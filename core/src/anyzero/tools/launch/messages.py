@@ -8,7 +8,7 @@ from enum import Enum, IntEnum
 
 from pydantic import BaseModel, ConfigDict
 
-from anyzero.comm.launcher_link import SAVED_STATUS
+from anyzero._launcher_link import SAVED_STATUS
 
 
 class _Message(BaseModel):

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from anyzero._launcher_link import ECHO_SECONDS
 from anyzero._text import printable
-from anyzero.comm.launcher_link import ECHO_SECONDS
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from anyzero.comm import launcher_link
-from anyzero.comm.launcher_link import SAVED_STATUS, STACK_FILE, STACK_SIGNAL, Topic
+from anyzero import _launcher_link
+from anyzero._launcher_link import SAVED_STATUS, STACK_FILE, STACK_SIGNAL, Topic
 from anyzero.mesh.stopwatch import Stopwatch
 from anyzero.tools.launch.job import GRACE_SECONDS, POLL_SECONDS, JobSpec
 from anyzero.tools.launch.messages import Blame, Failure, Pulse, WorkersState
@@ -41,7 +41,7 @@ class WorkerProcess:
         return self.process.poll() is None
 
     def told(self, topic: Topic) -> Any:
-        return launcher_link.read(self._folder, topic)
+        return _launcher_link.read(self._folder, topic)
 
     def ask_to_save(self, number: int, is_python: bool) -> None:
         """Its children are spared, or the loss of a data loader's would end it too soon."""

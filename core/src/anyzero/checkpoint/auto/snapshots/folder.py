@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
+from anyzero._launcher_link import job_folder
 from anyzero.checkpoint.format import durable, manifest
-from anyzero.comm.launcher_link import job_folder
 from anyzero.errors import CheckpointError
 
 SHARED_MEMORY = Path("/dev/shm")
