@@ -4,7 +4,7 @@
 
 It trains train_step.py's model under `anyzero launch`, with the default intervals. The run is cut
 into equal periods, and a random worker is killed at a random time in each. Short runs with no
-protection, before and after, give the unbroken run's pace. By default it takes 10.5 minutes.
+protection, before and after, give the unbroken run's pace. By default it takes 17 minutes.
 
 The protection's cost is the time by which the steps that a save or a snapshot touched exceed the
 untouched steps around them, so the machine's drift does not count. It is given with and without
@@ -206,7 +206,7 @@ if __name__ == "__main__":
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--seconds", type=float, default=550, help="of the protected run")
+    parser.add_argument("--seconds", type=float, default=900, help="of the protected run")
     parser.add_argument(
         "--seconds-between-kills", type=float, default=300, help="at most, on average; 0 for none"
     )

@@ -22,7 +22,7 @@ from anyzero.tools.launch.process import say
 
 HUNG_STATUS = 124  # as `timeout` has it
 
-_EXIT_SECONDS = 2  # for a worker that has raised, and that SIGTERM no longer ends
+_EXIT_SECONDS = 2  # for the worker whose error is the cause, which SIGTERM no longer ends
 _STACK_SECONDS = 5
 _IDLE_THREAD = re.compile(r'\s*File ".*(threading|queue|queues|selectors|anyzero/.*)\.py"')
 
@@ -174,9 +174,10 @@ class Workers:
         self._is_stopping, running = True, self._running()
         for worker in running:
             # The rank that raised first may be the last to exit, as after a logger's upload.
-            if (error := worker.told("error")) and not error["is_effect"]:
+            error = worker.told("error")
+            if is_cause := error and not error["is_effect"]:
                 self._fail(worker, "raised an error.", 1, Blame.RAISED, error["text"])
-            if worker.told("saves") and not error:
+            if worker.told("saves") and not is_cause:
                 worker.signal_all(signal.SIGKILL)  # it would try to save, which needs every rank
             elif signal.SIGTERM not in worker.sent:
                 worker.signal_all(signal.SIGTERM)
