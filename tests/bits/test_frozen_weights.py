@@ -1,6 +1,8 @@
 """`zero_quantized_nontrainable_weights`: training equals one process on a rounded base."""
 
+import copy
 import json
+import pickle
 import warnings
 from functools import partial
 
@@ -146,10 +148,36 @@ def planning_again_keeps_the_codes():
     assert_same({n: after[n] for n in frozen}, {n: before[n] for n in frozen})
 
 
-def a_state_dict_below_stage_3_has_the_values():
-    state = engine_for(Adapted(), config_for(2)).module.state_dict()
-    with pytest.raises(AnyzeroError, match="a write to it would be lost"):
-        state["blocks.0.up.weight"].zero_()
+def a_state_dict_below_stage_3_has_the_values(folder):
+    engine = engine_for(Adapted(), config_for(2))
+    state = engine.module.state_dict()
+    writes = [
+        lambda entry: entry.zero_(),
+        lambda entry: entry.data.zero_(),
+        lambda entry: entry[0].zero_(),
+        lambda entry: entry.copy_(entry / 2),
+        lambda entry: torch.mul(entry, 2, out=entry),
+        lambda entry: torch.nn.functional.relu(entry, inplace=True),
+        lambda entry: dist.broadcast(entry, 0),
+    ]
+    for write in writes:
+        entry = engine.module.state_dict()["blocks.0.up.weight"]
+        for _ in ("as its first use", "once it has been read"):
+            with pytest.raises(AnyzeroError, match="a write to it would be lost"):
+                write(entry)
+    assert not entry.numpy().flags.writeable
+    assert len(torch.cat(type("Entries", (list,), {})([entry, entry]))) == 2 * len(entry)
+    if engine.device.type != "cpu":  # where `.cpu()` of the weight would be a copy too
+        assert torch.equal(entry.detach().cpu().neg_(), -entry)
+    engine.save_checkpoint(folder, client_state={"entry": entry})
+    assert torch.equal(engine.load_checkpoint(folder)[1]["entry"], entry)
+    for assign in False, True:
+        other = Adapted()
+        other.load_state_dict(engine.module.state_dict(), assign=assign)
+        assert type(other.blocks[0].up.weight) is torch.nn.Parameter
+        assert torch.equal(other.blocks[0].up.weight.detach().neg_(), -entry)
+    for own in entry.clone(), copy.deepcopy(entry), pickle.loads(pickle.dumps(entry)):
+        assert type(own) is torch.Tensor and torch.equal(own.neg_(), -entry)
     if dist.get_rank() == 0:
         copies = {name: value.detach().clone().cpu() for name, value in state.items()}
         assert_same(copies, round_base(Adapted(), INT8).state_dict())
@@ -266,12 +294,12 @@ def scenarios_for(setup, tmp_path):
         "resume in files": partial(
             resumes_exactly, tmp_path, 3, offload_param=offloads(tmp_path)["nvme"]
         ),
+        "a state dict": partial(a_state_dict_below_stage_3_has_the_values, tmp_path / "entries"),
     }
     plain = [
         trains_from_zero_init,
         quantised_gathers_round_nothing_twice,
         planning_again_keeps_the_codes,
-        a_state_dict_below_stage_3_has_the_values,
         a_merge_that_rounding_undoes_is_told,
         a_key_that_finds_nothing_is_told,
         a_write_in_forward_is_refused,

@@ -20,7 +20,7 @@ from anyzero.optim.probe.trace import Trace
 from anyzero.optim.rules.torch_rule import TorchRule
 from anyzero.optim.shards import ParamShard
 from anyzero.optim.state_view import StateView
-from anyzero.zero.params.placeholder import name_of
+from anyzero.zero.params.torch_calls import name_of
 from anyzero.zero.sharded_param import sharded_param_of
 
 # These are about the parameter, and not about its values.

@@ -16,7 +16,7 @@ from anyzero.optim.rules.base import Rule
 from anyzero.optim.shards import ParamShard
 from anyzero.zero.params.boxes import Boxes
 from anyzero.zero.params.local_slice import LocalSlice
-from anyzero.zero.params.placeholder import name_of
+from anyzero.zero.params.torch_calls import name_of
 from anyzero.zero.sharded_param import sharded_param_of
 from anyzero.zero.transport import as_bytes
 

@@ -22,7 +22,7 @@ from anyzero.zero.gathered_parameters import GatheredParameters
 from anyzero.zero.model import ShardedModel
 from anyzero.zero.params.boxes import Boxes
 from anyzero.zero.params.joined import is_unsplit
-from anyzero.zero.params.placeholder import name_of
+from anyzero.zero.params.torch_calls import name_of
 from anyzero.zero.sharded_param import boxes_by_tensor
 
 PATIENCE_SECONDS = 60.0

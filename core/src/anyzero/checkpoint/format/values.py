@@ -18,6 +18,7 @@ from anyzero.checkpoint.format.reader import Reader
 from anyzero.checkpoint.format.tensor_file import dtype_name, memory_of
 from anyzero.errors import CheckpointError
 from anyzero.hal.host import env_flag
+from anyzero.zero.params.copies import WeightCopy
 from anyzero.zero.params.placeholder import is_placeholder
 
 VARIABLE = "ANYZERO_ALLOW_PICKLE"
@@ -129,7 +130,7 @@ class Encoder:
 
 def _is_plain_tensor(value: Any) -> bool:
     return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
+        (type(value) in (torch.Tensor, torch.nn.Parameter) or isinstance(value, WeightCopy))
         and value.layout == torch.strided
         and not (value.is_nested or value.is_meta)
         and dtype_name(value.dtype) in ITEM_SIZES

@@ -15,7 +15,7 @@ from anyzero.errors import ConfigError
 from anyzero.optim.kinds import ELEMENTWISE, is_known, is_made_for_placeholder, kind_of
 from anyzero.optim.probe.trace import Trace
 from anyzero.optim.probe.trials import on_trial, samples, small_shape, try_out, twin_for_trial
-from anyzero.zero.params.placeholder import name_of
+from anyzero.zero.params.torch_calls import name_of
 
 # By their number of dimensions. A matrix is large enough to be factored, or kept in 8 bits.
 _SHAPES = {0: (), 1: (48,), 2: (160, 144)}

@@ -7,7 +7,6 @@ What would share its memory, as `.data` or a slice does, is a decoded copy that 
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -23,14 +22,14 @@ from anyzero.hal.ops.checks import FLOATS
 from anyzero.hal.ops.codec import BlockFormat
 from anyzero.zero.format_mark import mark_format
 from anyzero.zero.offload.arrays import EncodedArray
+from anyzero.zero.params.copies import WeightCopy, is_plain_view, protect_array
 from anyzero.zero.params.encoded_layers import Product, look_up
 from anyzero.zero.params.lost_change import warn_if_mostly_lost
-from anyzero.zero.params.placeholder import DATA, name_of, needs_no_values, written_by
+from anyzero.zero.params.placeholder import DATA
+from anyzero.zero.params.torch_calls import changed_by, name_of, needs_no_values
 from anyzero.zero.records import encode
 
 _ARRAY, _COPY = "_encoded_array", "_decoded_copy"
-_RECEIVING = {dist.broadcast, dist.all_reduce, dist.reduce, dist.scatter, dist.recv, dist.irecv}
-"""The collectives that write to their first argument."""
 _CHANGING = frozenset("add_ sub_ addmm_ __iadd__ __isub__".split())
 """How adapters are merged."""
 _RESHAPING = frozenset(
@@ -135,20 +134,8 @@ class _Copy:
         self.values.copy_(rounded)
 
 
-class _View(_Intercepting, torch.Tensor):
-    """A view of a `_Copy`. Saved, deep-copied or made a parameter, it is an ordinary tensor."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if isinstance(self, nn.Parameter):  # which only marks a tensor of another class as one
-            vars(self).clear()
-            super().__setattr__("__class__", nn.Parameter)
+class _View(_Intercepting, WeightCopy):
+    """A view of a `_Copy`, which passes writes on to the weight."""
 
 
 def _rebuilt(kind: type[nn.Parameter], shape: torch.Size, attributes: dict[str, Any]) -> Any:
@@ -191,7 +178,7 @@ def _call_on_copies(func: Callable[..., Any], name: str, args: Any, kwargs: dict
             return copies[tensor].values.view(tensor.shape)
         return tensor
 
-    target = args[0] if func in _RECEIVING and args else written_by(name, args, kwargs)
+    target = changed_by(func, args, kwargs)
     if isinstance(target, _Encoded) and name in _RESHAPING:
         raise AnyzeroError(f"{name} cannot change a quantised weight. Assign to its .data instead.")
     args, kwargs = map_tensors(values_of, (args, kwargs))
@@ -206,8 +193,7 @@ def _call_on_copies(func: Callable[..., Any], name: str, args: Any, kwargs: dict
         each.write_back(is_a_change=name in _CHANGING)
     if written and isinstance(result, torch.Tensor):
         return target
-    if name in ("numpy", "__array__"):
-        result.flags.writeable = False  # since no write to it could be seen
+    protect_array(name, result)
     if isinstance(result, torch.Tensor | tuple):
         for each in copies.values():
             map_tensors(partial(_mark_if_view, each), result)
@@ -215,11 +201,9 @@ def _call_on_copies(func: Callable[..., Any], name: str, args: Any, kwargs: dict
 
 
 def _mark_if_view(source: _Copy, tensor: torch.Tensor) -> torch.Tensor:
-    with suppress(RuntimeError):  # a sparse tensor, or one inside `vmap`, has no storage
-        is_view = tensor.untyped_storage() is source.values.untyped_storage()
-        if is_view and type(tensor) is torch.Tensor:
-            vars(tensor)[_COPY] = source
-            tensor.__class__ = _View
+    if is_plain_view(tensor, of=source.values):
+        vars(tensor)[_COPY] = source
+        tensor.__class__ = _View
     return tensor
 
 

@@ -3,7 +3,7 @@
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -18,31 +18,18 @@ from anyzero._torch_private import (
 )
 from anyzero.errors import AnyzeroError, warn
 from anyzero.zero.owners import owner_of
+from anyzero.zero.params.copies import ReadOnlyCopy, make_read_only
 from anyzero.zero.params.marks import ZeroParamStatus
+from anyzero.zero.params.torch_calls import (
+    ABOUT_SHAPE,
+    CONVERSIONS,
+    INDIFFERENT,
+    WANT_NO_VALUES,
+    name_of,
+    tensors_among,
+    written_by,
+)
 
-# These give the same answer, or have the same effect, whether or not the weights are there.
-_INDIFFERENT = frozenset(
-    "dtype device layout grad grad_fn requires_grad requires_grad_ is_leaf is_floating_point "
-    "is_complex is_cpu is_meta is_nested is_quantized is_sparse element_size get_device "
-    "new_empty new_full new_ones new_tensor new_zeros register_hook "
-    "register_post_accumulate_grad_hook __hash__ _base _version".split()
-)
-_ABOUT_SHAPE = frozenset("shape size ndim dim numel nelement".split())
-# Libraries use these to move, list and print a model, and want no values from them.
-_WANT_NO_VALUES = frozenset(
-    "data data= detach detach_ to cpu cuda float half bfloat16 double type type_as contiguous "
-    "share_memory_ is_shared is_pinned pin_memory untyped_storage storage data_ptr storage_offset "
-    "stride is_contiguous is_inference is_set_to is_conj is_neg is_mkldnn is_cuda is_xpu is_mps "
-    "is_xla is_sparse_csr retains_grad nbytes itemsize names output_nr empty_like zeros_like "
-    "ones_like full_like _has_compatible_shallow_copy_type __repr__ __format__ __dir__".split()
-)
-_CONVERSIONS = frozenset(
-    "data detach to cpu cuda float half bfloat16 double type type_as contiguous".split()
-)
-_ABOUT_MEMORY = (_WANT_NO_VALUES - _CONVERSIONS - {"__repr__", "__format__"}) | {"__len__"}
-_WRITING_OPERATORS = frozenset(
-    f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow".split()
-)
 _CURE = "inside `with anyzero.zero.GatheredParameters(parameters, modifier_rank=0):`"
 _EMPTY = f"it is empty outside the model's forward, and before initialize. Use it there, or {_CURE}"
 
@@ -164,10 +151,10 @@ class _Placeholder:
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        if name in _ABOUT_SHAPE and args:
+        if name in ABOUT_SHAPE and args:
             if (shape := _shape_to_show(args[0], name)) is not None:
                 args = (torch.empty(shape, device="meta"), *args[1:])
-        elif name not in _INDIFFERENT:
+        elif name not in INDIFFERENT:
             _unshard_if_running([*args, *kwargs.values()])
             if _needs_values(name, args):
                 _read([*args, *kwargs.values()])
@@ -180,16 +167,14 @@ class _Placeholder:
             except RuntimeError:
                 _refuse(args, _EMPTY)
                 raise
-            if name in _CONVERSIONS and (source := _source_of(args[0])) is not None:
+            if name in CONVERSIONS and (source := _source_of(args[0])) is not None:
                 return _put_off(result, source, partial(func, *args, **kwargs))
             if name in ("data", "detach") and isinstance(args[0], _Placeholder):
                 return result.as_subclass(_PlaceholderData)
             if isinstance(result, torch.Tensor) and result.grad_fn is not None:
                 _refuse(args, _EMPTY)
-            is_read = not any(
-                name in names for names in (_INDIFFERENT, _ABOUT_SHAPE, _WANT_NO_VALUES)
-            )
-            if is_read and any(map(is_placeholder, _tensors_among([*args, *kwargs.values()]))):
+            is_read = not any(name in names for names in (INDIFFERENT, ABOUT_SHAPE, WANT_NO_VALUES))
+            if is_read and any(map(is_placeholder, tensors_among([*args, *kwargs.values()]))):
                 warn(_UNREAD)
             return result
 
@@ -229,46 +214,26 @@ class _PlaceholderState(_PlaceholderData, torch.Tensor):  # `set_values` leaves 
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if name_of(func) not in (*_INDIFFERENT, *_ABOUT_SHAPE):
-            tensors = list(_tensors_among([*args, *(kwargs or {}).values()]))
+        if name_of(func) in ABOUT_SHAPE and args and "convert" in vars(args[0]):
+            if owner := owner_of(args[0].parameter):  # as `load_state_dict` asks before it reads
+                return func(torch.empty(owner.shape, device="meta"), *args[1:], **(kwargs or {}))
+        elif name_of(func) not in (*INDIFFERENT, *ABOUT_SHAPE):
+            tensors = list(tensors_among([*args, *(kwargs or {}).values()]))
             entries = [tensor for tensor in tensors if isinstance(tensor, _PlaceholderState)]
-            _refuse_writing_copies(written_by(name_of(func), args, kwargs or {}))
             _read(entries)
             if not entries or any(map(is_placeholder, entries)):
                 _refuse_saving()
+            if any(isinstance(entry, ReadOnlyCopy) for entry in entries):  # so its rules apply
+                return func(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<a sharded parameter>"
 
 
-def name_of(func: Any) -> str:
-    """A function's or an attribute's name. Assigning to `.data` is called `data=`."""
-    name: str = getattr(func, "__name__", "")
-    if name not in ("__get__", "__set__"):
-        return name
-    attribute: str = getattr(func.__self__, "__name__", "")
-    return "data=" if (attribute, name) == ("data", "__set__") else attribute
-
-
-def needs_no_values(name: str) -> bool:
-    """Whether the function of that name only asks about a tensor or its memory."""
-    is_question = name.lstrip("_").startswith("is_") and name != "is_nonzero"
-    return is_question or name in _INDIFFERENT or name in _ABOUT_SHAPE or name in _ABOUT_MEMORY
-
-
-def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if name == "data=":  # Module.to gives each parameter its own empty values back
-        return args[0] if args[1].numel() else None
-    in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-    if in_place:
-        return args[0] if args else kwargs.get("tensor")  # how torch.nn.init passes it
-    return kwargs.get("out")
-
-
 def _unshard_if_running(values: list[Any]) -> None:
     outer = len(_arguments)
-    _arguments.extend(_tensors_among(values))
+    _arguments.extend(tensors_among(values))
     try:
         for parameter in filter(is_placeholder, _arguments[outer:]):
             if owner := owner_of(parameter):
@@ -315,43 +280,28 @@ def _needs_values(name: str, args: Any) -> bool:
         return _source_of(args[1]) is not args[0] and bool(
             is_placeholder(args[1]) or args[1].numel()
         )
-    return name not in _WANT_NO_VALUES
+    return name not in WANT_NO_VALUES
 
 
 def _read(values: Iterable[Any]) -> None:
-    for tensor in filter(is_placeholder, _tensors_among(values)):
+    for tensor in filter(is_placeholder, tensors_among(values)):
         if convert := vars(tensor).get("convert"):
             _read(convert.args)
             if not is_placeholder(converted := convert()):
                 vars(tensor).clear()
+                device = tensor.device
                 set_values(tensor, converted)  # type: ignore[arg-type]
+                if convert.func is _whole_alone:
+                    make_read_only(tensor, device)
         elif on_read := getattr(owner_of(tensor), "on_read", None):
             on_read()
 
 
-def _tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_among(value)
-
-
 def _refuse(tensors: Any, consequence: str) -> None:
     """Raise if any of the tensors is still a placeholder."""
-    for parameter in filter(is_placeholder, _tensors_among([tensors])):
+    for parameter in filter(is_placeholder, tensors_among([tensors])):
         name = owner.name if (owner := owner_of(parameter)) else "This parameter"
         raise AnyzeroError(f"{name} is sharded, so {consequence}.")
-
-
-def _refuse_writing_copies(written: Any) -> None:
-    """A state dict's entry that `_whole_alone` fills would be a copy of the weights."""
-    for tensor in filter(is_placeholder, _tensors_among([written])):
-        if "convert" in vars(tensor) and "source" not in vars(tensor):
-            raise AnyzeroError(
-                "This entry of the state dict is a copy of a quantised or sharded weight, so a "
-                f"write to it would be lost. Write to a clone, or to the weight {_CURE}."
-            )
 
 
 def _refuse_saving() -> NoReturn:

@@ -29,7 +29,7 @@ from anyzero._torch_private import (
 )
 from anyzero.hal.accelerator import Accelerator
 from anyzero.hal.collectives import Handle
-from anyzero.zero.params.placeholder import name_of
+from anyzero.zero.params.torch_calls import name_of
 from anyzero.zero.updates._torch_private import before_compiling
 
 _NOT_THE_VALUES = frozenset(
