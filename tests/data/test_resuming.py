@@ -130,9 +130,12 @@ def with_prefetching_across_epochs(train):
 
 
 def with_plain_backward(train):
-    for _ in range(EPOCHS):
-        for batch in train.loader:
-            train(batch, backward=torch.Tensor.backward)
+    has_steps_left = train.engine.global_steps < train.steps
+    speaks = has_steps_left and dist.get_rank() == 0
+    with pytest.warns(AnyzeroWarning, match="uneven.*engine.backward") if speaks else nullcontext():
+        for _ in range(EPOCHS):
+            for batch in train.loader:
+                train(batch, backward=torch.Tensor.backward)
 
 
 def with_a_scheduler_by_epoch(train):

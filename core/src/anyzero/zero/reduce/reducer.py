@@ -38,6 +38,11 @@ _NOT_CLEARED = (
     "ignored, and those gradients will be applied. To keep a loss from training a model, call "
     "requires_grad_(False) on that model for the backward."
 )
+_WEIGHTED_LATE = (
+    "The ranks' micro-batches may be uneven, and a plain backward() can weight only each rank's "
+    "own gradients. That is wrong if the loss comes through a differentiable collective, as a "
+    "contrastive loss over all ranks does. Call engine.backward(loss), which is right either way."
+)
 
 _MOST_FLATS_HOLDING = 3
 """Below stage 2, a held gradient takes memory beside its flat's whole buffer."""
@@ -346,6 +351,8 @@ class Reducer:
                 "place of loss.backward(). Each rank's loss has a weight of its own, and an "
                 "expert's gradient comes from the losses of several ranks."
             )
+        if self._accumulation.weight != 1 and self.transport.mesh.size > 1:
+            self._warn_once(_WEIGHTED_LATE)  # the script's own collectives cannot be seen from here
 
     def _release_gradients(self) -> None:
         """With accumulation it would save nothing, since later forwards run beside them."""
