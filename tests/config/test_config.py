@@ -45,6 +45,8 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, saved):
         (b'{\n  "a": 1,\n  "b": {"c" 2}\n}', "line 3, column 13"),
         (b'{\n  "a": {"b": 1}\n', "line 3, column 1"),
         (b'{"a": 1, /* open', "line 1"),
+        (b'{"a": Infinity, "b": 1}', "Put Infinity in quotes"),
+        (b'{"a": {"b": NaN}}', "Put NaN in quotes"),
         (b'{"a": 1, "a": 2}', "'a' 2 times"),
         (b"```json\n{}\n```\n", "Markdown fence"),
         (b"[1]", "must hold an object"),

@@ -16,6 +16,7 @@ from anyzero.config import (
     BatchSizes,
     Config,
     ConfigSource,
+    monitor_schema,
     parse_config,
     read_config,
     schema,
@@ -124,25 +125,25 @@ class DeepSpeedZeroConfig(_View):
 class TensorBoardConfig(_View):
     """The `tensorboard` section."""
 
-    _schema = schema.FileMonitor
+    _schema = monitor_schema.FileMonitor
 
 
 class CSVConfig(_View):
     """The `csv_monitor` section."""
 
-    _schema = schema.FileMonitor
+    _schema = monitor_schema.FileMonitor
 
 
 class WandbConfig(_View):
     """The `wandb` section."""
 
-    _schema = schema.Wandb
+    _schema = monitor_schema.Wandb
 
 
 class CometConfig(_View):
     """The `comet` section."""
 
-    _schema = schema.Comet
+    _schema = monitor_schema.Comet
 
 
 class DeepSpeedMonitorConfig(_View):

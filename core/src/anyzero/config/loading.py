@@ -46,6 +46,12 @@ def review(document: Mapping[str, Any], *, client_fills_auto: bool = False) -> R
             f"The config key '{_ZERO}zeropp_loco_param' has no effect without "
             "zero_quantized_gradients, whose errors it feeds back."
         )
+    may_be_narrow = config.narrow_keys or {"bf16.enabled", "fp16.enabled"} & undecided
+    if config.data_types.rounding_seed and not may_be_narrow:
+        warnings.append(
+            "The config key 'data_types.rounding_seed' has no effect, because the master weights "
+            "and the optimizer's state are in fp32."
+        )
     warnings += config.data_efficiency.warnings()
     errors = list(_conflicts(config, undecided))
     if refusals := [f"  {key.path} {key.refusal}" for key in keys if key.refusal]:

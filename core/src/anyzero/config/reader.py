@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -22,6 +23,9 @@ MAX_VALUES = 10_000
 MAX_PARSE_SECONDS = 1.0
 COMMENT_PREFIXES = ("_", "#", "//", "$", "comment")
 
+_NOT_FINITE = re.compile(r":\s*-?(Infinity|NaN)[ \t]*(}|,[ \t]*\S)")
+"""Python's json writes these. Hjson reads them as text that runs to the end of the line."""
+
 
 def read_config(source: ConfigSource) -> dict[str, Any]:
     if not isinstance(source, Mapping | str | os.PathLike):
@@ -32,6 +36,8 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
         _check_size(document)
     except hjson.HjsonDecodeError as error:
         problem = f"does not parse, at line {error.lineno}, column {error.colno}: {error.msg}"
+        if found := _NOT_FINITE.search(error.doc):
+            problem += f". Put {found[1]} in quotes, or at the end of its line"
     except UnicodeDecodeError:
         problem = "is not UTF-8 text. Save it as UTF-8"
     except OSError as error:

@@ -1,14 +1,12 @@
 """The config's keys, with DeepSpeed 0.20.3's defaults. A key with no mark is honoured."""
 
 from collections.abc import Mapping
-from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AliasChoices,
     BeforeValidator,
     Field,
-    SecretStr,
     ValidationInfo,
     field_validator,
 )
@@ -16,9 +14,10 @@ from pydantic import (
 from anyzero.config.data_schema import DataEfficiency, LegacyCurriculum
 from anyzero.config.elasticity import Elasticity
 from anyzero.config.expert_schema import ExpertParallel
+from anyzero.config.monitor_schema import Comet, CommsLogging, FileMonitor, FlopsProfiler, Wandb
 from anyzero.config.pipeline_schema import Pipeline
+from anyzero.config.precision_schema import Bf16, DataTypes, Fp16, TorchAutocast
 from anyzero.config.section import (
-    AS_DTYPE_NAME,
     Amount,
     AmountHint,
     AnyHint,
@@ -26,13 +25,11 @@ from anyzero.config.section import (
     DtypeName,
     HintMark,
     Index,
-    Location,
     NotBuiltMark,
     OptionalLocation,
     Section,
     SectionHint,
     SwitchHint,
-    check_path,
     has_any_on,
     is_present,
     says_enabled,
@@ -68,78 +65,6 @@ _DEEPCOMPILE = HintMark(
     has_any_on("deepcompile", "passes", "autoep_non_moe"),
     "engine.compile() runs torch.compile on each block.",
 )
-
-
-class Bf16(Section):
-    """The `bf16` section."""
-
-    enabled: bool = False
-    """Compute in bf16, with fp32 master weights."""
-    bf16_master_weights_and_grads: bool = False
-    """Keep no fp32 master weights, and add gradients up in bf16. Updates are rounded at random."""
-    bf16_optimizer_states: bool = False
-    """Keep the optimizer's state in bf16, as `data_types.optimizer_state_dtype` does."""
-    check_grad_overflow: SwitchHint = None
-    immediate_grad_update: SwitchHint = None
-
-
-class Fp16(Section):
-    """The `fp16` section, which includes loss scaling."""
-
-    enabled: bool = False
-    """Compute in fp16, with fp32 master weights and a scaled loss."""
-    auto_cast: bool = False
-    """Cast the floating-point inputs of `engine(...)` to fp16."""
-    loss_scale: Annotated[Amount, Field(allow_inf_nan=False)] = 0
-    """A fixed scale, or 0 for one that adapts, as the keys below say."""
-    initial_scale_power: Annotated[int, Field(ge=-126, le=127)] = 16
-    """The scale starts at 2 to this power."""
-    loss_scale_window: Annotated[int, Field(ge=0)] = 1000
-    """How many steps without an overflow double the scale."""
-    hysteresis: Annotated[int, Field(ge=0)] = 2
-    """How many overflows it takes to start halving it."""
-    consecutive_hysteresis: bool = False
-    """Start that count again after each good step, not only when the scale doubles."""
-    min_loss_scale: Annotated[Amount, Field(allow_inf_nan=False)] = 1
-    """The scale's floor. An overflow there is an error."""
-    fp16_master_weights_and_grads: bool = False
-    """Keep no fp32 master weights, and add gradients up in fp16. Updates are rounded at random."""
-
-    @field_validator("loss_scale_window", "min_loss_scale")
-    @classmethod
-    def _positive_if_used(cls, value: float, info: ValidationInfo) -> float:
-        if not value and not info.data.get("loss_scale"):
-            raise ValueError("Input should be greater than 0, unless loss_scale is fixed")
-        return value
-
-
-class TorchAutocast(Section):
-    """The `torch_autocast` section."""
-
-    enabled: bool = False
-    """Run `engine(...)` under `torch.autocast`."""
-    dtype: DtypeName | None = None
-    """By default, the device's own choice."""
-    lower_precision_safe_modules: AnyHint = None
-
-
-class DataTypes(Section):
-    """The `data_types` section: the dtypes of gradients, state, buffers and chosen modules."""
-
-    grad_accum_dtype: DtypeName = "fp32"
-    """What gradients are added up in, if that is wider than their own dtype.
-
-    With bf16 or fp16 master weights, the default is their own dtype.
-    """
-    optimizer_state_dtype: Annotated[Literal["fp32", "bf16", "fp8"], AS_DTYPE_NAME] = "fp32"
-    """What the optimizer's state, such as Adam's moments, is kept in."""
-    rounding_seed: Annotated[Index, Field(lt=1 << 32)] = 0
-    """The seed of the random rounding of narrow master weights and optimizer state."""
-    buffer_dtype: DtypeName | None = None
-    """What floating-point buffers are cast to. By default they keep their dtypes."""
-    keep_in_fp32_modules: list[str] | None = None
-    """Patterns of names, with `*` for any text. By default, those that the model itself lists."""
-    param_dtype: Annotated[DtypeName | None, NotBuiltMark("a separate dtype for parameters")] = None
 
 
 class ActivationCheckpointing(Section):
@@ -217,99 +142,6 @@ class HybridEngine(Section):
     inference_tp_size: Annotated[Any, HintMark("tensor parallelism", _is_several)] = None
     max_out_tokens: AnyHint = None
     tp_gather_partition_size: AnyHint = None
-
-
-class FileMonitor(Section):
-    """The section of a monitor that writes files: `tensorboard` or `csv_monitor`."""
-
-    enabled: bool = False
-    """Write each step's loss, learning rate and other figures."""
-    output_path: Location = Path()
-    """The folder that holds the runs."""
-    job_name: str = "DeepSpeedJobName"
-    """This run's folder, inside that one."""
-
-    @field_validator("job_name")
-    @classmethod
-    def _stay_inside(cls, name: str, context: ValidationInfo) -> str:
-        check_path(name)
-        path = PurePath(name)
-        if context.data.get("enabled") and (path.anchor or ".." in path.parts):
-            raise ValueError("Input should name a folder inside output_path, with no '..'")
-        return name
-
-    @property
-    def folder(self) -> Path:
-        return self.output_path / self.job_name
-
-
-class Wandb(Section):
-    """The `wandb` section."""
-
-    enabled: bool = False
-    """Send each step's figures to Weights & Biases."""
-    project: str = "deepspeed"
-    """The run's project."""
-    group: str | None = None
-    """The run's group."""
-    team: str | None = None
-    """The run's entity."""
-
-
-class Comet(Section):
-    """The `comet` section. What it leaves out, Comet takes from its own settings."""
-
-    enabled: bool = False
-    """Send the steps' figures to Comet."""
-    samples_log_interval: Index = 100
-    """How many samples pass before a figure is sent again."""
-    api_key: SecretStr | None = None
-    """The account's key."""
-    workspace: str | None = None
-    """The experiment's workspace."""
-    project: str | None = None
-    """The experiment's project."""
-    experiment_name: str | None = None
-    """The experiment's name."""
-    experiment_key: str | None = None
-    """The key of an experiment to go on with, or for the new one."""
-    mode: str | None = None
-    """`get`, `create` or `get_or_create`."""
-    online: bool | None = None
-    """`false` keeps the figures in a local file."""
-
-
-class FlopsProfiler(Section):
-    """The `flops_profiler` section."""
-
-    enabled: bool = False
-    """Count the floating-point operations of one step."""
-    profile_step: Index = 1
-    """How many steps run before the one that is counted."""
-    module_depth: int = Field(default=-1, ge=-1)
-    """How deep into the model the report goes. -1 is all the way."""
-    top_modules: Index = 1
-    """How many of the costliest modules are named at each depth."""
-    detailed: bool = True
-    """List every module."""
-    output_file: OptionalLocation = None
-    """Where the report goes, in place of the log."""
-    recompute_fwd_factor: AmountHint = None
-
-
-class CommsLogging(Section):
-    """The `comms_logger` section."""
-
-    enabled: bool = False
-    """Record collectives, for `anyzero.comm.log_summary()`."""
-    verbose: bool = False
-    """Log each one as it happens."""
-    prof_all: bool = True
-    """Record every kind of call."""
-    prof_ops: list[str] = Field(default_factory=list)
-    """The kinds to record, if `prof_all` is off."""
-    debug: bool = False
-    """Add the caller's name to each record."""
 
 
 class Named(Section):

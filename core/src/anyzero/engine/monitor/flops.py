@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from anyzero.config.schema import FlopsProfiler
+from anyzero.config.monitor_schema import FlopsProfiler
 from anyzero.engine.monitor._torch_private import uncounted_attention
 from anyzero.engine.monitor.log import logger
 from anyzero.zero.owners import shape_of

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from anyzero.config import Config
-from anyzero.config.schema import Comet, Wandb
+from anyzero.config.monitor_schema import Comet, Wandb
 from anyzero.engine.monitor.log import logger
 
 
