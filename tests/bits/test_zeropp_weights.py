@@ -112,6 +112,9 @@ def below_stage_3_saves_are_exact_and_a_state_dict_warns(folder):
         assert_same({name: saved[name] for name in exact}, exact)
     with warns_on_rank_0("This state_dict has weights that are rounded"):
         engine.module.state_dict()
+    engine.destroy()
+    with warns_on_rank_0("This state_dict has weights that are rounded"):
+        engine.module.state_dict()
 
 
 def below_stage_3_nothing_is_rounded_unless_it_is_allowed():
@@ -283,6 +286,11 @@ def test_a_key_that_rounds_no_weights_draws_a_warning(stage, quantised, allowed,
 def test_bad_feedback_is_refused_by_name(loco):
     with pytest.raises(ConfigError, match=f"zeropp_loco_param.{next(iter(loco))} is"):
         parse_config(Run(loco=loco).config())
+
+
+def test_a_seed_with_nothing_to_round_draws_a_warning():
+    with pytest.warns(AnyzeroWarning, match="rounding_seed' has no effect"):
+        parse_config({"data_types": {"rounding_seed": 1}})
 
 
 def test_feedback_with_nothing_to_feed_back_draws_a_warning():

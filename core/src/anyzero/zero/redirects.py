@@ -7,11 +7,12 @@ is installed here finds the engine through the parameters, so copies of the obje
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from anyzero._torch_private import is_called_from
 from anyzero.errors import AnyzeroError, warn
@@ -21,7 +22,8 @@ from anyzero.zero.sharded_param import sharded_param_of
 # These refuse a model whose tensors are parts of a larger one, as those in a flat are.
 _WRITERS = ("safetensors.", "huggingface_hub.serialization.")
 
-_hooked, _warning_of_rounding = WeakSet[nn.Module](), WeakSet[nn.Module]()
+_hooked = WeakSet[nn.Module]()
+_rounding_hooks = WeakKeyDictionary[nn.Module, RemovableHandle]()
 
 
 def redirect_modules(model: nn.Module) -> None:
@@ -67,21 +69,23 @@ def _separate_state(module: nn.Module, state: dict[str, Any], prefix: str, _: ob
 
 
 def _watch_for_rounded_state(module: nn.Module) -> None:
-    if module in _warning_of_rounding or isinstance(module, torch.jit.ScriptModule):
-        return
-    if any(map(_is_rounded, module.parameters(recurse=False))):
-        _warning_of_rounding.add(module)
-        module.register_state_dict_post_hook(_warn_if_rounded)
+    """The hook outlives the engine, as the rounding does. It stays until the next engine."""
+    if earlier := _rounding_hooks.pop(module, None):
+        earlier.remove()
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    if not is_scripted and any(map(_is_rounded, module.parameters(recurse=False))):
+        _rounding_hooks[module] = module.register_state_dict_post_hook(_warn_if_rounded)
 
 
 def _warn_if_rounded(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     """A caller that asks for the parameters themselves, as checkpoints do, is not saving them."""
     for name, parameter in module.named_parameters(recurse=False):
-        if state.get(prefix + name, parameter) is not parameter and _is_rounded(parameter):
+        is_rounded = _is_rounded(parameter) or sharded_param_of(parameter) is None
+        if is_rounded and state.get(prefix + name, parameter) is not parameter:
             warn(
                 "This state_dict has weights that are rounded to 8 bits, because of "
                 "allow_rounded_parameters. To save the exact ones, call engine.save_16bit_model, "
-                "or export a checkpoint."
+                "or export a checkpoint. After engine.destroy(), only a checkpoint has them."
             )
             return
 
