@@ -98,11 +98,8 @@ __attribute__((flatten)) void decode_blocks(const CodecCall call, const Decoding
 // Calls body with a value of the call's kind of code, and one of its element type.
 template <class Body>
 void with_types(const CodecCall& call, Body body) {
-  with_code(call.code, [&](auto code) {
-    if (call.dtype == Dtype::kBFloat16) return body(code, BFloat16{});
-    if (call.dtype == Dtype::kFloat16) return body(code, Float16{});
-    body(code, float{});
-  });
+  with_code(call.code,
+            [&](auto code) { with_type(call.dtype, [&](auto element) { body(code, element); }); });
 }
 
 void encode_range(const CodecCall& call, Rounding rounding, size_t begin, size_t end) {

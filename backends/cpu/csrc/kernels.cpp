@@ -8,14 +8,6 @@
 namespace anyzero {
 namespace {
 
-// Calls body with a value of the element type that `dtype` names.
-template <class Body>
-auto with_type(Dtype dtype, Body body) {
-  if (dtype == Dtype::kBFloat16) return body(BFloat16{});
-  if (dtype == Dtype::kFloat16) return body(Float16{});
-  return body(float{});
-}
-
 struct VectorMath {
   static Floats sqrt(Floats x) { return root(x); }
 };

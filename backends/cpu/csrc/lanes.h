@@ -10,6 +10,7 @@
 #endif
 
 #include "prefetch.h"
+#include "shared/step_call.h"
 
 namespace anyzero {
 namespace {
@@ -28,6 +29,14 @@ using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+
+// Calls body with a value of the element type that `dtype` names.
+template <class Body>
+auto with_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::kBFloat16) return body(BFloat16{});
+  if (dtype == Dtype::kFloat16) return body(Float16{});
+  return body(float{});
+}
 
 template <class Vector>
 inline Vector read(const void* from) {

@@ -4,14 +4,23 @@ from functools import cache
 
 import torch
 
+from anyzero.errors import warn
 from anyzero.hal.accelerator import Accelerator, get_accelerator, get_host_accelerator
 from anyzero.hal.accelerator.interface import builder_for
 from anyzero.hal.ops import CodecBuilder
 from anyzero.hal.ops.codec import BlockFormat, CodecOp
 
 
+@cache
+def codec_of(accelerator: Accelerator) -> CodecOp:
+    builder = builder_for(accelerator, CodecBuilder)
+    if reason := builder.incompatibility():
+        warn(f"Using the slower torch reference ops for the codec: {reason}")
+    return builder.load()
+
+
 def codec_for(tensor: torch.Tensor) -> CodecOp:
-    return _codec_of(get_host_accelerator() if tensor.is_cpu else get_accelerator())
+    return codec_of(get_host_accelerator() if tensor.is_cpu else get_accelerator())
 
 
 def encode(values: torch.Tensor, format: BlockFormat) -> torch.Tensor:
@@ -43,8 +52,3 @@ def decode_span(
     """The span's values, from the `records_around` it."""
     skipped = span.start % format.block_size
     return decode(records, format, skipped + span.stop - span.start, dtype)[skipped:]
-
-
-@cache
-def _codec_of(accelerator: Accelerator) -> CodecOp:
-    return builder_for(accelerator, CodecBuilder).load()

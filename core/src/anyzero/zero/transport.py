@@ -4,21 +4,21 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 
-from anyzero.errors import CommunicationError, warn
+from anyzero.errors import CommunicationError
 from anyzero.hal.accelerator import Accelerator
-from anyzero.hal.accelerator.interface import builder_for
 from anyzero.hal.collectives import DONE, Group, Handle, SharedBuffer, Term
-from anyzero.hal.ops import CodecBuilder, CodecOp
+from anyzero.hal.ops import CodecOp
 from anyzero.mesh.mesh import Mesh, RankGroup
 from anyzero.mesh.shard_group import ShardGroup
 from anyzero.zero.agreement.interface import Agreement, Request, RequestKind, describe_mismatch
 from anyzero.zero.fingerprints import Fingerprints
 from anyzero.zero.links import Links
+from anyzero.zero.records import codec_of
 from anyzero.zero.streams import CommStream, WaitClock, side_stream
 
 _one_thread_at_a_time = threading.Lock()
@@ -188,12 +188,9 @@ class Transport:
 
     # ---- Encoded collectives ---------------------------------------------------------------------
 
-    @cached_property
+    @property
     def codec(self) -> CodecOp:
-        builder = builder_for(self.accelerator, CodecBuilder)
-        if reason := builder.incompatibility():
-            warn(f"Using the slower torch reference op for the codec: {reason}")
-        return builder.load()
+        return codec_of(self.accelerator)
 
     def gather_with(
         self, subject: str, among: RankGroup, start: Callable[[Links], Handle]
