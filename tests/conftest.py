@@ -50,6 +50,7 @@ SLOW = (
     "tests/zero/test_changing_parameters.py",
     "tests/zero/test_coalescing.py",
     "tests/zero/test_compile.py",
+    "tests/zero/test_divergence.py::test_ranks_on_different_paths_match_the_reference",
     "tests/zero/test_model_patterns.py",
     "tests/zero/test_random_models.py",
 )

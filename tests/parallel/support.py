@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 import anyzero
 from tests.support.parity import sgd, weights_of
@@ -163,3 +164,9 @@ def run_jobs(subtests, setup, ranks, jobs, timeout=400):
         assert_matches(jobs[name], outcomes)
 
     run_scenarios(subtests, partial(run_on, setup, ranks), scenarios, check, timeout=timeout)
+
+
+def everyones(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
