@@ -1,5 +1,6 @@
 """One host's workers in one attempt: how they are doing, and the ways to stop them."""
 
+import ctypes
 import math
 import os
 import re
@@ -82,7 +83,9 @@ class WorkerProcess:
     def ask_for_stack(self) -> bool:
         """The signal's handler needs no GIL. One that is stopped runs it first as it wakes."""
         if (pid := self._program_id()) and self.told("pulse"):
-            _send(pid, STACK_SIGNAL)
+            # Unless it is stopped, its main thread may be stuck in a driver, and take no signal.
+            send = _send_to_main_thread if self._is_stopped() else _send
+            send(pid, STACK_SIGNAL)
             _send(pid, signal.SIGCONT)
             return True
         return False
@@ -262,6 +265,14 @@ def _send(target: int, number: int) -> None:
     """To a process, or to the group of that id if it is negative."""
     with suppress(ProcessLookupError, PermissionError):
         os.kill(target, number)
+
+
+def _send_to_main_thread(pid: int, number: int) -> None:
+    """If another thread took it, the main one could move on before its stack was written."""
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):  # glibc has it
+        tgkill(pid, pid, number)
+    else:
+        _send(pid, number)
 
 
 def _status_of(code: int) -> int:
