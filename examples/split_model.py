@@ -32,6 +32,12 @@ def config_of(args: argparse.Namespace) -> dict[str, Any]:
         "sequence_parallel_size": args.sequence,
         "expert_parallel": {"autoep_size": args.experts},
     }
+    if args.tensor > 1:  # this model's own tp_plan leaves its experts whole
+        experts = [
+            {"patterns": [r".*\.experts\.gate_up_proj"], "partition_type": "column"},
+            {"patterns": [r".*\.experts\.down_proj"], "partition_type": "row"},
+        ]
+        config["tensor_parallel"]["partition_config"] = {"layer_specs": experts}
     if args.pipeline > 1:
         config["pipeline"] = {"split": True, "stages": args.pipeline}
     return config

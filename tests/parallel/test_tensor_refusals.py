@@ -136,6 +136,20 @@ def what_has_no_effect_is_named():
     assert dist.get_rank() or [name for name in names if name not in said] == []
 
 
+def experts_that_the_plan_leaves_whole_are_named():
+    skipped = {"layer_specs": [{"patterns": [".*experts"], "partition_type": "skip"}]}
+    for model, section, expected in [
+        (partial(with_plan, Decoder.tp_plan, mixture_of), {}, True),
+        (partial(with_plan, Decoder.tp_plan, mixture_of), {"partition_config": skipped}, False),
+        (mixture_of, {}, False),
+    ]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", AnyzeroWarning)
+            replace(job_for(section=section), model=model).new_engine()
+        said = " ".join(str(each.message) for each in caught)
+        assert dist.get_rank() or ("not name blocks.1.mlp.experts.gate_up" in said) == expected
+
+
 def what_planning_cannot_run_is_checked_at_its_first_call():
     job = replace(job_for(), model=partial(decoder_with, "mlp", NeedsMore))
     x = torch.ones(2, WIDTH)
@@ -250,6 +264,7 @@ def test_plans_that_would_be_wrong_are_mended_or_refused(subtests):
         "a whole input": partial(features_that_mix_are_gathered, GatedByInput, "its input 0"),
         "dropout": whole_activations_are_dropped_alike_between_split_layers,
         "no effect": what_has_no_effect_is_named,
+        "whole experts": experts_that_the_plan_leaves_whole_are_named,
         "first call": what_planning_cannot_run_is_checked_at_its_first_call,
         "refusals": refusals_leave_the_model_as_it_was,
         "changes": changes_after_the_split_are_refused,

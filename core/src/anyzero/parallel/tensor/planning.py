@@ -32,14 +32,14 @@ _SUMMED = ParamSpec(sum_over=("tp",))
 def plan_tensor(model: nn.Module, config: Config, shape: MeshShape, rank: int) -> "TensorSplitting":
     """This rank's plan for the config's `tensor_parallel` section."""
     ranks, own = shape.size_of(["tp"]), shape.index_along(["tp"], rank)
-    return plan_section(model, config.tensor_parallel, ranks, own)
+    return plan_section(model, config.tensor_parallel, ranks, own, "ep" in config.parallel_sizes)
 
 
 def plan_section(
-    model: nn.Module, section: TensorParallel, ranks: int, rank: int
+    model: nn.Module, section: TensorParallel, ranks: int, rank: int, divides_experts: bool = False
 ) -> "TensorSplitting":
-    """The plan of one rank of a tensor group."""
-    return _Planner(model, section, ranks, rank).plan()
+    """The plan of one rank of a tensor group. `divides_experts` if expert parallelism is on."""
+    return _Planner(model, section, ranks, rank).plan(divides_experts)
 
 
 class TensorSplitting(Splitting):
@@ -108,7 +108,7 @@ class _Planner:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._uses[parameter].append(name)
 
-    def plan(self) -> TensorSplitting:
+    def plan(self, divides_experts: bool) -> TensorSplitting:
         head = self._plan_vocabulary()
         layers = [
             Layer(name, module, rule)
@@ -130,6 +130,8 @@ class _Planner:
             )
         self._check_inner_parameters()
         self._check_requests()
+        if not divides_experts:
+            self._warn_of_whole_experts()
         return self._splitting
 
     def _check_inner_parameters(self) -> None:
@@ -372,6 +374,20 @@ class _Planner:
                 self._split_experts(name, module, cutting)
             elif not any(_is_near(layer, name) for layer in layers):  # as in a gathered region
                 raise ConfigError(_uncuttable(prefix + next(iter(cutting)), module))
+
+    def _warn_of_whole_experts(self) -> None:
+        """They are most of such a model, and most of transformers' plans do not name them."""
+        for name, module in self._modules.items():
+            own = dict(module.named_parameters(name, recurse=False))
+            stacked = [key for key, tensor in own.items() if len(unsplit_shape(tensor)) == 3]
+            is_named = any(key in self._rules for key in own)
+            if name.endswith("experts") and stacked and not is_named:
+                self._splitting.warnings["whole experts"] = (
+                    f"The plan for tensor parallelism does not name {' or '.join(stacked)}, so "
+                    "each rank keeps every expert whole. Set expert_parallel.autoep_size, or name "
+                    "those weights in tensor_parallel.partition_config."
+                )
+                return
 
     def _split_experts(self, name: str, module: nn.Module, rules: dict[str, Rule]) -> None:
         layouts = layouts_of(module, rules, self._ranks, self._grain)
