@@ -14,6 +14,6 @@
 | `batches` | Checks that a group's ranks have the same batch, and are in the same call |
 """
 
-from anyzero.parallel.tensor.planning import plan_section, plan_tensor
+from anyzero.parallel.tensor.planning import plan_tensor
 
-__all__ = ["plan_section", "plan_tensor"]
+__all__ = ["plan_tensor"]

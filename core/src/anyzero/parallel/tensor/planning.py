@@ -32,14 +32,8 @@ _SUMMED = ParamSpec(sum_over=("tp",))
 def plan_tensor(model: nn.Module, config: Config, shape: MeshShape, rank: int) -> "TensorSplitting":
     """This rank's plan for the config's `tensor_parallel` section."""
     ranks, own = shape.size_of(["tp"]), shape.index_along(["tp"], rank)
-    return plan_section(model, config.tensor_parallel, ranks, own, "ep" in config.parallel_sizes)
-
-
-def plan_section(
-    model: nn.Module, section: TensorParallel, ranks: int, rank: int, divides_experts: bool = False
-) -> "TensorSplitting":
-    """The plan of one rank of a tensor group. `divides_experts` if expert parallelism is on."""
-    return _Planner(model, section, ranks, rank).plan(divides_experts)
+    planner = _Planner(model, config.tensor_parallel, ranks, own)
+    return planner.plan(divides_experts="ep" in config.parallel_sizes)
 
 
 class TensorSplitting(Splitting):
