@@ -41,6 +41,8 @@ from tests.support.live_bytes import HeldBytes
 from tests.support.parity import weights_of
 
 warnings.simplefilter("error", AnyzeroWarning)
+# These jobs use each model's own plan, and most of those leave the experts to expert parallelism.
+warnings.filterwarnings("ignore", ".* each rank keeps every expert whole", AnyzeroWarning)
 
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
