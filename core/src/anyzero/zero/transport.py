@@ -3,7 +3,7 @@
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -137,7 +137,8 @@ class Transport:
         self, subject: str, whole: torch.Tensor, own: torch.Tensor, among: RankGroup
     ) -> Handle:
         """As `gather`, for what prepares the collective that `ask` granted, which is still owed."""
-        handle = self.gather(subject, whole, own, among)
+        with self._in_several_steps(f"gather {subject}"):
+            handle = self.gather(subject, whole, own, among)
         self._collectives_begun -= 1
         return handle
 
@@ -145,8 +146,9 @@ class Transport:
         self, subject: str, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup
     ) -> Handle:
         """Start summing a flat's `whole` gradient into `shard`, which at stage 0 is all of it."""
-        reduction = partial(self._start_reduction, shard, whole, group)
-        return self._start(self._reductions, f"reduce {subject}", group.ranks, reduction)
+        name, reduction = f"reduce {subject}", partial(self._start_reduction, shard, whole, group)
+        with self._in_several_steps(name) if group.across or group.summed else nullcontext():
+            return self._start(self._reductions, name, group.ranks, reduction)
 
     def all_reduce(self, subject: str, tensor: torch.Tensor) -> None:
         """Sum a tensor over the whole job, in place."""
@@ -196,15 +198,17 @@ class Transport:
         self, subject: str, among: RankGroup, start: Callable[[Links], Handle]
     ) -> Handle:
         """As `gather`, with the calls that `start` makes. It runs on the gathers' stream."""
-        gather = partial(start, Links(self._collectives, self._group))
-        return self._start(self._gathers, f"gather {subject}", among, gather)
+        name, gather = f"gather {subject}", partial(start, Links(self._collectives, self._group))
+        with self._in_several_steps(name):
+            return self._start(self._gathers, name, among, gather)
 
     def reduce_with(
         self, subject: str, among: RankGroup, start: Callable[[Links], Handle]
     ) -> Handle:
         """As `reduce`, with the calls that `start` makes. It runs on the reductions' stream."""
-        reduction = partial(start, Links(self._collectives, self._group))
-        return self._start(self._reductions, f"reduce {subject}", among, reduction)
+        name, reduction = f"reduce {subject}", partial(start, Links(self._collectives, self._group))
+        with self._in_several_steps(name):
+            return self._start(self._reductions, name, among, reduction)
 
     # ---- Shared memory ---------------------------------------------------------------------------
 
@@ -246,6 +250,20 @@ class Transport:
 
     def _barrier(self, call: str) -> None:
         self.all_reduce(call, torch.zeros(1, device=self.device))
+
+    @contextmanager
+    def _in_several_steps(self, name: str) -> Iterator[None]:
+        """Around a collective that an interruption can leave half made.
+
+        Nothing tells how far it got, so this rank leaves, or the others would wait for the rest.
+        """
+        try:
+            with self.agreement.leaving_on_error(name):
+                yield
+        except BaseException:
+            if self.agreement.broken_by:
+                self.close()
+            raise
 
     def _start_reduction(
         self, shard: torch.Tensor, whole: torch.Tensor, group: ShardGroup

@@ -163,8 +163,16 @@ class BoardClient:
             subject.take_in()
 
     def keep_promise(self, subject: int, about: str) -> None:
-        with self._leaving_on_error(about):
+        with self.leaving_on_error(about):
             self._agent.serve_aside(subject)
+
+    @contextmanager
+    def leaving_on_error(self, about: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._leave(describe_error(error, about))
+            raise
 
     def take_leave(self) -> None:
         """At exit. Stay while the others still run a model that needs this rank's partitions."""
@@ -207,7 +215,7 @@ class BoardClient:
         raise CommunicationError(describe_wait(self._rank, request.about, self.broken_by))
 
     def _serve_owed(self, entry: Entry, wanted: Entry, about: str) -> None:
-        with self._leaving_on_error(about):
+        with self.leaving_on_error(about):
             self._agent.commitment.claim()
             if entry.collectives < wanted.collectives:  # compute may be waiting for the others
                 self._agent.serve_aside(entry.subject)
@@ -265,7 +273,7 @@ class BoardClient:
         return None
 
     def _serve(self, subject: int, about: str) -> None:
-        with self._leaving_on_error(about):
+        with self.leaving_on_error(about):
             self._subjects[subject].serve()
 
     # ---- Failing and leaving ---------------------------------------------------------------------
@@ -295,14 +303,6 @@ class BoardClient:
                 serving.join(RECOVERY_SECONDS)
         elif self._agent.turn.acquire(timeout=RECOVERY_SECONDS):  # the agent may be serving
             self._agent.turn.release()
-
-    @contextmanager
-    def _leaving_on_error(self, about: str) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self._leave(describe_error(error, about))  # the ranks are out of step for good
-            raise
 
     def _leave(self, cause: str | None) -> None:
         if self.broken_by is None:

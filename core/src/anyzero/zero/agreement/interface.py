@@ -107,6 +107,9 @@ class Agreement(Protocol):
     def keep_promise(self, subject: int, about: str) -> None:
         """Serve a granted collective whose `start` raised too soon, since the others are in it."""
 
+    def leaving_on_error(self, about: str) -> AbstractContextManager[None]:
+        """If the body raises, the ranks are out of step for good, and all their calls raise."""
+
 
 class Lockstep:
     """The agreement of ranks that all run the same modules in the same order.
@@ -146,6 +149,9 @@ class Lockstep:
     def catch_up(self) -> None: ...
 
     def keep_promise(self, subject: int, about: str) -> None: ...
+
+    def leaving_on_error(self, about: str) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 def describe_wait(rank: int, about: str, cause: str) -> str:
