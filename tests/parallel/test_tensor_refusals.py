@@ -78,6 +78,12 @@ class NormedExperts(Experts):
         return functional.normalize(super().forward(x, choices, weights))
 
 
+class ExpertsWithChild(Experts):
+    def __init__(self):
+        super().__init__()
+        self.act_fn = nn.SiLU()
+
+
 class TalkingHeads(Attention):
     def forward(self, x):
         by_head = self.qkv(x)[..., : self.n_heads * 4].unflatten(-1, (self.n_heads, 4))
@@ -137,10 +143,12 @@ def what_has_no_effect_is_named():
 
 
 def experts_that_the_plan_leaves_whole_are_named():
-    skipped = {"layer_specs": [{"patterns": [".*experts"], "partition_type": "skip"}]}
+    skipped = {"layer_specs": [{"patterns": [".*experts$"], "partition_type": "skip"}]}
+    with_child = partial(with_plan, Decoder.tp_plan, partial(mixture_of, ExpertsWithChild))
     for model, section, expected in [
         (partial(with_plan, Decoder.tp_plan, mixture_of), {}, True),
         (partial(with_plan, Decoder.tp_plan, mixture_of), {"partition_config": skipped}, False),
+        (with_child, {"partition_config": skipped}, False),
         (mixture_of, {}, False),
     ]:
         with warnings.catch_warnings(record=True) as caught:

@@ -374,12 +374,14 @@ class _Planner:
         for name, module in self._modules.items():
             own = dict(module.named_parameters(name, recurse=False))
             stacked = [key for key, tensor in own.items() if len(unsplit_shape(tensor)) == 3]
-            is_named = any(key in self._rules for key in own)
+            is_skipped = (rule := self._rules.get(name)) and rule.style is Style.WHOLE
+            is_named = is_skipped or any(key in self._rules for key in own)
             if name.endswith("experts") and stacked and not is_named:
                 self._splitting.warnings["whole experts"] = (
                     f"The plan for tensor parallelism does not name {' or '.join(stacked)}, so "
                     "each rank keeps every expert whole. Set expert_parallel.autoep_size, or name "
-                    "those weights in tensor_parallel.partition_config."
+                    "those weights in tensor_parallel.partition_config. With init_inference, set "
+                    "moe.ep_size."
                 )
                 return
 
