@@ -12,6 +12,7 @@ SUITES = {"install", "hub", "gpu", "sycl", "peer", "hosts", "clients", "framewor
 """The markers that put a test under a make target of its own."""
 
 SLOW = (
+    "tests/agreement/test_half_made.py",
     "tests/agreement/test_pauses.py",
     "tests/agreement/test_random_paths.py",
     "tests/agreement/test_schedule.py",

@@ -3,7 +3,7 @@
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -63,7 +63,7 @@ class Transport:
                 self.waits.stop()
                 start()
             except BaseException:
-                if self._collectives_begun == begun:
+                if self._collectives_begun == begun and not self.agreement.broken_by:
                     self.agreement.keep_promise(request.subject, request.about)
                 raise
 
@@ -198,17 +198,13 @@ class Transport:
         self, subject: str, among: RankGroup, start: Callable[[Links], Handle]
     ) -> Handle:
         """As `gather`, with the calls that `start` makes. It runs on the gathers' stream."""
-        name, gather = f"gather {subject}", partial(start, Links(self._collectives, self._group))
-        with self._in_several_steps(name):
-            return self._start(self._gathers, name, among, gather)
+        return self._start_with(self._gathers, f"gather {subject}", among, start)
 
     def reduce_with(
         self, subject: str, among: RankGroup, start: Callable[[Links], Handle]
     ) -> Handle:
         """As `reduce`, with the calls that `start` makes. It runs on the reductions' stream."""
-        name, reduction = f"reduce {subject}", partial(start, Links(self._collectives, self._group))
-        with self._in_several_steps(name):
-            return self._start(self._reductions, name, among, reduction)
+        return self._start_with(self._reductions, f"reduce {subject}", among, start)
 
     # ---- Shared memory ---------------------------------------------------------------------------
 
@@ -299,6 +295,23 @@ class Transport:
             return call()
 
         return stream.start(name, begin)
+
+    def _start_with(
+        self, stream: CommStream, name: str, among: RankGroup, start: Callable[[Links], Handle]
+    ) -> Handle:
+        """It begins with the library's first call. If encoding fails, `ask` can still serve it."""
+        has_begun = False
+
+        def group_of(ranks: RankGroup) -> Group:
+            nonlocal has_begun
+            if not has_begun:
+                has_begun = True
+                steps.enter_context(self._in_several_steps(name))
+                self._note(name, among)
+            return self._group(ranks)
+
+        with ExitStack() as steps:
+            return stream.start(name, partial(start, Links(self._collectives, group_of)))
 
     def _note(self, name: str, among: RankGroup) -> None:
         self._collectives_begun += 1
